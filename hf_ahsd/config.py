@@ -1,0 +1,71 @@
+"""The settings, and their validation."""
+
+import dataclasses
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT_MAX_DIVERGENCE = 0.02
+DEFAULT_MAX_BLOCK = 32
+_PRECISIONS = ("auto", "int8", "native", "stock")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AHSDConfig:
+    """The finer settings, passed to `generate` as `ahsd_config=`."""
+
+    #: The share of new tokens that may differ from the target's choice. The `max_divergence`
+    #: argument wins over it, and with neither the budget is 0.02.
+    max_divergence: float | None = None
+    #: How many tokens bypass may borrow ahead of the budget. 0 makes the budget a hard cap.
+    allowance: float = 2
+    #: Commit confident draft tokens before the target has read them.
+    bypass: bool = True
+    #: Keep draft tokens that are near-ties under the target (greedy decoding only).
+    relax: bool = True
+    #: Gate on this confidence instead of the feedback threshold. The budget still holds.
+    fixed_threshold: float | None = None
+    #: Size blocks by confidence and cost. If off, every block is a chain as long as the cap.
+    adaptive_blocks: bool = True
+    #: Verify rows with unlike block sizes in separate passes, where that is cheaper.
+    block_buckets: bool = True
+    #: Also verify the draft's next choices at doubtful positions (greedy decoding only).
+    siblings: bool = True
+    #: Use n-gram matches in the context: to help the draft, or in its place if there is none.
+    lookup: bool = True
+    #: "int8" and "native" run a lean copy of the draft, and "stock" its own `forward`.
+    draft_precision: str = "auto"
+    #: Return a record of every token in `ahsd_stats`.
+    trace: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_divergence", "fixed_threshold"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), most=1)
+        check_number("allowance", self.allowance)
+        if self.draft_precision not in _PRECISIONS:
+            raise ValueError(
+                f"draft_precision must be one of {_PRECISIONS}, not {self.draft_precision!r}."
+            )
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{field.name} must be True or False, not {value!r}.")
+
+    @property
+    def budget(self) -> float:
+        """`max_divergence`, or its default."""
+        return DEFAULT_MAX_DIVERGENCE if self.max_divergence is None else float(self.max_divergence)
+
+
+def check_number(name: str, value: Any, most: float = math.inf) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and 0 <= value <= most):
+        wanted = f"from 0 to {most}, such as 0.02" if math.isfinite(most) else "of 0 or more"
+        raise ValueError(f"{name} must be a number {wanted}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")

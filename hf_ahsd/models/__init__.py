@@ -1,0 +1,1 @@
+"""Running models: the cache, the forward passes, and what a pass costs."""

@@ -1,0 +1,103 @@
+"""What a pass costs. Estimated or read from a profile, never timed during a call."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 512)
+_TOY_WEIGHTS = 4_000_000
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Milliseconds by the number of tokens in a pass, as a piecewise linear curve."""
+
+    tokens: tuple[int, ...]
+    milliseconds: tuple[float, ...]
+    #: What attention adds for each token in the cache.
+    per_cached_token: float = 0.0
+
+    def __call__(self, tokens: int) -> float:
+        right = min(max(bisect.bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
+        x0, x1 = self.tokens[right - 1 : right + 1]
+        y0, y1 = self.milliseconds[right - 1 : right + 1]
+        return y0 + (y1 - y0) * (tokens - x0) / (x1 - x0)
+
+    def marginal(self, tokens: int) -> float:
+        """What one more token adds to a pass of this size."""
+        return self(tokens + 1) - self(tokens)
+
+    def over(self, cached_tokens: int) -> "PassCost":
+        attention = self.per_cached_token * cached_tokens
+        return PassCost(self.tokens, tuple(time + attention for time in self.milliseconds))
+
+
+@dataclass(frozen=True)
+class Costs:
+    target: PassCost
+    draft: PassCost
+
+    def over(self, cached_tokens: int) -> "Costs":
+        """The costs with attention to a cache of this size included."""
+        return Costs(self.target.over(cached_tokens), self.draft.over(cached_tokens))
+
+
+#: For pairs that are run to test something, where no estimate holds or none would speculate.
+NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 0.1)))
+
+
+def is_toy(model: PreTrainedModel) -> bool:
+    """Whether the model is so small that Python, not the model, sets its speed."""
+    embeddings = {model.get_input_embeddings(), model.get_output_embeddings()}
+    body = (module for module in model.modules() if module not in embeddings)
+    return sum(_matrix_size(module)[0] for module in body) < _TOY_WEIGHTS
+
+
+def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
+    """A roofline: dispatch by layer, plus the slower of streaming weights and arithmetic."""
+    config = model.config.get_text_config(decoder=True)
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    key_size = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
+    cached_bytes = 2 * layers * key_size * model.dtype.itemsize
+    sizes = [_matrix_size(part) for part in model.modules() if not isinstance(part, nn.Embedding)]
+    weights = sum(count for count, _ in sizes)
+    size = weights if precision == "int8" else sum(size for _, size in sizes)
+
+    if model.device.type not in ("cpu", "meta"):
+        dispatch = layers * (0.5 if precision == "stock" else 0.2)
+        streaming, per_token = size / 1e9, weights / 5e10
+        curve = [math.hypot(dispatch, streaming, per_token * tokens) for tokens in _SIZES]
+        return PassCost(_SIZES, tuple(curve), cached_bytes / 1e9)
+
+    dispatch = layers * (0.5 if precision == "stock" else 0.22)
+    bytes_per_ms, weights_per_ms = _cpu_rates(model, precision)
+    streaming, per_token = size / bytes_per_ms, weights / weights_per_ms
+    curve = [dispatch + _overlap(streaming, per_token * tokens) for tokens in _SIZES]
+    return PassCost(_SIZES, tuple(curve), cached_bytes / 8e6)
+
+
+def _overlap(streaming: float, arithmetic: float) -> float:
+    """CPU kernels hide only part of the smaller cost behind the larger."""
+    return float((streaming**1.4 + arithmetic**1.4) ** (1 / 1.4))
+
+
+def _cpu_rates(model: PreTrainedModel, precision: str) -> tuple[float, float]:
+    """Bytes streamed and weights multiplied per millisecond, as measured on two x86 cores."""
+    if precision == "int8":
+        return 2e7, 1.4e8
+    if model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+        return 1.8e7, 1.9e8
+    return 1.8e7, 3.5e7
+
+
+def _matrix_size(module: nn.Module) -> tuple[int, int]:
+    """The number of weights in a module's own matrices, and their bytes."""
+    matrices = [weight for weight in module.parameters(recurse=False) if weight.dim() > 1]
+    return (
+        sum(weight.numel() for weight in matrices),
+        sum(weight.numel() * weight.element_size() for weight in matrices),
+    )

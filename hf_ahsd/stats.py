@@ -1,0 +1,93 @@
+"""What a call reports about itself."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Origin = Literal["bypassed", "accepted", "relaxed", "corrected", "decoded"]
+
+
+@dataclass(slots=True)
+class TokenTrace:
+    """How one new token came about."""
+
+    token: int
+    origin: Origin
+    #: The draft's top probability at this position. None if it had no say.
+    confidence: float | None
+    #: What the gate asked for. At 1 it is closed.
+    threshold: float
+    #: What the token took from the budget: 0 or 1, or a distance under sampling.
+    divergence: float = 0.0
+    #: The target's best log-probability minus this token's. Always 0 under sampling.
+    regret: float = 0.0
+    audited: bool = True
+
+    @property
+    def verdict(self) -> str:
+        if not self.audited:
+            return "unaudited"
+        return "diverged" if self.divergence else "agreed"
+
+
+@dataclass
+class AHSDStats:
+    """Totals over a call or over one of its rows. The five origins add up to `new_tokens`."""
+
+    new_tokens: int = 0
+    target_passes: int = 0
+    draft_passes: int = 0
+    #: Committed on the draft's confidence, and audited afterwards.
+    bypassed: int = 0
+    #: Proposed, and kept by the exact rule.
+    accepted: int = 0
+    #: Proposed, and kept as a near-tie.
+    relaxed: int = 0
+    #: The target's token, in place of a proposal.
+    corrected: int = 0
+    #: The target's token, where nothing was proposed.
+    decoded: int = 0
+    #: The budget spent, in tokens.
+    diverged: float = 0.0
+    #: Summed over the new tokens, in nats.
+    regret: float = 0.0
+    #: Why transformers decoded the call instead. The counts are then 0.
+    fallback: str | None = None
+    #: With `AHSDConfig(trace=True)`: every new token, row after row.
+    trace: list[TokenTrace] | None = field(default=None, repr=False)
+    #: The same statistics for each row of a `generate` call.
+    rows: list["AHSDStats"] = field(default_factory=list, repr=False)
+
+    @property
+    def divergence(self) -> float:
+        """The share of new tokens that `max_divergence` limits."""
+        return self.diverged / max(self.new_tokens, 1)
+
+    @property
+    def tokens_per_target_pass(self) -> float:
+        return self.new_tokens / max(self.target_passes, 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The totals, ready for JSON."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+
+
+def summarize(
+    trace: Sequence[TokenTrace], target_passes: int, draft_passes: int, keep_trace: bool
+) -> AHSDStats:
+    origins = Counter(token.origin for token in trace)
+    return AHSDStats(
+        new_tokens=len(trace),
+        target_passes=target_passes,
+        draft_passes=draft_passes,
+        bypassed=origins["bypassed"],
+        accepted=origins["accepted"],
+        relaxed=origins["relaxed"],
+        corrected=origins["corrected"],
+        decoded=origins["decoded"],
+        diverged=sum(token.divergence for token in trace),
+        regret=sum(token.regret for token in trace),
+        trace=list(trace) if keep_trace else None,
+    )
