@@ -1,0 +1,1 @@
+"""The method's parts: drafting, the gate and its controller, verification, and buckets."""

@@ -1,0 +1,65 @@
+"""Weighs tokens against time: whether to draft at all, and what a token has to promise."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hf_ahsd.models.costs import Costs
+
+_LONGEST_CHAIN = 12
+_WORTHWHILE_SPEEDUP = 1.08  # costs are estimates, so a narrow win may be a loss
+_LONGEST_REST = 64
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The speed that a round can expect. Time spent on anything must earn tokens at this rate."""
+
+    costs: Costs
+    rows: int
+    #: Tokens per millisecond.
+    rate: float
+
+    @classmethod
+    def best(cls, costs: Costs, rows: int, acceptance: float) -> "Pace":
+        """The pace of the best chain length, if each token is kept with chance `acceptance`."""
+        rate = tokens = 0.0
+        for length in range(_LONGEST_CHAIN + 1):
+            tokens += rows * acceptance**length
+            time = costs.target(rows * (length + 1)) + length * costs.draft(rows)
+            if tokens / time < rate:
+                break
+            rate = tokens / time
+        return cls(costs, rows, rate)
+
+    def price(self, chances: Iterable[float] = ()) -> float:
+        """The chance that one more token needs, in a pass that already holds these candidates."""
+        size = self.rows
+        for chance in sorted(chances, reverse=True):
+            if chance < self.rate * self.costs.target.marginal(size):
+                break
+            size += 1
+        return self.rate * self.costs.target.marginal(size)
+
+    def repays(self, unread: int, remaining: int) -> bool:
+        """Whether drafting `remaining` tokens is worth having the draft read `unread` first."""
+        plain = self.costs.target(self.rows) / self.rows
+        saving = remaining * (plain - _WORTHWHILE_SPEEDUP / self.rate)
+        return saving > self.costs.draft(self.rows + unread) - self.costs.draft(self.rows)
+
+
+class Probes:
+    """Tries a failing draft again after ever longer rests, in case the text has got easier."""
+
+    def __init__(self) -> None:
+        self._rest = self._rested = 0
+        self._acceptance = 0.0
+
+    def due(self, acceptance: float) -> bool:
+        if acceptance > self._acceptance:  # the last probe succeeded
+            self._rest = 0
+        self._acceptance = acceptance
+        if self._rested < self._rest:
+            self._rested += 1
+            return False
+        self._rest, self._rested = min(2 * self._rest + 2, _LONGEST_REST), 0
+        return True

@@ -1,0 +1,81 @@
+"""The state of one sequence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.method.controller import Controller
+from hf_ahsd.method.lookup import NgramIndex
+from hf_ahsd.stats import TokenTrace
+
+
+class Scorer(Protocol):
+    """One row's logits processors."""
+
+    def __call__(self, text: Sequence[int], logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores that follow `text`: after the constraints, and after the warpers as well."""
+
+
+@dataclass(eq=False)
+class Row:
+    #: The prompt without padding, then every committed token.
+    tokens: list[int]
+    max_new_tokens: int
+    controller: Controller
+    lookup: NgramIndex = field(default_factory=NgramIndex)
+    end_tokens: frozenset[int] = frozenset()
+    #: Any other reason to end after these tokens, such as a stop string.
+    should_stop: Callable[[Sequence[int]], bool] | None = None
+    scorer: Scorer | None = None
+    #: The row's own random stream. None under greedy decoding.
+    generator: torch.Generator | None = None
+    #: If a list, it collects the target's logits and scores for each new token.
+    outputs: list[tuple[Tensor, Tensor]] | None = None
+
+    trace: list[TokenTrace] = field(default_factory=list)
+    finished: bool = False
+    target_passes: int = 0
+    draft_passes: int = 0
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.trace)
+
+    @property
+    def remaining(self) -> int:
+        return self.max_new_tokens - len(self.trace)
+
+    @property
+    def done(self) -> bool:
+        """Whether the target has nothing more to do for this row."""
+        return self.finished and not self.controller.unaudited
+
+    def commit(self, entry: TokenTrace) -> None:
+        self.tokens.append(entry.token)
+        self.trace.append(entry)
+        self.controller.spent += entry.divergence
+        self.controller.unaudited += not entry.audited
+        self.finished = (
+            self.remaining == 0
+            or entry.token in self.end_tokens
+            or (self.should_stop is not None and self.should_stop(self.tokens))
+        )
+
+    def audit(self, divergence: float, regret: float) -> None:
+        """Give the oldest unaudited token its verdict."""
+        entry = self.trace[-self.controller.unaudited]
+        entry.divergence, entry.regret, entry.audited = divergence, regret, True
+        self.controller.spent += divergence
+        self.controller.unaudited -= 1
+
+    def stop_after(self, new_tokens: int) -> None:
+        """End the row here. It may have run ahead of a criterion that sees the whole batch."""
+        del self.tokens[len(self.tokens) - self.new_tokens + new_tokens :]
+        del self.trace[new_tokens:]
+        if self.outputs is not None:
+            del self.outputs[new_tokens:]
+        self.controller.unaudited = sum(not entry.audited for entry in self.trace)
+        self.finished = True
