@@ -1,0 +1,93 @@
+"""What the benchmarks in this folder share."""
+
+import argparse
+import json
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", required=True, type=Path, help="Spec-Bench's question.jsonl")
+    arguments.add_argument("--output", required=True, type=Path, help="the JSON file to write")
+    arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    arguments.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    arguments.add_argument("--dtype", default="bfloat16")
+    arguments.add_argument("--max-new-tokens", type=int, default=128)
+    return arguments
+
+
+def load(options: argparse.Namespace) -> tuple[Any, Any, Any]:
+    """The target, the draft and the tokenizer."""
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    model, draft = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype).to(device)
+        for name in (options.model, options.draft)
+    )
+    return model, draft, AutoTokenizer.from_pretrained(options.model)
+
+
+def spec_bench(path: Path, tokenizer: Any) -> dict[str, list[list[int]]]:
+    """The first turn of each question as token ids, by group, in file order."""
+    groups = defaultdict(list)
+    for line in path.read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        text = row["turns"][0]
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        else:
+            ids = tokenizer(text)["input_ids"]
+        groups[row["category"] if row["category"] in GROUPS else "chat"].append(ids)
+    return groups
+
+
+class Tally:
+    """Adds up each contender's time and tokens, and saves them after every run."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._output = options.output
+        self._header = {
+            "format": "hf-ahsd-benchmark",
+            "version": 1,
+            "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path)},
+            "versions": {name: version(name) for name in ("hf_ahsd", "torch", "transformers")},
+            "hardware": {"machine": platform.machine(), "threads": torch.get_num_threads()},
+        }
+        self.results: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+
+    def time(self, case: str, contender: str, run: Callable[[], int]) -> dict[str, float]:
+        """`run` returns how many tokens it wrote, which also waits for the device."""
+        start = time.perf_counter()
+        tokens = run()
+        seconds = time.perf_counter() - start
+        total = self.results[case].setdefault(contender, {"seconds": 0.0, "tokens": 0})
+        total["seconds"] += seconds
+        total["tokens"] += tokens
+        print(f"{case}, {contender}: {tokens} tokens in {seconds:.1f} s", flush=True)
+        self.save()
+        return total
+
+    def save(self) -> None:
+        self._output.parent.mkdir(parents=True, exist_ok=True)
+        self._output.write_text(
+            json.dumps({**self._header, "results": self.results}, indent=1) + "\n"
+        )
+
+    def report(self) -> None:
+        """Each contender against the first of its case."""
+        for case, contenders in self.results.items():
+            rates = {name: each["tokens"] / each["seconds"] for name, each in contenders.items()}
+            baseline = next(iter(rates.values()))
+            for name, rate in rates.items():
+                print(f"{case:<24}{name:<36}{rate:8.2f} tokens/s {rate / baseline:6.2f}x")

@@ -1,0 +1,94 @@
+"""Batches of prompts of like length, for a `DataLoader`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_ahsd.config import check_count
+
+T = TypeVar("T")
+
+
+def left_pad(rows: Sequence[Any], pad_token_id: int) -> tuple[Tensor, Tensor]:
+    """The padded ids and their attention mask."""
+    ids = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+    return (
+        pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side="left"),
+        pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
+    )
+
+
+class LengthBucketCollator:
+    """Left-pads `input_ids`, and gives the batch sampler that keeps the padding small.
+
+        collator = LengthBucketCollator(tokenizer, batch_size=8, max_tokens=4096)
+        sampler = collator.sampler(dataset)
+        loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collator)
+        results = sampler.restore(result for batch in loader for result in run(batch))
+
+    `max_tokens` caps the rows of a batch times its padded length.
+    """
+
+    def __init__(self, tokenizer: Any, batch_size: int = 8, max_tokens: int | None = None) -> None:
+        check_count("batch_size", batch_size)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        if pad is None:
+            raise ValueError("The tokenizer has no pad or end token. Set `tokenizer.pad_token`.")
+        self._pad_token_id = pad
+        self._batch_size = batch_size
+        self._max_tokens = max_tokens
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        """Only what `generate` takes. Read other columns from the data set after `restore`."""
+        ids, mask = left_pad([_prompt(example) for example in examples], self._pad_token_id)
+        return {"input_ids": ids, "attention_mask": mask}
+
+    def sampler(self, dataset: Iterable[Mapping[str, Any]]) -> "LengthBucketSampler":
+        lengths = [len(_prompt(example)) for example in dataset]
+        batches: list[list[int]] = []
+        room = 0
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if lengths[index] == 0:
+                raise ValueError(f"Row {index} has no tokens.")
+            if room == 0:  # the first row of a batch is its longest
+                fitting = (
+                    self._max_tokens // lengths[index] if self._max_tokens else self._batch_size
+                )
+                if fitting == 0:
+                    raise ValueError(
+                        f"Row {index} has {lengths[index]} tokens, more than "
+                        f"max_tokens={self._max_tokens}. Raise the cap or shorten the row."
+                    )
+                room = min(self._batch_size, fitting)
+                batches.append([])
+            batches[-1].append(index)
+            room -= 1
+        return LengthBucketSampler(batches)
+
+
+class LengthBucketSampler(list[list[int]]):
+    """The row indices of each batch, longest rows first."""
+
+    def restore(self, results: Iterable[T]) -> list[T]:
+        """Put one result per row, given in the loader's order, back in the data set's order."""
+        order, found = [index for batch in self for index in batch], list(results)
+        if len(found) != len(order):
+            raise ValueError(
+                f"Expected one result for each of {len(order)} rows, got {len(found)}."
+            )
+        return [found[at] for at in sorted(range(len(order)), key=order.__getitem__)]
+
+
+def _prompt(example: Mapping[str, Any]) -> Tensor:
+    if "input_ids" not in example:
+        raise ValueError(
+            f"The rows have no `input_ids`, only {list(example)}. Tokenize them first."
+        )
+    ids = torch.as_tensor(example["input_ids"], dtype=torch.long)
+    mask = example.get("attention_mask")
+    return ids if mask is None else ids[torch.as_tensor(mask, dtype=torch.bool)]

@@ -1,0 +1,112 @@
+"""Collects AHSD's settings from the places where `generate` lets users put them."""
+
+import dataclasses
+import difflib
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig, check_count
+from hf_ahsd.profile import Profile
+
+#: The arguments that stock `generate` does not have.
+OWN_ARGUMENTS = ("max_divergence", "ahsd_config", "profile")
+_REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: AHSDConfig
+    draft: Any = None
+    profile: Profile | None = None
+    max_block: int = DEFAULT_MAX_BLOCK
+    longest_ngram: int = 3
+
+
+def read_settings(
+    model: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Settings:
+    """Arguments win over their `generation_config`, then `defaults`, then the model's own."""
+    given = vars(arguments["generation_config"]) if arguments.get("generation_config") else {}
+    layers = [arguments, given, defaults or {}, vars(model.generation_config)]
+    _refuse_misspellings([*arguments, *given])
+    for name in _REPLACED_BY_THE_COST_MODEL:
+        if arguments.get(name) is not None:
+            message = f"AHSD does not use `{name}`: it sizes blocks by confidence and cost."
+            warnings.warn(message, stacklevel=2)
+
+    def first(name: str) -> Any:
+        return next((layer[name] for layer in layers if layer.get(name) is not None), None)
+
+    # An explicit `assistant_model=None` switches an enabled draft off for the call.
+    draft = arguments.get("assistant_model", first("assistant_model"))
+    if draft is not None and not (isinstance(draft, nn.Module) and hasattr(draft, "config")):
+        raise ValueError(
+            f"assistant_model must be a loaded model, not {draft!r}. "
+            "Load it with AutoModelForCausalLM.from_pretrained."
+        )
+
+    budgets = [budget for layer in layers for budget in _budgets(layer) if budget is not None]
+    config = dataclasses.replace(
+        _as_config(first("ahsd_config")), max_divergence=budgets[0] if budgets else None
+    )
+
+    counts = {
+        name: first(name)
+        for name in ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
+    }
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
+    ngram = counts.pop("max_matching_ngram_size") or Settings.longest_ngram
+    caps = [count for count in counts.values() if count is not None]
+    if not caps and (cap := _drafts_own_cap(draft)):
+        caps.append(cap)
+    return Settings(
+        config, draft, _as_profile(first("profile")), min(caps, default=DEFAULT_MAX_BLOCK), ngram
+    )
+
+
+def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """The value that stock `generate` would use, short of its global defaults."""
+    if name in arguments:
+        return arguments[name]
+    configs = (arguments.get("generation_config"), getattr(model, "generation_config", None))
+    values = (getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
+
+
+def _drafts_own_cap(draft: Any) -> int:
+    return int(generation_setting(draft, {}, "num_assistant_tokens") or 0)
+
+
+def _budgets(layer: Mapping[str, Any]) -> list[Any]:
+    config, profile = _as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
+    return [layer.get("max_divergence"), config.max_divergence, profile and profile.max_divergence]
+
+
+def _as_config(value: Any) -> AHSDConfig:
+    if value is None or isinstance(value, AHSDConfig):
+        return value or AHSDConfig()
+    raise ValueError(f"ahsd_config must be an hf_ahsd.AHSDConfig, not {value!r}.")
+
+
+def _as_profile(value: Any) -> Profile | None:
+    if value is None or isinstance(value, Profile):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return Profile.load(value)
+    raise ValueError(f"profile must be the path of a file from `hf-ahsd calibrate`, not {value!r}.")
+
+
+def _refuse_misspellings(names: Iterable[str]) -> None:
+    finer = {field.name for field in dataclasses.fields(AHSDConfig)}
+    for name in set(names).difference(OWN_ARGUMENTS):
+        if name in finer:
+            raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
+        if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
+            raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

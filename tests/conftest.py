@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+
+import hf_ahsd
+from tests import tiny
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def model():
+    return tiny.build()
+
+
+@pytest.fixture
+def draft(model):
+    return tiny.noised(model)
+
+
+@pytest.fixture(params=[[6], [7, 2, 5]], ids=["one", "ragged"])
+def inputs(request):
+    return tiny.batch(request.param)
+
+
+@pytest.fixture(params=["folder", "enable"])
+def route(request):
+    """`model.generate` through each of the two public routes."""
+
+    def generate(model, **arguments):
+        if request.param == "folder":
+            return model.generate(
+                custom_generate=hf_ahsd.STRATEGY, trust_remote_code=True, **arguments
+            )
+        with hf_ahsd.enable(model):
+            return model.generate(**arguments)
+
+    return generate

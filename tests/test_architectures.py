@@ -1,0 +1,112 @@
+"""Which models run natively, and that the others are never silently wrong."""
+
+import warnings
+
+import pytest
+import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import hf_ahsd
+from hf_ahsd.models.traits import TESTED_ARCHITECTURES
+from tests import tiny
+
+SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}
+DYNAMIC = {
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
+    "max_position_embeddings": 16,
+}
+LONGROPE = {
+    "original_max_position_embeddings": 16,
+    "sliding_window": None,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [6.0] * 4,
+        "original_max_position_embeddings": 16,
+    },
+}
+CHUNKED = {
+    **SMALL,
+    "attention_chunk_size": 8,
+    "head_dim": 8,
+    "intermediate_size_mlp": 48,
+    "num_local_experts": 2,
+}
+
+
+def test_every_trusted_architecture_is_tested_here():
+    assert set(tiny.ARCHITECTURES) == TESTED_ARCHITECTURES
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("lengths", [[7], [9, 1, 5]], ids=["one", "ragged"])
+def test_native_architectures_equal_plain(kind, attention, lengths):
+    model = tiny.build(kind, attention=attention)
+    output = tiny.assert_equals_plain(
+        model, tiny.noised(model), tiny.batch(lengths), max_new_tokens=40
+    )
+    stats = output.ahsd_stats
+    assert stats.accepted > 0
+    assert stats.corrected > 0
+
+
+def test_gemma2_with_softcapping_equals_plain():
+    model = tiny.build("gemma2", attention="eager", attn_logit_softcapping=2.0)
+    tiny.assert_equals_plain(model, tiny.noised(model), tiny.batch([9, 3]), max_new_tokens=20)
+
+
+@pytest.mark.parametrize("kind", ["olmo2", "granite", "cohere"])
+def test_an_untested_architecture_that_passes_the_probe_is_native(kind):
+    model = tiny.build(kind, **SMALL)
+    tiny.assert_equals_plain(model, tiny.noised(model), tiny.batch([9, 2]), max_new_tokens=20)
+
+
+@pytest.mark.parametrize("lengths", [[7], [9, 2]], ids=["one", "ragged"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", DYNAMIC),
+        ("phi3", LONGROPE),
+        ("llama4_text", CHUNKED),
+        ("starcoder2", {**SMALL, "sliding_window": 12}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 12}),
+        ("bloom", {}),
+        ("falcon", {"alibi": True}),
+        ("mamba", {}),
+    ],
+)
+def test_the_others_give_plain_output_and_one_warning(kind, settings, lengths):
+    model = tiny.build(kind, attention="eager", **settings)
+    draft, inputs = tiny.noised(model), tiny.batch(lengths)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        output = hf_ahsd.generate(model, **inputs, assistant_model=draft, max_new_tokens=24)
+    assert sum("AHSD cannot" in str(warning.message) for warning in caught) == 1
+    assert torch.equal(output, model.generate(**inputs, max_new_tokens=24))
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", DYNAMIC), ("phi3", LONGROPE)])
+def test_position_dependent_rope_is_native_below_its_switch(kind, settings):
+    model = tiny.build(kind, **settings)
+    tiny.assert_equals_plain(model, tiny.noised(model), tiny.batch([4, 2]), max_length=15)
+
+
+def test_an_unknown_attention_back_end_falls_back():
+    AttentionInterface.register("homemade", sdpa_attention_forward)
+    model, inputs = tiny.build(attention="homemade"), tiny.batch([6])
+    with pytest.warns(UserWarning, match="homemade attention"):
+        output = hf_ahsd.generate(model, **inputs, max_new_tokens=8)
+    assert torch.equal(output, model.generate(**inputs, max_new_tokens=8))
+
+
+def test_the_probe_catches_a_model_that_ignores_its_positions():
+    model = tiny.build("olmo2", **SMALL)
+
+    def by_column(module, args, kwargs):
+        return (args[0], torch.arange(args[0].shape[1])[None]), {}
+
+    model.model.rotary_emb.register_forward_pre_hook(by_column, with_kwargs=True)
+    with pytest.warns(UserWarning, match="logits change under a custom attention mask"):
+        hf_ahsd.generate(model, **tiny.batch([6]), max_new_tokens=4)

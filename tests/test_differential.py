@@ -1,0 +1,102 @@
+"""Random calls, compared with plain `generate`. AHSD_DIFFERENTIAL_CASES sets how many."""
+
+import functools
+import os
+import random
+
+import pytest
+import torch
+
+from tests import tiny
+
+CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
+
+
+@functools.cache
+def model_of(kind, attention):
+    return tiny.build(kind, attention=attention)
+
+
+@functools.cache
+def draft_of(kind, attention, quality):
+    model = model_of(kind, attention)
+    return {
+        "none": lambda: None,
+        "itself": lambda: model,
+        "close": lambda: tiny.noised(model, 0.03),
+        "rough": lambda: tiny.noised(model, 0.25),
+        "wrong": lambda: tiny.sharpened(model, -20),
+        "unrelated": lambda: tiny.build("gpt2", seed=5, vocab_size=40, max_position_embeddings=20),
+        "wider": lambda: tiny.build("qwen3", seed=6, vocab_size=64),
+    }[quality]()
+
+
+def draw_arguments(rng, width):
+    def tokens(count):
+        return rng.sample(range(1, tiny.VOCABULARY), count)
+
+    def stop_on(token):
+        return [lambda ids, scores, **_: ids[:, -1] == token]
+
+    def allowed(row, ids):
+        return [t for t in range(tiny.VOCABULARY) if (t + row + len(ids) + int(ids[-1])) % 3]
+
+    options = {
+        "repetition_penalty": rng.choice([0.8, 1.3]),
+        "encoder_repetition_penalty": 1.4,
+        "no_repeat_ngram_size": rng.choice([2, 3]),
+        "encoder_no_repeat_ngram_size": 2,
+        "bad_words_ids": [tokens(1), tokens(2), tokens(2)],
+        "sequence_bias": [[tokens(1), 1.5], [tokens(2), -2.0]],
+        "suppress_tokens": tokens(4),
+        "begin_suppress_tokens": tokens(10),
+        "forced_eos_token_id": tokens(1)[0],
+        "min_new_tokens": rng.randint(1, 8),
+        "renormalize_logits": True,
+        "prefix_allowed_tokens_fn": allowed,
+        "stopping_criteria": stop_on(tokens(1)[0]),
+        "num_assistant_tokens": rng.randint(1, 6),
+        "output_scores": True,
+        "output_logits": True,
+    }
+    arguments = {name: value for name, value in options.items() if rng.random() < 0.15}
+    arguments |= rng.choice(
+        [{}] * 7
+        + [{"use_cache": False}, {"cache_implementation": "static"}, {"prefill_chunk_size": 3}]
+    )
+    if arguments.get("forced_eos_token_id") in arguments.get("suppress_tokens", ()):
+        del arguments["suppress_tokens"]  # plain `generate` refuses the two together
+    new_tokens = rng.choice([1, 2, rng.randint(3, 12), rng.randint(12, 30), rng.randint(12, 30)])
+    arguments |= rng.choice([{"max_new_tokens": new_tokens}, {"max_length": width + new_tokens}])
+    arguments["eos_token_id"] = rng.choice([None, tokens(1)[0], tokens(3)])
+    if arguments["eos_token_id"] and rng.random() < 0.1:
+        arguments["exponential_decay_length_penalty"] = (3, 1.2)
+    return arguments
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize("seed", range(CASES))
+def test_exact_mode_equals_plain(seed):
+    rng = random.Random(seed)
+    kind, attention = rng.choice(list(tiny.ARCHITECTURES)), rng.choice(["eager", "sdpa"])
+    quality = rng.choice(
+        ["none", "itself", "close", "close", "rough", "wrong", "unrelated", "wider"]
+    )
+    model, draft = model_of(kind, attention), draft_of(kind, attention, quality)
+    lengths = [
+        rng.choice([1, rng.randint(2, 14), rng.randint(2, 14)])
+        for _ in range(rng.choice([1, 1, 2, 3, 5]))
+    ]
+    if rng.random() < 0.1:
+        lengths[0] = rng.randint(60, 300)  # long enough for a bucket of its own, and for chunks
+    inputs = tiny.batch(lengths, seed)
+    arguments = draw_arguments(rng, max(lengths))
+    switches = ("siblings", "lookup", "adaptive_blocks", "block_buckets")
+    config = {name: rng.random() < 0.85 for name in switches}
+
+    ours = tiny.ahsd(model, draft, inputs, config=config, **arguments)
+    plain = model.generate(**inputs, **arguments, return_dict_in_generate=True)
+
+    assert ours.sequences.tolist() == plain.sequences.tolist()
+    for name in ("scores", "logits"):
+        torch.testing.assert_close(ours.get(name), plain.get(name), atol=2e-3, rtol=1e-3)

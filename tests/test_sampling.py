@@ -1,0 +1,161 @@
+"""Samples against the target's exact probabilities, found by enumeration."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from hf_ahsd.method import sampling
+from tests import tiny
+
+SIZE, LENGTH, SAMPLES = 5, 3, 1500
+PROMPTS = [[1, 2, 3, 1, 2], [4]]
+WARPERS = {
+    "temperature": TemperatureLogitsWarper,
+    "top_k": TopKLogitsWarper,
+    "top_p": TopPLogitsWarper,
+    "min_p": MinPLogitsWarper,
+}
+
+
+@pytest.fixture
+def model():
+    return tiny.build(vocab_size=SIZE)
+
+
+@pytest.fixture
+def draft(model):
+    return tiny.noised(model, 0.4)
+
+
+@torch.no_grad()
+def distributions(model, texts, settings=()):
+    scores = model(torch.tensor(texts)).logits[:, -1]
+    for name in settings:
+        scores = WARPERS[name](settings[name])(None, scores)
+    return scores.double().softmax(-1)
+
+
+def exact_probabilities(model, prompt, settings=()):
+    chances = {(): 1.0}
+    for _ in range(LENGTH):
+        rows = distributions(model, [prompt + list(path) for path in chances], settings).tolist()
+        chances = {
+            (*path, token): chance * p
+            for (path, chance), row in zip(chances.items(), rows, strict=True)
+            for token, p in enumerate(row)
+        }
+    return chances
+
+
+def sample(model, draft, prompts, budget=0, config=None, **settings):
+    """Outputs of 10 rows for each prompt: in much larger batches drafting would not pay."""
+    arguments = {
+        "do_sample": True,
+        "max_new_tokens": LENGTH,
+        "num_return_sequences": 10,
+        **settings,
+    }
+    return [
+        tiny.ahsd(model, draft, tiny.pad(prompts), budget, config, **arguments)
+        for _ in range(SAMPLES // 10)
+    ]
+
+
+def count(outputs, prompt=0):
+    rows = (
+        output.sequences[10 * prompt : 10 * prompt + 10, -LENGTH:].tolist() for output in outputs
+    )
+    return Counter(map(tuple, itertools.chain.from_iterable(rows)))
+
+
+def p_value(counts, chances):
+    assert all(chances[outcome] > 0 for outcome in counts)
+    common = [outcome for outcome, chance in chances.items() if chance * SAMPLES >= 5]
+    observed, expected = [counts[o] for o in common], [chances[o] * SAMPLES for o in common]
+    if (rest := SAMPLES - sum(expected)) > 1e-3:
+        observed, expected = [*observed, SAMPLES - sum(observed)], [*expected, rest]
+    return chisquare(observed, expected).pvalue
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompts"),
+    [
+        ({}, PROMPTS),
+        ({"temperature": 1.5, "top_k": 3}, PROMPTS[:1]),
+        ({"temperature": 0.8, "top_p": 0.9, "min_p": 0.1}, PROMPTS),
+    ],
+)
+def test_samples_follow_the_target(model, draft, settings, prompts):
+    outputs = sample(model, draft, prompts, **settings)
+    for at, prompt in enumerate(prompts):
+        assert p_value(count(outputs, at), exact_probabilities(model, prompt, settings)) > 0.001
+    assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 2
+    assert sum(output.ahsd_stats.corrected for output in outputs) > SAMPLES / 10
+
+
+def test_samples_follow_the_target_with_lookup_alone(model):
+    outputs = sample(model, None, PROMPTS[:1])
+    assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) > 0.001
+    assert sum(output.ahsd_stats.accepted for output in outputs) > 0
+
+
+def test_the_check_fails_for_a_sampler_that_keeps_too_much(model, draft, monkeypatch):
+    rand = torch.rand
+    monkeypatch.setattr(sampling.torch, "rand", lambda *a, **k: rand(*a, **k) / 2)
+    outputs = sample(model, draft, PROMPTS[:1])
+    assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) < 1e-6
+
+
+def test_a_bypassed_position_is_charged_its_total_variation(model, draft):
+    settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
+    config = {"fixed_threshold": 0.5, "adaptive_blocks": False}
+    outputs = sample(model, draft, [prompt], 0.3, config, **settings)
+    rows = [row for output in outputs for row in output.ahsd_stats.rows]
+    assert any(row.bypassed for row in rows)
+    for tokens, trace in {tuple(t.token for t in row.trace): row.trace for row in rows}.items():
+        for at, entry in enumerate(trace):
+            text = [[*prompt, *tokens[:at]]]
+            distance = (
+                distributions(model, text, settings) - distributions(draft, text, settings)
+            ).abs().sum() / 2
+            assert entry.divergence == pytest.approx(
+                distance.item() * (entry.origin == "bypassed"), abs=1e-4
+            )
+            if entry.origin == "bypassed":  # gated before temperature, and not on the drawn token
+                assert entry.confidence == pytest.approx(
+                    distributions(draft, text).max().item(), abs=1e-4
+                )
+
+    # What was charged bounds how far the whole output is from the target's.
+    counts, chances = count(outputs), exact_probabilities(model, prompt, settings)
+    distance = (
+        sum(abs(counts[outcome] / SAMPLES - chance) for outcome, chance in chances.items()) / 2
+    )
+    sampling_noise = sum((chance / SAMPLES) ** 0.5 for chance in chances.values()) / 2
+    assert distance <= sum(row.diverged for row in rows) / SAMPLES + sampling_noise
+
+
+@pytest.mark.parametrize("budget", [0.02, 0.1])
+def test_the_bound_holds_at_every_prefix_under_sampling(model, draft, budget):
+    prompt, config = PROMPTS[0], {"fixed_threshold": 0.0}
+    output = tiny.ahsd(
+        model, draft, tiny.pad([prompt]), budget, config, do_sample=True, max_new_tokens=100
+    )
+    text, spent = output.sequences[0].tolist(), 0.0
+    for n, entry in enumerate(output.ahsd_stats.trace, 1):
+        if entry.origin == "bypassed":
+            before = [text[: len(prompt) + n - 1]]
+            spent += (
+                distributions(model, before) - distributions(draft, before)
+            ).abs().sum().item() / 2
+        assert spent <= budget * n + 2
+    assert 0 < spent == pytest.approx(output.ahsd_stats.diverged, abs=1e-3)
