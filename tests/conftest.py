@@ -49,3 +49,13 @@ def route(request):
             return model.generate(**arguments)
 
     return generate
+
+
+@pytest.fixture(scope="session")
+def saved_pair(tmp_path_factory):
+    """The options that name a tiny target and its draft on disk."""
+    folder, target = tmp_path_factory.mktemp("pair"), tiny.sharpened(tiny.build(vocab_size=257), 3)
+    for name, each in (("model", target), ("draft", tiny.noised(target, 0.12))):
+        each.save_pretrained(folder / name)
+        tiny.byte_tokenizer().save_pretrained(folder / name)
+    return ["--model", str(folder / "model"), "--draft", str(folder / "draft")]

@@ -1,0 +1,76 @@
+"""`hf-ahsd generate "prompt"`: streams the answer, then prints speed and statistics."""
+
+import argparse
+import functools
+import re
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from hf_ahsd.cli.shared import ahsd_arguments, decoding_arguments, load_pair
+from hf_ahsd.integration.entry import generate
+from hf_ahsd.stats import AHSDStats
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WARM_UP_TOKENS = 8
+
+
+class _Printer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        # A model's text must not be able to drive the terminal.
+        super().on_finalized_text(_CONTROL_CHARACTERS.sub("\ufffd", text), stream_end)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = ahsd_arguments(options)
+    pair = load_pair(options)
+    ids = torch.tensor([pair.encode(options.prompt)], device=pair.model.device)
+    arguments = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        **decoding_arguments(options),
+    }
+    with_ahsd = functools.partial(generate, pair.model, assistant_model=pair.draft, **settings)
+
+    def stream(decode: Callable[..., Any]) -> tuple[Any, float]:
+        printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        torch.manual_seed(options.seed or 0)
+        start = time.perf_counter()
+        output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
+        seconds = time.perf_counter() - start
+        tokens = output.sequences.shape[1] - ids.shape[1]
+        print(
+            f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s",
+            file=sys.stderr,
+        )
+        return output, tokens / seconds
+
+    if options.compare:
+        # Both sides are timed warm: weights paged in, and the draft's lean copy built.
+        short = {"input_ids": ids[:, -4:], "attention_mask": torch.ones_like(ids[:, -4:])}
+        for decode in (pair.model.generate, with_ahsd):
+            decode(**arguments | short | {"max_new_tokens": _WARM_UP_TOKENS})
+        print("== Plain ==", flush=True)
+        _, plain_rate = stream(pair.model.generate)
+        print("\n== AHSD ==", flush=True)
+    output, rate = stream(with_ahsd)
+    print(_describe(output.ahsd_stats), file=sys.stderr)
+    if options.compare:
+        print(f"\nAHSD ran at {rate / plain_rate:.2f}x the speed of plain decoding.")
+    return 0
+
+
+def _describe(stats: AHSDStats) -> str:
+    if stats.fallback:
+        return f"Decoded by transformers, because {stats.fallback}."
+    return (
+        f"{stats.target_passes} target passes ({stats.tokens_per_target_pass:.2f} tokens each), "
+        f"{stats.draft_passes} draft passes\n"
+        f"{stats.bypassed} bypassed, {stats.accepted} accepted, {stats.relaxed} relaxed, "
+        f"{stats.corrected} corrected, {stats.decoded} decoded\n"
+        f"{stats.diverged:.3g} diverged ({stats.divergence:.1%}), regret {stats.regret:.2f} nats"
+    )

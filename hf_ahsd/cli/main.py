@@ -1,0 +1,51 @@
+"""Parses the arguments, runs a subcommand, and turns errors into one clear line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from hf_ahsd.cli.options import build_parser
+
+_OPTIONAL_MODULES = ("datasets", "evaluate", "rouge_score", "sacrebleu")
+_ONLY_WITH_DATA = ("output", "batch_size", "prompt_column", "limit", "split", "subset", "encoding")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        module = _generate_module(options) if options.command == "generate" else options.command
+        return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))
+    except ModuleNotFoundError as error:
+        if error.name not in _OPTIONAL_MODULES:
+            raise
+        extra = "data" if options.command == "generate" else "eval"
+        message = f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'"
+    except (ValueError, OSError) as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        return 130
+    print(f"hf-ahsd: error: {message}", file=sys.stderr)
+    return 2
+
+
+def _generate_module(options: argparse.Namespace) -> str:
+    def refuse(names: Sequence[str], needed: str) -> None:
+        for name in names:
+            if getattr(options, name) is not None:
+                raise ValueError(f"--{name.replace('_', '-')} needs {needed}.")
+
+    if (options.prompt is None) == (options.data is None):
+        raise ValueError("Give either a prompt or --data.")
+    if options.temperature is None:
+        refuse(("top_p", "seed"), "--temperature")
+    if options.data is None:
+        refuse(_ONLY_WITH_DATA, "--data")
+        if not options.prompt.strip():
+            raise ValueError("The prompt is empty.")
+        return "answer"
+    if options.output is None:
+        raise ValueError("--data needs --output.")
+    if options.compare:
+        raise ValueError("--compare takes one prompt. For a data set, use `hf-ahsd eval`.")
+    return "bulk"

@@ -1,0 +1,141 @@
+"""The command's arguments."""
+
+import argparse
+from pathlib import Path
+
+from hf_ahsd import __version__
+from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, check_number
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-ahsd", description="Adaptive Hybrid Speculative Decoding.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    _add_generate(command("generate", "Answer one prompt, or every prompt of a data set."))
+    _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
+    _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
+    return parser
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", help="the prompt, unless --data is given")
+    _add_models(parser)
+    parser.add_argument(
+        "--max-divergence",
+        type=_share,
+        help="share of tokens that may differ from the target's choice; 0 is exact "
+        f"(default {DEFAULT_MAX_DIVERGENCE})",
+    )
+    parser.add_argument("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
+    parser.add_argument("--temperature", type=_positive, help="sample (default: greedy)")
+    parser.add_argument("--top-p", type=_share, help="with --temperature")
+    parser.add_argument("--seed", type=int, help="with --temperature (default 0)")
+    parser.add_argument("--compare", action="store_true", help="also run plain decoding")
+    data = _add_data(parser)
+    data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
+    data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    _add_models(parser)
+    _add_measurement(parser, budgets=[0, DEFAULT_MAX_DIVERGENCE])
+    parser.add_argument("--output", type=Path, required=True, help="the folder to write or resume")
+    parser.add_argument(
+        "--compare",
+        type=_names,
+        help="any of assisted, lookup, ensemble, draft; and the ablations bypass-only, relax-only, "
+        "fixed-threshold, no-siblings, no-lookup, stock-draft",
+    )
+    parser.add_argument("--profile", type=Path, help="take pass costs from this profile")
+    parser.add_argument("--recount-dtype", choices=_DTYPES, help="judge with a second copy")
+    parser.add_argument(
+        "--max-quality-loss",
+        type=_share,
+        help="exit with 1 if perplexity or a task score is worse than plain's by this share",
+    )
+
+
+def _add_calibrate(parser: argparse.ArgumentParser) -> None:
+    _add_models(parser, needs_draft=True)
+    _add_measurement(parser, budgets=[0, 0.02, 0.05, 0.1])
+    parser.add_argument("--output", type=Path, required=True, help="the profile to write")
+    parser.add_argument(
+        "--max-quality-loss",
+        type=_share,
+        default=0.01,
+        help="the share by which perplexity and task scores may worsen (default %(default)s)",
+    )
+
+
+def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> None:
+    parser.add_argument(
+        "--max-divergence",
+        type=lambda text: [_share(each) for each in text.split(",")],
+        default=budgets,
+        help=f"the budgets to try (default {','.join(map(str, budgets))})",
+    )
+    parser.add_argument("--batch-size", type=_count, help="default 1")
+    parser.add_argument("--metric", type=_names, help="accuracy, rouge, chrf, or any of evaluate's")
+    parser.add_argument("--parses", type=_names, help="count outputs that parse as json or python")
+    data = _add_data(parser)
+    data.add_argument("--suite", help="gsm8k, summarization, translation or spec-bench")
+    data.add_argument("--reference-column", help="the expected answers")
+    data.add_argument("--per-category", type=_count, help="read only the first rows of each")
+
+
+def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
+    parser.add_argument("--model", required=True, help="the target: a Hub id or a folder")
+    draft = "a smaller model with the same tokenizer"
+    parser.add_argument(
+        "--draft", required=needs_draft, help=draft if needs_draft else f"{draft} (default: lookup)"
+    )
+    parser.add_argument("--dtype", default="auto", choices=["auto", *_DTYPES])
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
+    parser.add_argument("--no-chat-template", action="store_true", help="take prompts as raw text")
+    parser.add_argument("--max-new-tokens", type=_count, default=256, help="default 256")
+
+
+def _add_data(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("data set")
+    group.add_argument("--data", help="a JSONL, JSON, CSV, Parquet or text file, or a Hub id")
+    group.add_argument("--prompt-column", help="default: prompt, question, messages, text, ...")
+    group.add_argument("--limit", type=_count, help="read only the first rows")
+    group.add_argument("--split", help="of a Hub data set (default: test, validation, the first)")
+    group.add_argument("--subset", help="of a Hub data set")
+    group.add_argument("--encoding", help="of a text file (default: UTF-8, or its byte order mark)")
+    return group
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _share(text: str) -> float:
+    try:
+        check_number("the value", value := float(text), most=1)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not {text!r}") from error
+    return value
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
+    return int(text)

@@ -1,0 +1,169 @@
+"""A JSON Lines file that is written as a run goes, survives a kill, and has several writers."""
+
+import contextlib
+import datetime
+import glob
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from filelock import FileLock, Timeout
+
+Entry = dict[str, Any]
+
+_VERSION = 1
+_LONGEST_WAIT_FOR_A_PEER = datetime.timedelta(days=7)
+
+
+def join_processes(device: str | None) -> PartialState:
+    """This process's place among those that `accelerate launch` or `torchrun` started."""
+    # On CPUs, accelerate only forms a group if it is told that there is no accelerator.
+    cpu = device == "cpu" or not torch.accelerator.is_available()
+    return PartialState(cpu=cpu, timeout=_LONGEST_WAIT_FOR_A_PEER)
+
+
+class Journal:
+    """Entries are keyed by their "index". A file beside them holds the settings that made them.
+
+    The first process appends to `path` and each other to a part of its own. Entries travel between
+    processes through accelerate, so machines need not share a file system.
+    """
+
+    def __init__(
+        self, path: Path, kind: str, settings: Mapping[str, Any], state: PartialState
+    ) -> None:
+        self._path = path
+        self._state = state
+        self._header_path = path.with_name(f"{path.name}.run.json")
+        self._header = {
+            "format": kind,
+            "version": _VERSION,
+            "settings": json.loads(json.dumps(settings)),
+        }
+        part = path.with_name(f"{path.name}.part-{state.process_index}")
+        self._own_path = path if state.is_main_process else part
+        self.entries: dict[int, Entry] = {}
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator["Journal"]:
+        """Take up what an earlier run left. On a clean exit, `path` has every entry in order."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(f"{self._own_path}.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise ValueError(f"Another run is writing to {self._path}.") from error
+        try:
+            self._check_header()
+            self._merge()
+            with self._own_path.open("a", encoding="utf-8") as self._file:
+                yield self
+            self._merge()
+        finally:
+            lock.release()
+            Path(lock.lock_file).unlink(missing_ok=True)
+
+    def share_of(self, groups: Sequence[Any]) -> list[Any]:
+        """This process's part of the work, dealt in turn, since files often sort their rows."""
+        count = self._state.num_processes
+        dealt = [group for first in range(count) for group in groups[first::count]]
+        with self._state.split_between_processes(dealt) as share:
+            return list(share)
+
+    def add(self, entry: Entry) -> None:
+        self._file.write(_line(entry))
+        self._file.flush()
+
+    def _parts(self) -> list[Path]:
+        return list(self._path.parent.glob(f"{glob.escape(self._path.name)}.part-*[0-9]"))
+
+    def _check_header(self) -> None:
+        has_entries = any(
+            path.exists() and path.stat().st_size for path in [self._path, *self._parts()]
+        )
+        if has_entries:
+            self._compare(self._read_header())
+        self._state.wait_for_everyone()
+        if self._state.is_local_main_process:
+            _replace(self._header_path, [json.dumps(self._header, indent=1) + "\n"], self._state)
+
+    def _read_header(self) -> Entry:
+        try:
+            header: Entry = json.loads(self._header_path.read_bytes())
+            if header["format"] != self._header["format"] or not isinstance(
+                header["settings"], dict
+            ):
+                raise ValueError("another command wrote it")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{self._path} exists, but {self._header_path.name} does not say that this "
+                "command wrote it. Choose another --output."
+            ) from error
+        if header.get("version") != _VERSION:
+            raise ValueError(
+                f"{self._path} has format version {header.get('version')}. Upgrade hf_ahsd."
+            )
+        return header
+
+    def _compare(self, header: Entry) -> None:
+        old, new = header["settings"], self._header["settings"]
+        changes = [
+            "the data has changed"
+            if name == "data"
+            else f"{name} was {old.get(name)!r}, not {value!r}"
+            for name, value in new.items()
+            if old.get(name) != value
+        ]
+        if changes:
+            raise ValueError(
+                f"Cannot resume {self._path} with other settings: {'; '.join(changes)}. "
+                "Use the same settings, or choose another --output."
+            )
+
+    def _merge(self) -> None:
+        state = self._state
+        state.wait_for_everyone()
+        paths = [self._path, *self._parts()] if state.is_local_main_process else []
+        found = gather_object([entry for path in paths for entry in _read_entries(path)])
+        self.entries = dict(sorted({entry["index"]: entry for entry in found}.items()))
+        if state.is_main_process:
+            _replace(self._path, map(_line, self.entries.values()), state)
+        state.wait_for_everyone()  # parts go only once their entries are safe
+        if state.is_local_main_process:
+            for part in self._parts():
+                part.unlink(missing_ok=True)
+        state.wait_for_everyone()
+
+
+def _line(entry: Entry) -> str:
+    return json.dumps(entry) + "\n"
+
+
+def _read_entries(path: Path) -> Iterator[Entry]:
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                entry = json.loads(line) if line.strip() else None
+                if entry is not None and isinstance(entry["index"], int):
+                    yield entry
+            except (ValueError, KeyError, TypeError) as error:
+                if line.endswith(b"\n"):  # a kill can only tear the last line, which is run again
+                    raise ValueError(
+                        f"Line {number} of {path} is damaged. Delete it to run its row again."
+                    ) from error
+
+
+def _replace(path: Path, lines: Iterable[str], state: PartialState) -> None:
+    draft = path.with_name(f"{path.name}.tmp{state.process_index}")
+    with draft.open("w", encoding="utf-8") as file:
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

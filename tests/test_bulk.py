@@ -1,0 +1,143 @@
+"""`generate_batch` and the collator."""
+
+import random
+
+import datasets
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from hf_ahsd import AHSDConfig, LengthBucketCollator, generate_batch
+from tests import tiny
+
+ARGUMENTS = {"max_new_tokens": 20, "eos_token_id": [5, 6, 7]}
+
+
+@pytest.fixture
+def prompts():
+    rng = random.Random(0)
+    return tiny.unpadded(tiny.batch([rng.choice([1, 4, 9, 30, 150]) for _ in range(23)]))
+
+
+def solo(model, prompts, **arguments):
+    return [model.generate(**tiny.pad([p]), **arguments)[0, len(p) :].tolist() for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ({"batch_size": 1}, {}),
+        ({"batch_size": 4}, {"repetition_penalty": 1.3, "min_new_tokens": 4}),
+        ({"batch_size": 5, "sort_by_length": False}, {"no_repeat_ngram_size": 2}),
+        ({"batch_size": 64, "ahsd_config": AHSDConfig(block_buckets=False)}, {}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_results_are_solo_runs_in_input_order(kind, prompts, options, arguments):
+    model = tiny.build(kind)
+    with tiny.no_fallback():
+        results = generate_batch(
+            model,
+            iter(prompts),
+            assistant_model=tiny.noised(model),
+            max_divergence=0,
+            **options,
+            **arguments,
+            **ARGUMENTS,
+        )
+    assert [result.tokens for result in results] == solo(model, prompts, **arguments, **ARGUMENTS)
+    assert [result.stats.new_tokens for result in results] == [
+        len(result.tokens) for result in results
+    ]
+
+
+def test_a_freed_slot_takes_the_next_prompt_at_once(model):
+    def script(number, ids):  # prompt 0 runs for 12 tokens, and each other for 2
+        return [5 if len(ids) == (15 if number == 0 else 5) else 8]
+
+    with tiny.passes_of(model) as passes:
+        results = generate_batch(
+            model,
+            [[1, 2, 3, 4]] * 7,
+            batch_size=2,
+            prefix_allowed_tokens_fn=script,
+            num_assistant_tokens=0,
+            **ARGUMENTS,
+        )
+    assert [len(result.tokens) for result in results] == [12] + [2] * 6
+    assert [len(ids) for ids in passes] == [2] * 12
+
+
+def test_a_seed_gives_each_prompt_its_own_stream(model, draft):
+    def run():
+        torch.manual_seed(3)
+        results = generate_batch(
+            model,
+            [[1, 2]] * 6,
+            assistant_model=draft,
+            batch_size=2,
+            do_sample=True,
+            max_new_tokens=12,
+        )
+        return [tuple(result.tokens) for result in results]
+
+    assert run() == run()
+    assert len(set(run())) == 6
+
+
+def test_a_row_stops_at_the_end_of_the_context():
+    model = tiny.build("gpt2", max_position_embeddings=16)
+    results = generate_batch(model, [[1] * 14, [2]], max_new_tokens=8)
+    assert [len(result.tokens) for result in results] == [3, 8]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"no_repeat_ngram_size": 2}])
+def test_an_unsupported_model_gets_plain_results_and_one_warning(prompts, arguments):
+    model = tiny.build("bloom", attention="eager")
+    with pytest.warns(UserWarning, match="AHSD cannot") as caught:
+        results = generate_batch(model, prompts, **arguments, **ARGUMENTS)
+    assert len(caught) == 1
+    assert [result.tokens for result in results] == solo(model, prompts, **arguments, **ARGUMENTS)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[1], []], {}, "Prompt 1 is empty"),
+        ([[1], "text"], {}, "Prompt 1 is not a list of token ids"),
+        ([[1], [99]], {}, "Prompt 1 has an id outside"),
+        ([[1] * 513], {}, "Prompt 0 has 513 tokens"),
+        ([[1]], {"batch_size": 0}, "batch_size"),
+        ([[1]], {"streamer": tiny.Recorder()}, "does not take `streamer`"),
+        ([[1]], {"max_new_token": 3}, "max_new_token"),
+        ([[1], [1] * 9], {"max_length": 5, "batch_size": 1, "sort_by_length": False}, "max_length"),
+    ],
+)
+def test_bad_input_is_named_before_any_pass(model, prompts, options, message):
+    with tiny.passes_of(model) as passes, pytest.raises(ValueError, match=message):
+        generate_batch(model, prompts, **options)
+    assert not passes
+
+
+def test_no_prompts_give_no_results(model):
+    assert generate_batch(model, []) == []
+
+
+def test_the_collator_buckets_pads_and_restores(model, draft, prompts):
+    dataset = datasets.Dataset.from_dict({"input_ids": prompts, "title": ["x"] * len(prompts)})
+    collator = LengthBucketCollator(tiny.byte_tokenizer(), batch_size=6, max_tokens=320)
+    sampler = collator.sampler(dataset)
+    batches = list(DataLoader(dataset, batch_sampler=sampler, collate_fn=collator))
+    assert max(len(batch["input_ids"]) for batch in batches) == 6
+    assert max(batch["input_ids"].numel() for batch in batches) <= 320
+    assert sum(batch["input_ids"].numel() for batch in batches) < 1.3 * sum(map(len, prompts))
+    rows = [
+        row
+        for batch in batches
+        for row in tiny.ahsd(model, draft, batch, max_new_tokens=4).sequences[:, -4:].tolist()
+    ]
+    assert sampler.restore(rows) == solo(model, prompts, max_new_tokens=4)
+    with pytest.raises(ValueError, match="each of 23 rows"):
+        sampler.restore(rows[1:])
+    with pytest.raises(ValueError, match="more than max_tokens=100"):
+        LengthBucketCollator(tiny.byte_tokenizer(), max_tokens=100).sampler(dataset)
