@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import left_pad
@@ -16,7 +15,7 @@ from hf_ahsd.integration.entry import stock_arguments, stock_generate
 from hf_ahsd.integration.fallback import warn_of_fallback
 from hf_ahsd.integration.request import Request, check_prompt, prepare, with_stop_strings_built
 from hf_ahsd.integration.settings import generation_setting, read_settings
-from hf_ahsd.integration.stopping import Stopping
+from hf_ahsd.integration.stopping import Stopping, as_token_set, up_to_end
 from hf_ahsd.integration.support import call_obstacle, request_obstacle, unwrap
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.compat import CACHE_ALIASES
@@ -159,8 +158,7 @@ class BatchJob:
             > self._traits.exact_length
         )
         size = 1 if alone else self._batch_size
-        end = self._setting("eos_token_id")
-        end_tokens = set() if end is None else set(torch.as_tensor(end).view(-1).tolist())
+        end_tokens = as_token_set(self._setting("eos_token_id"))
         for start in range(0, len(window), size):
             batch = window[start : start + size]
             arguments = self._inputs(batch) | {"return_dict_in_generate": True}
@@ -169,8 +167,7 @@ class BatchJob:
                 1 if self._model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
             )
             for (number, _), tokens in zip(batch, sequences[:, skipped:].tolist(), strict=True):
-                ends = (at + 1 for at, token in enumerate(tokens) if token in end_tokens)
-                yield number, BatchResult(tokens[: next(ends, None)], AHSDStats(fallback=cause))
+                yield number, BatchResult(up_to_end(tokens, end_tokens), AHSDStats(fallback=cause))
 
     def _prepare(self, number: int, prompt: list[int]) -> Request:
         return prepare(self._stock, self._inputs([(number, prompt)]))

@@ -19,7 +19,7 @@ def read_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
 
 
 def extend(cache: Any, states: Sequence[list[Tensor]], mask: Tensor) -> None:
-    """Grow the cache to the width of the [rows, columns] mask. `states` is used up, to save memory."""
+    """Grow the cache to the width of the [rows, columns] mask, using `states` up on the way."""
     past = int(cache.get_seq_length())
     for layer in range(len(states[0]) // 2):
         keys, values = (_pad([row.pop(0) for row in states], mask)[:, :, past:] for _ in range(2))

@@ -12,6 +12,7 @@ from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
 from hf_ahsd.integration.assembly import build_drafter, draw_seed, prior
 from hf_ahsd.integration.processors import RowScorer, is_stateless
 from hf_ahsd.integration.settings import Settings
+from hf_ahsd.integration.stopping import as_token_set
 from hf_ahsd.method.controller import Controller
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.row import Row
@@ -40,8 +41,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
         self._max_length = min(
             generation_config.max_length or math.inf, read_traits(model).context + 1
         )
-        end = generation_config.eos_token_id
-        self._end_tokens = frozenset([] if end is None else torch.as_tensor(end).view(-1).tolist())
+        self._end_tokens = as_token_set(generation_config.eos_token_id)
         # The draft must not advance a processor's state. Leaving one out costs only acceptance.
         self._processors = [processor for processor in logits_processor if is_stateless(processor)]
         self._proposal: Proposal | None = None

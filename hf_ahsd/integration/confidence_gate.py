@@ -1,6 +1,5 @@
 """The gate as a stand-alone logits processor."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from hf_ahsd.config import check_number
+from hf_ahsd.integration.stopping import as_token_set
 from hf_ahsd.method.gate import clears, confidence_of
 
 
@@ -17,10 +17,10 @@ class ConfidenceGate(LogitsProcessor):
     Put it last among the constraints. `generate` applies temperature and truncation after it.
     """
 
-    def __init__(self, threshold: float = 0.9, eos_token_id: int | Iterable[int] = ()) -> None:
+    def __init__(self, threshold: float = 0.9, eos_token_id: int | list[int] | None = None) -> None:
         check_number("threshold", threshold, most=1)
         self.threshold = threshold
-        self._end_tokens = {eos_token_id} if isinstance(eos_token_id, int) else set(eos_token_id)
+        self._end_tokens = as_token_set(eos_token_id)
         #: One [batch] tensor for each step so far.
         self.confidences: list[Tensor] = []
         self.decisions: list[Tensor] = []

@@ -29,7 +29,7 @@ class Stopping:
             if type(criterion) is MaxLengthCriteria:
                 stopping.max_length = min(stopping.max_length, criterion.max_length)
             elif type(criterion) is EosTokenCriteria:
-                stopping.end_tokens |= set(criterion.eos_token_id.view(-1).tolist())
+                stopping.end_tokens |= as_token_set(criterion.eos_token_id)
             elif type(criterion) is StopStringCriteria and pads:
                 stopping.stop_strings.append(criterion)
             else:
@@ -45,3 +45,15 @@ class Stopping:
     def _meets_stop_string(self, prompt: list[int], length: int, tokens: Sequence[int]) -> bool:
         ids: Any = torch.tensor([[*prompt, *tokens[length:]]])
         return any(criterion(ids, None) for criterion in self.stop_strings)
+
+
+def as_token_set(eos_token_id: Any) -> frozenset[int]:
+    """The setting may be None, an id, a list or a tensor."""
+    return frozenset(
+        [] if eos_token_id is None else torch.as_tensor(eos_token_id).view(-1).tolist()
+    )
+
+
+def up_to_end(tokens: list[int], end_tokens: frozenset[int]) -> list[int]:
+    """A row of new tokens without the padding that follows its end token."""
+    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in end_tokens), None)]

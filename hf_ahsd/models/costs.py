@@ -2,10 +2,11 @@
 
 import bisect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 512)
@@ -52,9 +53,7 @@ NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 
 
 def is_toy(model: PreTrainedModel) -> bool:
     """Whether the model is so small that Python, not the model, sets its speed."""
-    embeddings = {model.get_input_embeddings(), model.get_output_embeddings()}
-    body = (module for module in model.modules() if module not in embeddings)
-    return sum(_matrix_size(module)[0] for module in body) < _TOY_WEIGHTS
+    return _weight_count(model.base_model) < _TOY_WEIGHTS
 
 
 def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
@@ -63,9 +62,7 @@ def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
     layers, heads = config.num_hidden_layers, config.num_attention_heads
     key_size = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
     cached_bytes = 2 * layers * key_size * model.dtype.itemsize
-    sizes = [_matrix_size(part) for part in model.modules() if not isinstance(part, nn.Embedding)]
-    weights = sum(count for count, _ in sizes)
-    size = weights if precision == "int8" else sum(size for _, size in sizes)
+    weights, size = _weight_count(model), weight_bytes(model, precision)
 
     if model.device.type not in ("cpu", "meta"):
         dispatch = layers * (0.5 if precision == "stock" else 0.2)
@@ -94,10 +91,16 @@ def _cpu_rates(model: PreTrainedModel, precision: str) -> tuple[float, float]:
     return 1.8e7, 3.5e7
 
 
-def _matrix_size(module: nn.Module) -> tuple[int, int]:
-    """The number of weights in a module's own matrices, and their bytes."""
-    matrices = [weight for weight in module.parameters(recurse=False) if weight.dim() > 1]
-    return (
-        sum(weight.numel() for weight in matrices),
-        sum(weight.numel() * weight.element_size() for weight in matrices),
-    )
+def weight_bytes(model: nn.Module, precision: str) -> int:
+    """The size of the matrices that a pass multiplies by."""
+    return sum(each.numel() if precision == "int8" else each.nbytes for each in _matrices(model))
+
+
+def _weight_count(model: nn.Module) -> int:
+    return sum(matrix.numel() for matrix in _matrices(model))
+
+
+def _matrices(model: nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        if not isinstance(module, nn.Embedding):
+            yield from (each for each in module.parameters(recurse=False) if each.dim() > 1)

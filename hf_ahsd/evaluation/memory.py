@@ -1,0 +1,36 @@
+"""How much memory a piece of work takes at its peak, on top of what was in use before it."""
+
+import contextlib
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+import torch
+
+_STATUS = Path("/proc/self/status")
+
+
+class PeakMemory:
+    """Starts to watch when it is made. It works on accelerators and on Linux."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._before: int | None = None
+        gc.collect()
+        with contextlib.suppress(OSError, AttributeError, RuntimeError):
+            if device.type == "cpu":
+                ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would hide new use
+                Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            else:
+                torch.get_device_module(device).reset_peak_memory_stats(device)
+            self._before = self._peak()
+
+    def added_bytes(self) -> int | None:
+        return None if self._before is None else self._peak() - self._before
+
+    def _peak(self) -> int:
+        if self._device.type != "cpu":
+            return int(torch.get_device_module(self._device).max_memory_allocated(self._device))
+        [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())
+        return 1024 * int(kilobytes)

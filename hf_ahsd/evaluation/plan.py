@@ -1,0 +1,85 @@
+"""What a run is asked to do, checked before any model loads."""
+
+import dataclasses
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, check_count, check_number
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.reader import Example, Source, read_examples
+from hf_ahsd.evaluation.metrics import TaskScorer
+from hf_ahsd.evaluation.suites import SUITES, read_suite
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The options of `hf-ahsd eval`, under the same names."""
+
+    model: str
+    draft: str | None = None
+    dtype: str = "auto"
+    device: str | None = None
+    no_chat_template: bool = False
+
+    data: str | os.PathLike[str] | None = None
+    suite: str | None = None
+    prompt_column: str | None = None
+    reference_column: str | None = None
+    limit: int | None = None
+    per_category: int | None = None
+    split: str | None = None
+    subset: str | None = None
+    encoding: str | None = None
+
+    max_divergence: Sequence[float] = (0, DEFAULT_MAX_DIVERGENCE)
+    compare: Sequence[str] = ()
+    profile: str | os.PathLike[str] | None = None
+    max_new_tokens: int = 256
+    batch_size: int = 1
+    metric: Sequence[str] = ()
+    parses: Sequence[str] = ()
+    recount_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_divergence", "compare", "metric", "parses"):
+            if isinstance(value := getattr(self, name), str | int | float):
+                object.__setattr__(self, name, (value,))
+        for budget in self.max_divergence:
+            check_number("max_divergence", budget, most=1)
+        for name in ("limit", "per_category", "max_new_tokens", "batch_size"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.suite is not None and self.suite not in SUITES:
+            raise ValueError(f"Unknown suite {self.suite!r}. Choose from {', '.join(SUITES)}.")
+        if self.suite is None and self.data is None:
+            raise ValueError("Give --data, --suite or both.")
+
+    def examples(self) -> list[Example]:
+        source = Source.from_options(vars(self))
+        if self.per_category:  # the limit applies after the choice
+            source = dataclasses.replace(source, limit=None)
+        examples = read_suite(self.suite, source) if self.suite else read_examples(source)
+        if all(example.error for example in examples):
+            raise ValueError(f"No row of the data can be run. In the first, {examples[0].error}.")
+        seen: dict[str | None, itertools.count[int]] = defaultdict(itertools.count)
+        most = self.per_category or len(examples)
+        return [example for example in examples if next(seen[example.category]) < most][
+            : self.limit
+        ]
+
+    def scorer(self, examples: Sequence[Example]) -> TaskScorer:
+        has_references = any(example.references for example in examples)
+        metrics = self.metric or (SUITES[self.suite].metrics if self.suite else ())
+        scorer = TaskScorer(metrics or (("rouge", "chrf") if has_references else ()), self.parses)
+        if metrics and not has_references:
+            raise ValueError(
+                f"The metric {metrics[0]!r} needs references. Give --reference-column."
+            )
+        return scorer
+
+    def load_pair(self, device: str | None = None) -> Pair:
+        place = self.device or device
+        return Pair.load(self.model, self.draft, self.dtype, place, not self.no_chat_template)

@@ -1,0 +1,83 @@
+"""One HTML page with the tables, the plot and the worst examples. It loads nothing."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from hf_ahsd.data.journal import Entry
+from hf_ahsd.evaluation.contenders import PLAIN
+from hf_ahsd.evaluation.tables import build_notes, build_tables
+
+_WORST_PER_CONTENDER = 3
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
+
+
+def render_report(
+    results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
+) -> str:
+    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return (
+        jinja2.Environment(autoescape=True)
+        .from_string(template)
+        .render(
+            results=results,
+            notes=build_notes(results),
+            tables=build_tables(results),
+            plot=_plot(results["overall"]),
+            worst=list(_worst_examples(results, entries, decode)),
+        )
+    )
+
+
+def _plot(overall: dict[str, Any]) -> dict[str, Any]:
+    speeds = [figures["speedup"] for figures in overall.values()]
+    losses = [100 * figures["perplexity"]["loss"] for figures in overall.values()]
+    x, x_ticks = _axis([*losses, 1], _LEFT, _RIGHT)
+    y, y_ticks = _axis([*speeds, 0], _BOTTOM, _TOP)
+    points = []
+    for (name, figures), loss, speed in zip(overall.items(), losses, speeds, strict=True):
+        points.append({"name": name, "x": x(loss), "y": y(speed), "loss": loss, **figures})
+    return {"points": points, "x_ticks": x_ticks, "y_ticks": y_ticks, "plain_y": y(1)}
+
+
+def _axis(
+    values: list[float], start: int, end: int
+) -> tuple[Callable[[float], float], list[tuple[float, float]]]:
+    """A map from values to pixels, and round ticks with their places."""
+    steps = (digit * 10.0**power for power in itertools.count(-2) for digit in (1, 2, 5))
+    step = next(step for step in steps if (max(values) - min(values)) / step <= 6)
+    first, last = int(min(values) // step), int(max(values) // step) + 1
+
+    def place(value: float) -> float:
+        return round(start + (end - start) * (value / step - first) / (last - first), 1)
+
+    return place, [(tick * step, place(tick * step)) for tick in range(first, last + 1)]
+
+
+def _worst_examples(
+    results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
+) -> Iterator[dict[str, Any]]:
+    for name in results["overall"]:
+        differing = [
+            (sum(entry["outputs"][name]["regrets"]), entry)
+            for entry in entries
+            if not entry["error"]
+            and entry["outputs"][name]["tokens"] != entry["outputs"][PLAIN]["tokens"]
+        ]
+        differing.sort(key=lambda item: -item[0])
+        for regret, entry in differing[:_WORST_PER_CONTENDER]:
+            spans = list(_spans(entry["outputs"][name], decode))
+            yield {"name": name, "regret": regret, "entry": entry, "spans": spans}
+
+
+def _spans(output: Entry, decode: Callable[[list[int]], str]) -> Iterator[tuple[str, str, float]]:
+    """Each token's text, origin and regret. A character that spans tokens goes to its last one."""
+    tokens, shown, regret = output["tokens"], 0, 0.0
+    for at, origin in enumerate(output["origins"] or ["decoded"] * len(tokens)):
+        text, regret = decode(tokens[: at + 1]), regret + output["regrets"][at]
+        if not text.endswith("\ufffd") or at == len(tokens) - 1:
+            yield text[shown:], origin, regret
+            shown, regret = len(text), 0.0

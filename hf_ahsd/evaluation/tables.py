@@ -1,0 +1,109 @@
+"""The figures as tables of text, for the terminal and for the report."""
+
+from typing import Any, NamedTuple
+
+from hf_ahsd.evaluation.contenders import PLAIN
+from hf_ahsd.evaluation.summary import FEWEST_EXAMPLES
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return "\n".join([self.title, *padded])
+
+
+def build_tables(results: dict[str, Any]) -> list[Table]:
+    overall, categories = results["overall"], results["by_category"]
+    tables = [
+        Table(
+            "Speed, prefill included",
+            ["", "tokens/s", "against plain [95%]", "first token", "tokens/pass", "peak memory"],
+            [[name, *_speed_cells(figures)] for name, figures in overall.items()],
+        ),
+        Table(
+            "Distance from the target, recounted from the text (plain shows the rounding floor)",
+            ["", "identical", "divergence", "regret", "budget spent", "bypassed"],
+            [[name, *_distance_cells(figures)] for name, figures in overall.items()],
+        ),
+        Table(
+            "Quality",
+            ["", "measure", "value", "against plain [95%]", "verdict"],
+            [
+                [
+                    name,
+                    key,
+                    f"{figure['value']:.4g}",
+                    *(["", ""] if name == PLAIN else _difference(figure)),
+                ]
+                for key in ["perplexity", *overall[PLAIN]["tasks"]]
+                for name, figures in overall.items()
+                if (figure := figures["tasks"].get(key) or figures.get(key))
+            ],
+        ),
+    ]
+    if len(categories) > 1:
+        rows = [
+            [name, *(_speedup(each[name]["speedup"]) for each in categories.values())]
+            for name in overall
+        ]
+        tables.insert(1, Table("Speed against plain, by category", ["", *categories], rows))
+    return tables
+
+
+def build_notes(results: dict[str, Any]) -> list[str]:
+    notes = [f"{results['examples']} examples ran."]
+    if results["failed"]:
+        notes.append(f"{results['failed']} could not: examples.jsonl gives each cause.")
+    if results["examples"] < FEWEST_EXAMPLES:
+        notes.append(f"The sample is too small to tell differences: use {FEWEST_EXAMPLES} or more.")
+    for name, figures in results["overall"].items():
+        if figures["fallback"]:
+            notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
+    return notes
+
+
+def _speedup(ratio: float) -> str:
+    return f"{ratio:.2f}x" + (" slower" if round(ratio, 2) < 1 else "")
+
+
+def _speed_cells(figures: dict[str, Any]) -> list[str]:
+    rate, per_pass, peak = (
+        figures[key] for key in ("tokens_per_second", "tokens_per_target_pass", "peak_bytes")
+    )
+    low, high = (1 + end / rate["plain"] for end in rate["interval"])
+    return [
+        f"{rate['value']:.2f}",
+        _speedup(figures["speedup"]) + (f" [{low:.2f}, {high:.2f}]" if low != high else ""),
+        f"{figures['first_token_seconds']['value']:.2f} s",
+        f"{per_pass:.2f}" if per_pass else "-",
+        f"{peak / 2**30:.2f} GiB" if peak else "-",
+    ]
+
+
+def _distance_cells(figures: dict[str, Any]) -> list[str]:
+    def with_interval(key: str, style: str) -> str:
+        low, high = figures[key]["interval"]
+        interval = f" [{low:+{style}}, {high:+{style}}]" if low or high else ""
+        return f"{figures[key]['value']:{style}}{interval}"
+
+    return [
+        f"{figures['identical']['value']:.0%}",
+        with_interval("divergence", ".2%"),
+        with_interval("regret", ".4f"),
+        f"{figures['budget_spent']:.2%}",
+        f"{figures['bypassed']:.1%}",
+    ]
+
+
+def _difference(figure: dict[str, Any]) -> list[str]:
+    low, high = figure["interval"]
+    return [
+        f"{figure['value'] - figure['plain']:+.3g} [{low:+.3g}, {high:+.3g}]",
+        figure["verdict"],
+    ]

@@ -1,0 +1,177 @@
+"""Runs every contender on one batch, in turn, and records what each did for each example."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+
+from hf_ahsd.bulk.collator import left_pad
+from hf_ahsd.data.journal import Entry
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.reader import Example
+from hf_ahsd.evaluation.contenders import Contender
+from hf_ahsd.evaluation.memory import PeakMemory
+from hf_ahsd.evaluation.metrics import TaskScorer
+from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.integration.stopping import as_token_set, up_to_end
+from hf_ahsd.models.costs import weight_bytes
+from hf_ahsd.models.draft import draft_precision
+from hf_ahsd.models.traits import read_traits
+
+_WARM_UP_TOKENS = 8
+
+
+class Case(NamedTuple):
+    number: int
+    example: Example
+    prompt: list[int]
+
+
+class _Stopwatch:
+    """A streamer that notes when the first new token arrives. The first `put` is the prompt."""
+
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def put(self, _: Any) -> None:
+        if len(self.times) < 3:
+            self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Trial:
+    """Takes the pair over: its generation configs are cut down to plain greedy decoding."""
+
+    def __init__(
+        self, pair: Pair, scorer: TaskScorer, max_new_tokens: int, judge: Any = None
+    ) -> None:
+        self._pair = pair
+        self._scorer = scorer
+        self._max_new_tokens = max_new_tokens
+        self._judge = judge or pair.model
+        self._warm: set[str] = set()
+        self._turn = self._target_passes = 0
+        end = pair.model.generation_config.eos_token_id
+        self._end_tokens = as_token_set(end)
+        self._pad = min(self._end_tokens, default=0)
+        for model in filter(None, (pair.model, pair.draft)):
+            model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=self._pad)
+        pair.model.register_forward_pre_hook(self._count_pass)
+
+    def prepare(
+        self, numbered: Sequence[tuple[int, Example]], batch_size: int
+    ) -> tuple[list[list[Case]], list[Entry]]:
+        """Batches of one category and like length, and entries for examples that cannot run."""
+        by_category, failures = defaultdict(list), []
+        room = read_traits(self._pair.model).context - self._max_new_tokens
+        for number, example in numbered:
+            try:
+                if example.error:
+                    raise ValueError(example.error)
+                if len(prompt := self._pair.encode(example.prompt)) > room:
+                    raise ValueError(
+                        "The prompt and max_new_tokens together pass the model's context."
+                    )
+                by_category[example.category].append(Case(number, example, prompt))
+            except ValueError as error:
+                failures.append(_entry(number, example) | {"error": str(error)})
+        batches = []
+        for cases in by_category.values():
+            cases.sort(key=lambda case: len(case.prompt))
+            batches += [cases[at : at + batch_size] for at in range(0, len(cases), batch_size)]
+        return batches, failures
+
+    def run(self, contenders: Sequence[Contender], batch: Sequence[Case]) -> list[Entry]:
+        prompts = [case.prompt for case in batch]
+        for contender in contenders:
+            if contender.name not in self._warm:
+                self._generate(
+                    contender, [prompts[0][-16:]], min(_WARM_UP_TOKENS, self._max_new_tokens)
+                )
+                self._warm.add(contender.name)
+        # Each batch starts with another contender, so that drift in the machine favours none.
+        self._turn = (self._turn + 1) % len(contenders)
+        runs = {
+            contender.name: self._measure(contender, prompts)
+            for contender in [*contenders[self._turn :], *contenders[: self._turn]]
+        }
+        entries = []
+        for row, case in enumerate(batch):
+            outputs = {contender.name: runs[contender.name][row] for contender in contenders}
+            self._judge_outputs(case, list(outputs.values()))
+            entries.append(_entry(case.number, case.example) | {"outputs": outputs})
+        return entries
+
+    def _measure(self, contender: Contender, prompts: list[list[int]]) -> list[Entry]:
+        groups = [prompts] if contender.takes_batches else [[prompt] for prompt in prompts]
+        memory = PeakMemory(self._pair.model.device)
+        outputs = [
+            each
+            for group in groups
+            for each in self._generate(contender, group, self._max_new_tokens)
+        ]
+        added = memory.added_bytes()
+        peak = None if added is None else added + self._resident_bytes(contender)
+        return [output | {"peak_bytes": peak} for output in outputs]
+
+    def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
+        ids, mask = (part.to(self._pair.model.device) for part in left_pad(prompts, self._pad))
+        self._target_passes, watch = 0, _Stopwatch()
+        output = contender.bind(self._pair)(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=limit,
+            streamer=watch,
+            return_dict_in_generate=True,
+        )
+        rows = [
+            up_to_end(row, self._end_tokens) for row in output.sequences[:, ids.shape[1] :].tolist()
+        ]
+        seconds = time.perf_counter() - watch.times[0]
+
+        call = getattr(output, "ahsd_stats", None)
+        results = []
+        for at, tokens in enumerate(rows):
+            stats = call.rows[at] if call and call.rows else call  # a fallback has no rows
+            passes = (stats and stats.target_passes) or min(self._target_passes, len(tokens))
+            results.append(
+                {
+                    "tokens": tokens,
+                    "seconds": seconds * len(tokens) / sum(map(len, rows)),
+                    "first_token_seconds": watch.times[-1] - watch.times[0],
+                    "target_passes": passes,
+                    "origins": stats and [token.origin for token in stats.trace or ()],
+                    "stats": stats and stats.to_dict(),
+                }
+            )
+        return results
+
+    def _judge_outputs(self, case: Case, outputs: list[Entry]) -> None:
+        counts = recount(self._judge, case.prompt, [output["tokens"] for output in outputs])
+        for output, count in zip(outputs, counts, strict=True):
+            output["text"] = self._pair.decode(output["tokens"])
+            output["regrets"] = [round(regret, 6) for regret in count.regrets]
+            output["surprise"] = count.surprise
+            output["scores"] = self._scorer(output["text"], case.example.references)
+
+    def _resident_bytes(self, contender: Contender) -> int:
+        """The weights that this contender needs. The process holds those of all contenders."""
+        model, draft = self._pair.model, self._pair.draft
+        size = 0 if contender.name == "draft" else model.get_memory_footprint()
+        if draft is not None and contender.uses_draft:
+            size += draft.get_memory_footprint()
+            wanted = contender.config.draft_precision if contender.config else "stock"
+            if (precision := draft_precision(draft, wanted, worth_quantizing=True)) != "stock":
+                size += weight_bytes(draft, precision)
+        return int(size)
+
+    def _count_pass(self, *_: Any) -> None:
+        self._target_passes += 1
+
+
+def _entry(number: int, example: Example) -> Entry:
+    return {"index": number, **vars(example)}

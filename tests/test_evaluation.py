@@ -1,0 +1,246 @@
+"""The harness, its metrics, and calibration."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from hf_ahsd.data.reader import Source
+from hf_ahsd.evaluation import evaluate
+from hf_ahsd.evaluation.calibration import choose_budget
+from hf_ahsd.evaluation.metrics import TaskScorer
+from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.evaluation.report import render_report
+from hf_ahsd.evaluation.suites import read_suite
+from hf_ahsd.evaluation.summary import summarize
+from hf_ahsd.profile import Profile
+from tests import tiny
+from tests.commands import read_rows, run, run_in_two_processes, write_rows
+
+HOSTILE = "<script>alert(1)</script><img src=x>"
+ROWS = [
+    {"prompt": f"{HOSTILE} {n}", "answer": "a b", "category": ["<i>", "b"][n % 2]}
+    for n in range(12)
+]
+METRIC = """
+import datasets
+import evaluate
+
+class Length(evaluate.Metric):
+    def _info(self):
+        text = datasets.Value("string")
+        features = datasets.Features({"predictions": text, "references": text})
+        return evaluate.MetricInfo(description="", citation="", features=features)
+
+    def _compute(self, predictions, references):
+        return {"ratio": len(predictions[0]) / len(references[0])}
+"""
+
+
+@pytest.fixture(scope="module")
+def finished(saved_pair, tmp_path_factory):
+    """The options of a finished run, and its results."""
+    folder = tmp_path_factory.mktemp("eval")
+    options = {
+        "model": saved_pair[1],
+        "draft": saved_pair[3],
+        "data": write_rows(folder / "in.jsonl", [*ROWS, {"prompt": ""}]),
+        "reference_column": "answer",
+        "max_divergence": [0, 0.2],
+        "compare": ["assisted", "lookup", "ensemble", "draft", "relax-only"],
+        "max_new_tokens": 24,
+        "batch_size": 3,
+        "parses": "json",
+        "output": folder / "out",
+    }
+    return options, evaluate(**options)
+
+
+def test_exact_modes_lose_nothing_and_the_draft_alone_loses_clearly(finished):
+    options, results = finished
+    assert json.loads((options["output"] / "results.json").read_text()) == results
+    assert (results["version"], results["examples"], results["failed"]) == (1, 12, 1)
+    assert set(results["by_category"]) == {"<i>", "b"}
+    figures = results["overall"]
+    for name in ("ahsd 0", "assisted", "lookup"):
+        assert figures[name]["identical"]["value"] == 1
+        assert figures[name]["perplexity"]["verdict"] == "same"
+    for key in ("perplexity", "regret", "divergence"):
+        assert figures["draft"][key]["verdict"] == "worse"
+    lossy = figures["ahsd 0.2"]
+    assert 0 < lossy["divergence"]["value"] == pytest.approx(lossy["budget_spent"])
+    assert lossy["bypassed"] > figures["ahsd 0.2 relax-only"]["bypassed"] == 0
+    assert lossy["tokens_per_target_pass"] > figures["plain"]["tokens_per_target_pass"] == 1
+    assert set(lossy["tasks"]) == {"parses as json", "rougeL", "rouge2", "chrf"}
+    assert results["by_category"]["b"]["draft"]["regret"]["verdict"] == "too few examples to tell"
+
+
+def test_the_report_shows_text_as_text(finished):
+    options, results = finished
+    entries = read_rows(options["output"] / "examples.jsonl")
+    for entry in entries[:-1]:
+        entry["outputs"]["plain"]["text"] = HOSTILE
+    tags, parser = set(), HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.feed(page := render_report(results, entries, lambda ids: HOSTILE * len(ids)))
+    assert {"svg", "table", "details"} <= tags
+    assert not tags & {"script", "img", "i", "link"}
+    assert 'class="relaxed diverged"' in page
+
+
+def test_a_run_resumes_only_with_the_same_settings(finished):
+    options, results = finished
+    journal = options["output"] / "examples.jsonl"
+    entries = read_rows(journal)
+    write_rows(journal, entries[1:])
+    assert (
+        evaluate(**options)["overall"]["ahsd 0"]["regret"] == results["overall"]["ahsd 0"]["regret"]
+    )
+    assert read_rows(journal)[1:] == entries[1:]
+    with pytest.raises(ValueError, match="batch_size was 3, not 1"):
+        evaluate(**options | {"batch_size": 1})
+
+
+def test_intervals_are_paired(finished):
+    entries = read_rows(finished[0]["output"] / "examples.jsonl")[:-1]
+    for number, entry in enumerate(entries):  # a wide spread between examples, and a steady gap
+        for name, output in entry["outputs"].items():
+            output["scores"] = {"chrf": 10 + 7 * number - (name == "draft") * (1 + number % 2)}
+    figure = summarize(entries)["overall"]["draft"]["tasks"]["chrf"]
+    assert -2 < figure["interval"][0] < -1.5 < figure["interval"][1] < -1
+    assert (figure["verdict"], figure["loss"]) == ("worse", pytest.approx(1.5 / 48.5))
+
+
+@pytest.fixture
+def command(saved_pair, tmp_path):
+    data = write_rows(tmp_path / "in.jsonl", ROWS[:6])
+    return [*saved_pair, "--data", data, "--max-new-tokens=20", "--output", tmp_path / "out"]
+
+
+@pytest.mark.parametrize(("budget", "status"), [(0, 0), (1, 1)])
+def test_the_quality_limit_sets_the_exit_status(command, capsys, budget, status):
+    assert run("eval", *command, f"--max-divergence={budget}", "--max-quality-loss=0.01") == status
+    assert "too small to tell" in capsys.readouterr().out
+
+
+def test_two_processes_share_an_evaluation(command, tmp_path):
+    run_in_two_processes("eval", *command)
+    assert [row["process"] for row in read_rows(tmp_path / "out/examples.jsonl")] == [0, 1] * 3
+    assert json.loads((tmp_path / "out/results.json").read_text())["examples"] == 6
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--prompt-column=query", "no column 'query'"),
+        ("--reference-column=gold", "no column 'gold'"),
+        ("--data={}/empty.csv", "is empty"),
+        ("--metric={}/nonsense.py", "Unknown metric"),
+        ("--metric=rouge", "needs references"),
+        ("--compare=medusa", "Cannot compare with 'medusa'"),
+        ("--suite=mmlu", "Unknown suite"),
+        ("--parses=xml", "Unknown format"),
+    ],
+)
+def test_bad_options_are_named_before_a_model_loads(command, tmp_path, capsys, option, message):
+    (tmp_path / "empty.csv").touch()
+    assert run("eval", *command, "--model=/no/such/model", option.format(tmp_path)) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "right"),
+    [
+        ("So 3 * 400 = $1,200.00.", "3*400=1200\n#### 1,200", True),
+        ("It is 18, not 19.", "#### 18", False),
+        ("It fell to -4", "-4", True),
+        ("Days 3-4", "4", True),
+        ("No idea", "#### 0", False),
+        ("It is in paris.", "Paris", True),
+        ("By comparison", "Paris", False),
+    ],
+)
+def test_answer_accuracy(text, reference, right):
+    assert TaskScorer(["accuracy"], [])(text, [reference]) == {"accuracy": right}
+
+
+def test_shipped_and_own_metrics(tmp_path):
+    (tmp_path / "length.py").write_text(METRIC)
+    scorer = TaskScorer(["rouge", "chrf", str(tmp_path / "length.py")], ["json", "python"])
+    scores = scorer("the cats sat", ["dogs", "the cat sat down"])
+    assert (scores["rougeL"], scores["rouge2"], scores["length.ratio"]) == pytest.approx(
+        (6 / 7, 0.8, 3)
+    )
+    assert 0 < scores["chrf"] < scorer("dogs", ["dogs"])["chrf"] == 100
+    assert scorer("Here:\n```python\nx = 1\n```", []) == {
+        "parses as json": 0,
+        "parses as python": 1,
+    }
+
+
+def test_the_recount_matches_one_pass_over_the_whole_text(model):
+    prompt, long, short = tiny.unpadded(tiny.batch([5, 300, 2]))
+    for output, found in zip((long, short), recount(model, prompt, [long, short]), strict=True):
+        assert found.regrets == pytest.approx(tiny.recount(model, prompt, output), abs=1e-3)
+
+
+def test_suites_take_their_own_columns_or_a_spec_bench_file(tmp_path):
+    own = write_rows(tmp_path / "own.jsonl", [{"translation": {"de": "Hund", "en": "dog"}}])
+    question = {
+        "category": "translation",
+        "turns": ["Translate German to English: Hund"],
+        "reference": ["dog"],
+    }
+    bench = write_rows(
+        tmp_path / "bench.jsonl", [{"category": "coding", "turns": ["a", "b"]}, question]
+    )
+    for path in (own, bench):
+        [example] = read_suite("translation", Source(str(path)))
+        assert (example.prompt, example.references) == (question["turns"][0], ["dog"])
+    assert [each.category for each in read_suite("spec-bench", Source(str(bench)))] == [
+        "chat",
+        "translation",
+    ]
+
+
+def test_a_budget_that_fails_on_held_out_prompts_is_not_chosen():
+    rows = {0: (2.0, 0.0), 0.02: (2.2, 0.004), 0.05: (2.4, 0.009), 0.1: (3.0, 0.05)}
+    tuned = {
+        budget: {"speedup": speed, "quality_loss": loss} for budget, (speed, loss) in rows.items()
+    }
+    assert choose_budget(tuned, tuned.get, 0.01)[0] == 0.05
+    assert choose_budget(tuned, lambda budget: {"quality_loss": budget / 4}, 0.01)[0] == 0.02
+    assert choose_budget(tuned, lambda _: {"quality_loss": 1}, 0.01)[0] == 0
+
+
+def test_calibrate_saves_a_profile_that_generate_accepts(command, saved_pair, tmp_path, capsys):
+    assert run("calibrate", *command, "--max-divergence=0.1", "--max-quality-loss=0") == 0
+    profile = Profile.load(tmp_path / "out")
+    assert 0.2 < profile.acceptance < 1
+    assert ("not worth using" in capsys.readouterr().out) == (
+        profile.about["confirmation"]["speedup"] < 1.05
+    )
+    assert (
+        run("generate", *saved_pair, "--profile", tmp_path / "out", "--max-new-tokens=5", "Hi") == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "upgrade"),
+        ({"format": "x"}, "not written by"),
+        ({"costs": {}}, "lacks the entry"),
+    ],
+)
+def test_a_damaged_profile_is_refused(tmp_path, change, message):
+    curve = {"tokens": [1, 8], "milliseconds": [1, 2], "per_cached_token": 0}
+    content = {
+        "format": "hf-ahsd-profile",
+        "version": 1,
+        "costs": {"target": curve, "draft": curve},
+    }
+    content |= {"max_divergence": 0.05, "acceptance": 0.7, "about": {}}
+    assert Profile.load(write_rows(tmp_path / "good.json", [content])).max_divergence == 0.05
+    with pytest.raises(ValueError, match=message):
+        Profile.load(write_rows(tmp_path / "bad.json", [content | change]))
