@@ -92,6 +92,7 @@ def main() -> None:
     benchmarks = {"single": single_batches, "bulk": data_set}
     arguments = parser(__doc__)
     arguments.add_argument("benchmark", choices=benchmarks)
+    arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()
     model, draft, tokenizer = load(options)
     groups = spec_bench(options.data, tokenizer)

@@ -23,7 +23,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     arguments.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments.add_argument("--dtype", default="bfloat16")
-    arguments.add_argument("--max-new-tokens", type=int, default=128)
     return arguments
 
 

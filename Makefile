@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
+
+# The shell gets these through its environment, so that quotes and $$ in them stay text.
+override PROMPT := $(value PROMPT)
+export MODEL DRAFT PROMPT
+
+INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.base
+	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" \
+		--max-new-tokens 128 --compare -- "$$PROMPT"
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest --quiet --numprocesses 2
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) '.[dev]'
+	touch $@

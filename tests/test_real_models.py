@@ -1,0 +1,173 @@
+"""A few checks on small real models."""
+
+import pytest
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoProcessor,
+    AutoTokenizer,
+    pipeline,
+)
+
+import hf_ahsd
+from tests import tiny
+from tests.commands import write_rows
+
+pytestmark = pytest.mark.real
+
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+TEXTS = ["The history of the Roman Empire", "def add(a, b):", "Q: Why is the sky blue?\nA:"]
+# distilgpt2 costs nearly as much as gpt2, so the cost model would hardly use it.
+ALWAYS_DRAFT = {"ahsd_config": hf_ahsd.AHSDConfig(adaptive_blocks=False), "num_assistant_tokens": 3}
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    tokenizer = AutoTokenizer.from_pretrained(GPT2, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    return load(GPT2), load(DISTILGPT2), tokenizer
+
+
+@pytest.mark.parametrize("texts", [TEXTS[:1], TEXTS], ids=["one", "ragged"])
+def test_gpt2_with_distilgpt2_equals_plain(route, gpt2, texts):
+    model, draft, tokenizer = gpt2
+    arguments = {**tokenizer(texts, return_tensors="pt", padding=True), "max_new_tokens": 16}
+    plain = model.generate(**arguments)
+    arguments |= {"assistant_model": draft, "max_divergence": 0, "return_dict_in_generate": True}
+    with tiny.no_fallback():
+        default, drafted = route(model, **arguments), route(model, **arguments, **ALWAYS_DRAFT)
+    assert torch.equal(default.sequences, plain)
+    assert torch.equal(drafted.sequences, plain)
+    assert drafted.ahsd_stats.accepted > 0
+
+
+def test_a_pipeline_with_its_own_draft(gpt2):
+    model, draft, tokenizer = gpt2
+    arguments = {"max_new_tokens": 8, "do_sample": False, "batch_size": 3}
+    plain = pipeline("text-generation", model=model, tokenizer=tokenizer)(TEXTS, **arguments)
+    assisted = pipeline("text-generation", model=model, tokenizer=tokenizer, assistant_model=draft)
+    with hf_ahsd.enable(model, max_divergence=0, **ALWAYS_DRAFT), tiny.no_fallback():
+        assert assisted(TEXTS, **arguments) == plain
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_lm_evaluation_harness_gives_plain_strings(gpt2, tmp_path, batch_size):
+    from lm_eval import evaluate
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.models.huggingface import HFLM
+
+    model, draft, tokenizer = gpt2
+    data = write_rows(
+        tmp_path / "task.jsonl", [{"q": text, "a": "x"} for text in [*TEXTS, "One, two,"]]
+    )
+    config = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "q",
+        "doc_to_target": "a",
+        "generation_kwargs": {"until": [".", " five"], "max_gen_toks": 12, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+
+    def strings():
+        harness = HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size)
+        results = evaluate(harness, {"local": ConfigurableTask(config=config)}, bootstrap_iters=0)
+        return [sample["resps"][0][0] for sample in results["samples"]["local"]]
+
+    plain = strings()
+    with hf_ahsd.enable(model, draft, max_divergence=0, **ALWAYS_DRAFT), tiny.no_fallback():
+        with tiny.passes_of(draft) as drafted:
+            assert strings() == plain
+    assert drafted
+    assert any(plain)
+
+
+def test_the_int8_copy_of_a_real_draft_keeps_its_choices():
+    model, tokenizer = load(SMOL.format("135M")), AutoTokenizer.from_pretrained(SMOL.format("135M"))
+    chat = [{"role": "user", "content": "Explain how rain forms."}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    output = tiny.assert_equals_plain(
+        model, load(SMOL.format("135M")), inputs, {"siblings": False}, max_new_tokens=40
+    )
+    assert output.ahsd_stats.accepted > 4 * output.ahsd_stats.corrected
+
+
+def assert_stock_keeps_the_draft(route, model, draft, cause, plain_arguments, **arguments):
+    plain, ran = model.generate(**plain_arguments), []
+    hook = draft.get_output_embeddings().register_forward_hook(lambda *_: ran.append(True))
+    with pytest.warns(UserWarning, match=f"{cause}.*assisted generation") as caught:
+        ours = route(model, **plain_arguments, **arguments, assistant_model=draft)
+    hook.remove()
+    assert sum("AHSD" in str(warning.message) for warning in caught) == 1
+    assert torch.equal(ours, plain)
+    assert ran
+
+
+def test_t5_falls_back(route):
+    name = "google-t5/t5-small"
+    model, draft = (AutoModelForSeq2SeqLM.from_pretrained(name) for _ in range(2))
+    inputs = AutoTokenizer.from_pretrained(name)(
+        "translate English to German: Good day.", return_tensors="pt"
+    )
+    assert_stock_keeps_the_draft(
+        route, model, draft, "encoder-decoder", {**inputs, "max_new_tokens": 10}
+    )
+
+
+def test_whisper_falls_back(route):
+    name = "openai/whisper-tiny"
+    model, draft = (AutoModelForSpeechSeq2Seq.from_pretrained(name) for _ in range(2))
+    tone = torch.sin(torch.arange(16000) * 0.1).numpy()
+    inputs = AutoProcessor.from_pretrained(name)(tone, sampling_rate=16000, return_tensors="pt")
+    arguments = {**inputs, "max_new_tokens": 8, "language": "en"}
+    assert_stock_keeps_the_draft(route, model, draft, "encoder-decoder", arguments)
+
+
+def test_another_tokenizer_falls_back(route, gpt2):
+    model, _, tokenizer = gpt2
+    name = SMOL.format("135M")
+    arguments = {**tokenizer(TEXTS[0], return_tensors="pt"), "max_new_tokens": 6}
+    tokenizers = {
+        "tokenizer": tokenizer,
+        "assistant_tokenizer": AutoTokenizer.from_pretrained(name),
+    }
+    assert_stock_keeps_the_draft(
+        route, model, load(name), "different tokenizer", arguments, **tokenizers
+    )
+
+
+@pytest.mark.slow
+def test_a_real_pair_stays_inside_its_budget_and_uses_it():
+    model, draft = load(SMOL.format("360M")), load(SMOL.format("135M"))
+    tokenizer = AutoTokenizer.from_pretrained(SMOL.format("360M"))
+    topics = (
+        "volcanoes, inflation, chess, vaccines, jazz, recursion, the Silk Road, bread, tides, bees"
+    )
+    per_pass = {}
+    for budget in (0, 0.02, 0.1):
+        regrets, passes = [], 0
+        for topic in topics.split(", "):
+            chat = [{"role": "user", "content": f"Write a long explanation of {topic}."}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            output = tiny.ahsd(model, draft, tiny.pad([prompt]), budget, max_new_tokens=110)
+            regrets += tiny.recount(model, prompt, output.sequences[0, len(prompt) :].tolist())
+            passes += output.ahsd_stats.target_passes
+        divergence = sum(regret > 0 for regret in regrets) / len(regrets)
+        per_pass[budget] = len(regrets) / passes
+        print(
+            f"{budget}: {len(regrets)} tokens, {divergence:.2%} diverged, "
+            f"regret {sum(regrets) / len(regrets):.4f}, {per_pass[budget]:.2f} tokens a pass"
+        )
+        assert len(regrets) >= 1000
+        assert budget / 2 <= divergence <= budget
+    assert per_pass[0.1] > per_pass[0]
