@@ -14,6 +14,7 @@ from hf_ahsd.bulk.collator import left_pad
 Prompts = list[list[int]]
 SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")
 BATCH_SIZE = 8
+PER_GROUP = 8
 
 
 class Contenders:
@@ -70,26 +71,36 @@ def single_batches(run: Contenders, groups: dict[str, Prompts], tally: Tally) ->
 
 
 def data_set(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
-    prompts = [prompt for group in groups.values() for prompt in group[:8]]
+    prompts = [prompt for group in groups.values() for prompt in group[:PER_GROUP]]
     by_length = sorted(prompts, key=len)
-    unbucketed = hf_ahsd.AHSDConfig(block_buckets=False)
-    whole_runs = {
-        "hf_ahsd.generate_batch": run.bulk,
-        "without length buckets": functools.partial(run.bulk, sort_by_length=False),
-        "without block buckets": functools.partial(run.bulk, ahsd_config=unbucketed),
-        "transformers generate_batch": run.continuous,
-    }
-    case, waiting = f"{len(prompts)} prompts", iter(whole_runs.items())
+    case = f"{len(prompts)} prompts"
     # The runs that cannot be split go between the batches of the plain ones.
-    for start in range(0, len(prompts), BATCH_SIZE):
+    between = {
+        1: ("hf_ahsd.generate_batch", run.bulk),
+        4: ("transformers generate_batch", run.continuous),
+    }
+    for turn, start in enumerate(range(0, len(prompts), BATCH_SIZE)):
         for name, order in (("plain, file order", prompts), ("plain, sorted by length", by_length)):
             tally.time(case, name, functools.partial(run.plain, order[start : start + BATCH_SIZE]))
-        for name, contender in itertools.islice(waiting, 1 if start else 0):
+        if turn in between:
+            name, contender = between[turn]
             tally.time(case, name, functools.partial(contender, prompts))
 
 
+def ablation(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
+    # In file order the prompts are nearly sorted already, so here the groups alternate.
+    prompts = [group[at] for at in range(PER_GROUP) for group in groups.values()]
+    variants: dict[str, dict[str, Any]] = {
+        "hf_ahsd.generate_batch": {},
+        "without length buckets": {"sort_by_length": False},
+        "without block buckets": {"ahsd_config": hf_ahsd.AHSDConfig(block_buckets=False)},
+    }
+    for name, options in variants.items():
+        tally.time(f"{len(prompts)} prompts", name, functools.partial(run.bulk, prompts, **options))
+
+
 def main() -> None:
-    benchmarks = {"single": single_batches, "bulk": data_set}
+    benchmarks = {"single": single_batches, "bulk": data_set, "ablation": ablation}
     arguments = parser(__doc__)
     arguments.add_argument("benchmark", choices=benchmarks)
     arguments.add_argument("--max-new-tokens", type=int, default=128)

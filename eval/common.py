@@ -4,7 +4,7 @@ import argparse
 import json
 import platform
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -52,7 +52,7 @@ def spec_bench(path: Path, tokenizer: Any) -> dict[str, list[list[int]]]:
 
 
 class Tally:
-    """Adds up each contender's time and tokens, and saves them after every run."""
+    """Adds up each contender's time and tokens, and saves them after every run, to resume from."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._output = options.output
@@ -64,18 +64,26 @@ class Tally:
             "hardware": {"machine": platform.machine(), "threads": torch.get_num_threads()},
         }
         self.results: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+        self._turns: Counter[tuple[str, str]] = Counter()
+        if self._output.exists():
+            saved = json.loads(self._output.read_text())
+            if saved["settings"] != self._header["settings"]:
+                raise SystemExit(f"{self._output} has other settings. Choose another --output.")
+            self.results.update(saved["results"])
 
-    def time(self, case: str, contender: str, run: Callable[[], int]) -> dict[str, float]:
+    def time(self, case: str, contender: str, run: Callable[[], int]) -> None:
         """`run` returns how many tokens it wrote, which also waits for the device."""
+        total = self.results[case].get(contender, {"seconds": 0.0, "tokens": 0, "runs": 0})
+        self._turns[case, contender] += 1
+        if self._turns[case, contender] <= total["runs"]:
+            return
         start = time.perf_counter()
-        tokens = run()
-        seconds = time.perf_counter() - start
-        total = self.results[case].setdefault(contender, {"seconds": 0.0, "tokens": 0})
-        total["seconds"] += seconds
-        total["tokens"] += tokens
-        print(f"{case}, {contender}: {tokens} tokens in {seconds:.1f} s", flush=True)
+        this = {"tokens": run(), "seconds": time.perf_counter() - start, "runs": 1}
+        self.results[case][contender] = {key: total[key] + this[key] for key in total}
+        print(
+            f"{case}, {contender}: {this['tokens']} tokens in {this['seconds']:.1f} s", flush=True
+        )
         self.save()
-        return total
 
     def save(self) -> None:
         self._output.parent.mkdir(parents=True, exist_ok=True)

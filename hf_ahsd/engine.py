@@ -109,6 +109,6 @@ class Engine:
         logits = [rows.to(self.device, torch.float32) for rows in read]
         scores = [score(p, [(), *p.paths], rows)[1] for p, rows in zip(bucket, logits, strict=True)]
         judge = judge_greedy if bucket[0].row.generator is None else judge_sampled
-        for proposal, *outcome in zip(bucket, judge(bucket, scores), logits, scores, strict=True):
-            verdict.apply(proposal, *outcome)
-            proposal.row.target_passes += 1
+        for at, verdicts in enumerate(judge(bucket, scores)):
+            verdict.apply(bucket[at], verdicts, logits[at], scores[at])
+            bucket[at].row.target_passes += 1

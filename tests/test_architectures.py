@@ -75,6 +75,8 @@ def test_an_untested_architecture_that_passes_the_probe_is_native(kind):
         ("bloom", {}),
         ("falcon", {"alibi": True}),
         ("mamba", {}),
+        ("bert", {"intermediate_size": 48}),
+        ("openai-gpt", {}),
     ],
 )
 def test_the_others_give_plain_output_and_one_warning(kind, settings, lengths):

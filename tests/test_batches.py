@@ -71,8 +71,9 @@ def test_buckets_split_or_merge_by_cost_and_give_the_same_tokens(model):
 def test_finished_rows_and_padding_cost_no_compute(model, draft):
     inputs = tiny.batch([400, 3, 4])
     end = model.generate(**inputs, max_new_tokens=1)[0, -1].item()
-    with tiny.passes_of(model) as passes:
+    with tiny.passes_of(model) as passes, tiny.passes_of(draft) as drafted:
         output = tiny.ahsd(model, draft, inputs, max_new_tokens=20, eos_token_id=end)
+    assert sum(ids.numel() for ids in drafted) < 2 * 400
     assert output.ahsd_stats.rows[0].new_tokens == 1
     assert max(len(ids) for ids in passes) == 2
     assert [len(ids) for ids in passes if ids.shape[1] >= 400] == [1]

@@ -1,5 +1,6 @@
 """`hf-ahsd generate`."""
 
+import re
 import subprocess
 import sys
 import time
@@ -57,16 +58,13 @@ def test_one_prompt_is_streamed_beside_plain(saved_pair, capsys):
         )
         == 0
     )
-    printed = capsys.readouterr()
-    plain, ours = (
-        printed.out.removeprefix("== Plain ==\n").split("\nAHSD ran at")[0].split("\n== AHSD ==\n")
-    )
+    printed = capsys.readouterr().out
+    plain, ours = re.findall(r"== \w+ ==\n(.*?)\n60 tokens in", printed, re.DOTALL)
     assert plain == ours != ""
     assert all(
         character.isprintable() or character > "\x9f" or character in "\n\t" for character in ours
     )
-    assert "60 tokens in" in printed.err
-    assert "target passes" in printed.err
+    assert re.search(r"target passes.*bypassed.*AHSD ran at [\d.]+x", printed, re.DOTALL)
 
 
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expected):

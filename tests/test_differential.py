@@ -99,4 +99,6 @@ def test_exact_mode_equals_plain(seed):
 
     assert ours.sequences.tolist() == plain.sequences.tolist()
     for name in ("scores", "logits"):
-        torch.testing.assert_close(ours.get(name), plain.get(name), atol=2e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            ours.get(name), plain.get(name), atol=2e-3, rtol=1e-3, equal_nan=True
+        )

@@ -231,3 +231,12 @@ def test_calls_leave_no_tensors_behind(model, draft, inputs):
     finally:
         gc.enable()
     assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("precision", ["stock", "native", pytest.param("int8", marks=needs_int8)])
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_context_does_not_break_a_draft(model, draft, inputs, precision, context):
+    config = {"draft_precision": precision}
+    with context():
+        assert tiny.ahsd(model, draft, inputs, 0, config, max_new_tokens=20).ahsd_stats.accepted
+    tiny.assert_equals_plain(model, draft, inputs, config, max_new_tokens=20)

@@ -1,6 +1,7 @@
 """What the engine cannot drive goes to transformers, with one warning and nothing dropped."""
 
 import warnings
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -135,3 +136,26 @@ def test_the_stream_of_a_fallback_ends_once(model, draft):
             model, **tiny.batch([4]), guidance_scale=2.0, streamer=streamer, max_new_tokens=3
         )
     assert (len(streamer.puts), streamer.ends) == (4, 1)
+
+
+def test_a_generate_that_other_code_wrote_still_runs(model, draft):
+    class Reversing(type(model)):
+        def generate(self, **arguments):
+            return super().generate(**arguments).flip(1)
+
+    subclassed, stock, inputs = Reversing(model.config), model.generate, tiny.batch([4, 3])
+    model.generate = patched = lambda **arguments: stock(**arguments).flip(1)
+    for each in (subclassed, model):
+        expected = each.generate(**inputs, max_new_tokens=4)
+        with hf_ahsd.enable(each, draft), pytest.warns(UserWarning, match="`generate`"):
+            assert torch.equal(each.generate(**inputs, max_new_tokens=4), expected)
+    assert model.generate is patched
+
+
+def test_sharded_weights_get_plain_decoding(route, model, draft, monkeypatch):
+    group = SimpleNamespace(
+        is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2
+    )
+    monkeypatch.setattr("hf_ahsd.integration.support.distributed", group)
+    monkeypatch.setattr("hf_ahsd.integration.support.is_fsdp_managed_module", lambda _: True)
+    assert not assert_falls_back(route, model, draft, "sharded", **tiny.batch([4]))

@@ -63,7 +63,7 @@ def test_a_deep_copy_of_an_enabled_model_drives_itself(model, draft):
 def test_settings_are_honoured_and_no_config_changes(route, model, inputs, through_config):
     draft = copy.deepcopy(model)
     settings = {"num_assistant_tokens": 2, "max_divergence": 1, "max_new_tokens": 20}
-    settings["return_dict_in_generate"] = True
+    settings |= {"return_dict_in_generate": True, "ahsd_config": AHSDConfig(trace=True)}
     arguments = {"generation_config": GenerationConfig(**settings)} if through_config else settings
 
     def snapshot():
@@ -76,6 +76,7 @@ def test_settings_are_honoured_and_no_config_changes(route, model, inputs, throu
         output = route(model, **inputs, assistant_model=draft, **arguments)
     assert max(ids.shape[1] for ids in passes[1:]) == 3
     assert output.ahsd_stats.bypassed > 10
+    assert output.ahsd_stats.trace
     assert snapshot() == before
     torch.testing.assert_close(draft.state_dict(), weights, rtol=0, atol=0)
 

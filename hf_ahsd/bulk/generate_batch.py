@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import left_pad
@@ -127,8 +128,8 @@ class BatchJob:
             if cause is None:
                 yield from self._run_engine(window, request, seed)
             else:
-                warn_of_fallback(cause)
-                yield from self._run_plain(window, cause)
+                warn_of_fallback(cause, "decoding, without speculation")
+                yield from self._run_plain(window, cause, seed)
 
     def _run_engine(
         self, window: list[Numbered], longest: Request, seed: int
@@ -150,7 +151,9 @@ class BatchJob:
             stats = summarize(row.trace, row.target_passes, row.draft_passes, engine.config.trace)
             yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
 
-    def _run_plain(self, window: list[Numbered], cause: str) -> Iterator[tuple[int, BatchResult]]:
+    def _run_plain(
+        self, window: list[Numbered], cause: str, seed: int
+    ) -> Iterator[tuple[int, BatchResult]]:
         alone = (
             any(self._setting(name) not in (None, 0, 1) for name in _ROW_BY_ROW)
             or self._setting("max_new_tokens") is None
@@ -161,11 +164,11 @@ class BatchJob:
         end_tokens = as_token_set(self._setting("eos_token_id"))
         for start in range(0, len(window), size):
             batch = window[start : start + size]
-            arguments = self._inputs(batch) | {"return_dict_in_generate": True}
-            sequences = self._stock(**arguments).sequences
-            skipped = (
-                1 if self._model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
-            )
+            inputs = self._inputs(batch)
+            with torch.random.fork_rng():
+                torch.manual_seed(seed + batch[0][0])
+                sequences = self._stock(**inputs | {"return_dict_in_generate": True}).sequences
+            skipped = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             for (number, _), tokens in zip(batch, sequences[:, skipped:].tolist(), strict=True):
                 yield number, BatchResult(up_to_end(tokens, end_tokens), AHSDStats(fallback=cause))
 
@@ -174,13 +177,12 @@ class BatchJob:
 
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
         ids, mask = left_pad([prompt for _, prompt in batch], self._setting("pad_token_id") or 0)
-        inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
+        inputs: dict[str, Any] = {
+            "input_ids": ids.to(self._device),
+            "attention_mask": mask.to(self._device),
+        }
         if allowed := self._arguments.get("prefix_allowed_tokens_fn"):
-            return (
-                self._arguments
-                | inputs
-                | {"prefix_allowed_tokens_fn": lambda row, text: allowed(batch[row][0], text)}
-            )
+            inputs["prefix_allowed_tokens_fn"] = lambda row, text: allowed(batch[row][0], text)
         return self._arguments | inputs
 
     def _setting(self, name: str) -> Any:

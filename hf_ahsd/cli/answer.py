@@ -3,7 +3,6 @@
 import argparse
 import functools
 import re
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -43,10 +42,7 @@ def run(options: argparse.Namespace) -> int:
         output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
         seconds = time.perf_counter() - start
         tokens = output.sequences.shape[1] - ids.shape[1]
-        print(
-            f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s",
-            file=sys.stderr,
-        )
+        print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")
         return output, tokens / seconds
 
     if options.compare:
@@ -58,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
         _, plain_rate = stream(pair.model.generate)
         print("\n== AHSD ==", flush=True)
     output, rate = stream(with_ahsd)
-    print(_describe(output.ahsd_stats), file=sys.stderr)
+    print(_describe(output.ahsd_stats))
     if options.compare:
         print(f"\nAHSD ran at {rate / plain_rate:.2f}x the speed of plain decoding.")
     return 0

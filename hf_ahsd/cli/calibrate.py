@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     profile.save(options.output)
 
     about = profile.about
-    runs = [("tuning", *item) for item in about["tuning"].items()]
+    runs = [("tuning", budget, each) for budget, each in about["tuning"].items()]
     runs.append(("held out", f"{profile.max_divergence:g}", about["confirmation"]))
     rows = [
         [

@@ -66,11 +66,10 @@ def choose_contenders(
             raise ValueError(f"Comparing with {name!r} needs a draft.")
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
+    variants: dict[str, dict[str, Any]] = {"": {}}
+    variants |= {f" {name}": _ABLATIONS[name] for name in _ABLATIONS if name in compare}
     for budget in dict.fromkeys(budgets):
         config = AHSDConfig(max_divergence=budget, trace=True)
-        variants = {"": {}} | {
-            f" {name}": _ABLATIONS[name] for name in _ABLATIONS if name in compare
-        }
         contenders += [
             Contender(
                 f"ahsd {budget:g}{suffix}",

@@ -81,7 +81,8 @@ def _enabled_generate(
     folder = arguments.get("custom_generate")
     if isinstance(folder, str) and Path(folder) == Path(STRATEGY):
         del arguments["custom_generate"]
-    return dispatch(model, stock, arguments, defaults)
+    obstacle = "other code had replaced the model's `generate`" if inner else None
+    return dispatch(model, stock, arguments, defaults, obstacle)
 
 
 def _positional_names(model: Any) -> list[str]:

@@ -73,13 +73,14 @@ def dispatch(
     stock: Callable[..., Any],
     arguments: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
+    known_obstacle: str | None = None,
 ) -> Any:
     """Decode with the engine if it can run the call, and with `stock` if not."""
     streamer = arguments.get("streamer")
     try:
         settings = read_settings(model, arguments, defaults)
         plain = stock_arguments(arguments)
-        cause = call_obstacle(model, settings.draft, plain)
+        cause = known_obstacle or call_obstacle(model, settings.draft, plain)
         if cause is None:
             request = prepare(stock, with_stop_strings_built(model, plain))
             for length in set(request.mask.sum(1).tolist()):

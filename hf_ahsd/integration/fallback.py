@@ -1,17 +1,20 @@
 """Hands a call to transformers' own decoding."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
+from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.settings import generation_setting
-from hf_ahsd.integration.support import has_other_tokenizer, unwrap
+from hf_ahsd.integration.support import has_other_tokenizer, is_sharded, unwrap
 from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.traits import is_tested, read_traits
 from hf_ahsd.stats import AHSDStats
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
@@ -23,7 +26,6 @@ _NEED_PLAIN_DECODING = (
     "dola_layers",
     "force_words_ids",
     "guidance_scale",
-    "logits_processor",
     "max_time",
     "penalty_alpha",
     "stop_strings",
@@ -53,7 +55,7 @@ def fall_back(
     return output
 
 
-def warn_of_fallback(cause: str, method: str = "decoding") -> None:
+def warn_of_fallback(cause: str, method: str) -> None:
     message = f"AHSD cannot run this call because {cause}. Using transformers' own {method}."
     warnings.warn(message, stacklevel=2)
 
@@ -64,9 +66,13 @@ def _stock_can_assist(model: Any, draft: Any, arguments: Mapping[str, Any]) -> b
     def setting(name: str) -> Any:
         return generation_setting(model, arguments, name)
 
+    if is_sharded(model):
+        return False
     if setting("speculation_type"):
         return True  # the user asked for one of transformers' methods that needs this draft
     if any(setting(name) for name in _NEED_PLAIN_DECODING) or setting("use_cache") is False:
+        return False
+    if not all(map(is_stateless, arguments.get("logits_processor") or ())):
         return False
     if max(setting("num_beams") or 1, setting("num_return_sequences") or 1) > 1:
         return False
@@ -98,11 +104,20 @@ def _can_roll_back(wrapped: Any, length: int) -> bool:
         length <= min(traits.context, traits.exact_length)
         and set(traits.windows) <= {None, "full_attention", "sliding_attention"}
         and model._supports_default_dynamic_cache()
+        and CACHE_ARGUMENT in inspect.signature(type(model).forward).parameters
+        and (is_tested(model) or _is_ordinary_decoder(model))
         and not getattr(model, "_is_stateful", False)
         and not (model.training and model.is_gradient_checkpointing)
         and not any(adapter.is_prompt_learning for adapter in adapters)
         and getattr(model.prepare_inputs_for_generation, "__self__", model) is model
     )
+
+
+def _is_ordinary_decoder(model: Any) -> bool:
+    """BERT's kin would see the draft's later tokens, and others ignore where a block starts."""
+    prepare = type(model).prepare_inputs_for_generation
+    is_causal = getattr(model.config, "is_decoder", True)
+    return is_causal and prepare is GenerationMixin.prepare_inputs_for_generation
 
 
 def _same_vocabulary_size(model: Any, draft: Any) -> bool:

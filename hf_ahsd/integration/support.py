@@ -4,18 +4,22 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from torch import distributed
 from transformers import DynamicCache, GenerationMixin, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.distributed.fsdp import is_fsdp_managed_module
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.request import Request
 from hf_ahsd.integration.settings import generation_setting
+from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.probe import probe_failure
 from hf_ahsd.models.traits import is_tested, read_traits
 
-#: Settings that select another way of decoding as soon as they are set.
-OTHER_METHODS = (
+# Settings that select another way of decoding as soon as they are set.
+_OTHER_METHODS = (
     "assistant_early_exit",
     "assistant_ensemble_weight",
     "constraints",
@@ -42,9 +46,11 @@ def call_obstacle(model: Any, draft: Any, arguments: Mapping[str, Any]) -> str |
     """What can be seen before `generate` has prepared the call."""
     if cause := _model_obstacle(model):
         return f"the model {cause}"
+    if is_sharded(model):
+        return "the weights are sharded, so all processes have to run the same passes"
     if (generation_setting(model, arguments, "num_beams") or 1) > 1:
         return "`num_beams` asks for beam search"
-    for name in (*OTHER_METHODS, *_OTHER_OUTPUTS):
+    for name in (*_OTHER_METHODS, *_OTHER_OUTPUTS):
         if generation_setting(model, arguments, name):
             return f"`{name}` is set"
     for name in _OTHER_ARGUMENTS:
@@ -71,7 +77,7 @@ def request_obstacle(request: Request, draft: Any) -> str | None:
                 "(if it does not, give it the attribute `stateless = True`)"
             )
     traits = read_traits(request.model)
-    if request.config.max_length > traits.exact_length:
+    if Stopping.sort(request.criteria, rows=1).max_length > traits.exact_length:
         return f"{traits.exact_length_cause} changes attention past {traits.exact_length} tokens"
     if cause := _layout_obstacle(request, any(traits.windows.values())) or _cache_obstacle(request):
         return cause
@@ -79,6 +85,16 @@ def request_obstacle(request: Request, draft: Any) -> str | None:
         if model is not None and not is_tested(model) and (failure := probe_failure(model)):
             return f"the {role}'s architecture failed a trial pass ({failure})"
     return None
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether `generate` would turn `synced_gpus` on by itself."""
+    several = (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
+    return several and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(unwrap(model)))
 
 
 def has_other_tokenizer(model: Any, draft: Any, arguments: Mapping[str, Any]) -> bool:
@@ -108,16 +124,18 @@ def _model_obstacle(wrapped: Any) -> str | None:
         return "is training with gradient checkpointing, which turns its cache off"
     if _adapter_changes_inputs(wrapped, model):
         return "has an adapter that rewrites its inputs, as prompt tuning does"
+    for name in ("generate", "prepare_inputs_for_generation"):
+        method = getattr(type(model), name)
+        is_known = is_tested(model) and method.__module__.startswith("transformers.")
+        if method is not getattr(GenerationMixin, name) and not is_known:
+            return f"has its own `{name}`"
     if is_tested(model):
         return None
     parameters = inspect.signature(type(model).forward).parameters
     if getattr(config, "alibi", False) or not {"position_ids", CACHE_ARGUMENT} <= set(parameters):
-        return "takes no explicit positions or no cache, as ALiBi and recurrent models do not"
+        return "takes no `position_ids` or no cache (ALiBi and recurrent models are like this)"
     if not model._supports_attention_backend:
         return "has attention code that is not known to follow a custom mask"
-    for name in ("generate", "prepare_inputs_for_generation"):
-        if getattr(type(model), name) is not getattr(GenerationMixin, name):
-            return f"has its own `{name}`"
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hf_ahsd.config import AHSDConfig
+from hf_ahsd.method.buckets import Bid, plan_buckets
 from hf_ahsd.method.calibration import Calibration
 from hf_ahsd.method.pacing import Pace, Probes
 from hf_ahsd.method.proposal import Proposal, cached_tokens
@@ -21,6 +22,9 @@ _BRANCHES = 3  # tips that one step may extend in each row
 _WIDEST_STEP = 12
 _STEP_COST_LIMIT = 1.6  # a wide step may cost this many times a narrow one
 _GUESS_WORTH_READING = 0.1
+
+#: The rows of a draft pass, each with the paths to read.
+Step = list[tuple[Proposal, list[Path]]]
 
 
 class ModelDrafter:
@@ -63,9 +67,10 @@ class ModelDrafter:
         floor = pace.price() if self._config.adaptive_blocks else 0.0
         width = self._step_width(len(able))
         tips: dict[Row, list[Path]] = {proposal.row: [] for proposal in able}
-        step: list[tuple[Proposal, list[Path]]] = [(proposal, [()]) for proposal in able]
+        step: Step = [(proposal, [()]) for proposal in able]
         while step:
-            self._read(step, width)
+            for bucket in self._buckets(step):
+                self._read(bucket, width)
             for proposal, paths in step:
                 for path in paths:
                     tips[proposal.row] += self._grow(proposal, path, floor, on_bypass)
@@ -87,7 +92,13 @@ class ModelDrafter:
         limit = _STEP_COST_LIMIT * self._costs.draft(rows)
         return max(w for w in range(1, _WIDEST_STEP + 1) if self._costs.draft(rows * w) <= limit)
 
-    def _read(self, step: Sequence[tuple[Proposal, list[Path]]], width: int) -> None:
+    def _buckets(self, step: Step) -> list[Step]:
+        """A row with a prompt to read must not pad the others to its length."""
+        bids = [Bid(len(p.text) - self._runner.cache.length(p.row) + 1) for p, _ in step]
+        buckets = plan_buckets(bids, self._costs.draft, rate=1.0)
+        return [[step[at] for at in bucket.rows] for bucket in buckets]
+
+    def _read(self, step: Step, width: int) -> None:
         """One draft pass. Spare width goes to lookup guesses, so a copied span takes one pass."""
         requests = [
             (proposal, paths + self._guesses(proposal, paths[0], width - len(paths)))
@@ -142,7 +153,7 @@ class ModelDrafter:
 
     def _next_step(
         self, able: Sequence[Proposal], tips: dict[Row, list[Path]], pace: Pace, width: int
-    ) -> list[tuple[Proposal, list[Path]]]:
+    ) -> Step:
         """Take the tips worth extending out of `tips`, if together they pay for a pass."""
         unfinished = [proposal for proposal in able if not proposal.row.finished]
         if not self._config.adaptive_blocks:

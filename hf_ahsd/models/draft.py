@@ -54,6 +54,12 @@ class DraftForward:
         self.device = StockForward.input_device(draft)
 
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+        if self._precision != "int8":
+            return self._run(block, cache, outputs)
+        with torch.autocast("cpu", enabled=False):  # the int8 kernels take fp32 only
+            return self._run(block, cache, outputs)
+
+    def _run(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         if self._forward is None:
             stock = self._precision == "stock"
             self._forward = StockForward(self._draft) if stock else self._lean_copy()
