@@ -74,17 +74,12 @@ def data_set(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
     prompts = [prompt for group in groups.values() for prompt in group[:PER_GROUP]]
     by_length = sorted(prompts, key=len)
     case = f"{len(prompts)} prompts"
-    # The runs that cannot be split go between the batches of the plain ones.
-    between = {
-        1: ("hf_ahsd.generate_batch", run.bulk),
-        4: ("transformers generate_batch", run.continuous),
-    }
-    for turn, start in enumerate(range(0, len(prompts), BATCH_SIZE)):
+    for start in range(0, len(prompts), BATCH_SIZE):
         for name, order in (("plain, file order", prompts), ("plain, sorted by length", by_length)):
             tally.time(case, name, functools.partial(run.plain, order[start : start + BATCH_SIZE]))
-        if turn in between:
-            name, contender = between[turn]
-            tally.time(case, name, functools.partial(contender, prompts))
+        if start == BATCH_SIZE:  # it cannot be split, so it goes between the plain batches
+            tally.time(case, "hf_ahsd.generate_batch", functools.partial(run.bulk, prompts))
+    tally.time(case, "transformers generate_batch", functools.partial(run.continuous, prompts))
 
 
 def ablation(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
@@ -109,7 +104,7 @@ def main() -> None:
     groups = spec_bench(options.data, tokenizer)
 
     warm_up = Contenders(model, draft, tokenizer, max_new_tokens=6)
-    for contender in (warm_up.plain, warm_up.ahsd, warm_up.continuous):
+    for contender in (warm_up.plain, warm_up.ahsd):
         contender(groups["qa"][-2:])
     tally = Tally(options)
     benchmarks[options.benchmark](

@@ -125,3 +125,13 @@ def test_siblings_lengthen_passes(model):
         for on in (True, False)
     )
     assert tree.tokens_per_target_pass > 1.1 * chain.tokens_per_target_pass
+
+
+def test_a_jump_in_cost_is_paid_only_by_a_block_that_earns_it(model):
+    jump = PassCost((1, 3, 100), (10.0, 20.0, 25.0))
+    assert plan_buckets([Bid(1, [0.4, 0.2])], jump, rate=0.1) == [([0], 1)]
+    profile = Profile(Costs(jump, NOMINAL_COSTS.draft), 0, 0.75)
+    output = tiny.ahsd(
+        model, tiny.noised(model, 0.03), tiny.batch([5]), profile=profile, max_new_tokens=60
+    )
+    assert output.ahsd_stats.tokens_per_target_pass > 3

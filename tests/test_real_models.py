@@ -150,18 +150,19 @@ def test_another_tokenizer_falls_back(route, gpt2):
 def test_a_real_pair_stays_inside_its_budget_and_uses_it():
     model, draft = load(SMOL.format("360M")), load(SMOL.format("135M"))
     tokenizer = AutoTokenizer.from_pretrained(SMOL.format("360M"))
-    topics = (
-        "volcanoes, inflation, chess, vaccines, jazz, recursion, the Silk Road, bread, tides, bees"
-    )
+    topics = "volcanoes inflation chess vaccines jazz recursion trade bread tides bees".split()
+    chats = [[{"role": "user", "content": f"Write a long essay on {each}."}] for each in topics]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     per_pass = {}
     for budget in (0, 0.02, 0.1):
-        regrets, passes = [], 0
-        for topic in topics.split(", "):
-            chat = [{"role": "user", "content": f"Write a long explanation of {topic}."}]
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-            output = tiny.ahsd(model, draft, tiny.pad([prompt]), budget, max_new_tokens=110)
-            regrets += tiny.recount(model, prompt, output.sequences[0, len(prompt) :].tolist())
-            passes += output.ahsd_stats.target_passes
+        arguments = {"assistant_model": draft, "max_divergence": budget, "max_new_tokens": 110}
+        results = hf_ahsd.generate_batch(model, prompts, batch_size=5, progress=False, **arguments)
+        passes = sum(result.stats.target_passes for result in results)
+        regrets = [
+            regret
+            for prompt, result in zip(prompts, results, strict=True)
+            for regret in tiny.recount(model, prompt, result.tokens)
+        ]
         divergence = sum(regret > 0 for regret in regrets) / len(regrets)
         per_pass[budget] = len(regrets) / passes
         print(

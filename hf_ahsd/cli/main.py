@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ _ONLY_WITH_DATA = ("output", "batch_size", "prompt_column", "limit", "split", "s
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
     try:
         module = _generate_module(options) if options.command == "generate" else options.command
         return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))

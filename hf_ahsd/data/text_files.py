@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -59,8 +60,10 @@ def parse_json(text: str) -> list[Record]:
         document = _loads(text)
     except json.JSONDecodeError as error:
         records = list(_parse_json_lines(text))
-        first = text.lstrip().partition("\n")[0].strip()
-        if records and (first in ("[", "{") or all(isinstance(each, str) for each in records)):
+        bad = sum(isinstance(record, str) for record in records)
+        # Read line by line, a damaged array or indented object would silently lose rows.
+        is_one_document = re.search(r"^\s*(\[|\{\s*$)", text, re.MULTILINE)
+        if bad and (is_one_document or bad == len(records)):
             raise ValueError(f"it is not valid JSON or JSON Lines: {error}") from error
         return records
     if isinstance(document, dict) and len(document) == 1 and "messages" not in document:
@@ -74,7 +77,11 @@ def parse_csv(text: str, wanted: Sequence[str]) -> list[Record]:
     """The header is the first row that has one of the `wanted` column names."""
     csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
     delimiter, skipped = _find_header(text, {normalized(name) for name in wanted})
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    # A header typed as "id, prompt" shows that the space belongs to the separator.
+    spaced = f"{delimiter} " in text.split("\n", skipped + 1)[skipped]
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     records: list[Record] = []
     try:
         header = next(row for row in reader if reader.line_num > skipped)

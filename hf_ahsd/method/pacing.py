@@ -26,9 +26,7 @@ class Pace:
         for length in range(_LONGEST_CHAIN + 1):
             tokens += rows * acceptance**length
             time = costs.target(rows * (length + 1)) + length * costs.draft(rows)
-            if tokens / time < rate:
-                break
-            rate = tokens / time
+            rate = max(rate, tokens / time)
         return cls(costs, rows, rate)
 
     def price(self, chances: Iterable[float] = ()) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 512)
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 512)
 _TOY_WEIGHTS = 4_000_000
 
 
@@ -29,8 +29,9 @@ class PassCost:
         return y0 + (y1 - y0) * (tokens - x0) / (x1 - x0)
 
     def marginal(self, tokens: int) -> float:
-        """What one more token adds to a pass of this size."""
-        return self(tokens + 1) - self(tokens)
+        """What a token adds to a pass of this size. Several may share a jump in the curve."""
+        here = self(tokens)
+        return min((self(tokens + more) - here) / more for more in (1, 12))
 
     def over(self, cached_tokens: int) -> "PassCost":
         attention = self.per_cached_token * cached_tokens
@@ -70,10 +71,15 @@ def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
         curve = [math.hypot(dispatch, streaming, per_token * tokens) for tokens in _SIZES]
         return PassCost(_SIZES, tuple(curve), cached_bytes / 1e9)
 
-    dispatch = layers * (0.5 if precision == "stock" else 0.22)
+    dispatch = layers * (1.0 if precision == "stock" else 0.22)
     bytes_per_ms, weights_per_ms = _cpu_rates(model, precision)
     streaming, per_token = size / bytes_per_ms, weights / weights_per_ms
-    curve = [dispatch + _overlap(streaming, per_token * tokens) for tokens in _SIZES]
+    # For more than one token, BLAS first repacks an fp32 matrix, which streams it a second time.
+    repacks = precision != "int8" and model.dtype == torch.float32
+    curve = [
+        dispatch + _overlap(streaming * (min((1 + n) / 2, 2.2) if repacks else 1), per_token * n)
+        for n in _SIZES
+    ]
     return PassCost(_SIZES, tuple(curve), cached_bytes / 8e6)
 
 
@@ -88,7 +94,7 @@ def _cpu_rates(model: PreTrainedModel, precision: str) -> tuple[float, float]:
         return 2e7, 1.4e8
     if model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
         return 1.8e7, 1.9e8
-    return 1.8e7, 3.5e7
+    return 1.8e7, 5e7
 
 
 def weight_bytes(model: nn.Module, precision: str) -> int:
