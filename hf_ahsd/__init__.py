@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hf_ahsd.integration.confidence_gate import ConfidenceGate
     from hf_ahsd.integration.enable import enable
     from hf_ahsd.integration.entry import generate
+    from hf_ahsd.models.packing import pack_weights
     from hf_ahsd.stats import AHSDStats
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ _MODULES = {
     "enable": "integration.enable",
     "generate": "integration.entry",
     "generate_batch": "bulk.generate_batch",
+    "pack_weights": "models.packing",
 }
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "enable",
     "generate",
     "generate_batch",
+    "pack_weights",
 ]
 
 

@@ -36,6 +36,8 @@ class AHSDConfig:
     lookup: bool = True
     #: "int8" and "native" run a lean copy of the draft, and "stock" its own `forward`.
     draft_precision: str = "auto"
+    #: Replay a lean draft's steps as CUDA graphs. Not yet run or measured on a GPU.
+    cuda_graphs: bool = False
     #: Return a record of every token in `ahsd_stats`.
     trace: bool = False
 

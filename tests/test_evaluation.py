@@ -4,6 +4,7 @@ import json
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
@@ -13,6 +14,8 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.report import render_report
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
+from hf_ahsd.models import widening
+from hf_ahsd.models.packed_matrix import can_pack
 from hf_ahsd.profile import Profile
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
@@ -244,3 +247,22 @@ def test_a_damaged_profile_is_refused(tmp_path, change, message):
     assert Profile.load(write_rows(tmp_path / "good.json", [content])).max_divergence == 0.05
     with pytest.raises(ValueError, match=message):
         Profile.load(write_rows(tmp_path / "bad.json", [content | change]))
+
+
+@pytest.mark.skipif(not can_pack(torch.bfloat16), reason="needs an x86 CPU")
+def test_gains_that_plain_decoding_can_have_get_their_own_lines(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(widening, "emulates_bf16", lambda: True)
+    options = finished[0] | {"max_divergence": 0, "limit": 2, "output": tmp_path / "a"}
+    options |= {"compare": ["assisted", "packed", "widened"]}
+    figures = evaluate(**options, dtype="bfloat16")["overall"]
+    assert list(figures)[3:] == [
+        "plain packed",
+        "ahsd 0 packed",
+        "plain widened",
+        "assisted widened",
+    ]
+    assert figures["plain packed"]["tokens_per_target_pass"] == 1
+    assert figures["plain widened"]["tokens_per_target_pass"] == 1
+    assert figures["assisted widened"]["tokens_per_target_pass"] > 1
+    with pytest.raises(ValueError, match="bf16"):
+        evaluate(**options | {"output": tmp_path / "b"})

@@ -32,3 +32,12 @@ def test_sampling_in_half_precision_is_reproducible(model, draft, inputs, dtype)
     first = run()
     assert first.ahsd_stats.accepted > 0
     assert torch.equal(first.sequences, run().sequences)
+
+
+def test_cuda_graphs_draft_as_well_as_eager_steps(model, draft, inputs):
+    call = (model.cuda(), draft.cuda(), on_gpu(inputs))
+    eager, graphed = (
+        tiny.assert_equals_plain(*call, {"cuda_graphs": flag}, max_new_tokens=300).ahsd_stats
+        for flag in (False, True)
+    )
+    assert graphed.accepted == pytest.approx(eager.accepted, rel=0.05)

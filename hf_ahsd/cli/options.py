@@ -51,8 +51,8 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare",
         type=_names,
-        help="any of assisted, lookup, ensemble, draft; and the ablations bypass-only, relax-only, "
-        "fixed-threshold, no-siblings, no-lookup, stock-draft",
+        help="any of assisted, lookup, ensemble, draft; packed, widened; and the ablations "
+        "bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
     )
     parser.add_argument("--profile", type=Path, help="take pass costs from this profile")
     parser.add_argument("--recount-dtype", choices=_DTYPES, help="judge with a second copy")

@@ -1,5 +1,6 @@
 """The ways of decoding that a run compares."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -7,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.data.pair import Pair
 from hf_ahsd.integration.entry import generate
+from hf_ahsd.models.packing import pack_weights
+from hf_ahsd.models.widening import gains_by_widening, widening
 
 PLAIN = "plain"
 
@@ -26,31 +28,39 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "no-lookup": {"lookup": False},
     "stock-draft": {"draft_precision": "stock"},
 }
+#: Gains that are not AHSD's own, each with the contenders that are run again with it.
+_TWINS = {"packed": (PLAIN, "ahsd"), "widened": (PLAIN, "assisted")}
 
 
 @dataclass(frozen=True)
 class Contender:
-    name: str
+    mode: str
     #: Set for AHSD, and None for the modes that transformers ships.
     config: AHSDConfig | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    #: Which twin of the target it runs on, if not on the target itself.
+    twin: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.mode} {self.twin}" if self.twin else self.mode
 
     @property
     def uses_draft(self) -> bool:
-        return self.name not in (PLAIN, "lookup")
+        return self.mode not in (PLAIN, "lookup")
 
     @property
     def takes_batches(self) -> bool:
-        return self.config is not None or self.name in (PLAIN, "draft")
+        return self.config is not None or self.mode in (PLAIN, "draft")
 
-    def bind(self, pair: Pair) -> Callable[..., Any]:
+    def bind(self, model: Any, draft: Any) -> Callable[..., Any]:
         """A function that takes the arguments of `generate`."""
-        if self.name == "draft":
-            return functools.partial(pair.draft.generate)
-        arguments = self.arguments | ({"assistant_model": pair.draft} if self.uses_draft else {})
+        if self.mode == "draft":
+            return functools.partial(draft.generate)
+        arguments = self.arguments | ({"assistant_model": draft} if self.uses_draft else {})
         if self.config is None:
-            return functools.partial(pair.model.generate, **arguments)
-        return functools.partial(generate, pair.model, ahsd_config=self.config, **arguments)
+            return functools.partial(model.generate, **arguments)
+        return functools.partial(generate, model, ahsd_config=self.config, **arguments)
 
 
 def choose_contenders(
@@ -58,11 +68,9 @@ def choose_contenders(
 ) -> list[Contender]:
     """Plain greedy, the peers named in `compare`, and AHSD with its ablations at each budget."""
     for name in compare:
-        if name not in _PEERS | _ABLATIONS:
-            raise ValueError(
-                f"Cannot compare with {name!r}. Choose from {', '.join(_PEERS | _ABLATIONS)}."
-            )
-        if name != "lookup" and not has_draft:
+        if name not in (known := [*_PEERS, *_ABLATIONS, *_TWINS]):
+            raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")
+        if name not in ("lookup", *_TWINS) and not has_draft:
             raise ValueError(f"Comparing with {name!r} needs a draft.")
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
@@ -78,4 +86,29 @@ def choose_contenders(
             )
             for suffix, changes in variants.items()
         ]
-    return contenders
+    return contenders + [
+        dataclasses.replace(contender, twin=twin)
+        for twin, modes in _TWINS.items()
+        for contender in contenders
+        if twin in compare and contender.mode.startswith(modes)
+    ]
+
+
+def build_twin(model: Any, kind: str | None) -> Any:
+    """The target with packed weights, or with the widened products that AHSD's passes use."""
+    if kind is None:
+        return model
+    if kind == "packed":
+        pack_weights(twin := copy.deepcopy(model))
+        return twin
+    if not gains_by_widening(model):
+        raise ValueError("'widened' is for bf16 on x86 CPUs that have no bf16 instructions.")
+
+    @functools.wraps(model.forward)
+    def forward(**arguments: Any) -> Any:
+        with widening(arguments["input_ids"].numel()):
+            return model.forward(**arguments)
+
+    twin = copy.copy(model)
+    twin.forward, twin._forward_pre_hooks = forward, model._forward_pre_hooks.copy()
+    return twin

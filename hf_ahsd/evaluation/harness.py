@@ -49,7 +49,8 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
                 judge = AutoModelForCausalLM.from_pretrained(
                     plan.model, dtype=plan.recount_dtype, device_map=pair.model.device
                 )
-            trial = Trial(pair, scorer, plan.max_new_tokens, judge)
+            twins = [contender.twin for contender in contenders]
+            trial = Trial(pair, scorer, plan.max_new_tokens, judge, twins)
             where = {
                 "versions": environment.versions(),
                 "hardware": environment.hardware(pair.model),

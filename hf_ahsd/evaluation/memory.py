@@ -1,12 +1,13 @@
 """How much memory a piece of work takes at its peak, on top of what was in use before it."""
 
 import contextlib
-import ctypes
 import gc
 import re
 from pathlib import Path
 
 import torch
+
+from hf_ahsd.models.packing import return_freed_memory
 
 _STATUS = Path("/proc/self/status")
 
@@ -20,7 +21,7 @@ class PeakMemory:
         gc.collect()
         with contextlib.suppress(OSError, AttributeError, RuntimeError):
             if device.type == "cpu":
-                ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would hide new use
+                return_freed_memory()  # or it would hide new use
                 Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
             else:
                 torch.get_device_module(device).reset_peak_memory_stats(device)

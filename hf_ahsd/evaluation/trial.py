@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
@@ -11,7 +11,7 @@ from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
-from hf_ahsd.evaluation.contenders import Contender
+from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.memory import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
@@ -47,7 +47,12 @@ class Trial:
     """Takes the pair over: its generation configs are cut down to plain greedy decoding."""
 
     def __init__(
-        self, pair: Pair, scorer: TaskScorer, max_new_tokens: int, judge: Any = None
+        self,
+        pair: Pair,
+        scorer: TaskScorer,
+        max_new_tokens: int,
+        judge: Any = None,
+        twins: Iterable[str | None] = (),
     ) -> None:
         self._pair = pair
         self._scorer = scorer
@@ -60,7 +65,9 @@ class Trial:
         self._pad = min(self._end_tokens, default=0)
         for model in filter(None, (pair.model, pair.draft)):
             model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=self._pad)
-        pair.model.register_forward_pre_hook(self._count_pass)
+        self._targets = {twin: build_twin(pair.model, twin) for twin in {None, *twins}}
+        for target in self._targets.values():
+            target.register_forward_pre_hook(self._count_pass)
 
     def prepare(
         self, numbered: Sequence[tuple[int, Example]], batch_size: int
@@ -121,7 +128,7 @@ class Trial:
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
         ids, mask = (part.to(self._pair.model.device) for part in left_pad(prompts, self._pad))
         self._target_passes, watch = 0, _Stopwatch()
-        output = contender.bind(self._pair)(
+        output = contender.bind(self._targets[contender.twin], self._pair.draft)(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=limit,
@@ -161,7 +168,7 @@ class Trial:
     def _resident_bytes(self, contender: Contender) -> int:
         """The weights that this contender needs. The process holds those of all contenders."""
         model, draft = self._pair.model, self._pair.draft
-        size = 0 if contender.name == "draft" else model.get_memory_footprint()
+        size = 0 if contender.mode == "draft" else model.get_memory_footprint()
         if draft is not None and contender.uses_draft:
             size += draft.get_memory_footprint()
             wanted = contender.config.draft_precision if contender.config else "stock"

@@ -17,7 +17,7 @@ from hf_ahsd.method.lookup import NgramIndex
 from hf_ahsd.method.lookup_drafter import LookupDrafter
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, estimate_cost, is_toy
-from hf_ahsd.models.draft import DraftForward, draft_precision
+from hf_ahsd.models.draft import DraftForward, check_graphs, draft_precision
 from hf_ahsd.models.runner import Runner
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
@@ -40,17 +40,19 @@ def build_drafter(
     precision = "stock"
     if settings.draft is not None:
         precision = draft_precision(draft, settings.config.draft_precision, not is_test)
+    if graphed := settings.config.cuda_graphs:
+        check_graphs(draft, precision)
 
     if settings.profile is not None:
         costs = settings.profile.costs
     elif is_test:
         costs = NOMINAL_COSTS
     else:
-        costs = Costs(estimate_cost(model), estimate_cost(draft, precision))
+        costs = Costs(estimate_cost(model), estimate_cost(draft, precision, graphed))
 
     if settings.draft is None:
         return LookupDrafter(costs, settings.config)
-    forward = DraftForward(draft, precision, read_traits(model).vocabulary)
+    forward = DraftForward(draft, precision, read_traits(model).vocabulary, graphed)
     return ModelDrafter(
         Runner(forward, slots),
         costs,

@@ -36,6 +36,7 @@ class Placement:
     slots: list[int]
     cells: Tensor  # [rows, width]; padding goes to cell -1, which nothing reads
     span: int
+    padded: bool
 
     def __post_init__(self) -> None:
         first, count = self.slots[0], len(self.slots)
@@ -51,6 +52,8 @@ class LaneCache:
         self._slots = slots
         self._lanes: dict[Hashable, Lane] = {}
         self._buffers: dict[int, Tensor] = {}
+        #: Rises whenever a buffer gets a new address.
+        self.allocations = 0
 
     def lane(self, row: Hashable) -> Lane:
         """The row's lane, opened on first use."""
@@ -65,7 +68,7 @@ class LaneCache:
     def store(self, index: int, states: Tensor, at: Placement) -> Tensor:
         """Write [rows, heads, width, dim] states, and return all that those rows can see."""
         buffer = self._buffer(index, states, at.span)
-        if len(at.slots) == 1:  # a lone row has no padding, so its cells are the last ones
+        if not at.padded:  # a lone row, whose cells are the last ones
             visible = buffer[at.run, :, : at.span]
             visible[:, :, at.span - states.shape[2] :] = states
             return visible
@@ -74,6 +77,12 @@ class LaneCache:
         if at.run is not None:
             return buffer[at.run, :, : at.span]
         return buffer[:, :, : at.span].index_select(0, slots)
+
+    def reserve(self, span: int) -> bool:
+        """Make room for `span` cells. False before the first pass, which sets the shapes."""
+        for index, buffer in self._buffers.items():
+            self._buffer(index, buffer, span)
+        return bool(self._buffers)
 
     def settle(self, texts: Sequence[tuple[Hashable, Sequence[int]]]) -> None:
         """Keep the guesses that each row's committed text now follows, and drop the others."""
@@ -142,4 +151,5 @@ class LaneCache:
         if old is not None:
             new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
         self._buffers[index] = new
+        self.allocations += 1
         return new

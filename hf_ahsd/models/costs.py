@@ -2,14 +2,18 @@
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 512)
+from hf_ahsd.models.packing import PackedLayer, packed_layers
+from hf_ahsd.models.widening import FEWEST_TOKENS, MANY_TOKENS, gains_by_widening
+
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 24, 32, 48, 64, 128, 512)
 _TOY_WEIGHTS = 4_000_000
 
 
@@ -57,7 +61,9 @@ def is_toy(model: PreTrainedModel) -> bool:
     return _weight_count(model.base_model) < _TOY_WEIGHTS
 
 
-def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
+def estimate_cost(
+    model: PreTrainedModel, precision: str = "stock", graphed: bool = False
+) -> PassCost:
     """A roofline: dispatch by layer, plus the slower of streaming weights and arithmetic."""
     config = model.config.get_text_config(decoder=True)
     layers, heads = config.num_hidden_layers, config.num_attention_heads
@@ -66,20 +72,15 @@ def estimate_cost(model: PreTrainedModel, precision: str = "stock") -> PassCost:
     weights, size = _weight_count(model), weight_bytes(model, precision)
 
     if model.device.type not in ("cpu", "meta"):
-        dispatch = layers * (0.5 if precision == "stock" else 0.2)
+        dispatch = layers * (0.5 if precision == "stock" else 0.05 if graphed else 0.2)
         streaming, per_token = size / 1e9, weights / 5e10
         curve = [math.hypot(dispatch, streaming, per_token * tokens) for tokens in _SIZES]
         return PassCost(_SIZES, tuple(curve), cached_bytes / 1e9)
 
     dispatch = layers * (1.0 if precision == "stock" else 0.22)
-    bytes_per_ms, weights_per_ms = _cpu_rates(model, precision)
-    streaming, per_token = size / bytes_per_ms, weights / weights_per_ms
-    # For more than one token, BLAS first repacks an fp32 matrix, which streams it a second time.
-    repacks = precision != "int8" and model.dtype == torch.float32
-    curve = [
-        dispatch + _overlap(streaming * (min((1 + n) / 2, 2.2) if repacks else 1), per_token * n)
-        for n in _SIZES
-    ]
+    kernel = _cpu_kernel(model, precision)
+    streaming, per_token = size / kernel.bytes_per_ms, weights / kernel.weights_per_ms
+    curve = [dispatch + _overlap(streaming * kernel.streams(n), per_token * n) for n in _SIZES]
     return PassCost(_SIZES, tuple(curve), cached_bytes / 8e6)
 
 
@@ -88,13 +89,38 @@ def _overlap(streaming: float, arithmetic: float) -> float:
     return float((streaming**1.4 + arithmetic**1.4) ** (1 / 1.4))
 
 
-def _cpu_rates(model: PreTrainedModel, precision: str) -> tuple[float, float]:
-    """Bytes streamed and weights multiplied per millisecond, as measured on two x86 cores."""
+class _Kernel(NamedTuple):
+    """A matrix product's speed, as measured on two x86 cores."""
+
+    bytes_per_ms: float
+    weights_per_ms: float
+    #: How many times over a pass of this many tokens pays for streaming the weights.
+    streams: Callable[[int], float] = lambda tokens: 1.0
+
+
+_INT8 = _Kernel(2e7, 1.4e8)
+_NATIVE_BF16 = _Kernel(1.8e7, 1.9e8)
+# For more than one token, BLAS first repacks an fp32 matrix.
+_FP32 = _Kernel(1.8e7, 5e7, lambda tokens: min((1 + tokens) / 2, 2.2))
+_EMULATED = _Kernel(1.8e7, 2.2e7)
+_WIDENED = _Kernel(
+    1.5e7, 7e7, lambda tokens: 1 if tokens < FEWEST_TOKENS else 1.65 if tokens < MANY_TOKENS else 3
+)
+_PACKED_BF16 = _Kernel(2.4e7, 2e8)
+_PACKED = _Kernel(1.6e7, 8e7)
+
+
+def _cpu_kernel(model: PreTrainedModel, precision: str) -> _Kernel:
+    is_native_bf16 = model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     if precision == "int8":
-        return 2e7, 1.4e8
-    if model.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
-        return 1.8e7, 1.9e8
-    return 1.8e7, 5e7
+        return _INT8
+    if packed_layers(model):
+        return _PACKED_BF16 if is_native_bf16 else _PACKED
+    if precision == "stock" and gains_by_widening(model):
+        return _WIDENED
+    if model.dtype == torch.float32:
+        return _FP32
+    return _NATIVE_BF16 if is_native_bf16 else _EMULATED
 
 
 def weight_bytes(model: nn.Module, precision: str) -> int:
@@ -108,5 +134,7 @@ def _weight_count(model: nn.Module) -> int:
 
 def _matrices(model: nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
-        if not isinstance(module, nn.Embedding):
+        if isinstance(module, PackedLayer):
+            yield module.matrix.outline
+        elif not isinstance(module, nn.Embedding):
             yield from (each for each in module.parameters(recurse=False) if each.dim() > 1)

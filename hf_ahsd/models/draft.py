@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_ahsd.models import int8
 from hf_ahsd.models.cache import LaneCache
+from hf_ahsd.models.graphs import GraphedForward
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.lean import LeanForward
 from hf_ahsd.models.runner import Forward
@@ -21,8 +22,18 @@ from hf_ahsd.models.traits import is_tested
 _LEAN_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 _PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
 
-_copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, Forward]] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, LeanForward]] = (
+    weakref.WeakKeyDictionary()
+)
 _copies_lock = threading.Lock()
+
+
+def check_graphs(draft: PreTrainedModel, precision: str) -> None:
+    if draft.device.type != "cuda" or precision != "native":
+        raise ValueError(
+            "cuda_graphs=True needs an unmodified Llama, Mistral, Qwen2 or Qwen3 draft on one "
+            "CUDA device, with draft_precision 'auto' or 'native'."
+        )
 
 
 def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool) -> str:
@@ -45,7 +56,10 @@ def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool)
 class DraftForward:
     """A draft that speaks the target's vocabulary. Its set-up waits for the first pass."""
 
-    def __init__(self, draft: PreTrainedModel, precision: str, vocabulary: int) -> None:
+    def __init__(
+        self, draft: PreTrainedModel, precision: str, vocabulary: int, graphed: bool = False
+    ) -> None:
+        self._graphed = graphed
         self._draft = draft
         self._precision = precision
         self._vocabulary = vocabulary
@@ -61,8 +75,7 @@ class DraftForward:
 
     def _run(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         if self._forward is None:
-            stock = self._precision == "stock"
-            self._forward = StockForward(self._draft) if stock else self._lean_copy()
+            self._forward = self._set_up()
         missing = self._vocabulary - self._own_vocabulary
         if missing <= 0:
             return self._forward(block, cache, outputs)[..., : self._vocabulary]
@@ -70,7 +83,12 @@ class DraftForward:
         logits = self._forward(dataclasses.replace(block, tokens=known), cache, outputs)
         return nn.functional.pad(logits, (0, missing), value=-math.inf)
 
-    def _lean_copy(self) -> Forward:
+    def _set_up(self) -> Forward:
+        if self._precision == "stock":
+            return StockForward(self._draft)
+        return GraphedForward(self._lean_copy()) if self._graphed else self._lean_copy()
+
+    def _lean_copy(self) -> LeanForward:
         draft, quantize = self._draft, self._precision == "int8"
         state = (quantize, _fingerprint(draft), draft.config.to_dict())
         with _copies_lock:

@@ -66,6 +66,7 @@ def lay_out(entries: Sequence[Entry], device: torch.device) -> Block:
         torch.tensor(grid).permute(2, 0, 1).contiguous().to(device)
     )
     lanes = [entry.lane for entry in entries]
-    placement = Placement([lane.slot for lane in lanes], cells, max(lane.end for lane in lanes))
+    span = max(lane.end for lane in lanes)
+    placement = Placement([lane.slot for lane in lanes], cells, span, padded=len(lanes) > 1)
     seen = torch.tensor(ancestors, dtype=torch.long).view(-1, 4).to(device)
     return Block(tokens, positions, placement, trunk_end, seen)

@@ -58,25 +58,40 @@ class LeanForward:
             self._copy_layer(layer, windows[kind])
             for layer, kind in zip(body.layers, kinds, strict=False)
         ]
+        self._windows = list({layer.window for layer in self._layers})
         self._head = self._reader(*self._join([model.lm_head]), body.norm)
 
-    @torch.inference_mode()
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        rows, width = block.tokens.shape
-        embedded = functional.embedding(block.tokens.view(-1), self._embedding)
+        masks = self.masks(block)
+        return self.run(block.tokens, block.positions, masks, block.placement, cache, outputs)
+
+    def masks(self, block: Block) -> list[Tensor]:
+        return [block.mask(self._dtype, window) for window in self._windows]
+
+    @torch.inference_mode()
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        masks: Sequence[Tensor],
+        at: Placement,
+        cache: LaneCache,
+        outputs: int,
+    ) -> Tensor:
+        """The pass itself. It never waits for the device, so a graph can capture it."""
+        rows, width = tokens.shape
+        embedded = functional.embedding(tokens.view(-1), self._embedding)
         hidden = self._spread(embedded.to(self._dtype))
-        angles = block.positions.view(-1, 1, 1) * self._frequencies
+        angles = positions.view(-1, 1, 1) * self._frequencies
         turns = torch.polar(self._rope_scale, angles).flatten(1)
-        masks = {
-            window: block.mask(self._dtype, window).repeat(1, 1, self._heads // self._kv_heads, 1)
-            for window in {layer.window for layer in self._layers}
+        by_window = {
+            window: mask.repeat(1, 1, self._heads // self._kv_heads, 1)
+            for window, mask in zip(self._windows, masks, strict=True)
         }
 
         for index, layer in enumerate(self._layers):
             qkv = self._turn(layer, layer.qkv(self._normalize(hidden)), turns)
-            hidden += layer.out(
-                self._attend(qkv, masks[layer.window], cache, index, block.placement)
-            )
+            hidden += layer.out(self._attend(qkv, by_window[layer.window], cache, index, at))
             gate, up = layer.gate_up(self._normalize(hidden)).chunk(2, -1)
             hidden += self._project_down(layer, functional.silu(gate).mul_(up))
 

@@ -11,6 +11,7 @@ from hf_ahsd.models.cache import LaneCache, Placement
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.traits import is_tested, read_traits
+from hf_ahsd.models.widening import gains_by_widening, widening
 
 
 class _CacheView(Cache):
@@ -44,6 +45,7 @@ class StockForward:
         self._dtype = model.dtype
         self._traits = read_traits(model)
         self._trusted = is_tested(model)
+        self._widens = gains_by_widening(model)
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
     @staticmethod
@@ -63,5 +65,6 @@ class StockForward:
         }
         if self._trims_logits:
             arguments["logits_to_keep"] = outputs
-        logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
+        with widening(block.tokens.numel() if self._widens else 0):
+            logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
         return logits[:, -outputs:]

@@ -1,0 +1,73 @@
+"""Faster bf16 products over several tokens, on x86 CPUs that have no bf16 instructions.
+
+There torch emulates bf16 at a quarter of the speed of fp32. Widening a tile of the weights at a
+time gives the same fp32 sums at nearly full speed, with no change to the model and no copy of it.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+#: Below this many tokens, torch's own product is the faster one.
+FEWEST_TOKENS = 3
+#: From this many tokens on, BLAS repacks each tile, and larger tiles pay.
+MANY_TOKENS = 16
+_TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in the core's own cache
+
+
+def emulates_bf16() -> bool:
+    is_x86 = torch.cpu._is_avx2_supported()
+    return is_x86 and not torch.cpu._is_avx512_bf16_supported()
+
+
+def gains_by_widening(model: Any) -> bool:
+    is_plain_python = "forward" not in vars(model)  # neither compiled nor offloaded
+    on_cpu = model.device.type == "cpu"
+    return is_plain_python and on_cpu and model.dtype == torch.bfloat16 and emulates_bf16()
+
+
+def widening(tokens: int) -> contextlib.AbstractContextManager[Any]:
+    """A context for one pass over this many tokens. It affects only the calling thread."""
+    if tokens < FEWEST_TOKENS or torch.is_autocast_enabled("cpu"):
+        return contextlib.nullcontext()
+    return _Widening()
+
+
+class _Widening(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is functional.linear and not kwargs and _is_worth_widening(*args[:2]):
+            return _widened_linear(*args)
+        return function(*args, **(kwargs or {}))
+
+
+def _is_worth_widening(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        type(weight) in (nn.Parameter, Tensor)  # a quantized weight has its own product
+        and inputs.dtype == weight.dtype == torch.bfloat16
+        and weight.is_cpu
+        and weight.dim() == 2
+        and inputs.numel() >= FEWEST_TOKENS * weight.shape[1] > 0
+        and not torch.is_grad_enabled()
+    )
+
+
+def _widened_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    wide = inputs.reshape(-1, weight.shape[1]).float()
+    size = _TILE_PER_THREAD * torch.get_num_threads() * (1 if len(wide) < MANY_TOKENS else 8)
+    rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))
+    tile = wide.new_empty(rows, weight.shape[1])
+    pieces = [
+        functional.linear(wide, (tile if len(piece) == rows else tile[: len(piece)]).copy_(piece))
+        for piece in weight.split(rows)
+    ]
+    product = torch.cat(pieces, -1)
+    if bias is not None:
+        product += bias
+    return product.to(inputs.dtype).view(*inputs.shape[:-1], -1)
