@@ -10,6 +10,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import hf_ahsd
 from hf_ahsd.bulk.collator import left_pad
+from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.models.widening import gains_by_widening
 
 Prompts = list[list[int]]
 SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")
@@ -27,6 +29,9 @@ class Contenders:
 
     def plain(self, prompts: Prompts) -> int:
         return self._one_batch(self.model.generate, prompts)
+
+    def widened(self, prompts: Prompts) -> int:
+        return self._one_batch(build_twin(self.model, "widened").generate, prompts)
 
     def ahsd(self, prompts: Prompts) -> int:
         return self._one_batch(
@@ -63,10 +68,12 @@ class Contenders:
 def single_batches(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
     mixed = zip(*(groups[name] for name in SHORT_GROUPS), strict=False)
     prompts = itertools.chain.from_iterable(mixed)
-    for turn, rows in enumerate((8, 16, 32, 8)):
+    contenders = [("plain", run.plain), ("AHSD", run.ahsd)]
+    if gains_by_widening(run.model):
+        contenders.append(("plain widened", run.widened))
+    for rows in (8, 16, 32):
         batch = list(itertools.islice(prompts, rows))
-        pair = [("plain", run.plain), ("AHSD", run.ahsd)]
-        for name, contender in reversed(pair) if turn == 3 else pair:
+        for name, contender in contenders:
             tally.time(f"{rows} rows", name, functools.partial(contender, batch))
 
 
@@ -77,6 +84,9 @@ def data_set(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
     for start in range(0, len(prompts), BATCH_SIZE):
         for name, order in (("plain, file order", prompts), ("plain, sorted by length", by_length)):
             tally.time(case, name, functools.partial(run.plain, order[start : start + BATCH_SIZE]))
+        if gains_by_widening(run.model):
+            batch = by_length[start : start + BATCH_SIZE]
+            tally.time(case, "plain widened, sorted", functools.partial(run.widened, batch))
         if start == BATCH_SIZE:  # it cannot be split, so it goes between the plain batches
             tally.time(case, "hf_ahsd.generate_batch", functools.partial(run.bulk, prompts))
     tally.time(case, "transformers generate_batch", functools.partial(run.continuous, prompts))

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,6 +12,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_ahsd.evaluation.environment import device_name
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
@@ -28,9 +30,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def load(options: argparse.Namespace) -> tuple[Any, Any, Any]:
     """The target, the draft and the tokenizer."""
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     model, draft = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype).to(device)
+        AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype).to(DEVICE)
         for name in (options.model, options.draft)
     )
     return model, draft, AutoTokenizer.from_pretrained(options.model)
@@ -61,7 +62,7 @@ class Tally:
             "version": 1,
             "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path)},
             "versions": {name: version(name) for name in ("hf_ahsd", "torch", "transformers")},
-            "hardware": {"machine": platform.machine(), "threads": torch.get_num_threads()},
+            "hardware": {"device": device_name(DEVICE), "threads": torch.get_num_threads()},
         }
         self.results: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
         self._turns: Counter[tuple[str, str]] = Counter()

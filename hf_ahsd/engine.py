@@ -8,7 +8,6 @@ from typing import Protocol
 import torch
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.method import verdict
 from hf_ahsd.method.buckets import Bid, plan_buckets
 from hf_ahsd.method.greedy import judge_greedy
 from hf_ahsd.method.pacing import Pace
@@ -16,6 +15,7 @@ from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.row import Row
 from hf_ahsd.method.sampling import judge_sampled
 from hf_ahsd.method.scoring import score
+from hf_ahsd.method.verdict import apply_verdicts
 from hf_ahsd.models.runner import Feed, Runner
 
 
@@ -110,5 +110,5 @@ class Engine:
         scores = [score(p, [(), *p.paths], rows)[1] for p, rows in zip(bucket, logits, strict=True)]
         judge = judge_greedy if bucket[0].row.generator is None else judge_sampled
         for at, verdicts in enumerate(judge(bucket, scores)):
-            verdict.apply(bucket[at], verdicts, logits[at], scores[at])
+            apply_verdicts(bucket[at], verdicts, logits[at], scores[at])
             bucket[at].row.target_passes += 1

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hf_ahsd.display import COLOURS, Html, coloured_text, legend, table, threshold_plot
+
 Origin = Literal["bypassed", "accepted", "relaxed", "corrected", "decoded"]
 
 
@@ -72,6 +74,34 @@ class AHSDStats:
     def to_dict(self) -> dict[str, Any]:
         """The totals, ready for JSON."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+
+    def to_html(self, tokenizer: Any) -> Html:
+        """Each row's text coloured by origin, and its threshold over time. Notebooks render it."""
+        if self.trace is None:
+            cause = f"transformers decoded the call, because {self.fallback}"
+            advice = "pass ahsd_config=hf_ahsd.AHSDConfig(trace=True)"
+            raise ValueError(f"There is no trace: {cause if self.fallback else advice}.")
+        rows = (
+            coloured_text(row.trace, tokenizer.decode) + threshold_plot(row.trace)
+            for row in self.rows or [self]
+            if row.trace
+        )
+        return Html(legend() + "".join(rows))
+
+    def _repr_html_(self) -> str:
+        if self.fallback:
+            return table([("decoded by transformers, because", self.fallback)])
+        per_pass = f"{self.tokens_per_target_pass:.2f} tokens each"
+        return table(
+            [
+                ("new tokens", str(self.new_tokens)),
+                *((origin, str(getattr(self, origin))) for origin in COLOURS),
+                ("target passes", f"{self.target_passes} ({per_pass})"),
+                ("draft passes", str(self.draft_passes)),
+                ("diverged", f"{self.diverged:.3g} ({self.divergence:.1%})"),
+                ("regret", f"{self.regret:.2f} nats"),
+            ]
+        )
 
 
 def summarize(

@@ -18,7 +18,7 @@ from hf_ahsd.models.stock import StockForward
 from tests import tiny
 
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
-needs_int8 = pytest.mark.skipif(not int8.is_available(), reason="needs an x86 CPU")
+needs_int8 = pytest.mark.skipif(not int8.has_int8_kernels(), reason="needs an x86 CPU")
 
 
 @torch.no_grad()

@@ -5,9 +5,9 @@ import argparse
 from hf_ahsd.cli.shared import given_options
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.evaluation.summary import FEWEST_EXAMPLES
-from hf_ahsd.evaluation.tables import Table
 from hf_ahsd.profile import Profile
+from hf_ahsd.results.file import FEWEST_EXAMPLES
+from hf_ahsd.results.tables import Table
 
 
 def run(options: argparse.Namespace) -> int:

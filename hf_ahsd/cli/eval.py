@@ -6,7 +6,7 @@ import sys
 from hf_ahsd.cli.shared import given_options
 from hf_ahsd.data.journal import join_processes
 from hf_ahsd.evaluation import evaluate
-from hf_ahsd.evaluation.tables import build_notes, build_tables
+from hf_ahsd.results.tables import build_notes, build_tables
 
 
 def run(options: argparse.Namespace) -> int:

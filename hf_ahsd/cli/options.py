@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate(command("generate", "Answer one prompt, or every prompt of a data set."))
     _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
     _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
+    _add_export(command("export", "Write a custom_generate folder for the Hub, with its card."))
     return parser
 
 
@@ -73,6 +74,12 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         default=0.01,
         help="the share by which perplexity and task scores may worsen (default %(default)s)",
     )
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder to write or update")
+    parser.add_argument("--results", type=Path, help="a results.json from `hf-ahsd eval`")
+    parser.add_argument("--repo-id", help="for the card's example (default: the folder's name)")
 
 
 def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> None:

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.data.reader import Example
 from hf_ahsd.evaluation import environment
-from hf_ahsd.evaluation.contenders import PLAIN, choose_contenders
+from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
@@ -19,6 +19,7 @@ from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.method.calibration import Calibration
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.profile import Profile
+from hf_ahsd.results.file import PLAIN
 
 WORTHWHILE_SPEEDUP = 1.05
 _FEWEST_PROMPTS = 4

@@ -11,8 +11,7 @@ from hf_ahsd.config import AHSDConfig
 from hf_ahsd.integration.entry import generate
 from hf_ahsd.models.packing import pack_weights
 from hf_ahsd.models.widening import gains_by_widening, widening
-
-PLAIN = "plain"
+from hf_ahsd.results.file import PLAIN
 
 _PEERS: dict[str, dict[str, Any]] = {
     "assisted": {},

@@ -23,15 +23,14 @@ def versions() -> dict[str, str | None]:
 
 
 def hardware(model: Any) -> dict[str, Any]:
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    if model.device.type != "cpu":
-        module = torch.get_device_module(model.device)
-        name = (
-            module.get_device_name(model.device)
-            if hasattr(module, "get_device_name")
-            else model.device.type
-        )
     dtype = str(model.dtype).removeprefix("torch.")
-    return {"device": name, "threads": torch.get_num_threads(), "dtype": dtype}
+    return {"device": device_name(model.device), "threads": torch.get_num_threads(), "dtype": dtype}
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+        return str(name_of(device))
+    with contextlib.suppress(OSError, IndexError):
+        return str(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0])
+    return platform.processor() or platform.machine()

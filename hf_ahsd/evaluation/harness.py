@@ -14,12 +14,11 @@ from hf_ahsd.data.reader import fingerprint
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.evaluation.report import render_report
+from hf_ahsd.evaluation.report import render_plot, render_report
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.profile import Profile
-
-_RESULTS_VERSION = 1
+from hf_ahsd.results.file import HEADER
 
 
 def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -66,8 +65,7 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
     summary = summarize(entries)
     measured = next(entry for entry in entries if not entry["error"])
     results = {
-        "format": "hf-ahsd-results",
-        "version": _RESULTS_VERSION,
+        **HEADER,
         "settings": json.loads(json.dumps(settings))
         | {"data_name": plan.data and _name(plan.data)},
         "versions": measured["versions"],
@@ -81,6 +79,7 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
         )
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         (folder / "report.html").write_text(report, encoding="utf-8")
+        (folder / "plot.svg").write_text(render_plot(results), encoding="utf-8")
     return results
 
 

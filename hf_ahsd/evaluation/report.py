@@ -8,8 +8,9 @@ from typing import Any
 import jinja2
 
 from hf_ahsd.data.journal import Entry
-from hf_ahsd.evaluation.contenders import PLAIN
-from hf_ahsd.evaluation.tables import build_notes, build_tables
+from hf_ahsd.display import COLOURS, token_texts
+from hf_ahsd.results.file import PLAIN
+from hf_ahsd.results.tables import build_notes, build_tables
 
 _WORST_PER_CONTENDER = 3
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
@@ -18,21 +19,20 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
 def render_report(
     results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
 ) -> str:
-    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(template)
-        .render(
-            results=results,
-            notes=build_notes(results),
-            tables=build_tables(results),
-            plot=_plot(results["overall"]),
-            worst=list(_worst_examples(results, entries, decode)),
-        )
+    return _render(
+        "report.html",
+        results=results,
+        notes=build_notes(results),
+        tables=build_tables(results),
+        plot=render_plot(results),
+        colours=COLOURS,
+        worst=list(_worst_examples(results, entries, decode)),
     )
 
 
-def _plot(overall: dict[str, Any]) -> dict[str, Any]:
+def render_plot(results: dict[str, Any]) -> str:
+    """Speed against quality, as SVG."""
+    overall = results["overall"]
     speeds = [figures["speedup"] for figures in overall.values()]
     losses = [100 * figures["perplexity"]["loss"] for figures in overall.values()]
     x, x_ticks = _axis([*losses, 1], _LEFT, _RIGHT)
@@ -40,7 +40,12 @@ def _plot(overall: dict[str, Any]) -> dict[str, Any]:
     points = []
     for (name, figures), loss, speed in zip(overall.items(), losses, speeds, strict=True):
         points.append({"name": name, "x": x(loss), "y": y(speed), "loss": loss, **figures})
-    return {"points": points, "x_ticks": x_ticks, "y_ticks": y_ticks, "plain_y": y(1)}
+    return _render("plot.svg", points=points, x_ticks=x_ticks, y_ticks=y_ticks, plain_y=y(1))
+
+
+def _render(name: str, **values: Any) -> str:
+    template = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True).from_string(template).render(values)
 
 
 def _axis(
@@ -69,15 +74,8 @@ def _worst_examples(
         ]
         differing.sort(key=lambda item: -item[0])
         for regret, entry in differing[:_WORST_PER_CONTENDER]:
-            spans = list(_spans(entry["outputs"][name], decode))
+            output = entry["outputs"][name]
+            texts = token_texts(output["tokens"], decode)
+            origins = output["origins"] or ["decoded"] * len(output["tokens"])
+            spans = list(zip(texts, origins, output["regrets"], strict=True))
             yield {"name": name, "regret": regret, "entry": entry, "spans": spans}
-
-
-def _spans(output: Entry, decode: Callable[[list[int]], str]) -> Iterator[tuple[str, str, float]]:
-    """Each token's text, origin and regret. A character that spans tokens goes to its last one."""
-    tokens, shown, regret = output["tokens"], 0, 0.0
-    for at, origin in enumerate(output["origins"] or ["decoded"] * len(tokens)):
-        text, regret = decode(tokens[: at + 1]), regret + output["regrets"][at]
-        if not text.endswith("\ufffd") or at == len(tokens) - 1:
-            yield text[shown:], origin, regret
-            shown, regret = len(text), 0.0

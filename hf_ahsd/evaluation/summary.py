@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from hf_ahsd.data.journal import Entry
-from hf_ahsd.evaluation.contenders import PLAIN
 from hf_ahsd.evaluation.metrics import LOWER_IS_BETTER
+from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN
 
-FEWEST_EXAMPLES = 10
 _RESAMPLES = 2000
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def read_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
+def read_cached_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
     """One row's keys and values by layer. `mask` covers the columns that the cache holds."""
     states = []
     for layer in cache.layers:
@@ -18,7 +18,7 @@ def read_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
     return states
 
 
-def extend(cache: Any, states: Sequence[list[Tensor]], mask: Tensor) -> None:
+def extend_cache(cache: Any, states: Sequence[list[Tensor]], mask: Tensor) -> None:
     """Grow the cache to the width of the [rows, columns] mask, using `states` up on the way."""
     past = int(cache.get_seq_length())
     for layer in range(len(states[0]) // 2):

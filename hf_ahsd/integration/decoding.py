@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hf_ahsd.engine import Engine
-from hf_ahsd.integration import caches
 from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
+from hf_ahsd.integration.caches import extend_cache, read_cached_row
 from hf_ahsd.integration.columns import Columns
 from hf_ahsd.integration.request import Request
 from hf_ahsd.integration.settings import Settings
@@ -31,7 +31,7 @@ def decode(request: Request, settings: Settings, streamer: Any) -> Any:
     if past := request.past_length:
         for index, row in enumerate(rows):
             engine.target.cache.load(
-                row, caches.read_row(request.cache, index, request.mask[index, :past])
+                row, read_cached_row(request.cache, index, request.mask[index, :past])
             )
 
     if streamer is not None:
@@ -56,7 +56,7 @@ def decode(request: Request, settings: Settings, streamer: Any) -> Any:
         # Where nobody read the padding, the cache ends with the shortest row. It is still a true
         # prefix of every row, which is all that a next turn needs.
         mask = torch.nn.functional.pad(request.mask, (0, min(lengths) - 1), value=True)
-        caches.extend(request.cache, [states[row] for row in rows], mask)
+        extend_cache(request.cache, [states[row] for row in rows], mask)
 
     if not config.return_dict_in_generate:
         return sequences

@@ -43,7 +43,7 @@ def enable(
     assistant_model: Any = None,
     *,
     max_divergence: float | None = None,
-    ahsd_config: AHSDConfig | None = None,
+    ahsd_config: AHSDConfig | dict[str, Any] | None = None,
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
 ) -> Enabled:

@@ -15,6 +15,7 @@ from hf_ahsd.profile import Profile
 
 #: The arguments that stock `generate` does not have.
 OWN_ARGUMENTS = ("max_divergence", "ahsd_config", "profile")
+_FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 
 
@@ -92,7 +93,14 @@ def _budgets(layer: Mapping[str, Any]) -> list[Any]:
 def _as_config(value: Any) -> AHSDConfig:
     if value is None or isinstance(value, AHSDConfig):
         return value or AHSDConfig()
-    raise ValueError(f"ahsd_config must be an hf_ahsd.AHSDConfig, not {value!r}.")
+    if type(value).__name__ == AHSDConfig.__name__:  # an exported folder has its own class
+        value = vars(value)
+    if not isinstance(value, Mapping):
+        raise ValueError(f"ahsd_config must be an hf_ahsd.AHSDConfig or a dict, not {value!r}.")
+    for name in value:
+        if name not in _FINER_SETTINGS:
+            raise ValueError(f"ahsd_config has no `{name}`. It has {', '.join(_FINER_SETTINGS)}.")
+    return AHSDConfig(**value)
 
 
 def _as_profile(value: Any) -> Profile | None:
@@ -104,9 +112,8 @@ def _as_profile(value: Any) -> Profile | None:
 
 
 def _refuse_misspellings(names: Iterable[str]) -> None:
-    finer = {field.name for field in dataclasses.fields(AHSDConfig)}
     for name in set(names).difference(OWN_ARGUMENTS):
-        if name in finer:
+        if name in _FINER_SETTINGS:
             raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
         if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
             raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

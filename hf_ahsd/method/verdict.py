@@ -20,7 +20,9 @@ class Verdict(NamedTuple):
     regret: float = 0.0
 
 
-def apply(proposal: Proposal, verdicts: list[Verdict], logits: Tensor, scores: Tensor) -> None:
+def apply_verdicts(
+    proposal: Proposal, verdicts: list[Verdict], logits: Tensor, scores: Tensor
+) -> None:
     """Audit the bypassed tokens, commit the others, and tell the controller what was seen."""
     row = proposal.row
     index = {path: at for at, path in enumerate([(), *proposal.paths])}

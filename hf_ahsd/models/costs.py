@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_ahsd.models.packing import PackedLayer, packed_layers
+from hf_ahsd.models.packing import packed_layers
 from hf_ahsd.models.widening import FEWEST_TOKENS, MANY_TOKENS, gains_by_widening
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 24, 32, 48, 64, 128, 512)
@@ -133,8 +133,7 @@ def _weight_count(model: nn.Module) -> int:
 
 
 def _matrices(model: nn.Module) -> Iterator[Tensor]:
+    yield from (layer.matrix.outline for layer in packed_layers(model))
     for module in model.modules():
-        if isinstance(module, PackedLayer):
-            yield module.matrix.outline
-        elif not isinstance(module, nn.Embedding):
+        if not isinstance(module, nn.Embedding):
             yield from (each for each in module.parameters(recurse=False) if each.dim() > 1)

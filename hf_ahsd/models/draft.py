@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_ahsd.models import int8
 from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.graphs import GraphedForward
+from hf_ahsd.models.int8 import has_int8_kernels
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.lean import LeanForward
 from hf_ahsd.models.runner import Forward
@@ -45,7 +45,7 @@ def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool)
                 "draft on one device, with no adapters or hooks. Use 'auto'."
             )
         return "stock"
-    can_quantize = draft.device.type == "cpu" and int8.is_available()
+    can_quantize = draft.device.type == "cpu" and has_int8_kernels()
     if wanted == "int8" and not can_quantize:
         raise ValueError("draft_precision='int8' needs a draft on an x86 CPU. Use 'auto'.")
     if wanted == "auto":

@@ -13,7 +13,7 @@ Linear = Callable[[Tensor], Tensor]
 _LARGEST_ROTATION = 32
 
 
-def is_available() -> bool:
+def has_int8_kernels() -> bool:
     return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
         torch.ops.quantized, "linear_dynamic"
     )

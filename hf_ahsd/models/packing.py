@@ -73,7 +73,7 @@ class PackedLayer(nn.Module):
         return self._apply(convert, recurse)
 
 
-class _PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
+class _PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc, override]
     _stock_class = nn.Linear
 
 
@@ -151,5 +151,6 @@ def return_freed_memory() -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
-def packed_layers(model: nn.Module) -> list[PackedLayer]:
-    return [layer for layer in model.modules() if isinstance(layer, PackedLayer)]
+def packed_layers(model: nn.Module) -> list[Any]:
+    # Not by class, since an exported folder has classes of its own.
+    return [layer for layer in model.modules() if hasattr(type(layer), "_stock_class")]

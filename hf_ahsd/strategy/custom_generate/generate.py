@@ -1,4 +1,4 @@
-"""What transformers loads for `custom_generate=hf_ahsd.STRATEGY`."""
+"""What transformers loads for `custom_generate=`."""
 
 from typing import Any
 

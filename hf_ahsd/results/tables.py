@@ -1,9 +1,8 @@
-"""The figures as tables of text, for the terminal and for the report."""
+"""The figures as tables of text, for the terminal, the report and the model card."""
 
 from typing import Any, NamedTuple
 
-from hf_ahsd.evaluation.contenders import PLAIN
-from hf_ahsd.evaluation.summary import FEWEST_EXAMPLES
+from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN
 
 
 class Table(NamedTuple):

@@ -1,0 +1,63 @@
+"""Writes the exported folder. It replaces only files that an export wrote and nobody changed."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from hf_ahsd import __version__
+from hf_ahsd.export.card import render_card
+from hf_ahsd.export.flatten import flattened_sources
+from hf_ahsd.results.file import load_results
+
+_MANIFEST = "hf_ahsd_export.json"
+_HEADER = {"format": "hf-ahsd-export", "version": 1}
+_REQUIREMENTS = "torch>=2.7\ntransformers>=5.17\n"
+
+
+def export(folder: Path, results: Path | None = None, repo_id: str | None = None) -> None:
+    card = render_card(repo_id or folder.resolve().name, load_results(results) if results else None)
+    code = flattened_sources() | {"requirements.txt": _REQUIREMENTS}
+    texts = {"README.md": card} | {f"custom_generate/{name}": code[name] for name in sorted(code)}
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Export to a folder.")
+
+    ours = _unchanged_files(folder)
+    for name in texts:
+        path = folder / name
+        if path.exists() and path not in ours and path.read_bytes() != texts[name].encode():
+            raise ValueError(
+                f"{path} has been edited, or is not from an export. Move it away, or export to "
+                "another folder."
+            )
+    for path in ours:
+        path.unlink()
+    (folder / "custom_generate").mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        (folder / name).write_bytes(text.encode())
+    digests = {name: _digest(folder / name) for name in texts}
+    manifest = _HEADER | {"hf_ahsd": __version__, "files": digests}
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+
+
+def _unchanged_files(folder: Path) -> set[Path]:
+    if not (path := folder / _MANIFEST).exists():
+        return set()
+    try:
+        manifest = json.loads(path.read_bytes())
+        if any(manifest[key] != value for key, value in _HEADER.items()):
+            raise ValueError("another format or version")
+        digests = dict(manifest["files"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or from a newer hf_ahsd: {error!r}.") from error
+    # The folder is listed, and not the manifest, whose names could point anywhere.
+    present = [*folder.glob("README.md"), *folder.glob("custom_generate/*.*")]
+    return {
+        file
+        for file in present
+        if file.is_file() and digests.get(file.relative_to(folder).as_posix()) == _digest(file)
+    }
+
+
+def _digest(file: Path) -> str:
+    # A checkout on Windows changes the line ends, which is no edit.
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

@@ -1,0 +1,26 @@
+"""The format of results.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+HEADER = {"format": "hf-ahsd-results", "version": 1}
+
+#: The contender that all others are compared with.
+PLAIN = "plain"
+#: With fewer examples, no difference gets a verdict.
+FEWEST_EXAMPLES = 10
+
+
+def load_results(path: Path) -> dict[str, Any]:
+    """Read results.json, given its path or its folder."""
+    path = path / "results.json" if path.is_dir() else path
+    try:
+        results = json.loads(path.read_bytes())
+        if not isinstance(results, dict) or results.get("format") != HEADER["format"]:
+            raise ValueError("it is not a results.json from `hf-ahsd eval`")
+        if results.get("version") != HEADER["version"]:
+            raise ValueError(f"its format version is {results.get('version')}; upgrade hf_ahsd")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"The results in {path} cannot be used: {error}.") from error
+    return results

@@ -1,0 +1,52 @@
+"""Statistics and traces in a notebook."""
+
+import base64
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from hf_ahsd.display import COLOURS, token_texts
+from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
+from tests import tiny
+
+TEXT = "<script>alert(1)</script> costs $5 or 5 €"
+
+
+def parsed(markup):
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(markup)
+    return tags, "".join(texts)
+
+
+def test_a_trace_shows_its_text_as_text():
+    tokenizer = tiny.byte_tokenizer()
+    trace = [TokenTrace(token, "bypassed", 0.9, 0.8) for token in tokenizer(TEXT)["input_ids"]]
+    markup = summarize(trace, 1, 1, keep_trace=True).to_html(tokenizer)._repr_html_()
+    tags, text = parsed(markup)
+    assert tags == {"p", "span", "img"}
+    assert text.endswith(TEXT)
+    assert markup.count(COLOURS["bypassed"]) == len(trace) + 1  # the legend has it too
+
+
+def test_a_character_that_spans_tokens_goes_to_its_last_one():
+    tokenizer = tiny.byte_tokenizer()
+    tokens = tokenizer("a€b")["input_ids"]
+    assert list(token_texts(tokens, tokenizer.decode)) == ["a", "", "", "€", "b"]
+
+
+def test_each_row_gets_a_plot_of_its_threshold(model, draft, inputs):
+    stats = tiny.ahsd(model, draft, inputs, 0.2, max_new_tokens=20).ahsd_stats
+    images = re.findall(r'base64,(.*?)"', stats.to_html(tiny.byte_tokenizer()))
+    for row, image in zip(stats.rows, images, strict=True):
+        line = ElementTree.fromstring(base64.b64decode(image)).find("{*}polyline")
+        assert len(line.get("points").split()) == row.new_tokens
+    assert f"new tokens{stats.new_tokens}" in parsed(stats._repr_html_())[1]
+
+
+def test_a_missing_trace_and_a_fallback_are_explained():
+    with pytest.raises(ValueError, match="trace=True"):
+        AHSDStats().to_html(tiny.byte_tokenizer())
+    assert parsed(AHSDStats(fallback=TEXT)._repr_html_())[1].endswith(TEXT)

@@ -1,0 +1,140 @@
+"""`hf-ahsd export`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from transformers.dynamic_module_utils import check_imports, get_imports
+
+import hf_ahsd
+from hf_ahsd.evaluation import evaluate
+from tests import tiny
+from tests.commands import run, write_rows
+
+HOSTILE = "<img src=x>|[a](b)\n# {{ 7 * 7 }}"
+# Refuses the package, and the libraries that only it depends on.
+WITHOUT_THE_PACKAGE = """
+import sys
+sys.modules.update(hf_ahsd=None, accelerate=None, datasets=None, evaluate=None)
+"""
+
+
+@pytest.fixture(scope="module")
+def results(saved_pair, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("results")
+    rows = [{"prompt": f"Count to {n}", "category": [HOSTILE, "b"][n % 2]} for n in range(4)]
+    data = write_rows(folder / "mine.jsonl", rows)
+    evaluate(model=saved_pair[1], draft=saved_pair[3], data=data, max_new_tokens=8, output=folder)
+    return folder / "results.json"
+
+
+@pytest.fixture
+def exported(tmp_path):
+    assert run("export", tmp_path / "hub") == 0
+    return tmp_path / "hub"
+
+
+def test_the_cards_example_gives_the_packages_tokens_without_the_package(
+    exported, saved_pair, tmp_path
+):
+    [code] = re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.DOTALL)
+    for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
+        code = code.replace(f"'HuggingFaceTB/SmolLM2-{size}-Instruct'", repr(folder))
+    code = code.replace("max_divergence=0.02", "max_divergence=0.3")
+    printed = subprocess.run(
+        [sys.executable, "-c", f"{WITHOUT_THE_PACKAGE}{code}print();print(output.tolist())"],
+        cwd=tmp_path,
+        env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")},
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    packaged, exact = {}, {}
+    code = code.replace("'hub'", repr(hf_ahsd.STRATEGY))
+    exec(code, packaged)
+    exec(code.replace("max_divergence=0.3", "max_divergence=0"), exact)
+    found = json.loads(printed.splitlines()[-1])
+    assert found == packaged["output"].tolist() != exact["output"].tolist()
+
+
+@pytest.mark.parametrize("config", [{"trace": True}, hf_ahsd.AHSDConfig(trace=True)])
+def test_the_folder_takes_settings_and_samples_like_the_package(exported, model, draft, config):
+    def sample(folder):
+        torch.manual_seed(1)
+        return model.generate(
+            **tiny.batch([7, 2, 5]),
+            assistant_model=draft,
+            custom_generate=folder,
+            trust_remote_code=True,
+            ahsd_config=config,
+            do_sample=True,
+            max_new_tokens=12,
+            return_dict_in_generate=True,
+        )
+
+    ours, theirs = sample(hf_ahsd.STRATEGY), sample(str(exported))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert len(theirs.ahsd_stats.trace) == 36
+
+
+def test_every_file_passes_the_import_check_for_hub_code(exported):
+    files = list((exported / "custom_generate").glob("*.py"))
+    assert len(files) > 1
+    for file in files:
+        assert set(get_imports(file)) - sys.stdlib_module_names <= {"torch", "transformers"}, file
+        assert all(file.with_stem(sibling) in files for sibling in check_imports(file))
+
+
+def test_the_card_is_filled_from_the_results_and_keeps_text_as_text(results, tmp_path, saved_pair):
+    assert run("export", tmp_path, "--results", results, "--repo-id", "me/ahsd") == 0
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.library_name == "transformers"
+    assert "custom_generate" in card.data.tags
+    figures = json.loads(results.read_text())["overall"]["ahsd 0.02"]
+    rate, speedup = figures["tokens_per_second"]["value"], figures["speedup"]
+    assert f"| ahsd 0.02 | {rate:.2f} | {speedup:.2f}x" in card.text
+    assert r"\<img src=x\>\|\[a\](b) \# {{ 7 \* 7 }}" in card.text
+    assert "custom_generate='me/ahsd'" in card.text
+    assert "too small to tell" in card.text
+    assert saved_pair[1] not in card.text
+
+
+def test_without_results_the_card_claims_nothing(exported):
+    text = (exported / "README.md").read_text()
+    assert "Nothing has been measured" in text
+    assert "{{" not in text
+
+
+def test_a_second_export_updates_its_own_files_only(exported, results, capsys):
+    (exported / "notes.txt").write_text("mine")
+    assert run("export", exported, "--results", results) == 0
+    assert "Measured on mine.jsonl" in (exported / "README.md").read_text()
+    assert (exported / "notes.txt").read_text() == "mine"
+
+    (exported / "README.md").write_text("my words")
+    assert run("export", exported) == 2
+    assert "README.md has been edited" in capsys.readouterr().err
+    assert (exported / "README.md").read_text() == "my words"
+    assert (exported / "custom_generate" / "generate.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        ("", "cannot be used"),
+        ("[]", "not a results.json"),
+        ('{"format": "hf-ahsd-results", "version": 2}', "upgrade"),
+        ('{"format": "hf-ahsd-results", "version": 1}', "incomplete"),
+    ],
+)
+def test_bad_results_write_nothing(content, cause, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "results.json").write_text(content)
+    assert run("export", tmp_path / "hub", "--results", tmp_path / "results.json") == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "hub").exists()
