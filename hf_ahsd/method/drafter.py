@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.method.buckets import Bid, plan_buckets
 from hf_ahsd.method.calibration import Calibration
-from hf_ahsd.method.pacing import Pace, Probes
+from hf_ahsd.method.pacing import Delivery, Pace, Probes
 from hf_ahsd.method.proposal import Proposal, cached_tokens
 from hf_ahsd.method.readings import take_readings
 from hf_ahsd.method.row import Row
@@ -25,6 +26,21 @@ _GUESS_WORTH_READING = 0.1
 
 #: The rows of a draft pass, each with the paths to read.
 Step = list[tuple[Proposal, list[Path]]]
+
+
+class _Round(NamedTuple):
+    proposals: Sequence[Proposal]
+    pace: Pace
+    draft_steps: int
+
+    def promised(self) -> float:
+        """The tokens that the round's passes should have brought, at its pace."""
+        costs, width = self.pace.costs, sum(1 + len(p.paths) for p in self.proposals)
+        drafting = self.draft_steps * costs.draft(self.pace.rows)
+        return self.pace.rate * (costs.target(width) + drafting)
+
+    def delivered(self) -> int:
+        return sum(len(p.row.tokens) - len(p.text) for p in self.proposals)
 
 
 class ModelDrafter:
@@ -47,6 +63,8 @@ class ModelDrafter:
         self._prior = prior
         self._device = device
         self._probes = Probes()
+        self._delivery = Delivery()
+        self._last_round: _Round | None = None
         self._choices = _CHOICES if config.siblings and config.adaptive_blocks else 1
 
     @property
@@ -55,6 +73,9 @@ class ModelDrafter:
 
     def propose(self, proposals: Sequence[Proposal], on_bypass: Callable[[], None]) -> Pace:
         """Fill the proposals, and return the pace by which to weigh their tokens."""
+        if (last := self._last_round) is not None:
+            self._delivery.record(last.promised(), last.delivered())
+            self._last_round = None
         acceptance = statistics.fmean(p.row.controller.calibration.acceptance for p in proposals)
         pace = Pace.best(self._costs.over(cached_tokens(proposals)), len(proposals), acceptance)
         self._runner.cache.settle([(proposal.row, proposal.text) for proposal in proposals])
@@ -64,21 +85,28 @@ class ModelDrafter:
         if not able or not self._should_draft(able, pace, acceptance):
             return pace
 
+        tempered = self._delivery.temper(pace)
+        self._last_round = _Round(proposals, pace, self._draft(able, tempered, on_bypass))
+        return tempered
+
+    def release(self, row: Row) -> None:
+        self._runner.cache.release(row)
+
+    def _draft(self, able: Sequence[Proposal], pace: Pace, on_bypass: Callable[[], None]) -> int:
+        """Grow the proposals, and return the number of steps."""
         floor = pace.price() if self._config.adaptive_blocks else 0.0
         width = self._step_width(len(able))
         tips: dict[Row, list[Path]] = {proposal.row: [] for proposal in able}
         step: Step = [(proposal, [()]) for proposal in able]
+        steps = 0
         while step:
             for bucket in self._buckets(step):
                 self._read(bucket, width)
             for proposal, paths in step:
                 for path in paths:
                     tips[proposal.row] += self._grow(proposal, path, floor, on_bypass)
-            step = self._next_step(able, tips, pace, width)
-        return pace
-
-    def release(self, row: Row) -> None:
-        self._runner.cache.release(row)
+            step, steps = self._next_step(able, tips, pace, width), steps + 1
+        return steps
 
     def _should_draft(self, able: Sequence[Proposal], pace: Pace, acceptance: float) -> bool:
         unread = sum(len(p.text) - 1 - self._runner.cache.length(p.row) for p in able)

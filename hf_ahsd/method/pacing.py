@@ -8,6 +8,8 @@ from hf_ahsd.models.costs import Costs
 _LONGEST_CHAIN = 12
 _WORTHWHILE_SPEEDUP = 1.08  # costs are estimates, so a narrow win may be a loss
 _LONGEST_REST = 64
+_MEMORY = 0.9  # about the last ten rounds count
+_PRIOR_TOKENS = 16.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,25 @@ class Pace:
         plain = self.costs.target(self.rows) / self.rows
         saving = remaining * (plain - _WORTHWHILE_SPEEDUP / self.rate)
         return saving > self.costs.draft(self.rows + unread) - self.costs.draft(self.rows)
+
+
+class Delivery:
+    """How much of their pace the last rounds delivered, by modelled time and never by the clock.
+
+    A pace that no block reaches would make every block look too slow to be worth verifying.
+    """
+
+    def __init__(self) -> None:
+        self._promised = self._delivered = _PRIOR_TOKENS
+
+    def record(self, promised: float, delivered: int) -> None:
+        self._promised = _MEMORY * self._promised + promised
+        self._delivered = _MEMORY * self._delivered + delivered
+
+    def temper(self, pace: Pace) -> Pace:
+        plain = pace.rows / pace.costs.target(pace.rows)
+        rate = pace.rate * min(self._delivered / self._promised, 1)
+        return Pace(pace.costs, pace.rows, max(rate, plain))
 
 
 class Probes:
