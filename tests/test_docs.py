@@ -1,0 +1,23 @@
+"""Runs the manual's Python examples, with a tiny pair in place of the real one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("pages", [["README.md"], ["docs/api.md", "docs/batching.md"]])
+def test_the_examples_run(pages, saved_pair):
+    text = "".join((ROOT / page).read_text(encoding="utf-8") for page in pages)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
+        code = code.replace(f'"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(folder))
+    names = {}
+    with tiny.no_fallback():
+        exec(code, names)
+    assert names["output"] is not None
+    assert "generate" not in vars(names["model"])
