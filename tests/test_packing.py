@@ -124,8 +124,10 @@ def test_what_cannot_be_packed_is_refused(model, change, cause):
 
 @pytest.mark.parametrize("tokens", [3, 15, 40])
 @pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
 @torch.no_grad()
-def test_a_widened_product_is_the_rounded_exact_one(tokens, has_bias, monkeypatch):
+def test_a_widened_product_is_the_rounded_exact_one(tokens, has_bias, in_place, monkeypatch):
+    monkeypatch.setattr(widening, "multiplies_in_place", lambda: in_place)
     monkeypatch.setattr(widening, "_TILE_PER_THREAD", 64)
     # Small whole numbers make every sum exact, whatever its order.
     inputs, weight, bias = (

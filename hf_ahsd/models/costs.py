@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ahsd.models.packing import packed_layers
-from hf_ahsd.models.widening import FEWEST_TOKENS, MANY_TOKENS, gains_by_widening
+from hf_ahsd.models.widening import (
+    FEWEST_TOKENS,
+    MANY_TOKENS,
+    gains_by_widening,
+    multiplies_in_place,
+)
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 24, 32, 48, 64, 128, 512)
 _TOY_WEIGHTS = 4_000_000
@@ -103,7 +108,8 @@ _NATIVE_BF16 = _Kernel(1.8e7, 1.9e8)
 # For more than one token, BLAS first repacks an fp32 matrix.
 _FP32 = _Kernel(1.8e7, 5e7, lambda tokens: min((1 + tokens) / 2, 2.2))
 _EMULATED = _Kernel(1.8e7, 2.2e7)
-_WIDENED = _Kernel(
+_WIDENED = _Kernel(1.9e7, 7e7, lambda tokens: min(tokens**0.75, 3.6))
+_WIDENED_IN_PLACE = _Kernel(
     1.5e7, 7e7, lambda tokens: 1 if tokens < FEWEST_TOKENS else 1.65 if tokens < MANY_TOKENS else 3
 )
 _PACKED_BF16 = _Kernel(2.4e7, 2e8)
@@ -117,7 +123,7 @@ def _cpu_kernel(model: PreTrainedModel, precision: str) -> _Kernel:
     if packed_layers(model):
         return _PACKED_BF16 if is_native_bf16 else _PACKED
     if precision == "stock" and gains_by_widening(model):
-        return _WIDENED
+        return _WIDENED_IN_PLACE if multiplies_in_place() else _WIDENED
     if model.dtype == torch.float32:
         return _FP32
     return _NATIVE_BF16 if is_native_bf16 else _EMULATED

@@ -1,11 +1,11 @@
 """Faster bf16 products over several tokens, on x86 CPUs that have no bf16 instructions.
 
-There torch emulates bf16 at a quarter of the speed of fp32. Widening a tile of the weights at a
-time gives the same fp32 sums at nearly full speed, with no change to the model and no copy of it.
+There torch emulates bf16 at a quarter or less of the speed of fp32. Widening a tile of the weights
+at a time gives the same fp32 sums at nearly full speed, and neither changes nor copies the model.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,11 @@ _TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in the core's o
 def emulates_bf16() -> bool:
     is_x86 = torch.cpu._is_avx2_supported()
     return is_x86 and not torch.cpu._is_avx512_bf16_supported()
+
+
+def multiplies_in_place() -> bool:
+    """Whether BLAS multiplies a few tokens by a tile as it lies, with no repacking."""
+    return torch.cpu._is_avx512_supported()
 
 
 def gains_by_widening(model: Any) -> bool:
@@ -60,14 +65,21 @@ def _is_worth_widening(inputs: Tensor, weight: Tensor) -> bool:
 
 def _widened_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     wide = inputs.reshape(-1, weight.shape[1]).float()
-    size = _TILE_PER_THREAD * torch.get_num_threads() * (1 if len(wide) < MANY_TOKENS else 8)
-    rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))
-    tile = wide.new_empty(rows, weight.shape[1])
-    pieces = [
-        functional.linear(wide, (tile if len(piece) == rows else tile[: len(piece)]).copy_(piece))
-        for piece in weight.split(rows)
-    ]
-    product = torch.cat(pieces, -1)
+    if multiplies_in_place():
+        tiles = _tiles(weight, 1 if len(wide) < MANY_TOKENS else 8)
+        product = torch.cat([functional.linear(wide, tile) for tile in tiles], -1)
+    else:  # in this order BLAS repacks the few tokens, and not the weights
+        product = torch.cat([functional.linear(tile, wide) for tile in _tiles(weight, 4)]).T
     if bias is not None:
         product += bias
-    return product.to(inputs.dtype).view(*inputs.shape[:-1], -1)
+    narrow = product.to(inputs.dtype, memory_format=torch.contiguous_format)
+    return narrow.view(*inputs.shape[:-1], -1)
+
+
+def _tiles(weight: Tensor, scale: int) -> Iterator[Tensor]:
+    """The weight's rows in fp32, a few at a time. Each tile overwrites the one before."""
+    size = scale * _TILE_PER_THREAD * torch.get_num_threads()
+    rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))
+    tile = weight.new_empty(rows, weight.shape[1], dtype=torch.float32)
+    for piece in weight.split(rows):
+        yield (tile if len(piece) == rows else tile[: len(piece)]).copy_(piece)
