@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import math
 import multiprocessing
 import resource
 import time
@@ -14,6 +15,7 @@ import torch
 from common import Tally, load, parser, spec_bench
 
 import hf_ahsd
+from hf_ahsd.evaluation.memory import PeakMemory
 
 Figures = dict[str, float]
 
@@ -36,6 +38,12 @@ class Bench:
             ),
         }[mode]
         self.call(self.groups["qa"][0], 8)
+        self.set_up_peak_mib = peak_mib()
+        self._memory = PeakMemory(self.model.device)  # or the peak of loading would hide growth
+
+    def added_mib(self) -> float:
+        added = self._memory.added_bytes()
+        return math.nan if added is None else added / 2**20
 
     def call(self, prompt: list[int], new_tokens: int) -> int:
         ids = torch.tensor([prompt], device=self.model.device)
@@ -69,7 +77,7 @@ class Bench:
         ):
             figures["tokens"] += self.call(prompt, 6)
             if done in (20, calls // 2):
-                figures[f"peak_mib_after_{done}"] = peak_mib()
+                figures[f"added_mib_after_{done}"] = self.added_mib()
         return figures
 
 
@@ -85,7 +93,11 @@ def measure(options: argparse.Namespace, work: str, size: int, mode: str) -> Fig
     bench = Bench(options, mode)
     start = time.perf_counter()
     figures: Figures = getattr(bench, work)(size)
-    return figures | {"seconds": time.perf_counter() - start, "peak_mib": peak_mib()}
+    return figures | {
+        "seconds": time.perf_counter() - start,
+        "added_mib": bench.added_mib(),
+        "peak_mib": max(peak_mib(), bench.set_up_peak_mib),
+    }
 
 
 def main() -> None:
