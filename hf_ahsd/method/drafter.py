@@ -113,7 +113,8 @@ class ModelDrafter:
         remaining = sum(proposal.row.remaining for proposal in able)
         if not self._config.adaptive_blocks or pace.repays(unread, remaining):
             return True
-        hoped_for = Pace.best(pace.costs, pace.rows, self._prior.acceptance)
+        # A draft that only breaks even on average still pays on easy text, with half the errors.
+        hoped_for = Pace.best(pace.costs, pace.rows, (1 + self._prior.acceptance) / 2)
         return hoped_for.repays(unread, remaining) and self._probes.due(acceptance)
 
     def _step_width(self, rows: int) -> int:
