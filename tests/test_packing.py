@@ -122,7 +122,7 @@ def test_what_cannot_be_packed_is_refused(model, change, cause):
         hf_ahsd.pack_weights(change(model))
 
 
-@pytest.mark.parametrize("tokens", [3, 15, 40])
+@pytest.mark.parametrize("tokens", [4, 8, 15, 40])
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("in_place", [False, True])
 @torch.no_grad()
@@ -149,6 +149,6 @@ def test_passes_are_widened_only_where_bf16_is_emulated(model, draft, emulated, 
     inputs = tiny.batch([6])
     output = tiny.ahsd(model.bfloat16(), draft, inputs, max_new_tokens=20)
     assert bool(widths) == emulated
-    assert all(width >= widening.FEWEST_TOKENS for width in widths)
+    assert all(width >= widening.fewest_tokens() for width in widths)
     new_tokens = output.sequences[0, 6:].tolist()
     assert max(tiny.recount(model.float(), tiny.unpadded(inputs)[0], new_tokens)) < 0.15

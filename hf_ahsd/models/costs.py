@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from hf_ahsd.models.packing import packed_layers
 from hf_ahsd.models.widening import (
-    FEWEST_TOKENS,
     MANY_TOKENS,
+    fewest_tokens,
     gains_by_widening,
     multiplies_in_place,
 )
@@ -108,9 +108,11 @@ _NATIVE_BF16 = _Kernel(1.8e7, 1.9e8)
 # For more than one token, BLAS first repacks an fp32 matrix.
 _FP32 = _Kernel(1.8e7, 5e7, lambda tokens: min((1 + tokens) / 2, 2.2))
 _EMULATED = _Kernel(1.8e7, 2.2e7)
-_WIDENED = _Kernel(1.9e7, 7e7, lambda tokens: min(tokens**0.75, 3.6))
+_WIDENED = _Kernel(1.9e7, 7e7, lambda tokens: min(tokens**0.9, 3.6))
 _WIDENED_IN_PLACE = _Kernel(
-    1.5e7, 7e7, lambda tokens: 1 if tokens < FEWEST_TOKENS else 1.65 if tokens < MANY_TOKENS else 3
+    1.5e7,
+    7e7,
+    lambda tokens: 1 if tokens < fewest_tokens() else 1.65 if tokens < MANY_TOKENS else 3,
 )
 _PACKED_BF16 = _Kernel(2.4e7, 2e8)
 _PACKED = _Kernel(1.6e7, 8e7)

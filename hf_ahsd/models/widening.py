@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-#: Below this many tokens, torch's own product is the faster one.
-FEWEST_TOKENS = 3
 #: From this many tokens on, BLAS repacks each tile, and larger tiles pay.
 MANY_TOKENS = 16
+_LANES = 8  # fp32 numbers in an AVX2 register
+_MOST_PADDED_TOKENS = 32
 _TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in the core's own cache
 
 
@@ -30,6 +30,11 @@ def multiplies_in_place() -> bool:
     return torch.cpu._is_avx512_supported()
 
 
+def fewest_tokens() -> int:
+    """Below this many tokens, torch's own product is the faster one."""
+    return 3 if multiplies_in_place() else 4
+
+
 def gains_by_widening(model: Any) -> bool:
     is_plain_python = "forward" not in vars(model)  # neither compiled nor offloaded
     on_cpu = model.device.type == "cpu"
@@ -38,7 +43,7 @@ def gains_by_widening(model: Any) -> bool:
 
 def widening(tokens: int) -> contextlib.AbstractContextManager[Any]:
     """A context for one pass over this many tokens. It affects only the calling thread."""
-    if tokens < FEWEST_TOKENS or torch.is_autocast_enabled("cpu"):
+    if tokens < fewest_tokens() or torch.is_autocast_enabled("cpu"):
         return contextlib.nullcontext()
     return _Widening()
 
@@ -58,7 +63,7 @@ def _is_worth_widening(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.dtype == weight.dtype == torch.bfloat16
         and weight.is_cpu
         and weight.dim() == 2
-        and inputs.numel() >= FEWEST_TOKENS * weight.shape[1] > 0
+        and inputs.numel() >= fewest_tokens() * weight.shape[1] > 0
         and not torch.is_grad_enabled()
     )
 
@@ -68,12 +73,23 @@ def _widened_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
     if multiplies_in_place():
         tiles = _tiles(weight, 1 if len(wide) < MANY_TOKENS else 8)
         product = torch.cat([functional.linear(wide, tile) for tile in tiles], -1)
-    else:  # in this order BLAS repacks the few tokens, and not the weights
-        product = torch.cat([functional.linear(tile, wide) for tile in _tiles(weight, 4)]).T
+    else:
+        product = _weights_by_tokens(weight, wide).T
     if bias is not None:
         product += bias
     narrow = product.to(inputs.dtype, memory_format=torch.contiguous_format)
     return narrow.view(*inputs.shape[:-1], -1)
+
+
+def _weights_by_tokens(weight: Tensor, tokens: Tensor) -> Tensor:
+    """The transposed product. In this order the kernels repack the tokens, and not the weights."""
+    tiles, count = _tiles(weight, 4), len(tokens)
+    if count > _MOST_PADDED_TOKENS or not torch.backends.mkldnn.is_available():
+        return torch.cat([functional.linear(tile, tokens) for tile in tiles])
+    # A part-filled register takes a slow path: 14 tokens would cost more than 16.
+    padded = functional.pad(tokens, (0, 0, 0, -count % _LANES))
+    linear = torch.ops.mkldnn._linear_pointwise
+    return torch.cat([linear(tile, padded, None, "none", [], "") for tile in tiles])[:, :count]
 
 
 def _tiles(weight: Tensor, scale: int) -> Iterator[Tensor]:
