@@ -5,25 +5,22 @@ import functools
 import itertools
 import math
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from common import Tally, load, parser, spec_bench
+from common import DEVICE, Tally, load, parser, spec_bench
 
 import hf_ahsd
-from hf_ahsd.evaluation.memory import PeakMemory
+from hf_ahsd.evaluation.memory import PeakMemory, peak_bytes
 
 Figures = dict[str, float]
 
 
 def peak_mib() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB
+    return peak_bytes(DEVICE) / 2**20
 
 
 class Bench:

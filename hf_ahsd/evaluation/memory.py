@@ -12,6 +12,14 @@ from hf_ahsd.models.packing import return_freed_memory
 _STATUS = Path("/proc/self/status")
 
 
+def peak_bytes(device: torch.device) -> int:
+    """The most memory in use since the process began, or since the last `PeakMemory` was made."""
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_allocated(device))
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())
+    return 1024 * int(kilobytes)
+
+
 class PeakMemory:
     """Starts to watch when it is made. It works on accelerators and on Linux."""
 
@@ -25,13 +33,7 @@ class PeakMemory:
                 Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
             else:
                 torch.get_device_module(device).reset_peak_memory_stats(device)
-            self._before = self._peak()
+            self._before = peak_bytes(device)
 
     def added_bytes(self) -> int | None:
-        return None if self._before is None else self._peak() - self._before
-
-    def _peak(self) -> int:
-        if self._device.type != "cpu":
-            return int(torch.get_device_module(self._device).max_memory_allocated(self._device))
-        [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())
-        return 1024 * int(kilobytes)
+        return None if self._before is None else peak_bytes(self._device) - self._before
