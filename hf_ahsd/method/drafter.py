@@ -113,9 +113,15 @@ class ModelDrafter:
         remaining = sum(proposal.row.remaining for proposal in able)
         if not self._config.adaptive_blocks or pace.repays(unread, remaining):
             return True
+
+        def would_repay(supposed: float) -> bool:
+            return Pace.best(pace.costs, pace.rows, supposed).repays(unread, remaining)
+
         # A draft that only breaks even on average still pays on easy text, with half the errors.
-        hoped_for = Pace.best(pace.costs, pace.rows, (1 + self._prior.acceptance) / 2)
-        return hoped_for.repays(unread, remaining) and self._probes.due(acceptance)
+        if not would_repay((1 + self._prior.acceptance) / 2):
+            return False
+        # Doubtful blocks are dropped unverified, so a middling draft is worth a step each round.
+        return would_repay(1 - (1 - acceptance) ** 2) or self._probes.due(acceptance)
 
     def _step_width(self, rows: int) -> int:
         limit = _STEP_COST_LIMIT * self._costs.draft(rows)

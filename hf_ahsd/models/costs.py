@@ -40,7 +40,7 @@ class PassCost:
     def marginal(self, tokens: int) -> float:
         """What a token adds to a pass of this size. Several may share a jump in the curve."""
         here = self(tokens)
-        return min((self(tokens + more) - here) / more for more in (1, 12))
+        return min((self(tokens + more) - here) / more for more in (1, 12, 24))
 
     def over(self, cached_tokens: int) -> "PassCost":
         attention = self.per_cached_token * cached_tokens
@@ -108,7 +108,7 @@ _NATIVE_BF16 = _Kernel(1.8e7, 1.9e8)
 # For more than one token, BLAS first repacks an fp32 matrix.
 _FP32 = _Kernel(1.8e7, 5e7, lambda tokens: min((1 + tokens) / 2, 2.2))
 _EMULATED = _Kernel(1.8e7, 2.2e7)
-_WIDENED = _Kernel(1.9e7, 7e7, lambda tokens: min(tokens**0.9, 3.6))
+_WIDENED = _Kernel(1.2e7, 7e7, lambda tokens: min(tokens**0.7, 2.7))
 _WIDENED_IN_PLACE = _Kernel(
     1.5e7,
     7e7,
