@@ -17,7 +17,7 @@ demo: $(VENV)/.base
 		--max-new-tokens 128 --compare -- "$$PROMPT"
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal
+	$(VENV)/bin/python -m pytest --quiet --numprocesses 2
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
