@@ -4,25 +4,22 @@ import copy
 
 import pytest
 
-from hf_ahsd.integration import assembly
 from hf_ahsd.method.calibration import Calibration
 from hf_ahsd.models.costs import Costs, PassCost
+from hf_ahsd.profile import Profile
 from tests import tiny
 
 
-def charge_steeply(monkeypatch, draft_cost):
+def stats_at_steep_costs(model, draft, draft_cost):
     steep = PassCost((1, 2, 4, 8, 16), (1.0, 1.7, 2.7, 3.6, 4.2))
     costs = Costs(steep, PassCost((1, 101), (draft_cost, 2 * draft_cost)))
-    monkeypatch.setattr(assembly, "NOMINAL_COSTS", costs)
+    profile = Profile(costs, 0, Calibration().acceptance)
+    return tiny.ahsd(model, draft, tiny.batch([6]), profile=profile, max_new_tokens=80).ahsd_stats
 
 
 @pytest.mark.parametrize(("draft_cost", "pays"), [(0.07, True), (0.9, False)])
-def test_easy_text_is_drafted_where_average_text_would_break_even(
-    model, draft_cost, pays, monkeypatch
-):
-    charge_steeply(monkeypatch, draft_cost)
-    output = tiny.ahsd(model, copy.deepcopy(model), tiny.batch([6]), max_new_tokens=80)
-    stats = output.ahsd_stats
+def test_easy_text_is_drafted_where_average_text_would_break_even(model, draft_cost, pays):
+    stats = stats_at_steep_costs(model, copy.deepcopy(model), draft_cost)
     assert stats.new_tokens == 80
     assert (stats.draft_passes > 0) == pays
     assert (stats.tokens_per_target_pass > 1.5) == pays
@@ -32,9 +29,8 @@ def test_easy_text_is_drafted_where_average_text_would_break_even(
 def test_a_middling_draft_keeps_working_where_a_poor_one_rests(
     model, acceptance, rests, monkeypatch
 ):
-    charge_steeply(monkeypatch, draft_cost=0.07)
     monkeypatch.setattr(
         Calibration, "observe", lambda self, *_: setattr(self, "acceptance", acceptance)
     )
-    stats = tiny.ahsd(model, tiny.noised(model, 0.2), tiny.batch([6]), max_new_tokens=80).ahsd_stats
+    stats = stats_at_steep_costs(model, tiny.noised(model, 0.2), draft_cost=0.07)
     assert (stats.draft_passes < stats.target_passes / 2) == rests
