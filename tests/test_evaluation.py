@@ -9,6 +9,7 @@ import torch
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
+from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.report import render_report
@@ -17,6 +18,7 @@ from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.models import widening
 from hf_ahsd.models.packed_matrix import can_pack
 from hf_ahsd.profile import Profile
+from hf_ahsd.results.tables import build_notes
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
 
@@ -78,6 +80,19 @@ def test_exact_modes_lose_nothing_and_the_draft_alone_loses_clearly(finished):
     assert results["by_category"]["b"]["draft"]["regret"]["verdict"] == "too few examples to tell"
 
 
+def test_ablations_of_spending_run_only_where_there_is_a_budget():
+    contenders = choose_contenders([0, 0.1], ["relax-only", "no-lookup"], has_draft=True)
+    assert [contender.name for contender in contenders[1:]] == [
+        "ahsd 0",
+        "ahsd 0 no-lookup",
+        "ahsd 0.1",
+        "ahsd 0.1 relax-only",
+        "ahsd 0.1 no-lookup",
+    ]
+    with pytest.raises(ValueError, match="'relax-only' needs a max_divergence above 0"):
+        choose_contenders([0], ["relax-only"], has_draft=True)
+
+
 def test_the_report_shows_text_as_text(finished):
     options, results = finished
     entries = read_rows(options["output"] / "examples.jsonl")
@@ -112,6 +127,24 @@ def test_intervals_are_paired(finished):
     figure = summarize(entries)["overall"]["draft"]["tasks"]["chrf"]
     assert -2 < figure["interval"][0] < -1.5 < figure["interval"][1] < -1
     assert (figure["verdict"], figure["loss"]) == ("worse", pytest.approx(1.5 / 48.5))
+
+
+def test_a_batch_counts_as_one_timing(finished):
+    options, results = finished
+    assert results["overall"]["draft"]["tokens_per_second"]["verdict"] == "too few examples to tell"
+    assert "Fewer than 10 batches were timed" in build_notes(results)[2]
+
+    entries = read_rows(options["output"] / "examples.jsonl")[:-1]
+    for number, entry in enumerate(entries):
+        entry["batch"] = number // 3
+        entry["outputs"]["plain"]["first_token_seconds"] = 1
+        entry["outputs"]["draft"]["first_token_seconds"] = entry["batch"]
+    whole, thinned = (
+        summarize(each)["overall"]["draft"]["first_token_seconds"]["interval"]
+        for each in (entries, entries[::3])
+    )
+    assert whole == pytest.approx(thinned)
+    assert whole[0] < 0 < whole[1]
 
 
 @pytest.fixture

@@ -19,10 +19,14 @@ _PEERS: dict[str, dict[str, Any]] = {
     "ensemble": {"assistant_ensemble_weight": 0.7},
     "draft": {},
 }
-_ABLATIONS: dict[str, dict[str, Any]] = {
+#: These change how a budget is spent, so at 0 each would only repeat exact mode.
+_SPENDING_ABLATIONS: dict[str, dict[str, Any]] = {
     "bypass-only": {"relax": False},
     "relax-only": {"bypass": False},
     "fixed-threshold": {"fixed_threshold": 0.9},
+}
+_ABLATIONS: dict[str, dict[str, Any]] = {
+    **_SPENDING_ABLATIONS,
     "no-siblings": {"siblings": False},
     "no-lookup": {"lookup": False},
     "stock-draft": {"draft_precision": "stock"},
@@ -71,19 +75,20 @@ def choose_contenders(
             raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")
         if name not in ("lookup", *_TWINS) and not has_draft:
             raise ValueError(f"Comparing with {name!r} needs a draft.")
+        if name in _SPENDING_ABLATIONS and not any(budgets):
+            raise ValueError(f"Comparing with {name!r} needs a max_divergence above 0.")
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
-    variants: dict[str, dict[str, Any]] = {"": {}}
-    variants |= {f" {name}": _ABLATIONS[name] for name in _ABLATIONS if name in compare}
     for budget in dict.fromkeys(budgets):
         config = AHSDConfig(max_divergence=budget, trace=True)
+        variants = {"": config} | {
+            f" {name}": dataclasses.replace(config, **changes)
+            for name, changes in _ABLATIONS.items()
+            if name in compare and (budget > 0 or name not in _SPENDING_ABLATIONS)
+        }
         contenders += [
-            Contender(
-                f"ahsd {budget:g}{suffix}",
-                dataclasses.replace(config, **changes),
-                {"profile": profile},
-            )
-            for suffix, changes in variants.items()
+            Contender(f"ahsd {budget:g}{suffix}", variant, {"profile": profile})
+            for suffix, variant in variants.items()
         ]
     return contenders + [
         dataclasses.replace(contender, twin=twin)

@@ -1,6 +1,7 @@
 """Pools the examples into figures, each with a paired bootstrap interval against plain greedy."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.evaluation.metrics import LOWER_IS_BETTER
-from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN
+from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
 
 _RESAMPLES = 2000
 
@@ -21,6 +22,8 @@ class _Measure:
     parts: Callable[[Entry, Entry], tuple[float, float]]
     higher_is_better: bool
     finish: Callable[[Any], Any] = lambda ratio: ratio
+    #: Rows of a batch share one timing, so a timed measure has one sample for each batch.
+    timed: bool = False
 
 
 def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tuple[float, float]]:
@@ -28,8 +31,12 @@ def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tup
 
 
 _MEASURES = {
-    "tokens_per_second": _Measure(lambda out, _: (len(out["tokens"]), out["seconds"]), True),
-    "first_token_seconds": _Measure(lambda out, _: (out["first_token_seconds"], 1), False),
+    "tokens_per_second": _Measure(
+        lambda out, _: (len(out["tokens"]), out["seconds"]), True, timed=True
+    ),
+    "first_token_seconds": _Measure(
+        lambda out, _: (out["first_token_seconds"], 1), False, timed=True
+    ),
     "identical": _Measure(lambda out, plain: (out["tokens"] == plain["tokens"], 1), True),
     "divergence": _Measure(_per_token(lambda out: sum(r > 0 for r in out["regrets"])), False),
     "regret": _Measure(_per_token(lambda out: sum(out["regrets"])), False),
@@ -59,14 +66,13 @@ def _pool(entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
-    pairs = [(entry["outputs"][name], entry["outputs"][PLAIN]) for entry in entries]
-    outputs = [output for output, _ in pairs]
-    figures: dict[str, Any] = {key: _compare(measure, pairs) for key, measure in _MEASURES.items()}
+    outputs = [entry["outputs"][name] for entry in entries]
+    figures: dict[str, Any] = {
+        key: _compare(measure, _samples(measure, name, entries))
+        for key, measure in _MEASURES.items()
+    }
     figures["tasks"] = {
-        key: _compare(
-            _task_measure(key),
-            [pair for pair in pairs if all(key in each["scores"] for each in pair)],
-        )
+        key: _compare_task(key, name, entries)
         for key in dict.fromkeys(key for output in outputs for key in output["scores"])
     }
     # A relative figure, so that one limit serves metrics of any scale.
@@ -87,17 +93,29 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _task_measure(key: str) -> _Measure:
-    return _Measure(
+def _compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
+    measure = _Measure(
         lambda out, _: (out["scores"][key], 1), key.partition(".")[0] not in LOWER_IS_BETTER
     )
+    scored = [
+        entry
+        for entry in entries
+        if all(key in entry["outputs"][each]["scores"] for each in (name, PLAIN))
+    ]
+    return _compare(measure, _samples(measure, name, scored))
 
 
-def _compare(measure: _Measure, pairs: Sequence[tuple[Entry, Entry]]) -> dict[str, Any]:
-    # [example, contender or plain, numerator or denominator]
-    parts = np.array(
-        [[measure.parts(out, plain), measure.parts(plain, plain)] for out, plain in pairs], float
-    )
+def _samples(measure: _Measure, name: str, entries: Sequence[Entry]) -> np.ndarray:
+    """[independent sample, contender or plain, numerator or denominator]"""
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 2)))
+    for entry in entries:
+        output, plain = entry["outputs"][name], entry["outputs"][PLAIN]
+        sample = entry["batch" if measure.timed else "index"]
+        sums[sample] += [measure.parts(output, plain), measure.parts(plain, plain)]
+    return np.stack(list(sums.values()))
+
+
+def _compare(measure: _Measure, parts: np.ndarray) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     resampled = [parts[rng.integers(len(parts), size=len(parts))].sum(0) for _ in range(_RESAMPLES)]
     sums = np.stack([parts.sum(0), *resampled])
@@ -105,8 +123,8 @@ def _compare(measure: _Measure, pairs: Sequence[tuple[Entry, Entry]]) -> dict[st
     value, plain = values[0].tolist()
     low, high = np.quantile(values[1:, 0] - values[1:, 1], [0.025, 0.975]).tolist()
 
-    if len(pairs) < FEWEST_EXAMPLES:
-        verdict = "too few examples to tell"
+    if len(parts) < FEWEST_EXAMPLES:
+        verdict = TOO_FEW
     elif low <= 0 <= high:
         verdict = "same" if low == high else "cannot tell at this sample size"
     else:

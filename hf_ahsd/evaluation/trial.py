@@ -110,7 +110,8 @@ class Trial:
         for row, case in enumerate(batch):
             outputs = {contender.name: runs[contender.name][row] for contender in contenders}
             self._judge_outputs(case, list(outputs.values()))
-            entries.append(_entry(case.number, case.example) | {"outputs": outputs})
+            measured = {"batch": batch[0].number, "outputs": outputs}
+            entries.append(_entry(case.number, case.example) | measured)
         return entries
 
     def _measure(self, contender: Contender, prompts: list[list[int]]) -> list[Entry]:

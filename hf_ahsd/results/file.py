@@ -10,6 +10,7 @@ HEADER = {"format": "hf-ahsd-results", "version": 1}
 PLAIN = "plain"
 #: With fewer examples, no difference gets a verdict.
 FEWEST_EXAMPLES = 10
+TOO_FEW = "too few examples to tell"
 
 
 def load_results(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN
+from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
 
 
 class Table(NamedTuple):
@@ -61,6 +61,10 @@ def build_notes(results: dict[str, Any]) -> list[str]:
         notes.append(f"{results['failed']} could not: examples.jsonl gives each cause.")
     if results["examples"] < FEWEST_EXAMPLES:
         notes.append(f"The sample is too small to tell differences: use {FEWEST_EXAMPLES} or more.")
+    elif results["overall"][PLAIN]["tokens_per_second"]["verdict"] == TOO_FEW:
+        notes.append(
+            f"Fewer than {FEWEST_EXAMPLES} batches were timed, so the speed intervals are rough."
+        )
     for name, figures in results["overall"].items():
         if figures["fallback"]:
             notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
