@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+from collections.abc import Iterable
 
 import torch
 
@@ -27,18 +28,30 @@ def measure_costs(pair: Pair) -> Costs:
 
 
 @torch.no_grad()
-def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[PassCost]:
-    cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
-    runners = [Runner(forward, slots=2) for forward in forwards]
+def time_passes(
+    runners: Iterable[Runner], cases: Iterable[tuple[int, int]], vocabulary: int, rounds: int
+) -> dict[tuple[Runner, int, int], list[float]]:
+    """Milliseconds in each round, by runner and case. A case is a text's length and a pass's size.
+
+    Each runner needs a slot for each length. The first round reads the texts too.
+    """
     times: dict[tuple[Runner, int, int], list[float]] = {}
-    # Every case takes a turn in every repeat, so that noise spreads evenly. The first warms up.
-    for _, runner, (length, size) in itertools.product(range(_REPEATS + 1), runners, cases):
+    # Every case takes a turn in every round, so that noise spreads evenly.
+    for _, runner, (length, size) in itertools.product(range(rounds), runners, cases):
         text = [token % vocabulary for token in range(length)]
         tree = [(at % vocabulary,) * (1 + at // vocabulary) for at in range(size)]
         start = time.perf_counter()
         runner.read([Feed(length, text, tree)])[0][0, 0].item()  # waits for the device
         times.setdefault((runner, length, size), []).append(1e3 * (time.perf_counter() - start))
         runner.cache.settle([(length, text)])
+    return times
+
+
+@torch.no_grad()
+def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[PassCost]:
+    cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
+    runners = [Runner(forward, slots=2) for forward in forwards]
+    times = time_passes(runners, cases, vocabulary, _REPEATS + 1)  # the first warms up
 
     curves = []
     for runner in runners:
