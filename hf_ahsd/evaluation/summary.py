@@ -68,8 +68,7 @@ def _pool(entries: Sequence[Entry]) -> dict[str, Any]:
 def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     outputs = [entry["outputs"][name] for entry in entries]
     figures: dict[str, Any] = {
-        key: _compare(measure, _samples(measure, name, entries))
-        for key, measure in _MEASURES.items()
+        key: _compare(measure, name, entries) for key, measure in _MEASURES.items()
     }
     figures["tasks"] = {
         key: _compare_task(key, name, entries)
@@ -102,7 +101,7 @@ def _compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, An
         for entry in entries
         if all(key in entry["outputs"][each]["scores"] for each in (name, PLAIN))
     ]
-    return _compare(measure, _samples(measure, name, scored))
+    return _compare(measure, name, scored)
 
 
 def _samples(measure: _Measure, name: str, entries: Sequence[Entry]) -> np.ndarray:
@@ -115,7 +114,8 @@ def _samples(measure: _Measure, name: str, entries: Sequence[Entry]) -> np.ndarr
     return np.stack(list(sums.values()))
 
 
-def _compare(measure: _Measure, parts: np.ndarray) -> dict[str, Any]:
+def _compare(measure: _Measure, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
+    parts = _samples(measure, name, entries)
     rng = np.random.default_rng(0)
     resampled = [parts[rng.integers(len(parts), size=len(parts))].sum(0) for _ in range(_RESAMPLES)]
     sums = np.stack([parts.sum(0), *resampled])

@@ -47,7 +47,6 @@ def time_passes(
     return times
 
 
-@torch.no_grad()
 def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[PassCost]:
     cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
     runners = [Runner(forward, slots=2) for forward in forwards]
