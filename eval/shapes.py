@@ -14,7 +14,7 @@ import hf_ahsd
 from hf_ahsd.evaluation.timing import time_passes
 from hf_ahsd.models.costs import estimate_cost
 from hf_ahsd.models.draft import DraftForward, draft_precision
-from hf_ahsd.models.runner import Runner
+from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.stock import StockForward
 
 PROMPT_TOKENS = 200
@@ -29,20 +29,20 @@ def passes(model: Any, draft: Any, repeats: int) -> dict[str, dict[str, float]]:
     ways = {"stock draft": ("stock", False), "lean draft": (lean, False)}
     if DEVICE.type == "cuda":
         ways["graphed draft"] = (lean, True)
-    runners = {"target": Runner(StockForward(model), slots=1)}
+    adapters = {"target": LaneAdapter(StockForward(model), slots=1)}
     estimates = {"target": estimate_cost(model)}
     for name, (precision, graphed) in ways.items():
-        runners[name] = Runner(DraftForward(draft, precision, vocabulary, graphed), slots=1)
+        adapters[name] = LaneAdapter(DraftForward(draft, precision, vocabulary, graphed), slots=1)
         estimates[name] = estimate_cost(draft, precision, graphed)
 
     cases = [(PROMPT_TOKENS, width) for width in WIDTHS]
-    times = time_passes(runners.values(), cases, vocabulary, repeats + 2)
+    times = time_passes(adapters.values(), cases, vocabulary, repeats + 2)
     return {
         f"{name}, {width} tokens": {
-            "milliseconds": statistics.median(times[runner, length, width][2:]),
+            "milliseconds": statistics.median(times[adapter, length, width][2:]),
             "estimate": estimates[name](width),
         }
-        for name, runner in runners.items()
+        for name, adapter in adapters.items()
         for length, width in cases
     }
 

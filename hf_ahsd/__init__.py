@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from hf_ahsd.bulk.generate_batch import generate_batch
     from hf_ahsd.config import AHSDConfig
     from hf_ahsd.integration.candidate_generator import AHSDCandidateGenerator
-    from hf_ahsd.integration.confidence_gate import ConfidenceGate
     from hf_ahsd.integration.enable import enable
     from hf_ahsd.integration.entry import generate
+    from hf_ahsd.method.gate import ConfidenceGate
     from hf_ahsd.models.packing import pack_weights
     from hf_ahsd.stats import AHSDStats
 
@@ -25,7 +25,7 @@ _MODULES = {
     "AHSDCandidateGenerator": "integration.candidate_generator",
     "AHSDConfig": "config",
     "AHSDStats": "stats",
-    "ConfidenceGate": "integration.confidence_gate",
+    "ConfidenceGate": "method.gate",
     "LengthBucketCollator": "bulk.collator",
     "enable": "integration.enable",
     "generate": "integration.entry",

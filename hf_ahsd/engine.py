@@ -1,40 +1,35 @@
-"""The decoding loop: admit rows, step them, retire them. Any batch size, greedy or sampled."""
+"""The decoding loop: admit rows, run rounds, retire rows. Any batch size, greedy or sampled."""
 
+import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from hf_ahsd.config import AHSDConfig
-from hf_ahsd.method.buckets import Bid, plan_buckets
-from hf_ahsd.method.greedy import judge_greedy
-from hf_ahsd.method.pacing import Pace
+from hf_ahsd.method.commit import commit_verdicts
+from hf_ahsd.method.gatekeeper import Gatekeeper
+from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.proposal import Proposal
+from hf_ahsd.method.proposer import Proposer
 from hf_ahsd.method.row import Row
-from hf_ahsd.method.sampling import judge_sampled
+from hf_ahsd.method.scheduler import Scheduler
 from hf_ahsd.method.scoring import score
-from hf_ahsd.method.verdict import apply_verdicts
-from hf_ahsd.models.runner import Feed, Runner
-
-
-class Drafter(Protocol):
-    @property
-    def passes(self) -> int: ...
-
-    def propose(self, proposals: Sequence[Proposal], on_bypass: Callable[[], None]) -> Pace: ...
-
-    def release(self, row: Row) -> None: ...
+from hf_ahsd.models.adapter import ModelAdapter
+from hf_ahsd.tree import ROOT
 
 
 @dataclass
 class Engine:
     """Lives for one call, so that nothing learned in one call reaches the next."""
 
-    target: Runner
-    drafter: Drafter
-    config: AHSDConfig
+    scheduler: Scheduler
+    proposer: Proposer
+    gate: Gatekeeper
+    target: ModelAdapter
+    policy: AcceptancePolicy
     slots: int
     max_block: int
     #: How many positions the target has.
@@ -52,63 +47,66 @@ class Engine:
         waiting = iter(rows)
         active: list[Row] = []
         while active := active + list(itertools.islice(waiting, self.slots - len(active))):
-            self._step(active, on_commit)
+            self._round(active, on_commit)
             for row in active:
                 if row.done:
                     yield row
-                    self.target.cache.release(row)
-                    self.drafter.release(row)
+                    self.target.release(row)
+                    self.proposer.release(row)
             active = [row for row in active if not row.done]
 
     @torch.no_grad()
-    def _step(self, rows: Sequence[Row], on_commit: Callable[[], None]) -> None:
+    def _round(self, rows: Sequence[Row], on_commit: Callable[[], None]) -> None:
+        """Schedule, propose, gate, forward, accept, commit."""
         proposals = [self._open(row) for row in rows]
-        pace = self.drafter.propose(proposals, on_commit)
-        for proposal in proposals:
-            if proposal.row.finished:  # on a bypassed token: only the audit is left
-                proposal.stem = tuple(proposal.row.tokens[len(proposal.text) :])
-                proposal.pending.clear()
-        for bucket in self._buckets([p for p in proposals if not p.row.done], pace):
-            self._verify(bucket)
-        self.target.cache.settle([(row, row.tokens) for row in rows])
+
+        step = self.scheduler.start_round(proposals)
+        while step:
+            for draft_pass in step:
+                with _timed(draft_pass.frontiers, "draft"):
+                    self.proposer.propose(draft_pass)
+            # After every step, so that a confident token streams as soon as it is written.
+            for proposal in proposals:
+                while bypassed := self.gate.admit(proposal):
+                    proposal.row.commit(bypassed)
+                    on_commit()
+            step = self.scheduler.next_step(step)
+
+        for bucket in self.scheduler.buckets(proposals):
+            with _timed(bucket, "verify"):
+                logits, scores = self._forward(bucket)
+                verdicts = self.policy.accept(bucket, scores)
+            for at, proposal in enumerate(bucket):
+                commit_verdicts(proposal, verdicts[at], self.gate, logits[at], scores[at])
+            self.target.commit_accepted((each.row, each.row.tokens) for each in bucket)
+            self.proposer.observe(bucket, scores)
         on_commit()
 
     def _open(self, row: Row) -> Proposal:
         depth = min(self.max_block, row.remaining - 1)  # the target adds one token of its own
         if len(row.tokens) <= self.context:
             depth = min(depth, self.context - len(row.tokens))
+        if not row.new_tokens:
+            row.prompt_tokens = len(row.tokens) - self.target.length(row)
         return Proposal(row, list(row.tokens), max_depth=depth)
 
-    def _buckets(self, proposals: Sequence[Proposal], pace: Pace) -> list[list[Proposal]]:
-        """Group the proposals into passes, and cut each down to its bucket's width."""
-        groups = [(proposals, True)]
-        if not self.config.block_buckets:  # prompts are still kept apart by length
-            started = [proposal for proposal in proposals if proposal.row.target_passes]
-            fresh = [proposal for proposal in proposals if not proposal.row.target_passes]
-            groups = [(started, False), (fresh, True)]
-        buckets = []
-        for group, split in groups:
-            bids = [self._bid(proposal) for proposal in group]
-            for members, width in plan_buckets(bids, pace.costs.target, pace.rate, split):
-                for at in members:
-                    optional = min(width - bids[at].required, len(bids[at].chances))
-                    group[at].keep_best(len(group[at].pending) - len(bids[at].chances) + optional)
-                buckets.append([group[at] for at in members])
-        return buckets
-
-    def _bid(self, proposal: Proposal) -> Bid:
-        proposal.keep_best(self.max_block - len(proposal.stem))
-        unread = len(proposal.text) - self.target.cache.length(proposal.row)
-        if proposal.is_drawn or not self.config.adaptive_blocks:
-            return Bid(unread + len(proposal.paths))
-        return Bid(unread + len(proposal.stem), list(proposal.pending.values()))
-
-    def _verify(self, bucket: Sequence[Proposal]) -> None:
-        """One target pass audits the bypassed tokens and checks the pending ones."""
-        read = self.target.read([Feed(p.row, p.text, p.paths) for p in bucket])
+    def _forward(self, bucket: Sequence[Proposal]) -> tuple[list[Tensor], list[Tensor]]:
+        """One target pass. Each row gets logits and scores of [1 + its block, vocabulary]."""
+        read = self.target.forward([proposal.request(proposal.block) for proposal in bucket])
         logits = [rows.to(self.device, torch.float32) for rows in read]
-        scores = [score(p, [(), *p.paths], rows)[1] for p, rows in zip(bucket, logits, strict=True)]
-        judge = judge_greedy if bucket[0].row.generator is None else judge_sampled
-        for at, verdicts in enumerate(judge(bucket, scores)):
-            apply_verdicts(bucket[at], verdicts, logits[at], scores[at])
-            bucket[at].row.target_passes += 1
+        pairs = zip(bucket, logits, strict=True)
+        return logits, [score(each, [ROOT, *each.block], rows).final for each, rows in pairs]
+
+
+@contextlib.contextmanager
+def _timed(proposals: Iterable[Proposal], phase: str) -> Iterator[None]:
+    """Share a pass's time out among its rows. It is only reported: the clock decides nothing."""
+    rows = [proposal.row for proposal in proposals]
+    before = [row.draft_passes if phase == "draft" else row.target_passes for row in rows]
+    start = time.perf_counter()
+    yield
+    share = (time.perf_counter() - start) / len(rows)
+    for row, passes in zip(rows, before, strict=True):
+        # A model's first pass for a row reads the prompt. Lookup runs no pass at all.
+        is_first = not passes and (phase == "verify" or row.draft_passes > 0)
+        row.seconds["prefill" if is_first else phase] += share

@@ -10,6 +10,9 @@ from hf_ahsd.display import COLOURS, Html, coloured_text, legend, table, thresho
 
 Origin = Literal["bypassed", "accepted", "relaxed", "corrected", "decoded"]
 
+#: The one reason for an unused draft that the user has to mend, and so is warned of.
+DRAFT_TOO_COSTLY = "the draft is too costly to pay: its pass takes {:.2f} times the target's"
+
 
 @dataclass(slots=True)
 class TokenTrace:
@@ -61,6 +64,20 @@ class AHSDStats:
     trace: list[TokenTrace] | None = field(default=None, repr=False)
     #: The same statistics for each row of a `generate` call.
     rows: list["AHSDStats"] = field(default_factory=list, repr=False)
+    #: The prompt tokens that the target read: no padding, and none that were in a passed cache.
+    prompt_tokens: int = 0
+    #: Why a draft that was given never ran.
+    draft_unused: str | None = None
+    #: Each model's first pass for a row, which reads its prompt.
+    prefill_seconds: float = field(default=0.0, compare=False)
+    draft_seconds: float = field(default=0.0, compare=False)
+    verify_seconds: float = field(default=0.0, compare=False)
+
+    @property
+    def acceptance_rate(self) -> float:
+        """Of the positions where the target judged a proposal, the share where one was kept."""
+        kept = self.bypassed + self.accepted + self.relaxed
+        return kept / max(kept + self.corrected, 1)
 
     @property
     def divergence(self) -> float:
@@ -71,9 +88,10 @@ class AHSDStats:
     def tokens_per_target_pass(self) -> float:
         return self.new_tokens / max(self.target_passes, 1)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The totals, ready for JSON."""
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+    def to_dict(self, *, seconds: bool = False) -> dict[str, Any]:
+        """The totals, ready for JSON. Without the `seconds`, the same call gives the same dict."""
+        fields = [f for f in dataclasses.fields(self) if f.repr and (f.compare or seconds)]
+        return {f.name: getattr(self, f.name) for f in fields}
 
     def to_html(self, tokenizer: Any) -> Html:
         """Each row's text coloured by origin, and its threshold over time. Notebooks render it."""
@@ -94,10 +112,16 @@ class AHSDStats:
         per_pass = f"{self.tokens_per_target_pass:.2f} tokens each"
         return table(
             [
+                ("prompt tokens", str(self.prompt_tokens)),
                 ("new tokens", str(self.new_tokens)),
                 *((origin, str(getattr(self, origin))) for origin in COLOURS),
                 ("target passes", f"{self.target_passes} ({per_pass})"),
                 ("draft passes", str(self.draft_passes)),
+                *([("draft unused, because", self.draft_unused)] if self.draft_unused else []),
+                ("acceptance rate", f"{self.acceptance_rate:.0%}"),
+                ("prefill", f"{self.prefill_seconds:.2f} s"),
+                ("drafting", f"{self.draft_seconds:.2f} s"),
+                ("verifying", f"{self.verify_seconds:.2f} s"),
                 ("diverged", f"{self.diverged:.3g} ({self.divergence:.1%})"),
                 ("regret", f"{self.regret:.2f} nats"),
             ]
@@ -121,3 +145,15 @@ def summarize(
         regret=sum(token.regret for token in trace),
         trace=list(trace) if keep_trace else None,
     )
+
+
+def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHSDStats:
+    """A call's statistics from those of its rows. Passes are given, since rows share them."""
+    counts = [f.name for f in dataclasses.fields(AHSDStats) if f.type in (int, float)]
+    totals: dict[str, Any] = {name: sum(getattr(row, name) for row in rows) for name in counts}
+    stats = AHSDStats(rows=rows, **totals)
+    stats.target_passes, stats.draft_passes = target_passes, draft_passes
+    stats.draft_unused = None if draft_passes else rows[0].draft_unused
+    if rows[0].trace is not None:
+        stats.trace = [token for row in rows for token in row.trace or ()]
+    return stats

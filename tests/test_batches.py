@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hf_ahsd.method.buckets import Bid, plan_buckets
+from hf_ahsd.method.buckets import TokenDemand, plan_buckets
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, PassCost
 from hf_ahsd.profile import Profile
 from tests import tiny
@@ -80,14 +80,14 @@ def test_finished_rows_and_padding_cost_no_compute(model, draft):
 
 
 def test_the_planner_splits_only_when_padding_costs_more_than_a_pass():
-    bids = [Bid(1), Bid(1, [1.0] * 9), Bid(1), Bid(1, [1.0] * 9)]
+    bids = [TokenDemand(1), TokenDemand(1, [1.0] * 9), TokenDemand(1), TokenDemand(1, [1.0] * 9)]
     assert plan_buckets(bids, COSTLY_TOKENS, rate=0.6) == [([0, 2], 1), ([1, 3], 10)]
     assert plan_buckets(bids, COSTLY_PASSES, rate=0.1) == [([0, 2, 1, 3], 10)]
     assert len(plan_buckets(bids, COSTLY_TOKENS, rate=0.6, split=False)) == 1
 
 
 def test_the_planner_trims_a_lone_long_block_that_pays_for_neither():
-    bids = [*[Bid(1, [0.9])] * 7, Bid(1, [0.9, 0.8, 0.7])]
+    bids = [*[TokenDemand(1, [0.9])] * 7, TokenDemand(1, [0.9, 0.8, 0.7])]
     assert plan_buckets(bids, PassCost((1, 101), (20.0, 120.0)), rate=0.3) == [(list(range(8)), 2)]
 
 
@@ -95,7 +95,7 @@ def test_the_planner_trims_a_lone_long_block_that_pays_for_neither():
 def test_every_row_lands_in_one_bucket_that_holds_its_required_tokens(seed):
     rng = random.Random(seed)
     bids = [
-        Bid(
+        TokenDemand(
             rng.choice([1, 2, 300]),
             sorted((rng.random() for _ in range(rng.randint(0, 8))), reverse=True),
         )
@@ -129,7 +129,7 @@ def test_siblings_lengthen_passes(model):
 
 def test_a_jump_in_cost_is_paid_only_by_a_block_that_earns_it(model):
     jump = PassCost((1, 3, 100), (10.0, 20.0, 25.0))
-    assert plan_buckets([Bid(1, [0.4, 0.2])], jump, rate=0.1) == [([0], 1)]
+    assert plan_buckets([TokenDemand(1, [0.4, 0.2])], jump, rate=0.1) == [([0], 1)]
     # This draft is right far more often than it claims, so its blocks look worse than its pace.
     profile = Profile(Costs(jump, NOMINAL_COSTS.draft), 0, 0.75)
     output = tiny.ahsd(

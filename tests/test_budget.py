@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from hf_ahsd import AHSDConfig
-from hf_ahsd.method.calibration import Calibration
-from hf_ahsd.method.controller import Controller
+from hf_ahsd.method.budget import Budget
 from tests import tiny
 
 DRAFTS = {
@@ -148,13 +147,11 @@ def test_each_way_to_spend_has_a_switch(model, switch, count):
 
 
 def test_relaxing_costs_less_where_the_target_minds_less():
-    controller = Controller(AHSDConfig(max_divergence=0.05), Calibration())
-    tie, near, far, too_far = (
-        controller.relaxing_price(regret, 40, 0) for regret in (0, 0.1, 0.8, 3)
-    )
+    budget = Budget(AHSDConfig(max_divergence=0.05))
+    tie, near, far, too_far = (budget.relaxing_price(regret, 40, 0) for regret in (0, 0.1, 0.8, 3))
     assert tie < near < far < too_far == float("inf")
-    assert controller.relaxing_price(0.1, 40, planned=2) == float("inf")
-    assert controller.near_tie < Controller(AHSDConfig(max_divergence=0.1), Calibration()).near_tie
+    assert budget.relaxing_price(0.1, 40, planned=2) == float("inf")
+    assert budget.near_tie < Budget(AHSDConfig(max_divergence=0.1)).near_tie
 
 
 def test_an_exact_tie_costs_nothing(model):

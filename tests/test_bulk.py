@@ -35,16 +35,15 @@ def solo(model, prompts, **arguments):
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_results_are_solo_runs_in_input_order(kind, prompts, options, arguments):
     model = tiny.build(kind)
-    with tiny.no_fallback():
-        results = generate_batch(
-            model,
-            iter(prompts),
-            assistant_model=tiny.noised(model),
-            max_divergence=0,
-            **options,
-            **arguments,
-            **ARGUMENTS,
-        )
+    results = generate_batch(
+        model,
+        iter(prompts),
+        assistant_model=tiny.noised(model),
+        max_divergence=0,
+        **options,
+        **arguments,
+        **ARGUMENTS,
+    )
     assert [result.tokens for result in results] == solo(model, prompts, **arguments, **ARGUMENTS)
     assert [result.stats.new_tokens for result in results] == [
         len(result.tokens) for result in results

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
-
 ROOT = Path(__file__).parent.parent
 
 
@@ -17,7 +15,6 @@ def test_the_examples_run(pages, saved_pair):
     for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
         code = code.replace(f'"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(folder))
     names = {}
-    with tiny.no_fallback():
-        exec(code, names)
+    exec(code, names)
     assert names["output"] is not None
     assert "generate" not in vars(names["model"])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from hf_ahsd.method.calibration import Calibration
+from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.profile import Profile
 from tests import tiny
@@ -13,7 +13,7 @@ from tests import tiny
 def stats_at_steep_costs(model, draft, draft_cost):
     steep = PassCost((1, 2, 4, 8, 16), (1.0, 1.7, 2.7, 3.6, 4.2))
     costs = Costs(steep, PassCost((1, 101), (draft_cost, 2 * draft_cost)))
-    profile = Profile(costs, 0, Calibration().acceptance)
+    profile = Profile(costs, 0, DraftTrust().acceptance)
     return tiny.ahsd(model, draft, tiny.batch([6]), profile=profile, max_new_tokens=80).ahsd_stats
 
 
@@ -30,7 +30,7 @@ def test_a_middling_draft_keeps_working_where_a_poor_one_rests(
     model, acceptance, rests, monkeypatch
 ):
     monkeypatch.setattr(
-        Calibration, "observe", lambda self, *_: setattr(self, "acceptance", acceptance)
+        DraftTrust, "observe", lambda self, *_: setattr(self, "acceptance", acceptance)
     )
     stats = stats_at_steep_costs(model, tiny.noised(model, 0.2), draft_cost=0.07)
     assert (stats.draft_passes < stats.target_passes / 2) == rests

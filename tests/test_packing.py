@@ -57,7 +57,7 @@ def test_every_half_precision_number_survives_packing(dtype, largest):
 
 def test_exact_mode_on_a_packed_target(route, model, draft, inputs):
     expected = model.generate(**inputs, max_new_tokens=20)
-    with hf_ahsd.pack_weights(model), hf_ahsd.pack_weights(draft), tiny.no_fallback():
+    with hf_ahsd.pack_weights(model), hf_ahsd.pack_weights(draft):
         found = route(model, **inputs, assistant_model=draft, max_divergence=0, max_new_tokens=20)
         assert len(packed_layers(model)) == 15
     assert torch.equal(found, expected)

@@ -41,8 +41,7 @@ def test_gpt2_with_distilgpt2_equals_plain(route, gpt2, texts):
     arguments = {**tokenizer(texts, return_tensors="pt", padding=True), "max_new_tokens": 16}
     plain = model.generate(**arguments)
     arguments |= {"assistant_model": draft, "max_divergence": 0, "return_dict_in_generate": True}
-    with tiny.no_fallback():
-        default, drafted = route(model, **arguments), route(model, **arguments, **ALWAYS_DRAFT)
+    default, drafted = route(model, **arguments), route(model, **arguments, **ALWAYS_DRAFT)
     assert torch.equal(default.sequences, plain)
     assert torch.equal(drafted.sequences, plain)
     assert drafted.ahsd_stats.accepted > 0
@@ -53,7 +52,7 @@ def test_a_pipeline_with_its_own_draft(gpt2):
     arguments = {"max_new_tokens": 8, "do_sample": False, "batch_size": 3}
     plain = pipeline("text-generation", model=model, tokenizer=tokenizer)(TEXTS, **arguments)
     assisted = pipeline("text-generation", model=model, tokenizer=tokenizer, assistant_model=draft)
-    with hf_ahsd.enable(model, max_divergence=0, **ALWAYS_DRAFT), tiny.no_fallback():
+    with hf_ahsd.enable(model, max_divergence=0, **ALWAYS_DRAFT):
         assert assisted(TEXTS, **arguments) == plain
 
 
@@ -85,7 +84,7 @@ def test_lm_evaluation_harness_gives_plain_strings(gpt2, tmp_path, batch_size):
         return [sample["resps"][0][0] for sample in results["samples"]["local"]]
 
     plain = strings()
-    with hf_ahsd.enable(model, draft, max_divergence=0, **ALWAYS_DRAFT), tiny.no_fallback():
+    with hf_ahsd.enable(model, draft, max_divergence=0, **ALWAYS_DRAFT):
         with tiny.passes_of(draft) as drafted:
             assert strings() == plain
     assert drafted

@@ -21,7 +21,7 @@ def test_both_routes_equal_plain(route, model, draft, inputs):
     assert type(output) is type(plain)
     assert output.keys() == plain.keys()
     assert torch.equal(output.sequences, plain.sequences)
-    assert output.ahsd_stats.target_passes < 25
+    assert 0 < output.ahsd_stats.target_passes < 25
     assert output.ahsd_stats.trace is None
     assert torch.equal(route(model, **arguments), plain.sequences)
 
@@ -172,7 +172,7 @@ def test_the_text_generation_pipeline_equals_plain(batch_size):
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "What is 2 + 2?", "Why?", "No")]
     arguments = {"max_new_tokens": 16, "do_sample": False, "batch_size": batch_size}
     plain = generator(chats, **arguments)
-    with hf_ahsd.enable(model, draft, max_divergence=0), tiny.no_fallback():
+    with hf_ahsd.enable(model, draft, max_divergence=0):
         with tiny.passes_of(draft) as drafted:
             assert generator(chats, **arguments) == plain
     assert drafted

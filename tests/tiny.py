@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import random
-import warnings
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -100,25 +99,17 @@ def unpadded(inputs):
     return [ids[mask.bool()].tolist() for ids, mask in rows]
 
 
-@contextlib.contextmanager
-def no_fallback():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message="AHSD cannot")
-        yield
-
-
 def ahsd(model, draft, inputs, max_divergence=0, config=None, **arguments):
-    """The full output of a call that must run natively."""
-    with no_fallback():
-        return hf_ahsd.generate(
-            model,
-            **inputs,
-            assistant_model=draft,
-            max_divergence=max_divergence,
-            ahsd_config=hf_ahsd.AHSDConfig(trace=True, **(config or {})),
-            return_dict_in_generate=True,
-            **arguments,
-        )
+    """The full output of a call, with its trace."""
+    return hf_ahsd.generate(
+        model,
+        **inputs,
+        assistant_model=draft,
+        max_divergence=max_divergence,
+        ahsd_config=hf_ahsd.AHSDConfig(trace=True, **(config or {})),
+        return_dict_in_generate=True,
+        **arguments,
+    )
 
 
 def assert_equals_plain(model, draft, inputs, config=None, **arguments):

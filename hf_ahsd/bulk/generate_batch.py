@@ -12,22 +12,23 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.config import check_count
 from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
-from hf_ahsd.integration.entry import stock_arguments, stock_generate
-from hf_ahsd.integration.fallback import warn_of_fallback
-from hf_ahsd.integration.request import Request, check_prompt, prepare, with_stop_strings_built
-from hf_ahsd.integration.settings import generation_setting, read_settings
-from hf_ahsd.integration.stopping import Stopping, as_token_set, up_to_end
-from hf_ahsd.integration.support import call_obstacle, request_obstacle, unwrap
+from hf_ahsd.integration.call import Call
+from hf_ahsd.integration.entry import stock_generate
+from hf_ahsd.integration.request import Request, check_prompt
+from hf_ahsd.integration.settings import generation_setting
+from hf_ahsd.integration.stopping import Stopping
+from hf_ahsd.integration.support import unwrap
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.compat import CACHE_ALIASES
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
-from hf_ahsd.stats import AHSDStats, summarize
+from hf_ahsd.stats import AHSDStats
+from hf_ahsd.tokens import as_token_set, up_to_end
 
 #: A prompt with its place in the input.
 Numbered = tuple[int, list[int]]
 
-_BATCHES_SORTED_TOGETHER = 128
+_BATCHES_SORTED_TOGETHER = 128  # enough for neighbours of like length, and it bounds the memory
 _ONLY_FOR_GENERATE = (
     *CACHE_ALIASES,
     *"attention_mask input_ids inputs inputs_embeds position_ids streamer".split(),
@@ -86,11 +87,9 @@ class BatchJob:
                 "generate_batch does not take `num_return_sequences`. Repeat the prompt."
             )
         self._model = model
-        self._stock = stock_generate(model)
+        self._call = Call(model, stock_generate(model), arguments)
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
-        self._settings = read_settings(model, arguments)
-        self._arguments = with_stop_strings_built(model, stock_arguments(arguments))
         self._traits = read_traits(unwrap(model))
         self._device = StockForward.input_device(model)
 
@@ -119,39 +118,38 @@ class BatchJob:
             longest = max(window, key=lambda item: len(item[1]))
             if self._sort_by_length:  # longest first, so that a lack of memory shows at once
                 window.sort(key=lambda item: -len(item[1]))
-            cause = call_obstacle(self._model, self._settings.draft, self._arguments)
-            if cause is None:
-                request = self._prepare(*longest)
-                cause = request_obstacle(request, self._settings.draft)
-                if Stopping.sort(request.criteria, rows=1).whole_batch:
-                    cause = cause or "a stopping criterion may keep state"
-            if cause is None:
-                yield from self._run_engine(window, request, seed)
+            outcome = self._call.dispatch(self._inputs([longest]))
+            if isinstance(outcome, str):
+                yield from self._run_fallback(window, outcome, seed)
+            elif Stopping.sort(outcome.criteria, rows=1).whole_batch:
+                yield from self._run_fallback(window, "a stopping criterion may keep state", seed)
             else:
-                warn_of_fallback(cause, "decoding, without speculation")
-                yield from self._run_plain(window, cause, seed)
+                yield from self._run_engine(window, outcome, seed)
 
     def _run_engine(
         self, window: list[Numbered], longest: Request, seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
+        settings, slots = self._call.settings, min(self._batch_size, len(window))
+        engine = build_engine(
+            longest.model, settings, longest.config, self._device, slots, len(window)
+        )
         numbers: dict[Row, int] = {}
 
         def admit(number: int, prompt: list[int]) -> Row:
-            request = self._prepare(number, prompt)
+            request = self._call.prepare(self._inputs([(number, prompt)]))
             stopping = Stopping.sort(request.criteria, rows=1)
-            [row] = build_rows(request, self._settings, stopping, seed + number)
+            [row] = build_rows(request, settings, engine, stopping, seed + number)
             # One row at the end of the context must not bring the others down.
             row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(prompt) + 1)
             row.outputs = None
             numbers[row] = number
             return row
 
-        engine = build_engine(longest, self._settings, min(self._batch_size, len(window)))
         for row in engine.run(itertools.starmap(admit, window)):
-            stats = summarize(row.trace, row.target_passes, row.draft_passes, engine.config.trace)
+            [stats] = self._call.report([row])
             yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
 
-    def _run_plain(
+    def _run_fallback(
         self, window: list[Numbered], cause: str, seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
         alone = (
@@ -167,13 +165,11 @@ class BatchJob:
             inputs = self._inputs(batch)
             with torch.random.fork_rng():
                 torch.manual_seed(seed + batch[0][0])
-                sequences = self._stock(**inputs | {"return_dict_in_generate": True}).sequences
+                output = self._call.fall_back(inputs | {"return_dict_in_generate": True}, cause)
+            sequences = output.sequences
             skipped = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             for (number, _), tokens in zip(batch, sequences[:, skipped:].tolist(), strict=True):
                 yield number, BatchResult(up_to_end(tokens, end_tokens), AHSDStats(fallback=cause))
-
-    def _prepare(self, number: int, prompt: list[int]) -> Request:
-        return prepare(self._stock, self._inputs([(number, prompt)]))
 
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
         ids, mask = left_pad([prompt for _, prompt in batch], self._setting("pad_token_id") or 0)
@@ -181,9 +177,9 @@ class BatchJob:
             "input_ids": ids.to(self._device),
             "attention_mask": mask.to(self._device),
         }
-        if allowed := self._arguments.get("prefix_allowed_tokens_fn"):
+        if allowed := self._call.arguments.get("prefix_allowed_tokens_fn"):
             inputs["prefix_allowed_tokens_fn"] = lambda row, text: allowed(batch[row][0], text)
-        return self._arguments | inputs
+        return inputs
 
     def _setting(self, name: str) -> Any:
-        return generation_setting(self._model, self._arguments, name)
+        return generation_setting(self._model, self._call.arguments, name)

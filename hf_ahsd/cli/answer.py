@@ -68,5 +68,11 @@ def _describe(stats: AHSDStats) -> str:
         f"{stats.draft_passes} draft passes\n"
         f"{stats.bypassed} bypassed, {stats.accepted} accepted, {stats.relaxed} relaxed, "
         f"{stats.corrected} corrected, {stats.decoded} decoded\n"
-        f"{stats.diverged:.3g} diverged ({stats.divergence:.1%}), regret {stats.regret:.2f} nats"
+        f"{stats.diverged:.3g} diverged ({stats.divergence:.1%}), regret {stats.regret:.2f} nats\n"
+        f"{stats.prefill_seconds:.2f} s reading {stats.prompt_tokens} prompt tokens, "
+        f"{stats.draft_seconds:.2f} s drafting, {stats.verify_seconds:.2f} s verifying\n"
+    ) + (
+        f"The draft never ran, because {stats.draft_unused}."
+        if stats.draft_unused
+        else f"{stats.acceptance_rate:.0%} of the proposals that the target judged were kept"
     )

@@ -16,7 +16,7 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
-from hf_ahsd.method.calibration import Calibration
+from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import PLAIN
@@ -38,7 +38,7 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
     tuning, held_out = examples[::2], examples[1::2]
 
     pair = plan.load_pair()
-    profile = Profile(measure_costs(pair), 0, Calibration().acceptance)
+    profile = Profile(measure_costs(pair), 0, DraftTrust().acceptance)
     trial = Trial(pair, scorer, plan.max_new_tokens)
 
     def run(

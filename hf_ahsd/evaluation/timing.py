@@ -8,11 +8,13 @@ from collections.abc import Iterable
 import torch
 
 from hf_ahsd.data.pair import Pair
+from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.models.draft import DraftForward, draft_precision
-from hf_ahsd.models.runner import Feed, Forward, Runner
+from hf_ahsd.models.lanes import Forward, LaneAdapter
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
+from hf_ahsd.tree import DraftTree
 
 _SIZES = (1, 4, 8, 16, 32, 64)
 _SHORT_TEXT, _LONG_TEXT = 16, 768
@@ -29,32 +31,35 @@ def measure_costs(pair: Pair) -> Costs:
 
 @torch.no_grad()
 def time_passes(
-    runners: Iterable[Runner], cases: Iterable[tuple[int, int]], vocabulary: int, rounds: int
-) -> dict[tuple[Runner, int, int], list[float]]:
-    """Milliseconds in each round, by runner and case. A case is a text's length and a pass's size.
+    adapters: Iterable[LaneAdapter], cases: Iterable[tuple[int, int]], vocabulary: int, rounds: int
+) -> dict[tuple[LaneAdapter, int, int], list[float]]:
+    """Milliseconds in each round, by adapter and case. A case is a text's length and a pass's size.
 
-    Each runner needs a slot for each length. The first round reads the texts too.
+    Each adapter needs a slot for each length. The first round reads the texts too.
     """
-    times: dict[tuple[Runner, int, int], list[float]] = {}
+    times: dict[tuple[LaneAdapter, int, int], list[float]] = {}
     # Every case takes a turn in every round, so that noise spreads evenly.
-    for _, runner, (length, size) in itertools.product(range(rounds), runners, cases):
+    for _, adapter, (length, size) in itertools.product(range(rounds), adapters, cases):
         text = [token % vocabulary for token in range(length)]
-        tree = [(at % vocabulary,) * (1 + at // vocabulary) for at in range(size)]
+        tree = DraftTree()
+        # Siblings, as far as the vocabulary goes, so that the pass fits any context.
+        nodes = [tree.add(at // vocabulary, at % vocabulary) for at in range(size)]
         start = time.perf_counter()
-        runner.read([Feed(length, text, tree)])[0][0, 0].item()  # waits for the device
-        times.setdefault((runner, length, size), []).append(1e3 * (time.perf_counter() - start))
-        runner.cache.settle([(length, text)])
+        [logits] = adapter.forward([ForwardRequest(length, text, tree, nodes)])
+        logits[0, 0].item()  # waits for the device
+        times.setdefault((adapter, length, size), []).append(1e3 * (time.perf_counter() - start))
+        adapter.commit_accepted([(length, text)])
     return times
 
 
 def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[PassCost]:
     cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
-    runners = [Runner(forward, slots=2) for forward in forwards]
-    times = time_passes(runners, cases, vocabulary, _REPEATS + 1)  # the first warms up
+    adapters = [LaneAdapter(forward, slots=2) for forward in forwards]
+    times = time_passes(adapters, cases, vocabulary, _REPEATS + 1)  # the first warms up
 
     curves = []
-    for runner in runners:
-        *by_size, on_long_text = (statistics.median(times[(runner, *case)][1:]) for case in cases)
+    for adapter in adapters:
+        *by_size, on_long_text = (statistics.median(times[(adapter, *case)][1:]) for case in cases)
         attention = max(on_long_text - by_size[0], 0) / max(long - _SHORT_TEXT, 1)
         # Noise can make a wider pass look cheaper, and the planner would believe it.
         rising = itertools.accumulate(by_size, lambda narrower, this: max(this, 1.005 * narrower))

@@ -15,10 +15,10 @@ from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.memory import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
-from hf_ahsd.integration.stopping import as_token_set, up_to_end
 from hf_ahsd.models.costs import weight_bytes
 from hf_ahsd.models.draft import draft_precision
 from hf_ahsd.models.traits import read_traits
+from hf_ahsd.tokens import as_token_set, up_to_end
 
 _WARM_UP_TOKENS = 8
 

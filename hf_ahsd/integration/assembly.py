@@ -1,74 +1,114 @@
 """Builds the engine and its rows for one call."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from hf_ahsd.engine import Drafter, Engine
+from hf_ahsd.engine import Engine
 from hf_ahsd.integration.processors import RowScorer
 from hf_ahsd.integration.request import Request
 from hf_ahsd.integration.settings import Settings
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.integration.support import unwrap
-from hf_ahsd.method.calibration import Calibration
-from hf_ahsd.method.controller import Controller
-from hf_ahsd.method.drafter import ModelDrafter
+from hf_ahsd.method.budget import Budget
+from hf_ahsd.method.draft_scheduler import DraftScheduler
+from hf_ahsd.method.gate import ConfidenceGate
+from hf_ahsd.method.gatekeeper import Gatekeeper
+from hf_ahsd.method.generator_proposer import GeneratorProposer
+from hf_ahsd.method.greedy import GreedyPolicy
 from hf_ahsd.method.lookup import NgramIndex
-from hf_ahsd.method.lookup_drafter import LookupDrafter
+from hf_ahsd.method.lookup_proposer import LookupProposer
+from hf_ahsd.method.model_proposer import ModelProposer
+from hf_ahsd.method.proposer import Proposer
 from hf_ahsd.method.row import Row
-from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, estimate_cost, is_toy
+from hf_ahsd.method.sampling import SamplingPolicy
+from hf_ahsd.method.scheduler import Scheduler
+from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, estimate_cost, is_tryout
 from hf_ahsd.models.draft import DraftForward, check_graphs, draft_precision
-from hf_ahsd.models.runner import Runner
+from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.stats import TokenTrace
 
-
-def build_engine(request: Request, settings: Settings, slots: int) -> Engine:
-    model, device = request.model, request.input_ids.device
-    target = Runner(StockForward(model), slots, request.config.prefill_chunk_size)
-    drafter = build_drafter(model, settings, slots, bool(request.config.do_sample), device)
-    context = read_traits(model).context
-    return Engine(target, drafter, settings.config, slots, settings.max_block, context, device)
+_SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
 
 
-def build_drafter(
-    model: Any, settings: Settings, slots: int, sampling: bool, device: torch.device
-) -> Drafter:
-    draft = model if settings.draft is None else unwrap(settings.draft)
-    is_test = is_toy(model) or (settings.draft is not None and draft is model)
-    precision = "stock"
-    if settings.draft is not None:
-        precision = draft_precision(draft, settings.config.draft_precision, not is_test)
-    if graphed := settings.config.cuda_graphs:
-        check_graphs(draft, precision)
+def build_engine(
+    model: Any,
+    settings: Settings,
+    generation_config: Any,
+    device: torch.device,
+    slots: int = 1,
+    rows: int = 1,
+) -> Engine:
+    """An engine for `rows` rows, `slots` of them at a time."""
+    config, traits, max_block = settings.config, read_traits(model), settings.max_block
+    sampling = bool(generation_config.do_sample)
+    target = LaneAdapter(StockForward(model), slots, generation_config.prefill_chunk_size)
+    policy = SamplingPolicy() if sampling else _greedy_policy(settings)
+    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
+    gate = Gatekeeper(settings.gate or default_gate, config.bypass)
+    precision, costs = _precision_and_costs(model, settings)
 
-    if settings.profile is not None:
-        costs = settings.profile.costs
-    elif is_test:
-        costs = NOMINAL_COSTS
+    proposer: Proposer
+    if settings.generator is not None:
+        proposer = GeneratorProposer(
+            settings.generator,
+            None if sampling else policy,
+            gate.own_confidence,
+            several_rows=rows > 1,
+            vocabulary=traits.vocabulary,
+            device=device,
+        )
+        # The generator sizes its own blocks, so it is asked every round and they are kept whole.
+        whole_blocks = dataclasses.replace(config, adaptive_blocks=False, lookup=True)
+        scheduler = Scheduler(target, costs.target, whole_blocks, max_block)
+    elif settings.draft is None:
+        proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
+        scheduler = Scheduler(target, costs.target, config, max_block)
     else:
-        costs = Costs(estimate_cost(model), estimate_cost(draft, precision, graphed))
-
-    if settings.draft is None:
-        return LookupDrafter(costs, settings.config)
-    forward = DraftForward(draft, precision, read_traits(model).vocabulary, graphed)
-    return ModelDrafter(
-        Runner(forward, slots),
-        costs,
-        settings.config,
-        context=read_traits(draft).context,
-        prior=prior(settings, sampling),
-        device=device,
+        bare = unwrap(settings.draft)
+        forward = DraftForward(bare, precision, traits.vocabulary, config.cuda_graphs)
+        draft = LaneAdapter(forward, slots)
+        proposer = ModelProposer(draft, policy, gate.own_confidence, config.lookup, device)
+        scheduler = DraftScheduler(
+            target,
+            draft,
+            costs,
+            config,
+            max_block,
+            draft_context=read_traits(bare).context,
+            usual_acceptance=policy.initial_trust().acceptance,
+        )
+    return Engine(
+        scheduler, proposer, gate, target, policy, slots, max_block, traits.context, device
     )
 
 
-def prior(settings: Settings, sampling: bool) -> Calibration:
-    """What a row believes about the draft before its first verdict."""
-    calibration = Calibration.for_sampling() if sampling else Calibration()
-    if settings.profile is not None and not sampling:
-        calibration.acceptance = settings.profile.acceptance
-    return calibration
+def _greedy_policy(settings: Settings) -> GreedyPolicy:
+    config, prior = settings.config, DraftTrust()
+    if settings.profile is not None:
+        prior.acceptance = settings.profile.acceptance
+    branches = config.siblings and config.adaptive_blocks and settings.generator is None
+    return GreedyPolicy(_SIBLINGS if branches else 1, prior)
+
+
+def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
+    config, draft = settings.config, unwrap(settings.draft)
+    tryout = is_tryout(model, draft)
+    precision = "stock"
+    if draft is not None:
+        precision = draft_precision(draft, config.draft_precision, worth_quantizing=not tryout)
+    if config.cuda_graphs:
+        check_graphs(draft or model, precision)
+    if settings.profile is not None:
+        return precision, settings.profile.costs
+    if tryout:
+        return precision, NOMINAL_COSTS
+    draft_cost = estimate_cost(draft or model, precision, config.cuda_graphs)
+    return precision, Costs(estimate_cost(model), draft_cost)
 
 
 def draw_seed() -> int:
@@ -76,25 +116,36 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def build_rows(request: Request, settings: Settings, stopping: Stopping, seed: int) -> list[Row]:
+def start_row(
+    prompt: list[int], max_new_tokens: int, settings: Settings, engine: Engine, seed: int
+) -> Row:
+    policy = engine.policy
+    return Row(
+        prompt,
+        max_new_tokens,
+        Budget(settings.config),
+        trust=policy.initial_trust(),
+        gate_trust=policy.initial_trust(),
+        lookup=NgramIndex(settings.longest_ngram),
+        generator=policy.random_stream(seed, engine.device),
+    )
+
+
+def build_rows(
+    request: Request, settings: Settings, engine: Engine, stopping: Stopping, seed: int
+) -> list[Row]:
     config, padded = request.config, request.input_ids
     wants_outputs = config.return_dict_in_generate and (
         config.output_scores or config.output_logits
     )
+    max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     traces: list[list[TokenTrace]] = []
     rows = []
     for index, prompt in enumerate(request.prompts()):
-        row = Row(
-            tokens=prompt,
-            max_new_tokens=max(stopping.max_length - padded.shape[1], 1),
-            controller=Controller(settings.config, prior(settings, config.do_sample)),
-            lookup=NgramIndex(settings.longest_ngram),
-            end_tokens=stopping.end_tokens,
-            should_stop=stopping.for_row(padded[index], len(prompt)),
-            outputs=[] if wants_outputs else None,
-        )
-        if config.do_sample:
-            row.generator = torch.Generator(padded.device).manual_seed(seed + index)
+        row = start_row(prompt, max_new_tokens, settings, engine, seed + index)
+        row.end_tokens = stopping.end_tokens
+        row.should_stop = stopping.for_row(padded[index], len(prompt))
+        row.outputs = [] if wants_outputs else None
         if request.processors:
             row.scorer = RowScorer(request.processors, padded, index, len(prompt), traces)
         traces.append(row.trace)

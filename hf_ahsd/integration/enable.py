@@ -3,6 +3,8 @@
 import functools
 import inspect
 import os
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +12,61 @@ from transformers import GenerationMixin
 
 from hf_ahsd import STRATEGY
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.integration.entry import dispatch, stock_generate
+from hf_ahsd.integration.entry import run, stock_generate
 from hf_ahsd.integration.settings import read_settings
+from hf_ahsd.stats import AHSDStats
 
 _POSITIONAL_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+_lock = threading.Lock()
 
 
 class Enabled:
-    """Undoes `enable`: on leaving a `with` block, or through `disable()`."""
+    """Undoes `enable`: on leaving a `with` block, or through `disable()`, in any order."""
 
-    def __init__(self, model: Any, replaced: Any) -> None:
+    def __init__(self, model: Any, defaults: dict[str, Any], switch: "_Switch") -> None:
+        #: The statistics of the latest call that ran with this handle's settings.
+        self.last_stats: AHSDStats | None = None
         self._model = model
-        self._replaced = replaced
-        self._active = True
+        self._defaults = defaults
+        self._switch = switch
+        self._thread = threading.get_ident()
+        self._in_block = False
 
     def disable(self) -> None:
-        if self._active and self._replaced is None:
-            vars(self._model).pop("generate", None)
-        elif self._active:
-            self._model.generate = self._replaced
-        self._active = False
+        model, switch = self._model, self._switch
+        with _lock:
+            if self in switch.handles:
+                switch.handles.remove(self)
+            # If other code has wrapped ours since, ours stays inside it and passes calls on.
+            if not switch.handles and _switch_of(model) is switch:
+                del model.generate
+                if switch.replaced is not None:
+                    model.generate = switch.replaced
 
     def __enter__(self) -> "Enabled":
+        self._thread, self._in_block = threading.get_ident(), True
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.disable()
+
+
+@dataclass
+class _Switch:
+    """What all the handles of one model share."""
+
+    #: A `generate` that other code had put on the model before.
+    replaced: Any
+    handles: list[Enabled] = field(default_factory=list)
+
+    def current(self) -> Enabled | None:
+        """The newest handle. A thread inside a `with` block is not subject to another's."""
+        with _lock:
+            handles, thread = list(self.handles), threading.get_ident()
+        own = [each for each in handles if each._thread == thread]
+        if any(each._in_block for each in own):
+            return own[-1]
+        return handles[-1] if handles else None
 
 
 def enable(
@@ -46,6 +77,7 @@ def enable(
     ahsd_config: AHSDConfig | dict[str, Any] | None = None,
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
+    candidate_generator: Any = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these."""
     model = getattr(model, "_orig_mod", model)
@@ -56,23 +88,30 @@ def enable(
         "ahsd_config": ahsd_config,
         "profile": profile,
         "num_assistant_tokens": num_assistant_tokens,
+        "candidate_generator": candidate_generator,
     }
     defaults["profile"] = read_settings(model, {}, defaults).profile
-    replaced = vars(model).get("generate")
-    inner = replaced
-    if isinstance(replaced, functools.partial) and replaced.func is _enabled_generate:
-        inner = replaced.args[1]
-    # A partial, unlike a closure, follows the model through `copy.deepcopy`.
-    model.generate = functools.partial(_enabled_generate, model, inner, defaults)
-    return Enabled(model, replaced)
+    with _lock:
+        if (switch := _switch_of(model)) is None:
+            switch = _Switch(vars(model).get("generate"))
+            # A partial, unlike a closure, follows the model through `copy.deepcopy`.
+            model.generate = functools.partial(_enabled_generate, model, switch)
+        switch.handles.append(handle := Enabled(model, defaults, switch))
+    return handle
 
 
-def _enabled_generate(
-    model: Any, inner: Any, defaults: dict[str, Any], /, *positional: Any, **arguments: Any
-) -> Any:
-    stock = inner or stock_generate(model)
-    if getattr(arguments.get("generation_config"), "is_assistant", False):
-        return stock(*positional, **arguments)  # the model is drafting in transformers' own loop
+def _switch_of(model: Any) -> _Switch | None:
+    generate = vars(model).get("generate")
+    if isinstance(generate, functools.partial) and generate.func is _enabled_generate:
+        return generate.args[1]
+    return None
+
+
+def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **arguments: Any) -> Any:
+    stock, handle = switch.replaced or stock_generate(model), switch.current()
+    # With `is_assistant`, the model is drafting in transformers' own loop.
+    if handle is None or getattr(arguments.get("generation_config"), "is_assistant", False):
+        return stock(*positional, **arguments)
 
     names = _positional_names(model)
     if len(positional) > len(names) or not arguments.keys().isdisjoint(names[: len(positional)]):
@@ -81,8 +120,9 @@ def _enabled_generate(
     folder = arguments.get("custom_generate")
     if isinstance(folder, str) and Path(folder) == Path(STRATEGY):
         del arguments["custom_generate"]
-    obstacle = "other code had replaced the model's `generate`" if inner else None
-    return dispatch(model, stock, arguments, defaults, obstacle)
+    obstacle = "other code had replaced the model's `generate`" if switch.replaced else None
+    output, handle.last_stats = run(model, stock, arguments, handle._defaults, obstacle)
+    return output
 
 
 def _positional_names(model: Any) -> list[str]:

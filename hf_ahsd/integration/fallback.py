@@ -1,21 +1,21 @@
 """Hands a call to transformers' own decoding."""
 
 import copy
+import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
-from transformers.utils import ModelOutput
 
+from hf_ahsd.config import DEFAULT_MAX_BLOCK
 from hf_ahsd.integration.processors import is_stateless
-from hf_ahsd.integration.settings import generation_setting
+from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.support import has_other_tokenizer, is_sharded, unwrap
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.traits import is_tested, read_traits
-from hf_ahsd.stats import AHSDStats
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
 _NEED_PLAIN_DECODING = (
@@ -37,27 +37,39 @@ _PROMPT_ARGUMENTS = ("inputs", "input_ids", "input_features")
 _MASK_ARGUMENTS = ("attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
 
-def fall_back(
-    stock: Callable[..., Any], model: Any, draft: Any, arguments: Mapping[str, Any], cause: str
-) -> Any:
-    arguments = dict(arguments)
+def plan_fallback(
+    stock: Callable[..., Any], model: Any, settings: Settings, arguments: Mapping[str, Any]
+) -> tuple[Callable[[], Any], str]:
+    """The call to make, and the name of its method."""
+    arguments, draft, generator = dict(arguments), settings.draft, settings.generator
     assisted = draft is not None and _stock_can_assist(model, draft, arguments)
     if assisted:
         arguments["assistant_model"] = _with_own_generation_config(draft)
     if not assisted or _same_vocabulary_size(model, draft):
         arguments.pop("assistant_tokenizer", None)
+    if generator is not None and isinstance(stock, functools.partial) and unwrap(model) is model:
+        if assisted := _stock_can_assist(model, model, arguments):
+            stock = functools.partial(stock.func, _drafting_with(model, generator))
+            arguments["prompt_lookup_num_tokens"] = settings.max_block  # selects the assisted loop
     method = "assisted generation" if assisted else "decoding"
-    dropped = ", without the draft" if draft is not None and not assisted else ""
-    warn_of_fallback(cause, f"{method}{dropped}")
-    output = stock(**arguments)
-    if isinstance(output, ModelOutput):
-        output.ahsd_stats = AHSDStats(fallback=cause)
-    return output
+    if not assisted and (draft is not None or generator is not None):
+        method += f", without the {'candidate generator' if draft is None else 'draft'}"
+    return functools.partial(stock, **arguments), method
 
 
-def warn_of_fallback(cause: str, method: str) -> None:
-    message = f"AHSD cannot run this call because {cause}. Using transformers' own {method}."
-    warnings.warn(message, stacklevel=2)
+def _drafting_with(model: Any, generator: Any) -> Any:
+    """The same weights behind a model whose assisted loop takes this generator."""
+    if not hasattr(generator, "num_drafting_tokens"):  # the loop asks, but the base class has none
+        generator = SimpleNamespace(
+            get_candidates=generator.get_candidates,
+            update_candidate_strategy=generator.update_candidate_strategy,
+            requires_model_outputs=getattr(generator, "requires_model_outputs", False),
+            model_kwargs_overrides=getattr(generator, "model_kwargs_overrides", {}),
+            num_drafting_tokens=DEFAULT_MAX_BLOCK,
+        )
+    twin = copy.copy(model)
+    twin._get_candidate_generator = lambda **_: generator
+    return twin
 
 
 def _stock_can_assist(model: Any, draft: Any, arguments: Mapping[str, Any]) -> bool:

@@ -4,17 +4,18 @@ import dataclasses
 import difflib
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig, check_count
+from hf_ahsd.method.gate import ConfidenceGate, is_inherited
 from hf_ahsd.profile import Profile
 
 #: The arguments that stock `generate` does not have.
-OWN_ARGUMENTS = ("max_divergence", "ahsd_config", "profile")
+OWN_ARGUMENTS = ("max_divergence", "ahsd_config", "profile", "candidate_generator")
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 
@@ -26,6 +27,10 @@ class Settings:
     profile: Profile | None = None
     max_block: int = DEFAULT_MAX_BLOCK
     longest_ngram: int = 3
+    #: A `CandidateGenerator` that drafts in place of a draft model.
+    generator: Any = None
+    #: The gate that the user put among the logits processors.
+    gate: ConfidenceGate | None = None
 
 
 def read_settings(
@@ -43,13 +48,14 @@ def read_settings(
     def first(name: str) -> Any:
         return next((layer[name] for layer in layers if layer.get(name) is not None), None)
 
-    # An explicit `assistant_model=None` switches an enabled draft off for the call.
-    draft = arguments.get("assistant_model", first("assistant_model"))
-    if draft is not None and not (isinstance(draft, nn.Module) and hasattr(draft, "config")):
-        raise ValueError(
-            f"assistant_model must be a loaded model, not {draft!r}. "
-            "Load it with AutoModelForCausalLM.from_pretrained."
-        )
+    draft, generator = _source_of_drafts(layers)
+    own_cap = _drafts_own_cap(draft)
+    if is_inherited(generator, "AHSDCandidateGenerator.get_candidates"):
+        own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
+        draft, generator = generator.assistant_model, None
+    elif "_get_candidate_generator" in vars(model) and generator is None:
+        message = "AHSD does not call `_get_candidate_generator`. Pass `candidate_generator=`."
+        warnings.warn(message, stacklevel=2)
 
     budgets = [budget for layer in layers for budget in _budgets(layer) if budget is not None]
     config = dataclasses.replace(
@@ -65,11 +71,19 @@ def read_settings(
             check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
     ngram = counts.pop("max_matching_ngram_size") or Settings.longest_ngram
     caps = [count for count in counts.values() if count is not None]
-    if not caps and (cap := _drafts_own_cap(draft)):
-        caps.append(cap)
-    return Settings(
-        config, draft, _as_profile(first("profile")), min(caps, default=DEFAULT_MAX_BLOCK), ngram
-    )
+    max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
+    gate = _find_gate(arguments.get("logits_processor") or ())
+    if gate is not None:
+        _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
+    return Settings(config, draft, _as_profile(first("profile")), max_block, ngram, generator, gate)
+
+
+def check_draft(draft: Any) -> None:
+    if draft is not None and not (isinstance(draft, nn.Module) and hasattr(draft, "config")):
+        raise ValueError(
+            f"assistant_model must be a loaded model, not {draft!r}. "
+            "Load it with AutoModelForCausalLM.from_pretrained."
+        )
 
 
 def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
@@ -79,6 +93,52 @@ def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> A
     configs = (arguments.get("generation_config"), getattr(model, "generation_config", None))
     values = (getattr(config, name, None) for config in configs)
     return next((value for value in values if value is not None), None)
+
+
+def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+    """The draft model and the candidate generator of the first layer that has either."""
+    names = ("assistant_model", "candidate_generator")
+    # In the call itself, an explicit None switches off what `enable` gave.
+    switched_off = {name for name in names if layers[0].get(name, True) is None}
+    for layer in layers:
+        draft, generator = (None if name in switched_off else layer.get(name) for name in names)
+        check_draft(draft)
+        if generator is None and draft is None:
+            continue
+        methods = ("get_candidates", "update_candidate_strategy")
+        is_generator = all(hasattr(generator, name) for name in methods)
+        if generator is not None and (isinstance(generator, type) or not is_generator):
+            raise ValueError(
+                f"candidate_generator must be a CandidateGenerator object, not {generator!r}."
+            )
+        if None not in (draft, generator) and draft is not getattr(generator, names[0], None):
+            raise ValueError("Pass either `assistant_model` or `candidate_generator`, not both.")
+        return (draft, None) if generator is None else (None, generator)
+    return None, None
+
+
+def _find_gate(processors: Iterable[Any]) -> ConfidenceGate | None:
+    """A subclass with a `__call__` of its own may change scores, so it stays a processor."""
+    gates = [
+        each
+        for each in processors
+        if is_inherited(each, "ConfidenceGate.__call__") and hasattr(each, "adaptive")
+    ]
+    if len(gates) > 1:
+        raise ValueError(f"logits_processor has {len(gates)} ConfidenceGates, and AHSD takes one.")
+    return gates[0] if gates else None
+
+
+def _warn_of_idle_settings(config: AHSDConfig, has_drafts: bool) -> None:
+    if not has_drafts:
+        message = "The ConfidenceGate has no draft to judge. Pass `assistant_model`."
+    elif not config.bypass:
+        message = "The ConfidenceGate stays shut, because ahsd_config has `bypass=False`."
+    elif config.fixed_threshold is not None:
+        message = "AHSD does not use `fixed_threshold`, because a ConfidenceGate was passed."
+    else:
+        return
+    warnings.warn(message, stacklevel=2)
 
 
 def _drafts_own_cap(draft: Any) -> int:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 
+from hf_ahsd.tokens import as_token_set
+
 
 @dataclass
 class Stopping:
@@ -45,15 +47,3 @@ class Stopping:
     def _meets_stop_string(self, prompt: list[int], length: int, tokens: Sequence[int]) -> bool:
         ids: Any = torch.tensor([[*prompt, *tokens[length:]]])
         return any(criterion(ids, None) for criterion in self.stop_strings)
-
-
-def as_token_set(eos_token_id: Any) -> frozenset[int]:
-    """The setting may be None, an id, a list or a tensor."""
-    return frozenset(
-        [] if eos_token_id is None else torch.as_tensor(eos_token_id).view(-1).tolist()
-    )
-
-
-def up_to_end(tokens: list[int], end_tokens: frozenset[int]) -> list[int]:
-    """A row of new tokens without the padding that follows its end token."""
-    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in end_tokens), None)]

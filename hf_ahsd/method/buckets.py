@@ -8,42 +8,42 @@ from typing import NamedTuple
 from hf_ahsd.models.costs import PassCost
 
 
-class Bid(NamedTuple):
+class TokenDemand(NamedTuple):
     """A row's claim on a pass."""
 
     #: Tokens that the target has to read.
     required: int
     #: The chance that each optional token is kept, highest first.
-    chances: Sequence[float] = ()
+    acceptance_probs: Sequence[float] = ()
 
 
 class Bucket(NamedTuple):
-    #: Indices of the bids.
+    #: Indices of the demands.
     rows: list[int]
     #: Tokens per row. A row with fewer is padded, and one with more drops its least likely.
     width: int
 
 
 def plan_buckets(
-    bids: Sequence[Bid], cost: PassCost, rate: float, split: bool = True
+    demands: Sequence[TokenDemand], cost: PassCost, rate: float, split: bool = True
 ) -> list[Bucket]:
     """The buckets that gain the most expected tokens, when a millisecond is worth `rate` tokens.
 
     Rows are ordered by their own best block size, and that order is cut by dynamic programming.
     """
-    gains = [list(itertools.accumulate(bid.chances, initial=0.0)) for bid in bids]
+    gains = [list(itertools.accumulate(demand.acceptance_probs, initial=0.0)) for demand in demands]
     by_size: dict[int, list[int]] = {}
-    for row, bid in enumerate(bids):
+    for row, demand in enumerate(demands):
         # The size that the row would pick if the whole batch were like it.
         surplus = [
-            gain - rate * cost(len(bids) * size) / len(bids)
-            for size, gain in enumerate(gains[row], bid.required)
+            gain - rate * cost(len(demands) * size) / len(demands)
+            for size, gain in enumerate(gains[row], demand.required)
         ]
-        by_size.setdefault(bid.required + surplus.index(max(surplus)), []).append(row)
+        by_size.setdefault(demand.required + surplus.index(max(surplus)), []).append(row)
     sizes = sorted(by_size)
 
     def gain_at(row: int, width: int) -> float:
-        spare = width - bids[row].required
+        spare = width - demands[row].required
         return gains[row][min(spare, len(gains[row]) - 1)] if spare >= 0 else -math.inf
 
     # best[end] is the value of the best plan for the first `end` sizes, and that plan.

@@ -1,76 +1,134 @@
-"""The refining check under greedy decoding: accept, relax or correct."""
+"""Acceptance under greedy decoding: accept, relax or correct."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_ahsd.method.policy import Candidates, Verdict
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.verdict import Verdict
-from hf_ahsd.models.cache import Path
+from hf_ahsd.method.row import Row
+from hf_ahsd.method.scoring import Scores
+from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
+from hf_ahsd.tree import ROOT
 
 
-def judge_greedy(proposals: Sequence[Proposal], scores: Sequence[Tensor]) -> list[list[Verdict]]:
-    """`scores` has, for each proposal, a row for its text and then one for each of its paths."""
-    trees = [[(), *proposal.paths] for proposal in proposals]
-    edges: list[tuple[int, int]] = []  # each token, and the row of scores that judges it
-    for paths in trees:
-        index = {path: at for at, path in enumerate(paths, len(edges))}
-        edges += [(path[-1] if path else 0, index[path[:-1]]) for path in paths]
-    table = torch.cat(list(scores))
-    tokens, parents = torch.tensor(edges).to(table.device).unbind(1)
-    best, choices = table.max(-1)
-    regrets = best[parents] - table[parents, tokens]
-    found = iter(torch.stack([choices.float(), regrets], -1).tolist())
-    return [
-        _Judge(proposal, {path: next(found) for path in paths}).verdicts()
-        for proposal, paths in zip(proposals, trees, strict=True)
-    ]
+@dataclass(frozen=True)
+class GreedyPolicy:
+    #: How many of the draft's best tokens are candidates at each position.
+    choices: int
+    prior: DraftTrust
+
+    def initial_trust(self) -> DraftTrust:
+        return dataclasses.replace(self.prior)
+
+    def random_stream(self, seed: int, device: torch.device) -> None:
+        return None
+
+    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
+        best = scores.final.softmax(-1).topk(min(self.choices, scores.final.shape[-1]))
+        return Candidates(best.indices, best.values)
+
+    def accept(
+        self, proposals: Sequence[Proposal], scores: Sequence[Tensor]
+    ) -> list[list[Verdict]]:
+        blocks = [[ROOT, *proposal.block] for proposal in proposals]
+        edges: list[tuple[int, int]] = []  # each token, and the row of scores that judges it
+        for proposal, nodes in zip(proposals, blocks, strict=True):
+            tree, index = proposal.tree, {node: at for at, node in enumerate(nodes, len(edges))}
+            edges.append((0, index[ROOT]))
+            edges += [(tree.tokens[node], index[tree.parents[node]]) for node in nodes[1:]]
+        table = torch.cat(list(scores))
+        tokens, parents = torch.tensor(edges).to(table.device).unbind(1)
+        best, choices = table.max(-1)
+        regrets = best[parents] - table[parents, tokens]
+        found = iter(torch.stack([choices.float(), regrets], -1).tolist())  # one host sync
+        return [
+            _Judge(proposal, {node: next(found) for node in nodes}).verdicts()
+            for proposal, nodes in zip(proposals, blocks, strict=True)
+        ]
+
+
+class _Route(NamedTuple):
+    """A way on from a node."""
+
+    #: The tokens that it gains, less the price of its near-ties.
+    value: float
+    #: The pending child that it goes through, or None if the target's own token comes next.
+    child: int | None
 
 
 class _Judge:
-    def __init__(self, proposal: Proposal, found: dict[Path, list[float]]) -> None:
+    """Finds the most valuable path through one block, in time linear in its size."""
+
+    def __init__(self, proposal: Proposal, found: dict[int, list[float]]) -> None:
         self._proposal = proposal
-        #: The target's token after each path, and the regret of each path's last token.
-        self._choice = {path: int(choice) for path, (choice, _) in found.items()}
-        self._regret = {path: regret for path, (_, regret) in found.items()}
+        self._tree = proposal.tree
+        #: The target's token after each node, and the regret of each node's own token.
+        self._choice = {node: int(choice) for node, (choice, _) in found.items()}
+        self._regret = {node: regret for node, (_, regret) in found.items()}
 
     def verdicts(self) -> list[Verdict]:
-        stem = self._proposal.stem
-        audits = [self._verdict(stem[:at], token, "bypassed") for at, token in enumerate(stem)]
-        spent = sum(audit.divergence > 0 for audit in audits)
-        return audits + self._best_route(stem, spent)[1]
+        proposal = self._proposal
+        verdicts = [self._keep(node, "bypassed") for node in proposal.bypassed_prefix]
+        routes, node = self._best_routes(), proposal.tip
+        while (child := routes[node].child) is not None:
+            verdicts.append(self._keep(child, "accepted" if self._matches(child) else "relaxed"))
+            node = child
+        origin: Origin = "corrected" if proposal.pending_children(node) else "decoded"
+        return [*verdicts, Verdict(node, self._choice[node], origin, self._agreement(node))]
 
-    def _best_route(self, path: Path, spent: int) -> tuple[float, list[Verdict]]:
-        """The most valuable way on from `path`: tokens gained, less the price of its near-ties."""
-        choice = self._choice[path]
-        children = self._proposal.children(path)
-        own = self._verdict(path, choice, "corrected" if children else "decoded")
-        routes = [(1.0, [own])]
-        for child in children:
-            origin: Origin = "accepted" if child[-1] == choice else "relaxed"
-            price = 0.0 if origin == "accepted" else self._relaxing_price(child, spent)
-            if price < math.inf:
-                verdict = self._verdict(path, child[-1], origin)
-                value, rest = self._best_route(child, spent + int(verdict.divergence))
-                routes.append((1 + value - price, [verdict, *rest]))
-        return max(routes, key=lambda route: route[0])
+    def _best_routes(self) -> dict[int, _Route]:
+        prices = self._prices()
+        routes: dict[int, _Route] = {}
+        for node in reversed(prices):
+            options = [_Route(1.0, None)]
+            options += [
+                _Route(1 + routes[child].value - prices[child], child)
+                for child in self._proposal.pending_children(node)
+                if child in prices
+            ]
+            routes[node] = max(options, key=lambda route: route.value)
+        return routes
 
-    def _relaxing_price(self, child: Path, spent: int) -> float:
-        proposal, path = self._proposal, child[:-1]
-        row, regret = proposal.row, self._regret[child]
+    def _prices(self) -> dict[int, float]:
+        """What it costs to keep each node that can be reached, parents first."""
+        proposal = self._proposal
+        prices = {proposal.tip: 0.0}
+        # How many tokens diverge on the way to a node. Those of this pass are not yet in the books.
+        diverged = {proposal.tip: sum(self._regret[n] != 0 for n in proposal.bypassed_prefix)}
+        for node in proposal.pending:
+            if (parent := self._tree.parents[node]) in prices:
+                price = 0.0 if self._matches(node) else self._relaxing_price(node, diverged[parent])
+                if price < math.inf:
+                    prices[node] = price
+                    diverged[node] = diverged[parent] + (self._regret[node] != 0)
+        return prices
+
+    def _relaxing_price(self, node: int, planned: int) -> float:
+        proposal, parent = self._proposal, self._tree.parents[node]
+        row, prediction = proposal.row, proposal.predictions[parent]
         # Where the text ends is the target's decision alone.
-        at_end = not row.end_tokens.isdisjoint((child[-1], self._choice[path]))
-        is_guess = proposal.readings[path].confidence is None
-        if at_end or is_guess or not row.controller.relaxes or not math.isfinite(regret):
+        at_end = proposal.ends_text(node) or self._choice[parent] in row.end_tokens
+        if at_end or prediction is None or prediction.confidence is None:
             return math.inf
-        n = row.new_tokens + len(child) - len(proposal.stem)
-        return row.controller.relaxing_price(regret, n, spent)
+        n = row.new_tokens + self._tree.depths[node] - len(proposal.bypassed_prefix)
+        return row.budget.relaxing_price(self._regret[node], n, planned)
 
-    def _verdict(self, path: Path, token: int, origin: Origin) -> Verdict:
-        reading, choice = self._proposal.readings.get(path), self._choice[path]
-        agreement = float(reading is not None and reading.choices[0][0] == choice)
-        regret = 0.0 if token == choice else self._regret[(*path, token)]
-        return Verdict(token, origin, agreement, float(regret != 0), regret)
+    def _matches(self, node: int) -> bool:
+        return self._tree.tokens[node] == self._choice[self._tree.parents[node]]
+
+    def _agreement(self, node: int) -> float:
+        prediction = self._proposal.predictions.get(node)
+        first = self._tree.tokens[prediction.candidates[0]] if prediction else None
+        return float(first == self._choice[node])
+
+    def _keep(self, node: int, origin: Origin) -> Verdict:
+        parent, token = self._tree.parents[node], self._tree.tokens[node]
+        regret = 0.0 if self._matches(node) else self._regret[node]
+        return Verdict(parent, token, origin, self._agreement(parent), float(regret != 0), regret)

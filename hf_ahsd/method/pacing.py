@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from hf_ahsd.models.costs import Costs
 
-_LONGEST_CHAIN = 12
+_LONGEST_CHAIN = 12  # at the usual acceptance of 0.75, a 13th token is reached 2% of the time
 _WORTHWHILE_SPEEDUP = 1.08  # costs are estimates, so a narrow win may be a loss
-_LONGEST_REST = 64
+_LONGEST_REST = 64  # rounds; one step in 64 costs about nothing, and still finds easier text
 _MEMORY = 0.9  # about the last ten rounds count
-_PRIOR_TOKENS = 16.0
+_PRIOR_TOKENS = 16.0  # four good rounds, so that one bad round does not halve the pace
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Pace:
             rate = max(rate, tokens / time)
         return cls(costs, rows, rate)
 
-    def price(self, chances: Iterable[float] = ()) -> float:
+    def min_acceptance_prob(self, chances: Iterable[float] = ()) -> float:
         """The chance that one more token needs, in a pass that already holds these candidates."""
         size = self.rows
         for chance in sorted(chances, reverse=True):
@@ -47,7 +47,7 @@ class Pace:
         return saving > self.costs.draft(self.rows + unread) - self.costs.draft(self.rows)
 
 
-class Delivery:
+class ThroughputTracker:
     """How much of their pace the last rounds delivered, by modelled time and never by the clock.
 
     A pace that no block reaches would make every block look too slow to be worth verifying.
@@ -66,7 +66,7 @@ class Delivery:
         return Pace(pace.costs, pace.rows, max(rate, plain))
 
 
-class Probes:
+class Backoff:
     """Tries a failing draft again after ever longer rests, in case the text has got easier."""
 
     def __init__(self) -> None:

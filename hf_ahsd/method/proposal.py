@@ -1,68 +1,100 @@
 """What one row puts before the target in one round."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from hf_ahsd.method.row import Row
-from hf_ahsd.models.cache import Path
+from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.tree import ROOT, DraftTree
 
 
 @dataclass
-class Reading:
-    """The proposer's view of one position."""
+class DraftPrediction:
+    """What the proposer expects after one node."""
 
-    #: Candidates with their probabilities, best first. Under sampling, the one drawn token with
-    #: the confidence, so that nothing decided about a draw depends on what was drawn.
-    choices: list[tuple[int, float]]
-    #: The draft's top probability. None for a lookup guess.
+    #: Children of the node, best first. Under sampling, the one drawn token. Its probability in
+    #: the tree is then the top one, so that nothing decided about a draw depends on what was drawn.
+    candidates: list[int]
+    #: What the gate goes by. A guess with none is only ever kept by the exact rule.
     confidence: float | None = None
-    #: Under sampling, the distribution of the draw.
+    #: The distribution of the draw, if there was one.
     distribution: Tensor | None = None
-    #: Whether the gate let this position through.
-    gated: bool = False
+    #: Whether the gate has been asked about this position.
+    asked: bool = False
+    #: Whether the gate let a draw through that has to be verified all the same.
+    charged: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Proposal:
-    """A stem of bypassed tokens, with a tree of pending tokens at its tip.
-
-    Paths start after `text`, the row's tokens at the start of the round.
-    """
+    """The proposer fills the tree. The gate and the scheduler pick the block out of it."""
 
     row: Row
+    #: The row's tokens at the start of the round, for which the tree's root stands.
     text: list[int]
-    #: The longest path that the round has room for.
+    #: The deepest node that the round has room for.
     max_depth: int
-    stem: Path = ()
-    #: Each pending path with the chance that the target follows it. Parents come first.
-    pending: dict[Path, float] = field(default_factory=dict)
-    readings: dict[Path, Reading] = field(default_factory=dict)
+    tree: DraftTree = field(default_factory=DraftTree)
+    #: For each node that the proposer has read. None if it had nothing usable to say there.
+    predictions: dict[int, DraftPrediction | None] = field(default_factory=dict)
+    #: A chain from the root that is already committed, and waits for its audit.
+    bypassed_prefix: list[int] = field(default_factory=list)
+    #: Nodes past that prefix, parents first, each with the chance that the target gets to keep it.
+    pending: dict[int, float] = field(default_factory=dict)
 
     @property
-    def paths(self) -> list[Path]:
-        """Everything for the target to read."""
-        return [*(self.stem[: depth + 1] for depth in range(len(self.stem))), *self.pending]
+    def tip(self) -> int:
+        """The node of the last committed token."""
+        return self.bypassed_prefix[-1] if self.bypassed_prefix else ROOT
+
+    @property
+    def block(self) -> list[int]:
+        """The nodes for the target to read."""
+        return [*self.bypassed_prefix, *self.pending]
 
     @property
     def is_drawn(self) -> bool:
         """Drawn tokens must all be verified: dropping some by their worth would bias the rest."""
-        return any(reading.distribution is not None for reading in self.readings.values())
+        return any(each and each.distribution is not None for each in self.predictions.values())
 
-    def reach(self, path: Path) -> float:
-        return 1.0 if path == self.stem else self.pending[path]
+    def predict(
+        self,
+        node: int,
+        choices: Iterable[tuple[int, float]],
+        confidence: float | None = None,
+        distribution: Tensor | None = None,
+    ) -> list[int]:
+        """Record the tokens that may follow `node`, with probabilities. Returns their nodes."""
+        children = []
+        for token, probability in choices:
+            children.append(self.tree.add(node, token))
+            self.tree.probabilities[children[-1]] = probability
+        prediction = DraftPrediction(children, confidence, distribution)
+        self.predictions[node] = prediction if children else None
+        return children
 
-    def children(self, path: Path) -> list[Path]:
-        reading = self.readings.get(path)
-        paths = [(*path, token) for token, _ in reading.choices] if reading else []
-        return [child for child in paths if child in self.pending]
+    def request(self, nodes: Iterable[int]) -> ForwardRequest:
+        return ForwardRequest(self.row, self.text, self.tree, [n for n in nodes if n != ROOT])
+
+    def text_through(self, node: int) -> list[int]:
+        return self.text + self.tree.path(node)
+
+    def is_leaf(self, node: int) -> bool:
+        """Whether nothing may follow the node in this round."""
+        return self.tree.depths[node] >= self.max_depth or self.ends_text(node)
+
+    def ends_text(self, node: int) -> bool:
+        return self.tree.tokens[node] in self.row.end_tokens
+
+    def acceptance_prob(self, node: int) -> float:
+        return 1.0 if node == self.tip else self.pending[node]
+
+    def pending_children(self, node: int) -> list[int]:
+        prediction = self.predictions.get(node)
+        return [n for n in prediction.candidates if n in self.pending] if prediction else []
 
     def keep_best(self, count: int) -> None:
         # The sort is stable and no child outranks its parent, so what is kept is still a tree.
         self.pending = dict(sorted(self.pending.items(), key=lambda item: -item[1])[:count])
-
-
-def cached_tokens(proposals: Sequence[Proposal]) -> int:
-    """How many tokens a pass over these rows attends to, padding included."""
-    return len(proposals) * max(len(proposal.text) for proposal in proposals)

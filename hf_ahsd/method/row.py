@@ -1,5 +1,6 @@
 """The state of one sequence."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -7,9 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hf_ahsd.method.controller import Controller
+from hf_ahsd.method.budget import Budget
 from hf_ahsd.method.lookup import NgramIndex
-from hf_ahsd.stats import TokenTrace
+from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
 
 
 class Scorer(Protocol):
@@ -24,7 +26,10 @@ class Row:
     #: The prompt without padding, then every committed token.
     tokens: list[int]
     max_new_tokens: int
-    controller: Controller
+    budget: Budget
+    #: How well the draft's probabilities have foretold the verdicts, and the gate's confidences.
+    trust: DraftTrust
+    gate_trust: DraftTrust
     lookup: NgramIndex = field(default_factory=NgramIndex)
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.
@@ -39,6 +44,10 @@ class Row:
     finished: bool = False
     target_passes: int = 0
     draft_passes: int = 0
+    prompt_tokens: int = 0
+    #: Time by phase: "prefill", "draft" and "verify".
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _rest_reason: str | None = None
 
     @property
     def new_tokens(self) -> int:
@@ -51,13 +60,13 @@ class Row:
     @property
     def done(self) -> bool:
         """Whether the target has nothing more to do for this row."""
-        return self.finished and not self.controller.unaudited
+        return self.finished and not self.budget.unaudited
 
     def commit(self, entry: TokenTrace) -> None:
         self.tokens.append(entry.token)
         self.trace.append(entry)
-        self.controller.spent += entry.divergence
-        self.controller.unaudited += not entry.audited
+        self.budget.spent += entry.divergence
+        self.budget.unaudited += not entry.audited
         self.finished = (
             self.remaining == 0
             or entry.token in self.end_tokens
@@ -66,10 +75,10 @@ class Row:
 
     def audit(self, divergence: float, regret: float) -> None:
         """Give the oldest unaudited token its verdict."""
-        entry = self.trace[-self.controller.unaudited]
+        entry = self.trace[-self.budget.unaudited]
         entry.divergence, entry.regret, entry.audited = divergence, regret, True
-        self.controller.spent += divergence
-        self.controller.unaudited -= 1
+        self.budget.spent += divergence
+        self.budget.unaudited -= 1
 
     def stop_after(self, new_tokens: int) -> None:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""
@@ -77,5 +86,18 @@ class Row:
         del self.trace[new_tokens:]
         if self.outputs is not None:
             del self.outputs[new_tokens:]
-        self.controller.unaudited = sum(not entry.audited for entry in self.trace)
+        self.budget.unaudited = sum(not entry.audited for entry in self.trace)
         self.finished = True
+
+    def note_rest(self, reason: str) -> None:
+        """The draft sits a round out. The first reason is kept, in case it never runs."""
+        self._rest_reason = self._rest_reason or reason
+
+    def stats(self, keep_trace: bool) -> AHSDStats:
+        stats = summarize(self.trace, self.target_passes, self.draft_passes, keep_trace)
+        stats.prompt_tokens = self.prompt_tokens
+        stats.prefill_seconds = self.seconds["prefill"]
+        stats.draft_seconds = self.seconds["draft"]
+        stats.verify_seconds = self.seconds["verify"]
+        stats.draft_unused = None if self.draft_passes else self._rest_reason
+        return stats

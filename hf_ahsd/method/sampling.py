@@ -1,44 +1,69 @@
-"""The refining check under sampling: speculative sampling along a chain."""
+"""Acceptance under sampling: speculative sampling along a chain."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hf_ahsd.method.gate import top_probability
+from hf_ahsd.method.policy import Candidates, Verdict
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.verdict import Verdict
+from hf_ahsd.method.row import Row
+from hf_ahsd.method.scoring import Scores
+from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
+from hf_ahsd.tree import ROOT
 
 
-def judge_sampled(proposals: Sequence[Proposal], scores: Sequence[Tensor]) -> list[list[Verdict]]:
-    """`scores` has, for each proposal, a row for its text and then one for each of its paths."""
-    outcomes = [_draw(proposal, rows) for proposal, rows in zip(proposals, scores, strict=True)]
-    found = torch.nn.utils.rnn.pad_sequence(outcomes, batch_first=True).tolist()  # one host sync
-    return [
-        _verdicts(proposal, int(kept), int(token), overlaps)
-        for proposal, (kept, token, *overlaps) in zip(proposals, found, strict=True)
-    ]
+class SamplingPolicy:
+    def initial_trust(self) -> DraftTrust:
+        return DraftTrust.for_sampling()
+
+    def random_stream(self, seed: int, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(seed)
+
+    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
+        distributions = scores.final.softmax(-1)
+        usable = distributions[:, :1].isfinite()
+        distributions = distributions.nan_to_num(1.0)
+        draws = [
+            torch.multinomial(distribution, 1, generator=row.generator)
+            for row, distribution in zip(rows, distributions, strict=True)
+        ]
+        top = torch.where(usable, top_probability(scores.constrained)[:, None], math.nan)
+        return Candidates(torch.stack(draws), top, distributions)
+
+    def accept(
+        self, proposals: Sequence[Proposal], scores: Sequence[Tensor]
+    ) -> list[list[Verdict]]:
+        outcomes = [_draw(proposal, rows) for proposal, rows in zip(proposals, scores, strict=True)]
+        found = torch.nn.utils.rnn.pad_sequence(outcomes, batch_first=True).tolist()  # one sync
+        return [
+            _verdicts(proposal, int(kept), int(token), overlaps)
+            for proposal, (kept, token, *overlaps) in zip(proposals, found, strict=True)
+        ]
 
 
 def _draw(proposal: Proposal, scores: Tensor) -> Tensor:
     """How many tokens are kept, the token after them, and each position's overlap of p and q."""
-    paths, generator = proposal.paths, proposal.row.generator
+    chain, tree, generator = proposal.block, proposal.tree, proposal.row.generator
     p = scores.softmax(-1)
     q = torch.zeros_like(p)
-    for at, path in enumerate([(), *paths]):
-        if (reading := proposal.readings.get(path)) is None:
+    for at, node in enumerate([ROOT, *chain]):
+        if (prediction := proposal.predictions.get(node)) is None:
             continue
-        if reading.distribution is None:  # a lookup guess is a draw that was certain
-            q[at, reading.choices[0][0]] = 1
+        if prediction.distribution is None:  # a guess is a draw that was certain
+            q[at, tree.tokens[prediction.candidates[0]]] = 1
         else:
-            q[at] = reading.distribution
+            q[at] = prediction.distribution
     overlaps = torch.minimum(p, q).sum(-1)
     q[-1] = 0  # nothing was proposed after the chain, so its residual is p itself
 
-    tokens = torch.tensor([path[-1] for path in paths], dtype=torch.long).to(p.device)[:, None]
+    tokens = torch.tensor([tree.tokens[n] for n in chain], dtype=torch.long).to(p.device)[:, None]
     luck = torch.rand(tokens.shape, generator=generator, device=p.device)
     keeps = luck * q[:-1].gather(1, tokens) < p[:-1].gather(1, tokens)
-    keeps[: len(proposal.stem)] = True
+    keeps[: len(proposal.bypassed_prefix)] = True
     kept = keeps.view(-1).cumprod(0).sum(0, keepdim=True)
 
     residual = (p[kept] - q[kept]).clamp(min=0)
@@ -49,15 +74,16 @@ def _draw(proposal: Proposal, scores: Tensor) -> Tensor:
 
 
 def _verdicts(proposal: Proposal, kept: int, last: int, overlaps: list[float]) -> list[Verdict]:
-    paths = proposal.paths
-    chain = paths[kept - 1] if kept else ()
-    origins: list[Origin] = ["bypassed"] * len(proposal.stem)
+    chain = proposal.block
+    tokens = [*(proposal.tree.tokens[node] for node in chain[:kept]), last]
+    origins: list[Origin] = ["bypassed"] * len(proposal.bypassed_prefix)
     origins += ["accepted"] * (kept - len(origins))
-    origins.append("corrected" if kept < len(paths) else "decoded")
+    origins.append("corrected" if kept < len(chain) else "decoded")
     verdicts = []
-    for at, (token, origin) in enumerate(zip((*chain, last), origins, strict=True)):
-        reading = proposal.readings.get(chain[:at])
-        charged = origin == "bypassed" or (reading is not None and reading.gated)
-        overlap = min(overlaps[at], 1.0)
-        verdicts.append(Verdict(token, origin, overlap, 1 - overlap if charged else 0.0))
+    for parent, token, origin, found in zip(
+        [ROOT, *chain], tokens, origins, overlaps, strict=False
+    ):
+        prediction, overlap = proposal.predictions.get(parent), min(found, 1.0)
+        charged = origin == "bypassed" or (prediction is not None and prediction.charged)
+        verdicts.append(Verdict(parent, token, origin, overlap, 1 - overlap if charged else 0.0))
     return verdicts

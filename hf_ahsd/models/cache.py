@@ -1,15 +1,24 @@
 """A key-value cache in which every row has its own length and can hold a tree of guesses."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-#: Tokens that may follow a row's committed text. The path's parent is `path[:-1]`.
-Path = tuple[int, ...]
+from hf_ahsd.tree import ROOT, DraftTree
 
-_SPARE_CELLS = 64
+_SPARE_CELLS = 64  # two blocks of the default size, so that short texts seldom grow their buffers
+
+
+class Guess(NamedTuple):
+    """A node of the draft tree that has been read."""
+
+    cell: int
+    position: int
+    #: A flag for each of the lane's guesses up to this one: whether this one descends from it.
+    ancestry: bytes
 
 
 @dataclass
@@ -22,7 +31,8 @@ class Lane:
 
     slot: int
     length: int = 0
-    guesses: dict[Path, int] = field(default_factory=dict)
+    tree: DraftTree = field(default_factory=DraftTree)
+    guesses: dict[int, Guess] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
@@ -84,20 +94,21 @@ class LaneCache:
             self._buffer(index, buffer, span)
         return bool(self._buffers)
 
-    def settle(self, texts: Sequence[tuple[Hashable, Sequence[int]]]) -> None:
+    def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         """Keep the guesses that each row's committed text now follows, and drop the others."""
         moves = []
         for row, tokens in texts:
             if (lane := self._lanes.get(row)) is None or not lane.guesses:
                 continue
-            path: Path = ()
+            parent = ROOT
             # The last token stays unread, so that the next pass has logits to start from.
             for token in tokens[lane.length : -1]:
-                path += (token,)
-                if (cell := lane.guesses.get(path)) is None:
+                node = lane.tree.child(parent, token)
+                if node is None or node not in lane.guesses:
                     break
-                if cell != lane.length:
+                if (cell := lane.guesses[node].cell) != lane.length:
                     moves.append((lane.slot, cell, lane.length))
+                parent = node
                 lane.length += 1
             lane.guesses.clear()
         if moves:

@@ -19,7 +19,7 @@ from hf_ahsd.models.widening import (
 )
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 15, 16, 24, 32, 48, 64, 128, 512)
-_TOY_WEIGHTS = 4_000_000
+_TOY_WEIGHTS = 4_000_000  # below this, Python and not the model sets the speed
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,17 @@ class Costs:
         return Costs(self.target.over(cached_tokens), self.draft.over(cached_tokens))
 
 
-#: For pairs that are run to test something, where no estimate holds or none would speculate.
+#: For a tryout: the costs of a large target with a small draft.
 NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 0.1)))
 
 
-def is_toy(model: PreTrainedModel) -> bool:
-    """Whether the model is so small that Python, not the model, sets its speed."""
-    return _weight_count(model.base_model) < _TOY_WEIGHTS
+def is_tryout(model: PreTrainedModel, draft: PreTrainedModel | None) -> bool:
+    """Whether the user is trying the method out, on toy models or on a model as its own draft.
+
+    Such a pair has no time to gain, and by its true costs it would show nothing of the method.
+    """
+    pair = (model, draft or model)
+    return draft is model or all(_weight_count(each.base_model) < _TOY_WEIGHTS for each in pair)
 
 
 def estimate_cost(

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.graphs import GraphedForward
 from hf_ahsd.models.int8 import has_int8_kernels
+from hf_ahsd.models.lanes import Forward
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.lean import LeanForward
-from hf_ahsd.models.runner import Forward
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import is_tested
 

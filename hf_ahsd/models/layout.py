@@ -1,4 +1,4 @@
-"""Lays ragged rows and their trees of guesses out as one padded block under one mask."""
+"""Lays ragged rows and their draft trees out as one padded block under one mask."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +7,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.models.cache import Lane, Path, Placement
+from hf_ahsd.models.cache import Guess, Lane, Placement
+from hf_ahsd.tree import ROOT
 
 
 class Entry(NamedTuple):
-    """What one row adds to its lane in one pass. Parents come before their children."""
+    """What one row adds to its lane in one pass: committed tokens, then nodes of its tree."""
 
     lane: Lane
     committed: Sequence[int]
-    guesses: Sequence[Path]
+    nodes: Sequence[int]
+
+
+class _Guesses(NamedTuple):
+    """The draft nodes in the lanes. Rows with fewer are padded with a cell past the span."""
+
+    cells: Tensor  # [rows, guesses]
+    positions: Tensor  # [rows, guesses]
+    seen: Tensor  # [rows, width, guesses]: whether the token descends from the guess
 
 
 @dataclass
@@ -26,40 +35,41 @@ class Block:
     positions: Tensor  # [rows, width]
     placement: Placement
     _trunk_end: Tensor  # [rows, width]: each token sees the committed cells before this one
-    _ancestors: Tensor  # [n, 4]: row, column, cell and position of each guess that a token sees
+    _guesses: _Guesses | None
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         """[rows, 1, width, span]. Additive, because eager attention misreads a boolean mask."""
-        cells = torch.arange(self.placement.span, device=self.tokens.device)
+        span, guesses = self.placement.span, self._guesses
+        cells = torch.arange(span + 1, device=self.tokens.device)
         visible = cells < self._trunk_end[..., None]
-        rows, columns, guess_cells, guess_positions = self._ancestors.unbind(1)
-        if window is None:
-            visible[rows, columns, guess_cells] = True
-        else:
-            horizon = self.positions - window
-            visible &= cells > horizon[..., None]
-            visible[rows, columns, guess_cells] = guess_positions > horizon[rows, columns]
-        mask = torch.zeros_like(visible, dtype=dtype)
-        return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+        if guesses is not None:
+            visible.scatter_(2, guesses.cells[:, None].expand_as(guesses.seen), guesses.seen)
+        if window is not None:
+            positions = cells.repeat(len(visible), 1)
+            if guesses is not None:
+                positions.scatter_(1, guesses.cells, guesses.positions)
+            visible &= positions[:, None] > self.positions[..., None] - window
+        hidden = ~visible[:, None, :, :span]
+        mask = torch.zeros(hidden.shape, dtype=dtype, device=hidden.device)
+        return mask.masked_fill_(hidden, torch.finfo(dtype).min)
 
 
 def lay_out(entries: Sequence[Entry], device: torch.device) -> Block:
     """Give each new token a cell in its lane, and build the block. Entries are in slot order."""
-    width = max(len(entry.committed) + len(entry.guesses) for entry in entries)
+    width = max(len(entry.committed) + len(entry.nodes) for entry in entries)
     grid = []  # token, position, cell and trunk end, by row and column
-    ancestors = []
-    for row, (lane, committed, guesses) in enumerate(entries):
+    for lane, committed, nodes in entries:
         # Padding attends to the first cell: a fully masked row would give NaN.
-        line = [(0, 0, -1, 1)] * (width - len(committed) - len(guesses))
+        line = [(0, 0, -1, 1)] * (width - len(committed) - len(nodes))
         line += [(token, at, at, at + 1) for at, token in enumerate(committed, lane.length)]
         lane.length += len(committed)
-        for path in guesses:
-            cell = lane.guesses[path] = lane.end
-            ancestors += [
-                (row, len(line), lane.guesses[path[: depth + 1]], lane.length + depth)
-                for depth in range(len(path))
-            ]
-            line.append((path[-1], lane.length + len(path) - 1, cell, lane.length))
+        for node in nodes:
+            parent, position = lane.tree.parents[node], lane.length + lane.tree.depths[node] - 1
+            line.append((lane.tree.tokens[node], position, lane.end, lane.length))
+            ancestry = b"" if parent == ROOT else lane.guesses[parent].ancestry
+            lane.guesses[node] = Guess(
+                lane.end, position, ancestry.ljust(len(lane.guesses), b"\0") + b"\1"
+            )
         grid.append(line)
 
     tokens, positions, cells, trunk_end = (
@@ -68,5 +78,21 @@ def lay_out(entries: Sequence[Entry], device: torch.device) -> Block:
     lanes = [entry.lane for entry in entries]
     span = max(lane.end for lane in lanes)
     placement = Placement([lane.slot for lane in lanes], cells, span, padded=len(lanes) > 1)
-    seen = torch.tensor(ancestors, dtype=torch.long).view(-1, 4).to(device)
-    return Block(tokens, positions, placement, trunk_end, seen)
+    guesses = _gather_guesses(entries, width, span, device)
+    return Block(tokens, positions, placement, trunk_end, guesses)
+
+
+def _gather_guesses(
+    entries: Sequence[Entry], width: int, span: int, device: torch.device
+) -> _Guesses | None:
+    if not (count := max(len(entry.lane.guesses) for entry in entries)):
+        return None
+    places, seen = [], bytearray()
+    for lane, _, nodes in entries:
+        padding = count - len(lane.guesses)
+        places.append([guess[:2] for guess in lane.guesses.values()] + [(span, 0)] * padding)
+        seen += bytes(count * (width - len(nodes)))
+        seen += b"".join(lane.guesses[node].ancestry.ljust(count, b"\0") for node in nodes)
+    cells, positions = torch.tensor(places).to(device).unbind(2)
+    flags = torch.frombuffer(seen, dtype=torch.bool).view(len(entries), width, count)
+    return _Guesses(cells, positions, flags.to(device))

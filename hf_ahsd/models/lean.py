@@ -81,7 +81,7 @@ class LeanForward:
         """The pass itself. It never waits for the device, so a graph can capture it."""
         rows, width = tokens.shape
         embedded = functional.embedding(tokens.view(-1), self._embedding)
-        hidden = self._spread(embedded.to(self._dtype))
+        hidden = self._hadamard_rotate(embedded.to(self._dtype))
         angles = positions.view(-1, 1, 1) * self._frequencies
         turns = torch.polar(self._rope_scale, angles).flatten(1)
         by_window = {
@@ -90,7 +90,7 @@ class LeanForward:
         }
 
         for index, layer in enumerate(self._layers):
-            qkv = self._turn(layer, layer.qkv(self._normalize(hidden)), turns)
+            qkv = self._apply_rope(layer, layer.qkv(self._normalize(hidden)), turns)
             hidden += layer.out(self._attend(qkv, by_window[layer.window], cache, index, at))
             gate, up = layer.gate_up(self._normalize(hidden)).chunk(2, -1)
             hidden += self._project_down(layer, functional.silu(gate).mul_(up))
@@ -98,7 +98,7 @@ class LeanForward:
         last = hidden.view(rows, width, -1)[:, -outputs:].reshape(rows * outputs, -1)
         return self._head(self._normalize(last)).view(rows, outputs, -1)
 
-    def _turn(self, layer: _Layer, qkv: Tensor, turns: Tensor) -> Tensor:
+    def _apply_rope(self, layer: _Layer, qkv: Tensor, turns: Tensor) -> Tensor:
         if layer.qk_gain is not None:
             qk = qkv.view(len(qkv), -1, self._head_size)[:, : len(layer.qk_gain)]
             qk.copy_(functional.rms_norm(qk, (self._head_size,), eps=self._epsilon) * layer.qk_gain)
@@ -119,7 +119,7 @@ class LeanForward:
         return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)
 
     def _project_down(self, layer: _Layer, inner: Tensor) -> Tensor:
-        inner = self._spread(inner)
+        inner = self._hadamard_rotate(inner)
         if not layer.down_scales or inner.shape[0] == 1:
             return layer.down(inner)
         # All tokens of a pass share one int8 scale, and here a few dwarf the others.
@@ -133,7 +133,7 @@ class LeanForward:
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
         return hidden / length.hypot_(self._least_length)
 
-    def _spread(self, values: Tensor, dim: int = -1) -> Tensor:
+    def _hadamard_rotate(self, values: Tensor, dim: int = -1) -> Tensor:
         return rotate(values, dim) if self._int8 else values
 
     def _copy_layer(self, layer: Any, window: int | None) -> _Layer:
@@ -144,7 +144,7 @@ class LeanForward:
         def arrange(qkv: Tensor) -> Tensor:
             qk, v = qkv.unflatten(0, (-1, size)).split([turned, self._kv_heads])
             # Attention mixes whole value heads, so their rotation can be done once, here.
-            return torch.cat([qk[:, pairs], self._spread(v, dim=1)]).flatten(0, 1)
+            return torch.cat([qk[:, pairs], self._hadamard_rotate(v, dim=1)]).flatten(0, 1)
 
         qkv, qkv_bias = self._join([attention.q_proj, attention.k_proj, attention.v_proj])
         qkv_bias = None if qkv_bias is None else arrange(qkv_bias)
@@ -157,11 +157,13 @@ class LeanForward:
             qk_gain = torch.cat([query_gain, key_gain])[:, pairs].to(self._dtype)
         return _Layer(
             qkv=self._reader(arrange(qkv), qkv_bias, layer.input_layernorm),
-            out=self._writer(self._spread(out.unflatten(1, (-1, size))).flatten(1), out_bias),
+            out=self._writer(
+                self._hadamard_rotate(out.unflatten(1, (-1, size))).flatten(1), out_bias
+            ),
             gate_up=self._reader(
                 *self._join([mlp.gate_proj, mlp.up_proj]), layer.post_attention_layernorm
             ),
-            down=self._writer(self._spread(down), down_bias),
+            down=self._writer(self._hadamard_rotate(down), down_bias),
             down_scales=self._int8 and down_bias is None,
             qk_gain=qk_gain,
             window=window,
@@ -177,13 +179,14 @@ class LeanForward:
         """A product that reads the residual stream through `norm`."""
         gain = norm.weight.to(self._dtype) * (math.sqrt(weight.shape[1]) if self._int8 else 1)
         for rows in weight.split(4096):  # in pieces, since the head is large
-            rows.copy_(self._spread(rows * gain))
+            rows.copy_(self._hadamard_rotate(rows * gain))
         return self._linear(weight, bias)
 
     def _writer(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """A product that adds to the residual stream."""
         return self._linear(
-            self._spread(weight, dim=0), None if bias is None else self._spread(bias)
+            self._hadamard_rotate(weight, dim=0),
+            None if bias is None else self._hadamard_rotate(bias),
         )
 
     def _linear(self, weight: Tensor, bias: Tensor | None) -> Linear:

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_ahsd.models.runner import Feed, Runner
+from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.stock import StockForward
+from hf_ahsd.tree import DraftTree
 
 _results: weakref.WeakKeyDictionary[nn.Module, dict[str, str | None]] = weakref.WeakKeyDictionary()
 
@@ -32,12 +34,13 @@ def _compare(model: PreTrainedModel) -> str | None:
     tokens = [(config.vocab_size // 3 + 5 * step) % config.vocab_size for step in range(12)]
     long, short, (decoy, first, second) = tokens[:7], tokens[7:9], tokens[9:]
     forward = StockForward(model)
-    runner = Runner(forward, slots=2)
-    runner.read([Feed(0, long[:-1]), Feed(1, short[:-1])])
-    if len(runner.cache.export(0)) != 2 * config.num_hidden_layers:
+    adapter = LaneAdapter(forward, slots=2)
+    adapter.forward([ForwardRequest(0, long[:-1]), ForwardRequest(1, short[:-1])])
+    if len(adapter.export(0)) != 2 * config.num_hidden_layers:
         return "some of its layers keep no keys and values of their own"
-    guesses = [(decoy,), (first,), (first, second)]
-    read = runner.read([Feed(0, long), Feed(1, short, guesses)])
+    tree = DraftTree()
+    nodes = tree.add_chain([decoy]) + tree.add_chain([first, second])
+    read = adapter.forward([ForwardRequest(0, long), ForwardRequest(1, short, tree, nodes)])
 
     tolerance = max(1e-4, 12 * torch.finfo(model.dtype).eps)
     for text, logits in ((long, read[0]), ([*short, first, second], read[1])):

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 
 _MEMORY = 0.96  # about the last 25 verdicts count
-_PRIOR_VERDICTS = 8.0
+_PRIOR_VERDICTS = 8.0  # so that one early verdict moves the belief, but does not decide it
 _FLOOR = 0.002  # keeps every explanation alive
 
 
 @dataclass
-class Calibration:
+class DraftTrust:
     """A mixture of three drafts: always wrong, as right as it claims, and always right.
 
     The shares of the first and the last are fitted by online expectation-maximization. One
     confident mistake says a lot, where a doubtful one says almost nothing.
     """
 
+    # The priors describe a small draft of the target's own family.
     wrong: float = 0.005
     right: float = 0.05
     #: How often the draft's first choice has been the target's.
@@ -23,7 +24,7 @@ class Calibration:
     _evidence: float = _PRIOR_VERDICTS
 
     @classmethod
-    def for_sampling(cls) -> "Calibration":
+    def for_sampling(cls) -> "DraftTrust":
         # Two flat distributions overlap, so doubt predicts rejection less than it does for argmax.
         return cls(right=0.35, acceptance=0.7)
 
@@ -31,7 +32,7 @@ class Calibration:
     def honest(self) -> float:
         return max(1 - self.wrong - self.right, _FLOOR)
 
-    def chance(self, probability: float, first_choice: bool = True) -> float:
+    def acceptance_prob(self, probability: float, first_choice: bool = True) -> float:
         """The chance that the target keeps a token to which the draft gave `probability`."""
         return min(self.honest * probability + self.right * first_choice, 1.0)
 

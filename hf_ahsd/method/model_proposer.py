@@ -1,0 +1,68 @@
+"""Writes ahead with a draft model."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.method.policy import AcceptancePolicy
+from hf_ahsd.method.predictions import Confidence, record_predictions
+from hf_ahsd.method.proposal import Proposal
+from hf_ahsd.method.proposer import DraftPass, Proposer
+from hf_ahsd.method.row import Row
+from hf_ahsd.models.adapter import ModelAdapter
+
+_GUESS_WORTH_READING = 0.1  # a token adds about a tenth to the cost of a draft pass
+
+
+class ModelProposer(Proposer):
+    """Spare width in a pass goes to lookup guesses, so that a copied span takes one pass."""
+
+    def __init__(
+        self,
+        draft: ModelAdapter,
+        policy: AcceptancePolicy,
+        confidence: Confidence | None,
+        lookup: bool,
+        device: torch.device,
+    ) -> None:
+        self._draft = draft
+        self._policy = policy
+        self._confidence = confidence
+        self._lookup = lookup
+        self._device = device
+
+    @property
+    def passes(self) -> int:
+        return self._draft.passes
+
+    def propose(self, draft_pass: DraftPass) -> None:
+        reads = {
+            proposal: nodes + self._guesses(proposal, nodes[0], draft_pass.width - len(nodes))
+            for proposal, nodes in draft_pass.frontiers.items()
+        }
+        read = self._draft.forward([proposal.request(nodes) for proposal, nodes in reads.items()])
+        logits = torch.cat(read).to(self._device, torch.float32)
+        record_predictions(reads, logits, self._policy, self._confidence)
+        for proposal in reads:
+            proposal.row.draft_passes += 1
+
+    def observe(self, proposals: Sequence[Proposal], scores: Sequence[Tensor]) -> None:
+        self._draft.commit_accepted((each.row, each.row.tokens) for each in proposals)
+
+    def release(self, row: Row) -> None:
+        self._draft.release(row)
+
+    def _guesses(self, proposal: Proposal, node: int, limit: int) -> list[int]:
+        limit = min(limit, proposal.max_depth - proposal.tree.depths[node] - 1)
+        if not self._lookup or limit <= 0:
+            return []
+        tokens, chance = [], proposal.acceptance_prob(node)
+        guesses = proposal.row.lookup.guess(proposal.text, proposal.tree.path(node))
+        for token, probability in itertools.islice(guesses, limit):
+            chance *= probability
+            if chance < _GUESS_WORTH_READING:
+                break
+            tokens.append(token)
+        return proposal.tree.add_chain(tokens, node)

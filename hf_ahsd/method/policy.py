@@ -1,0 +1,50 @@
+"""All that differs between greedy decoding and sampling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.method.proposal import Proposal
+from hf_ahsd.method.row import Row
+from hf_ahsd.method.scoring import Scores
+from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.stats import Origin
+
+
+class Candidates(NamedTuple):
+    """The tokens to propose at several positions. A probability of NaN or 0 means none."""
+
+    tokens: Tensor  # [positions, choices]
+    probabilities: Tensor  # [positions, choices]
+    distributions: Tensor | None = None  # [positions, vocabulary], if the tokens were drawn
+
+
+class Verdict(NamedTuple):
+    """One position. A row's verdicts follow one path: bypassed, kept, then the target's own."""
+
+    #: The node that the token follows.
+    parent: int
+    token: int
+    origin: Origin
+    #: How well the proposer's first choice matched the target, from 0 to 1.
+    agreement: float
+    divergence: float = 0.0
+    regret: float = 0.0
+
+
+class AcceptancePolicy(Protocol):
+    def initial_trust(self) -> DraftTrust:
+        """What a row believes about the draft before its first verdict."""
+
+    def random_stream(self, seed: int, device: torch.device) -> torch.Generator | None:
+        """A row's own source of randomness, if it needs one."""
+
+    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
+        """Turn the draft's scores into candidates. `rows` gives the row of each position."""
+
+    def accept(
+        self, proposals: Sequence[Proposal], scores: Sequence[Tensor]
+    ) -> list[list[Verdict]]:
+        """Judge each block by the target's scores: after its text, then after each of its nodes."""

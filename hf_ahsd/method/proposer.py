@@ -1,0 +1,37 @@
+"""The source of draft tokens, as the engine sees it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hf_ahsd.method.proposal import Proposal
+from hf_ahsd.method.row import Row
+
+
+class DraftPass(NamedTuple):
+    """One call on the proposer, as the scheduler has planned it."""
+
+    #: For each row, the nodes after which it needs a prediction.
+    frontiers: dict[Proposal, list[int]]
+    #: How many tokens each row may read at little extra cost.
+    width: int = 1
+
+
+class Proposer:
+    """Adds predictions to trees. It commits nothing, spends nothing and weighs no costs."""
+
+    @property
+    def passes(self) -> int:
+        """The forward passes of a draft model so far."""
+        return 0
+
+    def propose(self, draft_pass: DraftPass) -> None:
+        """Predict what follows each node of the frontiers, and further if that comes free."""
+        raise NotImplementedError
+
+    def observe(self, proposals: Sequence[Proposal], scores: Sequence[Tensor]) -> None:
+        """The rows have committed what the target made of these proposals, given its scores."""
+
+    def release(self, row: Row) -> None:
+        """Free all that is held for the row."""

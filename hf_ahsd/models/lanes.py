@@ -1,0 +1,83 @@
+"""The adapter for models that follow a custom mask, and so can run trees and ragged rows."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.cache import LaneCache
+from hf_ahsd.models.layout import Block, Entry, lay_out
+
+# Prompts are read in pieces, which bounds the mask and the activations. A CPU's products are at
+# full speed well below its figure, where an accelerator needs thousands of tokens.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
+_NARROWEST_CHUNK = 64  # for each row, or a large batch would take a pass for every few tokens
+
+
+class Forward(Protocol):
+    """A causal language model that keeps its states in a `LaneCache`."""
+
+    device: torch.device
+
+    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+        """The logits of the block's last `outputs` columns: [rows, outputs, vocabulary]."""
+
+
+class LaneAdapter:
+    """A `ModelAdapter` that gives each row a lane of its own in one cache."""
+
+    def __init__(self, forward: Forward, slots: int, chunk_size: int | None = None) -> None:
+        self.passes = 0
+        self._cache = LaneCache(slots)
+        self._forward = forward
+        on_cpu = forward.device.type == "cpu"
+        self._chunk_size = chunk_size or (_CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK)
+
+    def length(self, row: Hashable) -> int:
+        return self._cache.length(row)
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        entries = []
+        for row, text, tree, nodes in requests:
+            lane = self._cache.lane(row)
+            lane.tree = tree
+            entries.append(Entry(lane, text[lane.length :], nodes))
+        counts = [bool(entry.committed) + len(entry.nodes) for entry in entries]
+        logits = self._run(self._read_long_prefixes(entries), max(counts))
+        return [rows[len(rows) - count :] for rows, count in zip(logits, counts, strict=True)]
+
+    def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        self._cache.commit_accepted(texts)
+
+    def export(self, row: Hashable) -> list[Tensor]:
+        return self._cache.export(row)
+
+    def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
+        self._cache.load(row, states)
+
+    def release(self, row: Hashable) -> None:
+        self._cache.release(row)
+
+    def _read_long_prefixes(self, entries: list[Entry]) -> list[Entry]:
+        """Read committed tokens, piece by piece, until what is left fits one pass."""
+        width = max(self._chunk_size // len(entries), min(self._chunk_size, _NARROWEST_CHUNK))
+        while (longest := max(len(entry.committed) for entry in entries)) > width:
+            left = longest - longest // -(-longest // width)  # pieces of equal size
+            pieces = [
+                Entry(lane, committed[:-left], ())
+                for lane, committed, _ in entries
+                if len(committed) > left
+            ]
+            self._run(pieces, outputs=1)
+            entries = [entry._replace(committed=entry.committed[-left:]) for entry in entries]
+        return entries
+
+    def _run(self, entries: Sequence[Entry], outputs: int) -> list[Tensor]:
+        ordered = sorted(entries, key=lambda entry: entry.lane.slot)
+        block = lay_out(ordered, self._forward.device)
+        self.passes += 1
+        logits = self._forward(block, self._cache, outputs)
+        by_slot = dict(zip(block.placement.slots, logits, strict=True))
+        return [by_slot[entry.lane.slot] for entry in entries]
