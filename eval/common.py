@@ -18,9 +18,11 @@ DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.de
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, data: str = "Spec-Bench's question.jsonl"
+) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("--data", required=True, type=Path, help="Spec-Bench's question.jsonl")
+    arguments.add_argument("--data", required=True, type=Path, help=data)
     arguments.add_argument("--output", required=True, type=Path, help="the JSON file to write")
     arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     arguments.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")

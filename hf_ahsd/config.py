@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_MAX_DIVERGENCE = 0.02
-DEFAULT_MAX_BLOCK = 32
+DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own costs
+# The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
+# about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
+REGRET_PER_DIVERGENCE = 0.15
 _PRECISIONS = ("auto", "int8", "native", "stock")
 
 
@@ -18,6 +21,9 @@ class AHSDConfig:
     #: The share of new tokens that may differ from the target's choice. The `max_divergence`
     #: argument wins over it, and with neither the budget is 0.02.
     max_divergence: float | None = None
+    #: Nats a token that relaxing may not exceed, and above which the gate is shut (greedy decoding
+    #: only). The `max_regret` argument wins over it. With neither, it is 0.15 times the budget.
+    max_regret: float | None = None
     #: How many tokens bypass may borrow ahead of the budget. 0 makes the budget a hard cap.
     allowance: float = 2
     #: Commit confident draft tokens before the target has read them.
@@ -46,6 +52,10 @@ class AHSDConfig:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), most=1)
         check_number("allowance", self.allowance)
+        if self.max_regret is None:
+            del vars(self)["max_regret"]  # folders exported by 0.1 refuse a field that they lack
+        else:
+            check_number("max_regret", self.max_regret)
         if self.draft_precision not in _PRECISIONS:
             raise ValueError(
                 f"draft_precision must be one of {_PRECISIONS}, not {self.draft_precision!r}."
@@ -59,6 +69,11 @@ class AHSDConfig:
     def budget(self) -> float:
         """`max_divergence`, or its default."""
         return DEFAULT_MAX_DIVERGENCE if self.max_divergence is None else float(self.max_divergence)
+
+    @property
+    def regret_budget(self) -> float:
+        """`max_regret`, or its default."""
+        return REGRET_PER_DIVERGENCE * self.budget if self.max_regret is None else self.max_regret
 
 
 def check_number(name: str, value: Any, most: float = math.inf) -> None:

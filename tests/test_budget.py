@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from hf_ahsd import AHSDConfig
-from hf_ahsd.method.budget import Budget
+from hf_ahsd.method.budget import Budget, Loss
+from hf_ahsd.method.trust import DraftTrust
 from tests import tiny
 
 DRAFTS = {
@@ -98,7 +99,7 @@ def test_the_threshold_rises_when_the_draft_turns_bad_and_falls_again(model):
         draft,
         tiny.batch([1]),
         0.1,
-        {"relax": False},
+        {"relax": False, "max_regret": 10},
         max_new_tokens=300,
         num_assistant_tokens=4,
     )
@@ -107,7 +108,7 @@ def test_the_threshold_rises_when_the_draft_turns_bad_and_falls_again(model):
     assert before < 0.9
     assert during == 1
     assert after < 0.9
-    assert not any(token.origin == "bypassed" for token in trace[95:110])
+    assert not any(token.origin == "bypassed" for token in trace[100:110])
     assert any(token.origin == "bypassed" for token in trace[250:])
 
 
@@ -129,7 +130,7 @@ def test_a_budget_is_used_and_buys_longer_passes(model):
         for budget in (0, 0.1)
     )
     assert exact.bypassed == exact.relaxed == exact.diverged == 0
-    assert 0.05 <= lossy.divergence <= 0.1
+    assert 0 < lossy.divergence <= 0.1
     assert lossy.tokens_per_target_pass > exact.tokens_per_target_pass
 
 
@@ -148,10 +149,65 @@ def test_each_way_to_spend_has_a_switch(model, switch, count):
 
 def test_relaxing_costs_less_where_the_target_minds_less():
     budget = Budget(AHSDConfig(max_divergence=0.05))
-    tie, near, far, too_far = (budget.relaxing_price(regret, 40, 0) for regret in (0, 0.1, 0.8, 3))
+    tie, near, far, too_far = (
+        budget.relaxing_price(regret, 40, Loss()) for regret in (0, 0.1, 0.25, 3)
+    )
     assert tie < near < far < too_far == float("inf")
-    assert budget.relaxing_price(0.1, 40, planned=2) == float("inf")
+    assert budget.relaxing_price(0.1, 40, Loss(tokens=2)) == float("inf")
     assert budget.near_tie < Budget(AHSDConfig(max_divergence=0.1)).near_tie
+
+
+def lossy_trace(model, draft, budget, config=None, **arguments):
+    output = tiny.ahsd(
+        model, draft, tiny.batch([6]), budget, config, max_new_tokens=200, **arguments
+    )
+    return output.ahsd_stats.trace
+
+
+@pytest.mark.parametrize("cap", [0, 0.004, 0.03])
+def test_max_regret_caps_relaxing_at_every_prefix(route, model, cap):
+    inputs = tiny.batch([6])
+    arguments = {"assistant_model": tiny.noised(model, 0.2), "ahsd_config": {"bypass": False}}
+    text = route(model, **inputs, **arguments, max_divergence=1, max_regret=cap, max_new_tokens=200)
+    regrets = tiny.recount(model, text[0, :6].tolist(), text[0, 6:].tolist())
+    totals = list(itertools.accumulate(regrets))
+    assert all(total <= cap * n + 1e-3 for n, total in enumerate(totals, 1))
+    assert totals[-1] >= cap * 200 / 4
+
+
+def test_the_gate_stays_shut_while_max_regret_is_exceeded(model):
+    draft, config = tiny.noised(model, 0.2), {"fixed_threshold": 0.0, "max_regret": 0.02}
+    trace = lossy_trace(model, draft, 1, config, num_assistant_tokens=1)
+    before = [0, *itertools.accumulate(token.regret for token in trace)]
+    shut = [before[at] > 0.02 * (at + 1) for at in range(len(trace))]
+    assert any(shut)
+    assert not any(
+        t.origin == "bypassed" for t, is_shut in zip(trace, shut, strict=True) if is_shut
+    )
+    assert any(token.origin == "bypassed" for token in trace[shut.index(True) :])
+
+
+def test_idle_credit_opens_nothing(model, monkeypatch):
+    monkeypatch.setattr(DraftTrust, "observe", lambda *_: None)
+    trace = lossy_trace(model, model, 0.1, {"relax": False})
+    assert len({token.threshold for token in trace}) == 1
+
+
+def test_a_sure_target_is_never_overruled_and_a_near_tie_must_save_a_pass(model):
+    model = tiny.sharpened(model, 4)
+    trace = lossy_trace(model, tiny.noised(model, 0.1), 1, {"bypass": False, "max_regret": 100})
+    relaxed = [at for at, token in enumerate(trace) if token.origin == "relaxed"]
+    assert len(relaxed) > 5
+    assert all(trace[at + 1].origin == "accepted" for at in relaxed)
+    text = torch.tensor([tiny.unpadded(tiny.batch([6]))[0] + [token.token for token in trace]])
+    assert model(text).logits[0, 5:][relaxed].softmax(-1).max() <= 0.9
+
+
+def test_max_regret_is_checked_and_not_ignored_under_sampling(model, draft):
+    with pytest.raises(ValueError, match="max_regret must be a number"):
+        lossy_trace(model, draft, 0.1, max_regret=-1)
+    with pytest.warns(UserWarning, match="does not use `max_regret`"):
+        lossy_trace(model, draft, 0.1, max_regret=0.01, do_sample=True)
 
 
 def test_an_exact_tie_costs_nothing(model):

@@ -244,3 +244,14 @@ def test_the_callers_context_does_not_break_a_draft(model, draft, inputs, precis
     with context():
         assert tiny.ahsd(model, draft, inputs, 0, config, max_new_tokens=20).ahsd_stats.accepted
     tiny.assert_equals_plain(model, draft, inputs, config, max_new_tokens=20)
+
+
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_a_block_can_be_deeper_than_pythons_stack(has_draft):
+    model = tiny.build(max_position_embeddings=4096, num_hidden_layers=1)
+    model.lm_head.weight.data.zero_()  # it writes token 0 for ever
+    cap = {"num_assistant_tokens" if has_draft else "prompt_lookup_num_tokens": 2000}
+    draft, config = model if has_draft else None, {"adaptive_blocks": False}
+    output = tiny.ahsd(model, draft, tiny.pad([[0] * 9]), 0, config, max_new_tokens=2001, **cap)
+    assert output.sequences.tolist() == [[0] * 2010]
+    assert output.ahsd_stats.target_passes == 1

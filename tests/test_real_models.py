@@ -169,5 +169,6 @@ def test_a_real_pair_stays_inside_its_budget_and_uses_it():
             f"regret {sum(regrets) / len(regrets):.4f}, {per_pass[budget]:.2f} tokens a pass"
         )
         assert len(regrets) >= 1000
-        assert (budget / 2 if budget == 0.1 else 0) <= divergence <= budget
+        assert divergence <= budget
+        assert (divergence > 0) == (budget > 0)
     assert per_pass[0.1] > per_pass[0]

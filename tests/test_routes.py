@@ -1,6 +1,7 @@
 """The ways into AHSD, and how settings reach it."""
 
 import copy
+import itertools
 import subprocess
 import sys
 import threading
@@ -48,6 +49,45 @@ def test_enable_nests_and_a_call_wins_over_it(model, draft):
         folder = {"custom_generate": hf_ahsd.STRATEGY, "trust_remote_code": True}
         assert stats_of(model, ids, **folder).bypassed > 0
     assert "generate" not in vars(model)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_handles_can_be_disabled_in_any_order(model, draft, order):
+    handles = [hf_ahsd.enable(model, draft, max_divergence=budget) for budget in (0.5, 0, 1)]
+    for step, at in enumerate(order):
+        stats = stats_of(model, tiny.batch([5])["input_ids"])
+        assert handles[max(order[step:])].last_stats is stats
+        handles[at].disable()
+        handles[at].disable()
+    assert "generate" not in vars(model)
+
+
+def test_each_thread_gets_the_settings_of_its_own_block(model, draft):
+    found, inside = {}, threading.Barrier(8)
+
+    def work(count):
+        with hf_ahsd.enable(model, draft) as handle:
+            inside.wait(60)
+            model.generate(**tiny.batch([4]), max_new_tokens=count)
+        found[count] = handle.last_stats.new_tokens
+
+    threads = [threading.Thread(target=work, args=(count,)) for count in range(1, 9)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == {count: count for count in range(1, 9)}
+    assert "generate" not in vars(model)
+
+
+def test_disabling_leaves_a_later_wrapper_in_place(model, draft):
+    handle = hf_ahsd.enable(model, draft)
+    inner = model.generate
+    model.generate = wrapper = lambda **arguments: inner(**arguments)
+    handle.disable()
+    assert model.generate is wrapper
+    output = model.generate(**tiny.batch([4]), max_new_tokens=3, return_dict_in_generate=True)
+    assert not hasattr(output, "ahsd_stats")
 
 
 def test_a_deep_copy_of_an_enabled_model_drives_itself(model, draft):

@@ -15,6 +15,7 @@ from transformers import (
 
 from hf_ahsd.method import sampling
 from tests import tiny
+from tests.test_candidate_generators import stock_assistant
 
 SIZE, LENGTH, SAMPLES = 5, 3, 1500
 PROMPTS = [[1, 2, 3, 1, 2], [4]]
@@ -106,6 +107,14 @@ def test_samples_follow_the_target_with_lookup_alone(model):
     outputs = sample(model, None, PROMPTS[:1])
     assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) > 0.001
     assert sum(output.ahsd_stats.accepted for output in outputs) > 0
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draws):
+    generator = stock_assistant(draft, do_sample=draws)
+    outputs = sample(model, None, PROMPTS[:1], candidate_generator=generator)
+    assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) > 0.001
+    assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 5
 
 
 def test_the_check_fails_for_a_sampler_that_keeps_too_much(model, draft, monkeypatch):

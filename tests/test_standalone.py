@@ -27,10 +27,19 @@ def test_the_gate_reports_its_decisions_and_changes_nothing(model, inputs):
 def test_the_candidate_generator_runs_in_the_stock_assisted_loop(model, draft, arguments):
     inputs = tiny.batch([6])
     plain = model.generate(**inputs, max_new_tokens=40, **arguments)
-    model._get_candidate_generator = lambda generation_config, logits_processor, **_: (
-        AHSDCandidateGenerator(model, draft, generation_config, logits_processor)
+    matches = []
+
+    class Watched(AHSDCandidateGenerator):
+        def update_candidate_strategy(self, input_ids, scores, num_matches):
+            matches.append(int(num_matches))
+            super().update_candidate_strategy(input_ids, scores, num_matches)
+
+    model._get_candidate_generator = lambda generation_config, logits_processor, **_: Watched(
+        model, draft, generation_config, logits_processor
     )
     with tiny.passes_of(model) as passes:
-        output = model.generate(**inputs, assistant_model=draft, max_new_tokens=40, **arguments)
+        # The loop needs a draft to start. This one is always wrong, so it explains no match.
+        decoy = tiny.sharpened(model, -1)
+        output = model.generate(**inputs, assistant_model=decoy, max_new_tokens=40, **arguments)
     assert torch.equal(output, plain)
-    assert len(passes) < 30
+    assert len(matches) == len(passes) == 40 - sum(matches) < 30

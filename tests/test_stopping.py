@@ -10,6 +10,21 @@ import hf_ahsd
 from tests import tiny
 
 WIDE_OPEN = 1
+#: With no cap on regret and no threshold, every draft token that may bypass does.
+UNGUARDED = {"fixed_threshold": 0.0, "max_regret": 1000}
+
+
+def diverging(model):
+    return tiny.noised(model, 0.6)
+
+
+def plain_writing(ours, model, inputs, **arguments):
+    """Plain `generate`, made to write our tokens, so that it decides only where they end."""
+
+    def next_token(row, ids):
+        return [ours[row, min(len(ids), ours.shape[1] - 1)].item()]
+
+    return model.generate(**inputs, **arguments, prefix_allowed_tokens_fn=next_token)
 
 
 def new_tokens(output, inputs):
@@ -21,11 +36,14 @@ def new_tokens(output, inputs):
 def test_an_end_token_inside_a_block(model, inputs, position, as_list):
     token = model.generate(**inputs, max_new_tokens=8)[0, position - 8].item()
     arguments = {"eos_token_id": [47, token] if as_list else token, "max_new_tokens": 16}
-    ends = {47, token} if as_list else {token}
     tiny.assert_equals_plain(model, model, inputs, {"adaptive_blocks": False}, **arguments)
 
-    streamer = tiny.Recorder()
-    output = tiny.ahsd(model, model, inputs, WIDE_OPEN, streamer=streamer, **arguments)
+    streamer, draft = tiny.Recorder(), diverging(model)
+    unstopped = tiny.ahsd(model, draft, inputs, WIDE_OPEN, UNGUARDED, max_new_tokens=16)
+    assert unstopped.ahsd_stats.diverged > 0
+    token = new_tokens(unstopped, inputs)[0][position]
+    arguments["eos_token_id"], ends = ([47, token], {47, token}) if as_list else (token, {token})
+    output = tiny.ahsd(model, draft, inputs, WIDE_OPEN, UNGUARDED, streamer=streamer, **arguments)
     rows = new_tokens(output, inputs)
     assert streamer.puts[1:] == [list(column) for column in zip(*rows, strict=True)]
     for row, stats in zip(rows, output.ahsd_stats.rows, strict=True):
@@ -44,7 +62,10 @@ def test_stop_strings(route, texts, end, budget):
     inputs = tokenizer(
         [text.replace(" ", "_") for text in texts], return_tensors="pt", padding=True
     )
-    written = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=20)[:, -20:])
+    ours = {"assistant_model": diverging(model), "max_divergence": budget, "ahsd_config": UNGUARDED}
+    unstopped = route(model, **inputs, **ours, max_new_tokens=20, eos_token_id=end)
+    assert torch.equal(unstopped, model.generate(**inputs, max_new_tokens=20)) == (budget == 0)
+    written = tokenizer.batch_decode(unstopped[:, -20:])
     stops = [text[3 + 4 * row : 5 + 4 * row] for row, text in enumerate(written)]
     arguments = {
         "stop_strings": stops,
@@ -52,10 +73,9 @@ def test_stop_strings(route, texts, end, budget):
         "eos_token_id": end,
         "max_new_tokens": 20,
     }
-    plain = model.generate(**inputs, **arguments)
-    ours = route(model, **inputs, **arguments, assistant_model=model, max_divergence=budget)
-    assert plain.shape[1] < inputs["input_ids"].shape[1] + 20
-    assert torch.equal(ours, plain)
+    stopped = route(model, **inputs, **arguments, **ours)
+    assert stopped.shape[1] < inputs["input_ids"].shape[1] + 20
+    assert torch.equal(stopped, plain_writing(unstopped, model, inputs, **arguments))
 
 
 class StopAfter:
@@ -75,10 +95,12 @@ class StopAfter:
 def test_a_stateful_criterion_sees_what_plain_shows_it(model, inputs, budget, end, output_scores):
     ours, plain = StopAfter(), StopAfter()
     arguments = {"max_new_tokens": 30, "eos_token_id": end, "output_scores": output_scores}
-    output = tiny.ahsd(model, model, inputs, budget, stopping_criteria=[ours], **arguments)
-    expected = model.generate(
-        **inputs, stopping_criteria=[plain], return_dict_in_generate=True, **arguments
+    output = tiny.ahsd(
+        model, diverging(model), inputs, budget, UNGUARDED, stopping_criteria=[ours], **arguments
     )
+    assert (output.ahsd_stats.diverged > 0) == (budget > 0)
+    arguments |= {"stopping_criteria": [plain], "return_dict_in_generate": True}
+    expected = plain_writing(output.sequences, model, inputs, **arguments)
     assert torch.equal(output.sequences, expected.sequences)
     assert ours.seen == plain.seen
     assert all(token.audited for token in output.ahsd_stats.trace)
@@ -94,8 +116,10 @@ def test_a_stateful_criterion_sees_what_plain_shows_it(model, inputs, budget, en
     ],
 )
 def test_lengths_equal_plain(model, inputs, limits, budget):
-    output = tiny.ahsd(model, model, inputs, budget, num_assistant_tokens=4, **limits)
-    assert torch.equal(output.sequences, model.generate(**inputs, **limits))
+    draft = diverging(model) if budget else model
+    ours = tiny.ahsd(model, draft, inputs, budget, UNGUARDED, num_assistant_tokens=4, **limits)
+    assert torch.equal(ours.sequences, plain_writing(ours.sequences, model, inputs, **limits))
+    assert budget or torch.equal(ours.sequences, model.generate(**inputs, **limits))
 
 
 def test_a_text_streamer_in_a_thread_joins_to_the_result(route):

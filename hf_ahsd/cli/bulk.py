@@ -51,6 +51,7 @@ def _settings(
         "temperature",
         "top_p",
         "limit",
+        "max_regret",
     )
     profile, budget = ahsd["profile"], ahsd["max_divergence"]
     if budget is None:

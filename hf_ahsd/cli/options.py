@@ -108,6 +108,11 @@ def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> N
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
     parser.add_argument("--no-chat-template", action="store_true", help="take prompts as raw text")
     parser.add_argument("--max-new-tokens", type=_count, default=256, help="default 256")
+    parser.add_argument(
+        "--max-regret",
+        type=_nats,
+        help="nats a token that greedy decoding may lose (default: 0.15 times the budget)",
+    )
 
 
 def _add_data(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -130,6 +135,14 @@ def _share(text: str) -> float:
         check_number("the value", value := float(text), most=1)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not {text!r}") from error
+    return value
+
+
+def _nats(text: str) -> float:
+    try:
+        check_number("the value", value := float(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be a number of 0 or more, not {text!r}") from error
     return value
 
 

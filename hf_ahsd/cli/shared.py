@@ -23,7 +23,11 @@ def decoding_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
     profile = options.profile and Profile.load(options.profile)
-    return {"max_divergence": options.max_divergence, "profile": profile}
+    return {
+        "max_divergence": options.max_divergence,
+        "max_regret": options.max_regret,
+        "profile": profile,
+    }
 
 
 def given_options(options: argparse.Namespace, *leaving_out: str) -> dict[str, Any]:

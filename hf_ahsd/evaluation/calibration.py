@@ -44,7 +44,7 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
     def run(
         numbered: Sequence[tuple[int, Example]], budgets: Sequence[float]
     ) -> tuple[Figures, list[Entry]]:
-        contenders = choose_contenders(budgets, (), True, profile)
+        contenders = choose_contenders(budgets, (), True, profile, plan.max_regret)
         batches, failures = trial.prepare(numbered, plan.batch_size)
         entries = [
             entry for batch in tqdm(batches, unit="batch") for entry in trial.run(contenders, batch)
@@ -74,6 +74,7 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
         "draft": plan.draft,
         "versions": environment.versions(),
         "hardware": environment.hardware(pair.model),
+        "max_regret": plan.max_regret,
         "max_quality_loss": max_quality_loss,
         "tuning": {f"{budget:g}": _headline(figures) for budget, figures in tuned.items()},
         "confirmation": _headline(confirmed),

@@ -67,7 +67,11 @@ class Contender:
 
 
 def choose_contenders(
-    budgets: Sequence[float], compare: Sequence[str], has_draft: bool, profile: Any = None
+    budgets: Sequence[float],
+    compare: Sequence[str],
+    has_draft: bool,
+    profile: Any = None,
+    max_regret: float | None = None,
 ) -> list[Contender]:
     """Plain greedy, the peers named in `compare`, and AHSD with its ablations at each budget."""
     for name in compare:
@@ -80,7 +84,7 @@ def choose_contenders(
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
     for budget in dict.fromkeys(budgets):
-        config = AHSDConfig(max_divergence=budget, trace=True)
+        config = AHSDConfig(max_divergence=budget, max_regret=max_regret, trace=True)
         variants = {"": config} | {
             f" {name}": dataclasses.replace(config, **changes)
             for name, changes in _ABLATIONS.items()

@@ -29,7 +29,9 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
     """
     plan, folder = Plan(**options), Path(output)
     profile = None if plan.profile is None else Profile.load(plan.profile)
-    contenders = choose_contenders(plan.max_divergence, plan.compare, bool(plan.draft), profile)
+    contenders = choose_contenders(
+        plan.max_divergence, plan.compare, bool(plan.draft), profile, plan.max_regret
+    )
     examples = plan.examples()
     scorer = plan.scorer(examples)
     settings = dataclasses.asdict(plan) | {

@@ -35,6 +35,7 @@ class Plan:
     encoding: str | None = None
 
     max_divergence: Sequence[float] = (0, DEFAULT_MAX_DIVERGENCE)
+    max_regret: float | None = None
     compare: Sequence[str] = ()
     profile: str | os.PathLike[str] | None = None
     max_new_tokens: int = 256
@@ -49,6 +50,8 @@ class Plan:
                 object.__setattr__(self, name, (value,))
         for budget in self.max_divergence:
             check_number("max_divergence", budget, most=1)
+        if self.max_regret is not None:
+            check_number("max_regret", self.max_regret)
         for name in ("limit", "per_category", "max_new_tokens", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

@@ -74,6 +74,7 @@ def enable(
     assistant_model: Any = None,
     *,
     max_divergence: float | None = None,
+    max_regret: float | None = None,
     ahsd_config: AHSDConfig | dict[str, Any] | None = None,
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
@@ -85,6 +86,7 @@ def enable(
     defaults = {
         "assistant_model": assistant_model,
         "max_divergence": max_divergence,
+        "max_regret": max_regret,
         "ahsd_config": ahsd_config,
         "profile": profile,
         "num_assistant_tokens": num_assistant_tokens,

@@ -22,8 +22,9 @@ trust_remote_code=True)
 def generate(model: Any, inputs: Any = None, **arguments: Any) -> Any:
     """`model.generate`, decoded with AHSD.
 
-    Takes the arguments of `generate`, and also `max_divergence`, `ahsd_config`, `profile` and
-    `candidate_generator`. With `return_dict_in_generate=True` the output also has `.ahsd_stats`.
+    Takes the arguments of `generate`, and also `max_divergence`, `max_regret`, `ahsd_config`,
+    `profile` and `candidate_generator`. With `return_dict_in_generate=True` the output also has
+    `.ahsd_stats`.
     """
     if hasattr(arguments.get("generation_config"), "_eos_token_tensor"):  # already prepared
         raise ValueError(_WORKING_FORMS)

@@ -15,7 +15,7 @@ from hf_ahsd.method.gate import ConfidenceGate, is_inherited
 from hf_ahsd.profile import Profile
 
 #: The arguments that stock `generate` does not have.
-OWN_ARGUMENTS = ("max_divergence", "ahsd_config", "profile", "candidate_generator")
+OWN_ARGUMENTS = ("max_divergence", "max_regret", "ahsd_config", "profile", "candidate_generator")
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 
@@ -58,9 +58,15 @@ def read_settings(
         warnings.warn(message, stacklevel=2)
 
     budgets = [budget for layer in layers for budget in _budgets(layer) if budget is not None]
+    regrets = [regret for layer in layers for regret in _regret_caps(layer) if regret is not None]
     config = dataclasses.replace(
-        _as_config(first("ahsd_config")), max_divergence=budgets[0] if budgets else None
+        _as_config(first("ahsd_config")),
+        max_divergence=budgets[0] if budgets else None,
+        max_regret=regrets[0] if regrets else None,
     )
+    if regrets and generation_setting(model, arguments, "do_sample"):
+        message = "AHSD does not use `max_regret` under sampling: `max_divergence` bounds the loss."
+        warnings.warn(message, stacklevel=2)
 
     counts = {
         name: first(name)
@@ -148,6 +154,12 @@ def _drafts_own_cap(draft: Any) -> int:
 def _budgets(layer: Mapping[str, Any]) -> list[Any]:
     config, profile = _as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
     return [layer.get("max_divergence"), config.max_divergence, profile and profile.max_divergence]
+
+
+def _regret_caps(layer: Mapping[str, Any]) -> list[Any]:
+    config, profile = _as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
+    # A profile's budget was chosen under the cap that `calibrate` was given.
+    return [layer.get("max_regret"), config.max_regret, profile and profile.about.get("max_regret")]
 
 
 def _as_config(value: Any) -> AHSDConfig:

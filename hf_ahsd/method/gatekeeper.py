@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hf_ahsd.config import REGRET_PER_DIVERGENCE
 from hf_ahsd.method.gate import CLOSED, ConfidenceGate, checked_confidence, clears, is_inherited
 from hf_ahsd.method.predictions import Confidence
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.row import Row
 from hf_ahsd.stats import TokenTrace
 
-_RISK_PER_IDLE_TOKEN = 0.05
-_MOST_RISK_FROM_CREDIT = 0.5
+# Up to this risk, the tokens that clear a threshold lie mostly far above it, and are wrong a
+# fraction as often as the worst of them. So a small budget can afford up to twice its size.
+_SMALL_RISK = 0.03
 
 
 class Gatekeeper:
@@ -30,15 +32,14 @@ class Gatekeeper:
 
     def threshold(self, row: Row) -> float:
         """The confidence that the row's next token needs in order to bypass."""
-        budget = row.budget
-        if not self._bypass or budget.max_divergence == 0:
+        budget, credit = row.budget, row.budget.credit(row.new_tokens + 1)
+        if not self._bypass or budget.max_divergence == 0 or credit.nats < 0:
             return CLOSED
         if not self._gate.adaptive:
             return self._gate.threshold
-        credit = budget.credit(row.new_tokens + 1)
-        # Debt closes the gate. Credit that relaxing has left idle opens it further.
-        risk = budget.max_divergence * min(1 + credit, 1)
-        risk += min(_RISK_PER_IDLE_TOKEN * max(credit - 1, 0), _MOST_RISK_FROM_CREDIT)
+        share = min(budget.max_divergence, budget.max_regret / REGRET_PER_DIVERGENCE)
+        # Debt closes the gate, and idle credit opens nothing.
+        risk = max(share, min(2 * share, _SMALL_RISK)) * min(1 + credit.tokens, 1)
         return min(max(row.gate_trust.confidence_for(risk), self._gate._lowest_threshold), CLOSED)
 
     def admit(self, proposal: Proposal) -> TokenTrace | None:

@@ -1,6 +1,7 @@
 """Acceptance under greedy decoding: accept, relax or correct."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_ahsd.method.budget import Loss
 from hf_ahsd.method.policy import Candidates, Verdict
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.row import Row
@@ -71,7 +73,9 @@ class _Judge:
         self._tree = proposal.tree
         #: The target's token after each node, and the regret of each node's own token.
         self._choice = {node: int(choice) for node, (choice, _) in found.items()}
-        self._regret = {node: regret for node, (_, regret) in found.items()}
+        self._regret = {node: found[node][1] for node in proposal.block}
+        # Where a constraint leaves no token at all, the difference of two infinities is NaN.
+        self._regret.update({node: 0.0 for node in proposal.block if self._matches(node)})
 
     def verdicts(self) -> list[Verdict]:
         proposal = self._proposal
@@ -91,26 +95,31 @@ class _Judge:
             options += [
                 _Route(1 + routes[child].value - prices[child], child)
                 for child in self._proposal.pending_children(node)
-                if child in prices
+                if child in prices and self._saves_a_pass(child, routes[child])
             ]
             routes[node] = max(options, key=lambda route: route.value)
         return routes
+
+    def _saves_a_pass(self, node: int, onward: _Route) -> bool:
+        """A mismatch is worth its loss only if the target goes on to agree with the draft."""
+        return self._regret[node] == 0 or (onward.child is not None and self._matches(onward.child))
 
     def _prices(self) -> dict[int, float]:
         """What it costs to keep each node that can be reached, parents first."""
         proposal = self._proposal
         prices = {proposal.tip: 0.0}
-        # How many tokens diverge on the way to a node. Those of this pass are not yet in the books.
-        diverged = {proposal.tip: sum(self._regret[n] != 0 for n in proposal.bypassed_prefix)}
+        # The loss on the way to each node. That of this pass's audits is not yet in the books.
+        audits = (self._regret[node] for node in proposal.bypassed_prefix)
+        losses = {proposal.tip: functools.reduce(Loss.with_token, audits, Loss())}
         for node in proposal.pending:
             if (parent := self._tree.parents[node]) in prices:
-                price = 0.0 if self._matches(node) else self._relaxing_price(node, diverged[parent])
+                price = 0.0 if self._matches(node) else self._relaxing_price(node, losses[parent])
                 if price < math.inf:
                     prices[node] = price
-                    diverged[node] = diverged[parent] + (self._regret[node] != 0)
+                    losses[node] = losses[parent].with_token(self._regret[node])
         return prices
 
-    def _relaxing_price(self, node: int, planned: int) -> float:
+    def _relaxing_price(self, node: int, planned: Loss) -> float:
         proposal, parent = self._proposal, self._tree.parents[node]
         row, prediction = proposal.row, proposal.predictions[parent]
         # Where the text ends is the target's decision alone.
@@ -130,5 +139,5 @@ class _Judge:
 
     def _keep(self, node: int, origin: Origin) -> Verdict:
         parent, token = self._tree.parents[node], self._tree.tokens[node]
-        regret = 0.0 if self._matches(node) else self._regret[node]
+        regret = self._regret[node]
         return Verdict(parent, token, origin, self._agreement(parent), float(regret != 0), regret)

@@ -65,7 +65,7 @@ class Row:
     def commit(self, entry: TokenTrace) -> None:
         self.tokens.append(entry.token)
         self.trace.append(entry)
-        self.budget.spent += entry.divergence
+        self.budget.spend(entry.divergence, entry.regret)
         self.budget.unaudited += not entry.audited
         self.finished = (
             self.remaining == 0
@@ -77,7 +77,7 @@ class Row:
         """Give the oldest unaudited token its verdict."""
         entry = self.trace[-self.budget.unaudited]
         entry.divergence, entry.regret, entry.audited = divergence, regret, True
-        self.budget.spent += divergence
+        self.budget.spend(divergence, regret)
         self.budget.unaudited -= 1
 
     def stop_after(self, new_tokens: int) -> None:

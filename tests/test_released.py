@@ -1,0 +1,98 @@
+"""Programs and files of the first release. It wrote all that is in tests/released."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_ahsd
+from hf_ahsd.cli.options import build_parser
+from hf_ahsd.evaluation.plan import Plan
+from tests import tiny
+from tests.commands import read_rows, run, write_rows
+
+RELEASED = Path(__file__).parent / "released"
+SURFACE = json.loads((RELEASED / "surface.json").read_text())
+OPTIONS = ["--model=model", "--draft=draft", "--data=prompts.jsonl", "--max-new-tokens=8"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(saved_pair, tmp_path, monkeypatch):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(saved_pair[1]).parent, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", SURFACE["parameters"])
+def test_every_argument_keeps_its_name_and_place(name):
+    now = inspect.signature(getattr(hf_ahsd, name)).parameters
+    for place, (parameter, kind) in enumerate(SURFACE["parameters"][name]):
+        assert now[parameter].kind.name == kind
+        assert kind != "POSITIONAL_OR_KEYWORD" or list(now)[place] == parameter
+
+
+def test_every_flag_and_option_is_still_there():
+    commands = build_parser()._subparsers._group_actions[0].choices
+    for command, flags in SURFACE["flags"].items():
+        assert set(flags) <= set(commands[command]._option_string_actions)
+    assert set(SURFACE["evaluate"]) <= {field.name for field in dataclasses.fields(Plan)}
+
+
+def test_the_manuals_examples_run():
+    code = Path("examples.txt").read_text()
+    for size, folder in (("1.7B", "model"), ("135M", "draft")):
+        code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", folder)
+    names = {}
+    exec(code, names)
+    assert len(names["answers"]) == len(names["results"]) == 3
+    assert len(names["gate"].decisions) > 0
+
+
+def test_bulk_output_resumes():
+    rows = read_rows(Path("bulk.jsonl"))
+    write_rows(Path("bulk.jsonl"), rows[:2])
+    assert run("generate", *OPTIONS, "--max-divergence=0", "--output=bulk.jsonl") == 0
+    resumed = read_rows(Path("bulk.jsonl"))
+    assert resumed[:2] == rows[:2]
+    assert [row["tokens"] for row in resumed] == [row["tokens"] for row in rows]
+    assert set(rows[3]["stats"]) <= set(resumed[3]["stats"])
+    assert hf_ahsd.AHSDStats(**rows[0]["stats"]).new_tokens == 8
+
+
+def test_an_evaluation_resumes_and_its_results_fill_a_card():
+    assert run("export", "hub", "--results=evaluation/results.json") == 0
+    assert "| ahsd 0.02 |" in Path("hub/README.md").read_text()
+    entries = read_rows(journal := Path("evaluation/examples.jsonl"))
+    write_rows(journal, entries[:3])
+    assert run("eval", *OPTIONS, "--reference-column=answer", "--output=evaluation") == 0
+    assert read_rows(journal)[:3] == entries[:3]
+    assert json.loads(Path("evaluation/results.json").read_text())["examples"] == 4
+
+
+def test_a_profile_loads(model, draft):
+    inputs = {**tiny.batch([5]), "max_new_tokens": 9}
+    ours = hf_ahsd.generate(model, **inputs, assistant_model=draft, profile="profile.json")
+    assert torch.equal(ours, model.generate(**inputs))  # its budget is 0
+
+
+def test_an_exported_folder_runs_with_todays_config_and_can_be_updated(model, draft):
+    shutil.unpack_archive("exported.zip")
+    arguments = {**tiny.batch([5, 3]), "max_new_tokens": 12}
+    ours = model.generate(
+        **arguments,
+        assistant_model=draft,
+        ahsd_config=hf_ahsd.AHSDConfig(max_divergence=0),
+        custom_generate="exported",
+        trust_remote_code=True,
+    )
+    assert torch.equal(ours, model.generate(**arguments))
+    assert run("export", "exported") == run("export", "fresh") == 0
+    updated, fresh = (
+        {file.name: file.read_bytes() for file in Path(name).glob("custom_generate/*.py")}
+        for name in ("exported", "fresh")
+    )
+    assert updated == fresh
