@@ -11,7 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 import hf_ahsd
 from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.evaluation.contenders import build_twin
-from hf_ahsd.models.widening import gains_by_widening
+from hf_ahsd.models.widening import can_widen
 
 Prompts = list[list[int]]
 SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")
@@ -69,7 +69,7 @@ def single_batches(run: Contenders, groups: dict[str, Prompts], tally: Tally) ->
     mixed = zip(*(groups[name] for name in SHORT_GROUPS), strict=False)
     prompts = itertools.chain.from_iterable(mixed)
     contenders = [("plain", run.plain), ("AHSD", run.ahsd)]
-    if gains_by_widening(run.model):
+    if can_widen(run.model):
         contenders.append(("plain widened", run.widened))
     for rows in (8, 16, 32):
         batch = list(itertools.islice(prompts, rows))
@@ -84,7 +84,7 @@ def data_set(run: Contenders, groups: dict[str, Prompts], tally: Tally) -> None:
     for start in range(0, len(prompts), BATCH_SIZE):
         for name, order in (("plain, file order", prompts), ("plain, sorted by length", by_length)):
             tally.time(case, name, functools.partial(run.plain, order[start : start + BATCH_SIZE]))
-        if gains_by_widening(run.model):
+        if can_widen(run.model):
             batch = by_length[start : start + BATCH_SIZE]
             tally.time(case, "plain widened, sorted", functools.partial(run.widened, batch))
         if start == BATCH_SIZE:  # it cannot be split, so it goes between the plain batches

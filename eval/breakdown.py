@@ -35,9 +35,12 @@ def timing(forward_class: type, name: str, totals: Counter[str]) -> Iterator[Non
 
 
 def main() -> None:
-    options = parser(__doc__).parse_args()
+    arguments = parser(__doc__)
+    arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
+    options = arguments.parse_args()
     model, draft, tokenizer = load(options)
-    prompts = [group[0] for group in spec_bench(options.data, tokenizer).values()]
+    groups = spec_bench(options.data, tokenizer)
+    prompts = [groups[name][0] for name in options.groups or groups]
 
     def generate(prompt: list[int], limit: int) -> int:
         ids = torch.tensor([prompt], device=model.device)

@@ -12,8 +12,8 @@ from random_pair import SHAPES, random_pair
 
 import hf_ahsd
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.models.costs import estimate_cost
 from hf_ahsd.models.draft import DraftForward, draft_precision
+from hf_ahsd.models.estimate import estimate_cost
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.stock import StockForward
 

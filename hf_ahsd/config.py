@@ -11,6 +11,8 @@ DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own co
 # The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
 # about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
 REGRET_PER_DIVERGENCE = 0.15
+#: As `assistant_model`: the target's own int8 copy drafts.
+SELF_DRAFT = "self"
 _PRECISIONS = ("auto", "int8", "native", "stock")
 
 

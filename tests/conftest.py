@@ -1,10 +1,15 @@
 import os
+import tempfile
 
 import pytest
 import torch
 
 import hf_ahsd
 from tests import tiny
+
+# Tests neither read nor clear the timings that the user has cached.
+_timings = tempfile.TemporaryDirectory()
+os.environ["HF_AHSD_CACHE"] = _timings.name
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -10,9 +10,10 @@ import torch
 from accelerate import dispatch_model
 
 import hf_ahsd
-from hf_ahsd.models import int8
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.draft import DraftForward, draft_precision
+from hf_ahsd.models.draft_kernels import choose_draft_kernel
+from hf_ahsd.models.int8_kernels import works
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.lean import LeanForward
 from hf_ahsd.models.stock import StockForward
@@ -20,7 +21,7 @@ from hf_ahsd.tree import DraftTree
 from tests import tiny
 
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
-needs_int8 = pytest.mark.skipif(not int8.has_int8_kernels(), reason="needs an x86 CPU")
+needs_int8 = pytest.mark.skipif(not works("onednn"), reason="needs int8 kernels")
 
 
 @torch.no_grad()
@@ -56,7 +57,8 @@ def test_the_lean_forward_matches_the_stock_one(kind, settings, quantize, error)
             weight.data += 0.2 * torch.randn_like(weight)
     before = copy.deepcopy(model.state_dict())
     expected = read_a_tree(StockForward(model))
-    assert (read_a_tree(LeanForward(model, quantize)) - expected).norm() < error * expected.norm()
+    kernel = choose_draft_kernel("small") if quantize else None
+    assert (read_a_tree(LeanForward(model, kernel)) - expected).norm() < error * expected.norm()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -197,9 +199,10 @@ def test_a_lora_target(route, model, draft, inputs):
 
 @needs_int8
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")
-def test_a_quantized_target_equals_plain_up_to_rounding(model, draft, inputs):
+def test_a_dynamically_quantized_target_is_warned_of(model, draft, inputs):
     quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
-    output = tiny.ahsd(quantized, draft, inputs, max_new_tokens=20)
+    with pytest.warns(UserWarning, match="share one activation scale"):
+        output = tiny.ahsd(quantized, draft, inputs, max_new_tokens=20)
     for prompt, row in zip(tiny.unpadded(inputs), output.sequences[:, -20:].tolist(), strict=True):
         assert max(tiny.recount(quantized, prompt, row)) < 0.5
 

@@ -3,18 +3,20 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import pytest
 import torch
-from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
 from hf_ahsd.models import widening
-from hf_ahsd.models.costs import weight_bytes
+from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.kernel_timing import WIDTHS
+from hf_ahsd.models.packed_layers import packed_layers
 from hf_ahsd.models.packed_matrix import HalfMatrix, can_pack
-from hf_ahsd.models.packing import packed_layers
+from hf_ahsd.models.workload import Workload
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not can_pack(torch.float32), reason="needs an x86 CPU")
@@ -34,13 +36,13 @@ def assert_same_weights(model, state):
 @torch.no_grad()
 def test_packing_keeps_the_logits_and_gives_the_weights_back(kind, dtype, inputs):
     model = tiny.noised(tiny.build(kind)).to(dtype)
-    state, size = copy.deepcopy(model.state_dict()), weight_bytes(model, "stock")
+    state, size = copy.deepcopy(model.state_dict()), Workload.of(model).bytes
     classes, expected = [type(each) for each in model.modules()], model(**inputs).logits.float()
     with hf_ahsd.pack_weights(model):
         error = (model(**inputs).logits.float() - expected).norm() / expected.norm()
         assert error < 16 * torch.finfo(dtype).eps
         assert_same_weights(model, state)
-        assert weight_bytes(model, "stock") == size
+        assert Workload.of(model).bytes == size
         assert len(packed_layers(model)) >= 9
     assert [type(each) for each in model.modules()] == classes
     assert_same_weights(model, state)
@@ -124,31 +126,52 @@ def test_what_cannot_be_packed_is_refused(model, change, cause):
 
 @pytest.mark.parametrize("tokens", [4, 8, 15, 40])
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("product", [widening.tokens_by_weights, widening.weights_by_tokens])
 @torch.no_grad()
-def test_a_widened_product_is_the_rounded_exact_one(tokens, has_bias, in_place, monkeypatch):
-    monkeypatch.setattr(widening, "multiplies_in_place", lambda: in_place)
+def test_a_widened_product_is_the_rounded_exact_one(tokens, has_bias, product, monkeypatch):
     monkeypatch.setattr(widening, "_TILE_PER_THREAD", 64)
     # Small whole numbers make every sum exact, whatever its order.
     inputs, weight, bias = (
         torch.randint(-9, 9, shape).bfloat16() for shape in ((1, tokens, 24), (203, 24), (203,))
     )
     exact = inputs.double() @ weight.double().T + (bias if has_bias else 0)
-    with widening.widening(tokens):
-        found = functional.linear(inputs, weight, bias if has_bias else None)
+    found = widening.widened_linear(product, inputs, weight, bias if has_bias else None)
     assert same_bits(found, exact.bfloat16())
 
 
-@pytest.mark.parametrize("emulated", [False, True])
-def test_passes_are_widened_only_where_bf16_is_emulated(model, draft, emulated, monkeypatch):
-    widths, product = [], widening._widened_linear
-    monkeypatch.setattr(widening, "emulates_bf16", lambda: emulated)
+def test_packing_and_unpacking_are_safe_while_other_threads_generate(model, draft):
+    inputs, found = {**tiny.batch([5]), "max_new_tokens": 30}, []
+    expected = model.generate(**inputs).tolist()
+    calls = [
+        lambda: model.generate(**inputs),
+        lambda: hf_ahsd.generate(model, **inputs, assistant_model=draft, max_divergence=0),
+    ]
+    threads = [
+        threading.Thread(target=lambda call=call: found.extend(call().tolist() for _ in range(3)))
+        for call in calls
+    ]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        hf_ahsd.pack_weights(model).unpack()
+    assert found == [expected] * 6
+
+
+@pytest.mark.parametrize("fp32_wins_from", [3, 32, None])
+def test_passes_are_widened_only_where_that_was_faster(model, draft, fp32_wins_from, monkeypatch):
+    def timings(name, *_):
+        wins = [name != "bfloat16" and width >= (fp32_wins_from or 999) for width in WIDTHS]
+        return PassCost(WIDTHS, tuple(1.0 if each else 2.0 for each in wins))
+
+    widths, product = [], widening.widened_linear
+    monkeypatch.setattr(widening, "kernel_cost", timings)
+    monkeypatch.setattr("hf_ahsd.models.stock.is_toy", lambda _: False)
     monkeypatch.setattr(
-        widening, "_widened_linear", lambda *args: widths.append(args[0].shape[1]) or product(*args)
+        widening, "widened_linear", lambda *args: widths.append(args[1].shape[1]) or product(*args)
     )
-    inputs = tiny.batch([6])
-    output = tiny.ahsd(model.bfloat16(), draft, inputs, max_new_tokens=20)
-    assert bool(widths) == emulated
-    assert all(width >= widening.fewest_tokens() for width in widths)
-    new_tokens = output.sequences[0, 6:].tolist()
+    inputs = tiny.batch([40])
+    output = tiny.ahsd(model.bfloat16(), draft, inputs, max_new_tokens=20, num_assistant_tokens=5)
+    assert any(width >= 40 for width in widths) == (fp32_wins_from is not None)
+    assert any(width < 16 for width in widths) == (fp32_wins_from == 3)
+    new_tokens = output.sequences[0, 40:].tolist()
     assert max(tiny.recount(model.float(), tiny.unpadded(inputs)[0], new_tokens)) < 0.15

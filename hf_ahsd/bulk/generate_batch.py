@@ -22,6 +22,7 @@ from hf_ahsd.method.row import Row
 from hf_ahsd.models.compat import CACHE_ALIASES
 from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.usage import generating
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.tokens import as_token_set, up_to_end
 
@@ -69,7 +70,8 @@ def generate_batch(
         (index, job.checked(prompt, f"Prompt {index}")) for index, prompt in enumerate(prompts)
     ]
     finished = tqdm(job.run(numbered), total=len(numbered), unit="prompt", disable=not progress)
-    return [result for _, result in sorted(finished, key=operator.itemgetter(0))]
+    with generating(model):
+        return [result for _, result in sorted(finished, key=operator.itemgetter(0))]
 
 
 class BatchJob:

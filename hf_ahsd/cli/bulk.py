@@ -52,6 +52,7 @@ def _settings(
         "top_p",
         "limit",
         "max_regret",
+        "target_precision",
     )
     profile, budget = ahsd["profile"], ahsd["max_divergence"]
     if budget is None:

@@ -52,7 +52,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare",
         type=_names,
-        help="any of assisted, lookup, ensemble, draft; packed, widened; and the ablations "
+        help="any of assisted, lookup, ensemble, draft; packed, int8, widened; and the ablations "
         "bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
     )
     parser.add_argument("--profile", type=Path, help="take pass costs from this profile")
@@ -100,11 +100,14 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
 
 def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
     parser.add_argument("--model", required=True, help="the target: a Hub id or a folder")
-    draft = "a smaller model with the same tokenizer"
+    draft = "a smaller model with the same tokenizer, or `self` for the target's int8 copy"
     parser.add_argument(
         "--draft", required=needs_draft, help=draft if needs_draft else f"{draft} (default: lookup)"
     )
     parser.add_argument("--dtype", default="auto", choices=["auto", *_DTYPES])
+    parser.add_argument(
+        "--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy"
+    )
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
     parser.add_argument("--no-chat-template", action="store_true", help="take prompts as raw text")
     parser.add_argument("--max-new-tokens", type=_count, default=256, help="default 256")

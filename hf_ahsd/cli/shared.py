@@ -10,7 +10,12 @@ from hf_ahsd.profile import Profile
 def load_pair(options: argparse.Namespace, device: str | None = None) -> Pair:
     place = options.device or device
     return Pair.load(
-        options.model, options.draft, options.dtype, place, not options.no_chat_template
+        options.model,
+        options.draft,
+        options.dtype,
+        place,
+        not options.no_chat_template,
+        options.target_precision,
     )
 
 

@@ -1,5 +1,6 @@
 """Loads a target, its draft and its tokenizer by name, and turns examples into token ids."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_ahsd.config import SELF_DRAFT
 from hf_ahsd.integration.request import check_prompt
+from hf_ahsd.models.packing import pack_weights
 
 
 @dataclass
 class Pair:
     model: Any
+    #: What to pass as `assistant_model`: a model, "self" or None.
     draft: Any
     tokenizer: Any
     #: Whether plain text is wrapped as a user's message, where the tokenizer has a template.
@@ -20,23 +24,43 @@ class Pair:
 
     @classmethod
     def load(
-        cls, model: str, draft: str | None, dtype: str, device: str | None, chat_template: bool
+        cls,
+        model: str,
+        draft: str | None,
+        dtype: str,
+        device: str | None,
+        chat_template: bool,
+        target_precision: str | None = None,
     ) -> "Pair":
         try:
             place = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
             torch.empty(0, device=place)
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"--device {device} cannot be used: {error}") from error
+        drafts_itself = draft == SELF_DRAFT
+        if drafts_itself and target_precision:
+            raise ValueError("--draft self is an int8 copy, so an int8 target gains nothing by it.")
+        if (drafts_itself or target_precision) and place.type != "cpu":
+            option = "--draft self" if drafts_itself else "--target-precision int8"
+            raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
         tokenizer = AutoTokenizer.from_pretrained(model)
+        draft = None if drafts_itself else draft
         if draft and AutoTokenizer.from_pretrained(draft).get_vocab() != tokenizer.get_vocab():
             raise ValueError(
                 f"{draft} and {model} have different tokenizers. Pick a draft of the same family."
             )
-        target, assistant = (
-            name and AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=place)
-            for name in (model, draft)
+        load = functools.partial(
+            AutoModelForCausalLM.from_pretrained, dtype=dtype, device_map=place
         )
-        return cls(target, assistant, tokenizer, chat_template)
+        target, assistant = load(model), load(draft) if draft else None
+        if target_precision:
+            pack_weights(target, target_precision)
+        return cls(target, SELF_DRAFT if drafts_itself else assistant, tokenizer, chat_template)
+
+    @property
+    def second_model(self) -> Any:
+        """The draft, if it is a model of its own."""
+        return None if isinstance(self.draft, str) else self.draft
 
     def encode(self, prompt: str | list[dict[str, str]]) -> list[int]:
         """Raises ValueError for a prompt that the model cannot take."""

@@ -17,6 +17,8 @@ from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.models.draft import self_draft
+from hf_ahsd.models.machine import forget_measurements
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import PLAIN
@@ -37,6 +39,7 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
     random.Random(0).shuffle(examples)
     tuning, held_out = examples[::2], examples[1::2]
 
+    forget_measurements()  # so that kernels are chosen, and estimates made, from fresh timings
     pair = plan.load_pair()
     profile = Profile(measure_costs(pair), 0, DraftTrust().acceptance)
     trial = Trial(pair, scorer, plan.max_new_tokens)
@@ -55,13 +58,14 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
         }, entries
 
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
-    room = read_traits(pair.draft).context
+    draft = pair.second_model or self_draft(pair.model)
+    room = read_traits(draft).context
     texts = [(pair.encode(entry["prompt"]), entry["outputs"][PLAIN]["tokens"]) for entry in entries]
     regrets = [
         regret
         for prompt, output in texts
         if len(prompt) + len(output) <= room
-        for regret in recount(pair.draft, prompt, [output])[0].regrets
+        for regret in recount(draft, prompt, [output])[0].regrets
     ]
     if regrets:
         profile = dataclasses.replace(profile, acceptance=regrets.count(0) / len(regrets))
@@ -72,6 +76,7 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
     about = {
         "model": plan.model,
         "draft": plan.draft,
+        "target_precision": plan.target_precision,
         "versions": environment.versions(),
         "hardware": environment.hardware(pair.model),
         "max_regret": plan.max_regret,

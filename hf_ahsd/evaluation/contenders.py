@@ -10,7 +10,9 @@ from typing import Any
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.integration.entry import generate
 from hf_ahsd.models.packing import pack_weights
-from hf_ahsd.models.widening import gains_by_widening, widening
+from hf_ahsd.models.quantizing import int8_copy, plan_for
+from hf_ahsd.models.widening import Widening, can_widen
+from hf_ahsd.models.workload import Workload
 from hf_ahsd.results.file import PLAIN
 
 _PEERS: dict[str, dict[str, Any]] = {
@@ -32,7 +34,7 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "stock-draft": {"draft_precision": "stock"},
 }
 #: Gains that are not AHSD's own, each with the contenders that are run again with it.
-_TWINS = {"packed": (PLAIN, "ahsd"), "widened": (PLAIN, "assisted")}
+_TWINS = {"packed": (PLAIN, "ahsd"), "int8": (PLAIN, "ahsd"), "widened": (PLAIN, "assisted")}
 
 
 @dataclass(frozen=True)
@@ -103,18 +105,21 @@ def choose_contenders(
 
 
 def build_twin(model: Any, kind: str | None) -> Any:
-    """The target with packed weights, or with the widened products that AHSD's passes use."""
+    """The target with packed or int8 weights, or with the widened products of AHSD's passes."""
     if kind is None:
         return model
     if kind == "packed":
         pack_weights(twin := copy.deepcopy(model))
         return twin
-    if not gains_by_widening(model):
-        raise ValueError("'widened' is for bf16 on x86 CPUs that have no bf16 instructions.")
+    if kind == "int8":
+        return int8_copy(model, plan_for(model))
+    if not can_widen(model):
+        raise ValueError("'widened' is for a bf16 model on a CPU.")
+    widening = Widening(Workload.of(model).size)
 
     @functools.wraps(model.forward)
     def forward(**arguments: Any) -> Any:
-        with widening(arguments["input_ids"].numel()):
+        with widening.applied(arguments["input_ids"].numel()):
             return model.forward(**arguments)
 
     twin = copy.copy(model)

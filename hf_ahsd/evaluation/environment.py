@@ -2,14 +2,14 @@
 
 import contextlib
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_ahsd import __version__
+from hf_ahsd.models.int8_layers import int8_layers
+from hf_ahsd.models.machine import cpu_name
 
 
 def versions() -> dict[str, str | None]:
@@ -23,7 +23,7 @@ def versions() -> dict[str, str | None]:
 
 
 def hardware(model: Any) -> dict[str, Any]:
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = "int8" if int8_layers(model) else str(model.dtype).removeprefix("torch.")
     return {"device": device_name(model.device), "threads": torch.get_num_threads(), "dtype": dtype}
 
 
@@ -31,6 +31,4 @@ def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         name_of = getattr(torch.get_device_module(device), "get_device_name", str)
         return str(name_of(device))
-    with contextlib.suppress(OSError, IndexError):
-        return str(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0])
-    return platform.processor() or platform.machine()
+    return cpu_name()

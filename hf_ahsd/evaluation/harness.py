@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from hf_ahsd.data.journal import Journal, join_processes
 from hf_ahsd.data.reader import fingerprint
@@ -45,11 +45,8 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
         if todo := journal.share_of(
             [item for item in enumerate(examples) if item[0] not in journal.entries]
         ):
-            pair, judge = plan.load_pair(str(state.device)), None
-            if plan.recount_dtype:
-                judge = AutoModelForCausalLM.from_pretrained(
-                    plan.model, dtype=plan.recount_dtype, device_map=pair.model.device
-                )
+            pair = plan.load_pair(str(state.device))
+            judge = plan.load_judge(pair.model.device)
             twins = [contender.twin for contender in contenders]
             trial = Trial(pair, scorer, plan.max_new_tokens, judge, twins)
             where = {

@@ -6,12 +6,17 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, check_count, check_number
+from transformers import AutoModelForCausalLM
+
+from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, SELF_DRAFT, check_count, check_number
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example, Source, read_examples
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
+
+_NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", "int8"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +26,7 @@ class Plan:
     model: str
     draft: str | None = None
     dtype: str = "auto"
+    target_precision: str | None = None
     device: str | None = None
     no_chat_template: bool = False
 
@@ -55,6 +61,14 @@ class Plan:
         for name in ("limit", "per_category", "max_new_tokens", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if self.target_precision not in (None, "int8"):
+            raise ValueError(f"target_precision must be 'int8', not {self.target_precision!r}.")
+        if self.target_precision and (twins := {"int8", "packed", "widened"} & set(self.compare)):
+            raise ValueError(
+                f"Comparing with {min(twins)!r} needs the target in its own precision."
+            )
+        if self.draft == SELF_DRAFT and (names := _NEED_A_SECOND_MODEL & set(self.compare)):
+            raise ValueError(f"Comparing with {min(names)!r} needs a draft other than `self`.")
         if self.suite is not None and self.suite not in SUITES:
             raise ValueError(f"Unknown suite {self.suite!r}. Choose from {', '.join(SUITES)}.")
         if self.suite is None and self.data is None:
@@ -85,4 +99,18 @@ class Plan:
 
     def load_pair(self, device: str | None = None) -> Pair:
         place = self.device or device
-        return Pair.load(self.model, self.draft, self.dtype, place, not self.no_chat_template)
+        return Pair.load(
+            self.model,
+            self.draft,
+            self.dtype,
+            place,
+            not self.no_chat_template,
+            self.target_precision,
+        )
+
+    def load_judge(self, device: Any) -> Any:
+        """A second copy with the original weights, if the target itself is not to judge."""
+        if not (self.recount_dtype or self.target_precision):
+            return None
+        dtype = self.recount_dtype or self.dtype
+        return AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, device_map=device)

@@ -11,8 +11,8 @@ from hf_ahsd.data.pair import Pair
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.models.draft import DraftForward, draft_precision
+from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import Forward, LaneAdapter
-from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.tree import DraftTree
 
@@ -22,9 +22,10 @@ _REPEATS = 7
 
 
 def measure_costs(pair: Pair) -> Costs:
-    target, draft = read_traits(pair.model), read_traits(pair.draft)
-    precision = draft_precision(pair.draft, "auto", worth_quantizing=True)
-    forwards = (StockForward(pair.model), DraftForward(pair.draft, precision, target.vocabulary))
+    source = pair.second_model or pair.model
+    target, draft = read_traits(pair.model), read_traits(source)
+    precision = draft_precision(source, "auto", True) if pair.second_model else "self"
+    forwards = (best_forward(pair.model), DraftForward(source, precision, target.vocabulary))
     long = min(_LONG_TEXT, target.context - 2, draft.context - 2)
     return Costs(*_measure(forwards, long, target.vocabulary))
 
@@ -61,7 +62,5 @@ def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[
     for adapter in adapters:
         *by_size, on_long_text = (statistics.median(times[(adapter, *case)][1:]) for case in cases)
         attention = max(on_long_text - by_size[0], 0) / max(long - _SHORT_TEXT, 1)
-        # Noise can make a wider pass look cheaper, and the planner would believe it.
-        rising = itertools.accumulate(by_size, lambda narrower, this: max(this, 1.005 * narrower))
-        curves.append(PassCost(_SIZES, tuple(rising), attention))
+        curves.append(PassCost(_SIZES, tuple(by_size), attention).rising())
     return curves

@@ -15,9 +15,9 @@ from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.memory import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
-from hf_ahsd.models.costs import weight_bytes
 from hf_ahsd.models.draft import draft_precision
 from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.workload import Workload
 from hf_ahsd.tokens import as_token_set, up_to_end
 
 _WARM_UP_TOKENS = 8
@@ -63,11 +63,9 @@ class Trial:
         end = pair.model.generation_config.eos_token_id
         self._end_tokens = as_token_set(end)
         self._pad = min(self._end_tokens, default=0)
-        for model in filter(None, (pair.model, pair.draft)):
+        for model in filter(None, (pair.model, pair.second_model)):
             model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=self._pad)
         self._targets = {twin: build_twin(pair.model, twin) for twin in {None, *twins}}
-        for target in self._targets.values():
-            target.register_forward_pre_hook(self._count_pass)
 
     def prepare(
         self, numbered: Sequence[tuple[int, Example]], batch_size: int
@@ -128,8 +126,11 @@ class Trial:
 
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
         ids, mask = (part.to(self._pair.model.device) for part in left_pad(prompts, self._pad))
+        target = self._targets[contender.twin]
+        # AHSD counts its own passes, and a hook would keep it from its fused forward.
+        hook = None if contender.config else target.register_forward_pre_hook(self._count_pass)
         self._target_passes, watch = 0, _Stopwatch()
-        output = contender.bind(self._targets[contender.twin], self._pair.draft)(
+        output = contender.bind(target, self._pair.draft)(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=limit,
@@ -140,12 +141,14 @@ class Trial:
             up_to_end(row, self._end_tokens) for row in output.sequences[:, ids.shape[1] :].tolist()
         ]
         seconds = time.perf_counter() - watch.times[0]
+        if hook is not None:
+            hook.remove()
 
         call = getattr(output, "ahsd_stats", None)
         results = []
         for at, tokens in enumerate(rows):
             stats = call.rows[at] if call and call.rows else call  # a fallback has no rows
-            passes = (stats and stats.target_passes) or min(self._target_passes, len(tokens))
+            passes = stats.target_passes if stats else min(self._target_passes, len(tokens))
             results.append(
                 {
                     "tokens": tokens,
@@ -168,17 +171,24 @@ class Trial:
 
     def _resident_bytes(self, contender: Contender) -> int:
         """The weights that this contender needs. The process holds those of all contenders."""
-        model, draft = self._pair.model, self._pair.draft
-        size = 0 if contender.mode == "draft" else model.get_memory_footprint()
-        if draft is not None and contender.uses_draft:
-            size += draft.get_memory_footprint()
+        model, draft = self._targets[contender.twin], self._pair.second_model
+        size = 0 if contender.mode == "draft" else _weight_bytes(model)
+        if contender.uses_draft and draft is not None:
+            size += _weight_bytes(draft)
             wanted = contender.config.draft_precision if contender.config else "stock"
-            if (precision := draft_precision(draft, wanted, worth_quantizing=True)) != "stock":
-                size += weight_bytes(draft, precision)
-        return int(size)
+            precision, lean = draft_precision(draft, wanted, True), Workload.of(draft)
+            size += {"stock": 0, "native": lean.bytes, "int8": lean.weights}[precision]
+        elif contender.uses_draft and self._pair.draft is not None:
+            size += Workload.of(model).weights  # its own int8 copy
+        return size
 
     def _count_pass(self, *_: Any) -> None:
         self._target_passes += 1
+
+
+def _weight_bytes(model: Any) -> int:
+    packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "stock")
+    return int(model.get_memory_footprint()) + sum(packed)
 
 
 def _entry(number: int, example: Example) -> Entry:

@@ -20,19 +20,26 @@ from hf_ahsd.method.greedy import GreedyPolicy
 from hf_ahsd.method.lookup import NgramIndex
 from hf_ahsd.method.lookup_proposer import LookupProposer
 from hf_ahsd.method.model_proposer import ModelProposer
+from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.proposer import Proposer
 from hf_ahsd.method.row import Row
 from hf_ahsd.method.sampling import SamplingPolicy
 from hf_ahsd.method.scheduler import Scheduler
 from hf_ahsd.method.trust import DraftTrust
-from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, estimate_cost, is_tryout
+from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
 from hf_ahsd.models.draft import DraftForward, check_graphs, draft_precision
+from hf_ahsd.models.estimate import estimate_cost
+from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import LaneAdapter
-from hf_ahsd.models.stock import StockForward
 from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.workload import is_toy
 from hf_ahsd.stats import TokenTrace
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
+# An int8 copy and its target disagree only where the best logits lie within rounding of each other.
+# At this temperature the copy's top probability reads as its chance of being right: 0.5 at a tie,
+# and 0.99 at a margin of 0.5 nats.
+_SELF_DRAFT_TEMPERATURE = 0.11
 
 
 def build_engine(
@@ -46,8 +53,8 @@ def build_engine(
     """An engine for `rows` rows, `slots` of them at a time."""
     config, traits, max_block = settings.config, read_traits(model), settings.max_block
     sampling = bool(generation_config.do_sample)
-    target = LaneAdapter(StockForward(model), slots, generation_config.prefill_chunk_size)
-    policy = SamplingPolicy() if sampling else _greedy_policy(settings)
+    target = LaneAdapter(best_forward(model), slots, generation_config.prefill_chunk_size)
+    policy = _policy(settings, sampling)
     default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
     gate = Gatekeeper(settings.gate or default_gate, config.bypass)
     precision, costs = _precision_and_costs(model, settings)
@@ -65,14 +72,18 @@ def build_engine(
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
         whole_blocks = dataclasses.replace(config, adaptive_blocks=False, lookup=True)
         scheduler = Scheduler(target, costs.target, whole_blocks, max_block)
-    elif settings.draft is None:
+    elif settings.draft is None and not settings.self_draft:
         proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
         scheduler = Scheduler(target, costs.target, config, max_block)
     else:
-        bare = unwrap(settings.draft)
+        bare = model if settings.self_draft else unwrap(settings.draft)
         forward = DraftForward(bare, precision, traits.vocabulary, config.cuda_graphs)
         draft = LaneAdapter(forward, slots)
-        proposer = ModelProposer(draft, policy, gate.own_confidence, config.lookup, device)
+        # The copy's keys and values are the target's but for rounding, so it reads no prompt.
+        prompt_source = target if settings.self_draft else None
+        proposer = ModelProposer(
+            draft, policy, gate.own_confidence, config.lookup, device, prompt_source
+        )
         scheduler = DraftScheduler(
             target,
             draft,
@@ -81,24 +92,31 @@ def build_engine(
             max_block,
             draft_context=read_traits(bare).context,
             usual_acceptance=policy.initial_trust().acceptance,
+            waits_for_target=settings.self_draft,
         )
     return Engine(
         scheduler, proposer, gate, target, policy, slots, max_block, traits.context, device
     )
 
 
-def _greedy_policy(settings: Settings) -> GreedyPolicy:
-    config, prior = settings.config, DraftTrust()
+def _policy(settings: Settings, sampling: bool) -> AcceptancePolicy:
+    if sampling:
+        own_copy = settings.self_draft
+        return SamplingPolicy(DraftTrust.for_copy(0.9) if own_copy else DraftTrust.for_sampling())
+    config, prior = settings.config, DraftTrust.for_copy() if settings.self_draft else DraftTrust()
     if settings.profile is not None:
         prior.acceptance = settings.profile.acceptance
     branches = config.siblings and config.adaptive_blocks and settings.generator is None
-    return GreedyPolicy(_SIBLINGS if branches else 1, prior)
+    temperature = _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0
+    return GreedyPolicy(_SIBLINGS if branches else 1, prior, temperature)
 
 
 def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
     config, draft = settings.config, unwrap(settings.draft)
-    tryout = is_tryout(model, draft)
-    precision = "stock"
+    # Users try the method out on toy models, or on a model as its own draft. Such a pair has no
+    # time to gain, and by its true costs it would show nothing of the method.
+    tryout = draft is model or (is_toy(model) and (draft is None or is_toy(draft)))
+    precision = "self" if settings.self_draft else "stock"
     if draft is not None:
         precision = draft_precision(draft, config.draft_precision, worth_quantizing=not tryout)
     if config.cuda_graphs:
@@ -107,8 +125,10 @@ def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
         return precision, settings.profile.costs
     if tryout:
         return precision, NOMINAL_COSTS
-    draft_cost = estimate_cost(draft or model, precision, config.cuda_graphs)
-    return precision, Costs(estimate_cost(model), draft_cost)
+    target = estimate_cost(model)
+    if draft is None and not settings.self_draft:
+        return precision, Costs(target, target)
+    return precision, Costs(target, estimate_cost(draft or model, precision, config.cuda_graphs))
 
 
 def draw_seed() -> int:

@@ -1,5 +1,6 @@
 """The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,8 +18,16 @@ from hf_ahsd.integration.request import (
 from hf_ahsd.integration.settings import OWN_ARGUMENTS, read_settings
 from hf_ahsd.integration.support import call_obstacle, request_obstacle
 from hf_ahsd.method.gatekeeper import record_decisions
+from hf_ahsd.method.generator_proposer import copy_generator
 from hf_ahsd.method.row import Row
+from hf_ahsd.models.workload import Workload
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats
+
+_SHARED_SCALE = (
+    "The model is dynamically quantized, so all the tokens of a pass share one activation scale. "
+    "AHSD's passes hold several tokens, and can leave plain decoding even at max_divergence=0. "
+    'Use hf_ahsd.pack_weights(model, precision="int8"), which scales each token on its own.'
+)
 
 
 class Call:
@@ -50,7 +59,11 @@ class Call:
         request = self.prepare(inputs)
         for length in set(request.mask.sum(1).tolist()):
             check_prompt(request.model, length)
-        return request_obstacle(request, settings.draft) or request
+        if cause := request_obstacle(request, settings.draft):
+            return cause
+        if any(each.storage == "dynamic int8" for each in Workload.of(request.model).matrices):
+            self._warn_once("dynamic int8", _SHARED_SCALE)
+        return request
 
     def prepare(self, inputs: Mapping[str, Any]) -> Request:
         if self._built is None:  # once, since it indexes the whole vocabulary
@@ -60,8 +73,10 @@ class Call:
         return request
 
     def fall_back(self, inputs: Mapping[str, Any], cause: str) -> Any:
-        arguments = {**self.arguments, **inputs}
-        run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
+        arguments, settings = {**self.arguments, **inputs}, self.settings
+        if inputs and settings.generator is not None:  # it may follow one text, and there are many
+            settings = dataclasses.replace(settings, generator=copy_generator(settings.generator))
+        run, method = plan_fallback(self._stock, self.model, settings, arguments)
         message = f"AHSD cannot run this call because {cause}. Using transformers' own {method}."
         self._warn_once(cause, message)
         output = run()

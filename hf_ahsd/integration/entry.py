@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 
 from hf_ahsd.integration.call import Call
 from hf_ahsd.integration.decoding import decode
+from hf_ahsd.models.usage import generating
 from hf_ahsd.stats import AHSDStats
 
 _WORKING_FORMS = """\
@@ -65,10 +66,11 @@ def run(
     streamer = arguments.get("streamer")
     try:
         call = Call(model, stock, arguments, defaults)
-        outcome = known_obstacle or call.dispatch({})
-        if isinstance(outcome, str):
-            return call.fall_back({}, outcome), AHSDStats(fallback=outcome)
-        result = decode(call, outcome, streamer)
+        with generating(model):
+            outcome = known_obstacle or call.dispatch({})
+            if isinstance(outcome, str):
+                return call.fall_back({}, outcome), AHSDStats(fallback=outcome)
+            result = decode(call, outcome, streamer)
     except BaseException:
         if streamer is not None:
             streamer.end()  # or a reader in another thread would wait for ever

@@ -14,6 +14,7 @@ from hf_ahsd.config import DEFAULT_MAX_BLOCK
 from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.support import has_other_tokenizer, is_sharded, unwrap
+from hf_ahsd.method.generator_proposer import forget_text
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.traits import is_tested, read_traits
 
@@ -52,13 +53,14 @@ def plan_fallback(
             stock = functools.partial(stock.func, _drafting_with(model, generator))
             arguments["prompt_lookup_num_tokens"] = settings.max_block  # selects the assisted loop
     method = "assisted generation" if assisted else "decoding"
-    if not assisted and (draft is not None or generator is not None):
-        method += f", without the {'candidate generator' if draft is None else 'draft'}"
+    if not assisted and (draft is not None or generator is not None or settings.self_draft):
+        method += f", without the {'draft' if generator is None else 'candidate generator'}"
     return functools.partial(stock, **arguments), method
 
 
 def _drafting_with(model: Any, generator: Any) -> Any:
     """The same weights behind a model whose assisted loop takes this generator."""
+    forget_text(generator)
     if not hasattr(generator, "num_drafting_tokens"):  # the loop asks, but the base class has none
         generator = SimpleNamespace(
             get_candidates=generator.get_candidates,

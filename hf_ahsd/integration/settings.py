@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig, check_count
+from hf_ahsd.config import DEFAULT_MAX_BLOCK, SELF_DRAFT, AHSDConfig, check_count
 from hf_ahsd.method.gate import ConfidenceGate, is_inherited
+from hf_ahsd.models.draft import check_self_draft
 from hf_ahsd.profile import Profile
 
 #: The arguments that stock `generate` does not have.
@@ -31,6 +32,8 @@ class Settings:
     generator: Any = None
     #: The gate that the user put among the logits processors.
     gate: ConfidenceGate | None = None
+    #: Whether the target's own int8 copy drafts. There is then no `draft`.
+    self_draft: bool = False
 
 
 def read_settings(
@@ -81,7 +84,11 @@ def read_settings(
     gate = _find_gate(arguments.get("logits_processor") or ())
     if gate is not None:
         _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
-    return Settings(config, draft, _as_profile(first("profile")), max_block, ngram, generator, gate)
+    if self_draft := isinstance(draft, str):
+        check_self_draft(model, config.draft_precision)
+        draft = None
+    profile = _as_profile(first("profile"))
+    return Settings(config, draft, profile, max_block, ngram, generator, gate, self_draft)
 
 
 def check_draft(draft: Any) -> None:
@@ -108,7 +115,8 @@ def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     switched_off = {name for name in names if layers[0].get(name, True) is None}
     for layer in layers:
         draft, generator = (None if name in switched_off else layer.get(name) for name in names)
-        check_draft(draft)
+        if not (isinstance(draft, str) and draft == SELF_DRAFT):
+            check_draft(draft)
         if generator is None and draft is None:
             continue
         methods = ("get_candidates", "update_candidate_strategy")

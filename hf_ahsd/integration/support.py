@@ -33,7 +33,7 @@ _OTHER_METHODS = (
 _OTHER_OUTPUTS = ("output_attentions", "output_hidden_states")
 _OTHER_ARGUMENTS = ("custom_generate", "synced_gpus", "adapter_names", "inputs_embeds")
 _HANDLED_INPUTS = frozenset({"position_ids", "logits_to_keep", "use_cache"})
-_MOST_VOCABULARY_PADDING = 1024
+_MOST_VOCABULARY_PADDING = 1024  # models of one family pad their embeddings by a few hundred rows
 
 
 def unwrap(model: Any) -> Any:

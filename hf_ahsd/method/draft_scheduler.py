@@ -54,10 +54,13 @@ class DraftScheduler(Scheduler):
         *,
         draft_context: int,
         usual_acceptance: float,
+        waits_for_target: bool = False,
     ) -> None:
+        """With `waits_for_target`, the draft starts from the target's states of the prompt."""
         super().__init__(target, costs.target, config, max_block)
         self._costs = costs
         self._draft = draft
+        self._waits_for_target = waits_for_target
         self._draft_context = draft_context
         # A draft that only breaks even on average still pays on easy text, with half the errors.
         self._easy_acceptance = (1 + usual_acceptance) / 2
@@ -72,6 +75,8 @@ class DraftScheduler(Scheduler):
         acceptance = statistics.fmean(proposal.row.trust.acceptance for proposal in proposals)
         self._pace = self._best_pace(proposals, acceptance)
         able = [proposal for proposal in proposals if self._has_room(proposal)]
+        if self._waits_for_target:
+            able = [proposal for proposal in able if proposal.row.target_passes]
         if not able or not self._should_draft(able, acceptance):
             return []
 
@@ -100,9 +105,15 @@ class DraftScheduler(Scheduler):
         proposal.max_depth = min(proposal.max_depth, room)
         return proposal.max_depth > 0
 
+    def _unread(self, proposal: Proposal) -> int:
+        read = self._draft.length(proposal.row)
+        if not read and self._waits_for_target:
+            read = self._target.length(proposal.row)
+        return len(proposal.text) - read
+
     def _should_draft(self, able: Sequence[Proposal], acceptance: float) -> bool:
         pace = self._pace
-        unread = sum(len(p.text) - 1 - self._draft.length(p.row) for p in able)
+        unread = sum(self._unread(proposal) - 1 for proposal in able)
         remaining = sum(proposal.row.remaining for proposal in able)
         if not self._config.adaptive_blocks or pace.repays(unread, remaining):
             return True
@@ -162,7 +173,7 @@ class DraftScheduler(Scheduler):
     def _passes(self, frontiers: dict[Proposal, list[int]], width: int) -> Step:
         """A row with a prompt to read must not pad the others to its length."""
         proposals = list(frontiers)
-        demands = [TokenDemand(len(p.text) - self._draft.length(p.row) + 1) for p in proposals]
+        demands = [TokenDemand(self._unread(proposal) + 1) for proposal in proposals]
         return [
             DraftPass({proposals[at]: frontiers[proposals[at]] for at in rows}, width)
             for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0)

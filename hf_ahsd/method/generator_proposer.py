@@ -45,9 +45,9 @@ class GeneratorProposer(Proposer):
         vocabulary: int,
         device: torch.device,
     ) -> None:
-        _forget_text(generator)
+        forget_text(generator)
         self._unused = [generator]
-        self._template = _copy(generator) if several_rows else None
+        self._template = copy_generator(generator) if several_rows else None
         self._by_row: dict[Row, Any] = {}
         self._rating = rating
         self._confidence = confidence
@@ -63,7 +63,9 @@ class GeneratorProposer(Proposer):
         for proposal in draft_pass.frontiers:
             row = proposal.row
             if row not in self._by_row:
-                self._by_row[row] = self._unused.pop() if self._unused else _copy(self._template)
+                self._by_row[row] = (
+                    self._unused.pop() if self._unused else copy_generator(self._template)
+                )
             tokens, logits = self._ask(self._by_row[row], proposal.text)
             self._calls, row.draft_passes = self._calls + 1, row.draft_passes + 1
             self._record(proposal, tokens[: proposal.max_depth], logits)
@@ -121,7 +123,7 @@ def _draws(generator: Any) -> bool:
     return is_stock and bool(generator.generation_config.do_sample)
 
 
-def _forget_text(generator: Any) -> None:
+def forget_text(generator: Any) -> None:
     """transformers builds its generators for one prompt, and here one may serve many."""
     if isinstance(generator, AssistedCandidateGenerator):
         for name in _TEXT_INPUTS:
@@ -131,7 +133,7 @@ def _forget_text(generator: Any) -> None:
         vars(generator).update({k: v for k, v in _TEXT_STATE.items() if k in vars(generator)})
 
 
-def _copy(generator: Any) -> Any:
+def copy_generator(generator: Any) -> Any:
     """With state of its own, but the same models and tokenizers."""
     shared = {
         id(value): value

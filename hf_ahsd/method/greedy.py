@@ -25,6 +25,8 @@ class GreedyPolicy:
     #: How many of the draft's best tokens are candidates at each position.
     choices: int
     prior: DraftTrust
+    #: For the draft's probabilities. It changes none of its choices.
+    temperature: float = 1.0
 
     def initial_trust(self) -> DraftTrust:
         return dataclasses.replace(self.prior)
@@ -33,7 +35,8 @@ class GreedyPolicy:
         return None
 
     def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
-        best = scores.final.softmax(-1).topk(min(self.choices, scores.final.shape[-1]))
+        final = scores.final if self.temperature == 1 else scores.final / self.temperature
+        best = final.softmax(-1).topk(min(self.choices, final.shape[-1]))
         return Candidates(best.indices, best.values)
 
     def accept(

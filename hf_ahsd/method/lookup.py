@@ -34,5 +34,5 @@ class NgramIndex:
 
 
 def _chance(matched: int) -> float:
-    """The longer a match has run, the likelier it is to go on."""
+    """The longer a match has run, the likelier it is to go on: a third after one token."""
     return 0.95 * matched / (matched + 2)

@@ -26,7 +26,10 @@ class ModelProposer(Proposer):
         confidence: Confidence | None,
         lookup: bool,
         device: torch.device,
+        prompt_source: ModelAdapter | None = None,
     ) -> None:
+        """`prompt_source` is a model whose states of the prompt the draft can take as its own."""
+        self._prompt_source = prompt_source
         self._draft = draft
         self._policy = policy
         self._confidence = confidence
@@ -38,6 +41,9 @@ class ModelProposer(Proposer):
         return self._draft.passes
 
     def propose(self, draft_pass: DraftPass) -> None:
+        for row in (proposal.row for proposal in draft_pass.frontiers):
+            if self._prompt_source is not None and not self._draft.length(row):
+                self._draft.load(row, self._prompt_source.export(row))
         reads = {
             proposal: nodes + self._guesses(proposal, nodes[0], draft_pass.width - len(nodes))
             for proposal, nodes in draft_pass.frontiers.items()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from hf_ahsd.models.costs import Costs
 
-_LONGEST_CHAIN = 12  # at the usual acceptance of 0.75, a 13th token is reached 2% of the time
+_USUAL_CHAIN = 12  # at the usual acceptance of 0.75, a 13th token is reached 2% of the time
+_LONGEST_CHAIN = 32  # for a draft that is nearly always right
 _WORTHWHILE_SPEEDUP = 1.08  # costs are estimates, so a narrow win may be a loss
 _LONGEST_REST = 64  # rounds; one step in 64 costs about nothing, and still finds easier text
 _MEMORY = 0.9  # about the last ten rounds count
@@ -28,6 +29,8 @@ class Pace:
         for length in range(_LONGEST_CHAIN + 1):
             tokens += rows * acceptance**length
             time = costs.target(rows * (length + 1)) + length * costs.draft(rows)
+            if length > _USUAL_CHAIN and tokens / time < rate:
+                break
             rate = max(rate, tokens / time)
         return cls(costs, rows, rate)
 

@@ -27,7 +27,9 @@ def record_predictions(
     usable = logits.amax(-1, keepdim=True).isfinite()
     pieces = torch.where(usable, logits, 0.0).split([len(nodes) for nodes in reads.values()])
     by_row = [score(*read, piece) for read, piece in zip(reads.items(), pieces, strict=True)]
-    scores = Scores(*(torch.cat(part) for part in zip(*by_row, strict=True)))
+    scores = by_row[0]
+    if len(by_row) > 1:
+        scores = Scores(*map(torch.cat, zip(*by_row, strict=True)))
     places = [(proposal, node) for proposal, nodes in reads.items() for node in nodes]
     tokens, probabilities, drawn_from = policy.pick([each.row for each, _ in places], scores)
 

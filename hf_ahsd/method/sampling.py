@@ -1,7 +1,9 @@
 """Acceptance under sampling: speculative sampling along a chain."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,9 +18,12 @@ from hf_ahsd.stats import Origin
 from hf_ahsd.tree import ROOT
 
 
+@dataclass(frozen=True)
 class SamplingPolicy:
+    prior: DraftTrust
+
     def initial_trust(self) -> DraftTrust:
-        return DraftTrust.for_sampling()
+        return dataclasses.replace(self.prior)
 
     def random_stream(self, seed: int, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(seed)

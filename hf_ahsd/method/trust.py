@@ -28,6 +28,11 @@ class DraftTrust:
         # Two flat distributions overlap, so doubt predicts rejection less than it does for argmax.
         return cls(right=0.35, acceptance=0.7)
 
+    @classmethod
+    def for_copy(cls, right: float = 0.3) -> "DraftTrust":
+        """For the target's own int8 copy, which is trusted from the start."""
+        return cls(wrong=_FLOOR, right=right, acceptance=0.96, verdicts=1)
+
     @property
     def honest(self) -> float:
         return max(1 - self.wrong - self.right, _FLOOR)

@@ -77,7 +77,8 @@ class LaneCache:
 
     def store(self, index: int, states: Tensor, at: Placement) -> Tensor:
         """Write [rows, heads, width, dim] states, and return all that those rows can see."""
-        buffer = self._buffer(index, states, at.span)
+        # States that were loaded may have come from a model of another dtype.
+        buffer = self._buffer(index, states, at.span, retype=True)
         if not at.padded:  # a lone row, whose cells are the last ones
             visible = buffer[at.run, :, : at.span]
             visible[:, :, at.span - states.shape[2] :] = states
@@ -152,13 +153,14 @@ class LaneCache:
         for index, state in enumerate(states):
             self._buffer(index, state[None], lane.length)[lane.slot, :, : lane.length] = state
 
-    def _buffer(self, index: int, like: Tensor, span: int) -> Tensor:
+    def _buffer(self, index: int, like: Tensor, span: int, retype: bool = False) -> Tensor:
         old = self._buffers.get(index)
-        if old is not None and span < old.shape[2]:
+        if old is not None and span < old.shape[2] and (old.dtype == like.dtype or not retype):
             return old
         # Sized by use, since a limit on new tokens is often far above what a call reaches.
-        cells = span + span // 8 + _SPARE_CELLS
-        new = like.new_zeros(self._slots, like.shape[1], cells, like.shape[3])
+        cells = max(span + span // 8 + _SPARE_CELLS, 0 if old is None else old.shape[2])
+        kind = like if retype or old is None else old
+        new = kind.new_zeros(self._slots, like.shape[1], cells, like.shape[3])
         if old is not None:
             new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
         self._buffers[index] = new

@@ -1,9 +1,7 @@
-"""Chooses how a draft runs, and keeps its lean copy for as long as the weights stay the same."""
+"""Chooses how a draft runs: on its own forward, as a lean copy, or as the target's int8 copy."""
 
 import dataclasses
 import math
-import threading
-import weakref
 from typing import Any
 
 import torch
@@ -11,21 +9,38 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ahsd.models.cache import LaneCache
+from hf_ahsd.models.copies import kept_copy
+from hf_ahsd.models.draft_kernels import USUAL_DRAFTING, choose_draft_kernel
+from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.graphs import GraphedForward
-from hf_ahsd.models.int8 import has_int8_kernels
+from hf_ahsd.models.int8_kernels import retry_kernels
+from hf_ahsd.models.int8_layers import int8_layers
 from hf_ahsd.models.lanes import Forward
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.lean import LeanForward
+from hf_ahsd.models.llama_family import foreign_hooks, has_stock_code, is_llama_family
+from hf_ahsd.models.quantizing import int8_copy, plan_for
 from hf_ahsd.models.stock import StockForward
-from hf_ahsd.models.traits import is_tested
+from hf_ahsd.models.widening import stock_cost
+from hf_ahsd.models.workload import Workload
 
-_LEAN_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-_PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
 
-_copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, LeanForward]] = (
-    weakref.WeakKeyDictionary()
-)
-_copies_lock = threading.Lock()
+def check_self_draft(model: PreTrainedModel, wanted: str) -> None:
+    try:
+        if int8_layers(model):
+            raise ValueError("The model is int8 already, so its copy would be no faster.")
+        if wanted not in ("auto", "int8"):
+            raise ValueError(f"It cannot run with draft_precision={wanted!r}.")
+        plan_for(model)
+    except ValueError as error:
+        raise ValueError(
+            f'assistant_model="self" drafts with an int8 copy of the model. {error} '
+            "Pass a small draft model, or none."
+        ) from error
+
+
+def self_draft(model: PreTrainedModel) -> Any:
+    return kept_copy(model, "self", lambda: int8_copy(model, plan_for(model)))
 
 
 def check_graphs(draft: PreTrainedModel, precision: str) -> None:
@@ -45,12 +60,19 @@ def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool)
                 "draft on one device, with no adapters or hooks. Use 'auto'."
             )
         return "stock"
-    can_quantize = draft.device.type == "cpu" and has_int8_kernels()
-    if wanted == "int8" and not can_quantize:
-        raise ValueError("draft_precision='int8' needs a draft on an x86 CPU. Use 'auto'.")
-    if wanted == "auto":
-        return "int8" if can_quantize and worth_quantizing else "native"
-    return wanted
+    if wanted == "native" or (wanted == "auto" and not worth_quantizing):
+        return "native"
+    size = Workload.of(draft).size
+    kernel = choose_draft_kernel(size) if draft.device.type == "cpu" else None
+    if kernel is None:
+        if wanted == "int8":
+            raise ValueError(
+                "draft_precision='int8' needs a CPU on which torch's int8 kernels work. Use 'auto'."
+            )
+        return "native"
+    own = stock_cost(size, draft.dtype)
+    is_faster = kernel.cost.total(USUAL_DRAFTING) < own.total(USUAL_DRAFTING)
+    return "int8" if wanted == "int8" or is_faster else "native"
 
 
 class DraftForward:
@@ -68,7 +90,7 @@ class DraftForward:
         self.device = StockForward.input_device(draft)
 
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        if self._precision != "int8":
+        if self._precision not in ("int8", "self"):
             return self._run(block, cache, outputs)
         with torch.autocast("cpu", enabled=False):  # the int8 kernels take fp32 only
             return self._run(block, cache, outputs)
@@ -85,52 +107,25 @@ class DraftForward:
 
     def _set_up(self) -> Forward:
         if self._precision == "stock":
-            return StockForward(self._draft)
-        return GraphedForward(self._lean_copy()) if self._graphed else self._lean_copy()
+            return best_forward(self._draft)
+        if self._precision == "self":
+            return best_forward(self_draft(self._draft))
+        lean = kept_copy(self._draft, self._precision, self._lean_copy)
+        return GraphedForward(lean) if self._graphed else lean
 
     def _lean_copy(self) -> LeanForward:
-        draft, quantize = self._draft, self._precision == "int8"
-        state = (quantize, _fingerprint(draft), draft.config.to_dict())
-        with _copies_lock:
-            if draft not in _copies or _copies[draft][0] != state:
-                _copies.pop(draft, None)  # free the stale copy before building the next
-                # Int8 kernels raise on NaN, where a broken draft should only cost speed.
-                quantize = quantize and all(
-                    weight.sum().isfinite() for weight in draft.parameters()
-                )
-                _copies[draft] = (state, LeanForward(draft, quantize))
-            return _copies[draft][1]
+        draft = self._draft
+        retry_kernels()
+        # Some int8 kernels raise on NaN, where a broken draft should only cost speed.
+        if self._precision == "int8" and all(each.sum().isfinite() for each in draft.parameters()):
+            return LeanForward(draft, choose_draft_kernel(Workload.of(draft).size))
+        return LeanForward(draft, None)
 
 
 def _has_lean_form(draft: Any) -> bool:
-    config = draft.config
     return (
-        config.model_type in _LEAN_FAMILIES
-        and is_tested(draft)
-        and config.hidden_act == "silu"
-        and all(_is_untouched(module) for module in draft.modules())
+        is_llama_family(draft)
+        and all(has_stock_code(each) and not foreign_hooks(each) for each in draft.modules())
         and len({(weight.device, weight.dtype) for weight in draft.parameters()}) == 1
         and all(type(weight) is nn.Parameter for weight in draft.parameters())
     )
-
-
-def _is_untouched(module: nn.Module) -> bool:
-    stock_class = type(module) in _PLAIN_MODULES or type(module).__module__.startswith(
-        ("transformers.models.", "transformers.activations")
-    )
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    # transformers leaves its own idle hooks behind after a call with `output_hidden_states`.
-    own_hooks = all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return stock_class and own_hooks and "forward" not in vars(module)
-
-
-def _fingerprint(model: nn.Module) -> list[tuple[int, int]]:
-    """Reads every weight, because edits through `.data` leave no other trace."""
-    addresses, sums = [], []
-    for weight in model.parameters():
-        raw = weight.detach().reshape(-1).view(torch.uint8)
-        aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
-        words = raw.view(torch.int64) if aligned else raw
-        addresses.append(weight.data_ptr())
-        sums.append(words.sum() + words[::61].sum())  # the stride catches reordered rows
-    return list(zip(addresses, torch.stack(sums).tolist(), strict=True))

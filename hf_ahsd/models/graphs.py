@@ -18,7 +18,7 @@ from hf_ahsd.models.lean import LeanForward
 Step = Callable[[], Tensor]
 
 _WIDTHS = (4, 16)  # anything wider is a prompt, and is read once
-_SPAN_STEP = 256
+_SPAN_STEP = 256  # one capture then serves a whole answer of the usual length
 
 
 class _Graph(NamedTuple):

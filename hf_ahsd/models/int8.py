@@ -1,36 +1,120 @@
-"""Int8 matrix products for a draft on the CPU, and the rotation that keeps them accurate."""
+"""Int8 matrices with rotated inputs and a scale for each token, on this CPU's fastest kernels."""
 
+import bisect
 import functools
 import math
-import warnings
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]
+from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.int8_kernels import LARGEST_PAIR, LAYOUTS, ZERO_POINT, works
+from hf_ahsd.models.kernel_timing import WIDTHS, Size, kernel_cost
 
-_LARGEST_ROTATION = 32
+_LARGEST_ROTATION = 32  # larger blocks cost more, and were no more accurate
+_WEIGHTS_PER_TILE = 2**18  # quantized at a time, so that the steps stay in the cache
+# The passes of a usual call, by width: lone tokens, blocks, and a prompt.
+_USUAL_CALL = {1: 8, 8: 24, 128: 2}
 
 
-def has_int8_kernels() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(
-        torch.ops.quantized, "linear_dynamic"
-    )
+@dataclass(frozen=True)
+class Int8Plan:
+    """The product for each of the `WIDTHS`. All read one layout, so weights are held once."""
+
+    products: tuple[str, ...]
+    #: How far neighbouring weights may add up before a product's sums saturate.
+    largest_pair: int = LARGEST_PAIR
+
+    def product(self, width: int) -> str:
+        return self.products[bisect.bisect_right(WIDTHS, width) - 1]
+
+    def cost(self, size: Size) -> PassCost:
+        times = (
+            _cost_of(product, size)(n) for product, n in zip(self.products, WIDTHS, strict=True)
+        )
+        return PassCost(WIDTHS, tuple(times))
 
 
-def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    """A product with int8 weights, which quantizes its fp32 input on the fly."""
-    scales = torch.linalg.vector_norm(weight, math.inf, dim=1).clamp(min=1e-12).double() / 127
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch announces that quantized tensors will move
-        zeros = torch.zeros(len(scales), dtype=torch.long)
-        quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
-        packed = torch.ops.quantized.linear_prepack(quantized, bias)
-    product = torch.ops.quantized.linear_dynamic.default
-    # Without VNNI, sums of 8-bit products overflow their 16-bit accumulator.
-    seven_bits = not torch.cpu._is_vnni_supported()
-    return lambda inputs: product(inputs, packed, seven_bits)
+def choose_int8_plan(size: Size) -> Int8Plan | None:
+    """The fastest plan for matrices of this size, or None if no int8 kernel works."""
+    working = [product for product in LAYOUTS if works(product)]
+    if set(working) <= {"widened"}:  # that one only fills in for the others on long passes
+        return None
+    plans = []
+    for layout in dict.fromkeys(LAYOUTS[product] for product in working):
+        own = [product for product in working if LAYOUTS[product] is layout]
+        costs = {product: _cost_of(product, size) for product in own}
+        best = tuple(min(own, key=lambda product: costs[product](n)) for n in WIDTHS)
+        has_full_range = all(works(product, 2 * 127) for product in set(best))
+        plans.append(Int8Plan(best, 2 * 127 if has_full_range else LARGEST_PAIR))
+    return min(plans, key=lambda plan: plan.cost(size).total(_USUAL_CALL))
+
+
+def _cost_of(product: str, size: Size) -> PassCost:
+    plan = Int8Plan((product,) * len(WIDTHS))
+    return kernel_cost(f"int8-{product}", size, torch.float32, lambda w: Int8Matrix.of(w, plan))
+
+
+class Int8Matrix:
+    """Each token is scaled on its own, so its result does not depend on its neighbours."""
+
+    def __init__(self, weight: Tensor, scales: Tensor, plan: Int8Plan, rotated: bool) -> None:
+        self.shape = weight.shape
+        self.plan = plan
+        self._scales = scales
+        self._rotated = rotated
+        self._weights = LAYOUTS[plan.products[0]](weight, scales / 127)
+
+    @classmethod
+    def of(cls, weight: Tensor, plan: Int8Plan, rotated: bool = True) -> "Int8Matrix":
+        """Without `rotated`, the caller has seen to it that the inputs have no outliers."""
+        quantized = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
+        scales = torch.empty(len(weight), dtype=torch.float32, device="cpu")
+        rows = max(_WEIGHTS_PER_TILE // weight.shape[1], 1)
+        for start in range(0, len(weight), rows):
+            tile = weight[start : start + rows].detach().float()
+            tile = rotate(tile) if rotated else tile
+            scales[start : start + rows] = scale = _weight_scales(tile, plan.largest_pair)
+            quantized[start : start + rows] = (tile / scale[:, None]).round_()
+        return cls(quantized, scales, plan, rotated)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.multiply(*quantize_tokens(rotate(inputs) if self._rotated else inputs))
+
+    def multiply(self, tokens: Tensor, sizes: Tensor) -> Tensor:
+        """The product with what `quantize_tokens` returned, which several matrices can share."""
+        sums: Tensor = getattr(self._weights, self.plan.product(len(tokens)))(tokens)
+        return sums.mul_(sizes)
+
+    def dequantize(self) -> Tensor:
+        weight = self._weights.unpack() * self._scales[:, None]
+        return rotate(weight) if self._rotated else weight
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A kernel's own layout cannot be copied or pickled.
+        weight = self._weights.unpack().contiguous()
+        return Int8Matrix, (weight, self._scales, self.plan, self._rotated)
+
+
+def quantize_tokens(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """fp32 [n, in] as unsigned bytes, and each token's largest size, for which 127 stands."""
+    sizes = inputs.abs().amax(-1, keepdim=True)
+    # The cast rounds down, hence the half. A token of zeros gives any bytes, times a size of 0.
+    return torch.addcdiv(_ROUNDING_OFFSET, inputs, sizes, value=127).to(torch.uint8), sizes
+
+
+_ROUNDING_OFFSET = torch.tensor(ZERO_POINT + 0.5, dtype=torch.float32, device="cpu")
+
+
+def _weight_scales(weight: Tensor, largest_pair: int) -> Tensor:
+    scales = weight.abs().amax(1) / 127
+    if largest_pair < 2 * 127 and weight.shape[1] > 1:
+        # This costs half a bit, where 7-bit tokens would cost a whole one. Rounding may add 1.
+        pairs = weight[:, :-1:2] + weight[:, 1::2]
+        scales = scales.maximum(pairs.abs_().amax(1) / (largest_pair - 1))
+    return scales.clamp_(min=1e-30)
 
 
 def rotate(values: Tensor, dim: int = -1) -> Tensor:
@@ -47,7 +131,8 @@ def rotate(values: Tensor, dim: int = -1) -> Tensor:
 
 @functools.cache
 def _hadamard(size: int) -> Tensor:
-    matrix = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    while len(matrix) < size:
-        matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]) / math.sqrt(2), matrix)
+    with torch.inference_mode(False):
+        matrix = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+        while len(matrix) < size:
+            matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]) / math.sqrt(2), matrix)
     return matrix

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_ahsd.models.cache import LaneCache, Placement
-from hf_ahsd.models.int8 import Linear, int8_linear, rotate
+from hf_ahsd.models.draft_kernels import DraftKernel
+from hf_ahsd.models.int8 import rotate
+from hf_ahsd.models.kernel_timing import Linear
 from hf_ahsd.models.layout import Block
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.llama_family import grouped_attention, layer_windows
 
 
 @dataclass
@@ -32,10 +34,10 @@ class _Layer:
 
 
 class LeanForward:
-    """With `int8`, activations are fp32, and every product's input is rotated."""
+    """With an `int8` kernel, activations are fp32, and every product's input is rotated."""
 
     @torch.inference_mode()
-    def __init__(self, model: Any, int8: bool) -> None:
+    def __init__(self, model: Any, int8: DraftKernel | None) -> None:
         config, body = model.config, model.model
         self.device: torch.device = model.device
         self._int8 = int8
@@ -52,12 +54,8 @@ class LeanForward:
         self._frequencies = body.rotary_emb.original_inv_freq.float() * is_turned
         self._rope_scale = torch.where(is_turned, body.rotary_emb.attention_scaling, 1.0).float()
 
-        windows = read_traits(model).windows
-        kinds = getattr(config, "layer_types", None) or [None] * len(body.layers)
-        self._layers = [
-            self._copy_layer(layer, windows[kind])
-            for layer, kind in zip(body.layers, kinds, strict=False)
-        ]
+        layers = zip(body.layers, layer_windows(model), strict=False)
+        self._layers = [self._copy_layer(layer, window) for layer, window in layers]
         self._windows = list({layer.window for layer in self._layers})
         self._head = self._reader(*self._join([model.lm_head]), body.norm)
 
@@ -113,10 +111,7 @@ class LeanForward:
         heads = qkv.view(rows, width, -1, self._head_size).transpose(1, 2)
         queries, keys_values = heads.split_with_sizes([self._heads, 2 * self._kv_heads], 1)
         keys, values = cache.store(index, keys_values, at).chunk(2, 1)
-        # Heads that share a key head become extra queries, so keys are never repeated.
-        queries = queries.reshape(rows, self._kv_heads, -1, self._head_size)
-        attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
-        return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)
+        return grouped_attention(queries, keys, values, mask)
 
     def _project_down(self, layer: _Layer, inner: Tensor) -> Tensor:
         inner = self._hadamard_rotate(inner)
@@ -164,7 +159,7 @@ class LeanForward:
                 *self._join([mlp.gate_proj, mlp.up_proj]), layer.post_attention_layernorm
             ),
             down=self._writer(self._hadamard_rotate(down), down_bias),
-            down_scales=self._int8 and down_bias is None,
+            down_scales=bool(self._int8 and self._int8.shares_scale) and down_bias is None,
             qk_gain=qk_gain,
             window=window,
         )
@@ -191,5 +186,5 @@ class LeanForward:
 
     def _linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self._int8:
-            return int8_linear(weight.contiguous(), bias)
+            return self._int8.build(weight.contiguous(), bias)
         return lambda inputs: functional.linear(inputs, weight, bias)

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_ahsd.models.widening import emulates_bf16
-
-_TYPICAL_TOKENS = 8
+_TYPICAL_TOKENS = 8  # the usual block, for which oneDNN picks its layout
 # Between these, fp16 has room for all eight of bf16's significant bits.
 _LEAST_EXACT, _PAST_LARGEST = 2.0**-17, 2.0**16
 
@@ -80,6 +78,7 @@ def can_pack(dtype: torch.dtype) -> bool:
 
 def pack(weight: Tensor) -> PackedMatrix:
     """In the layout that is fastest for the weight's dtype on this CPU."""
-    if weight.dtype == torch.float16 or (weight.dtype == torch.bfloat16 and emulates_bf16()):
+    emulates_bf16 = not torch.cpu._is_avx512_bf16_supported()
+    if weight.dtype == torch.float16 or (weight.dtype == torch.bfloat16 and emulates_bf16):
         return HalfMatrix(weight)
     return BlockedMatrix(weight)

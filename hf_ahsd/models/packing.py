@@ -1,126 +1,130 @@
-"""Swaps a model's linear layers for ones with packed weights, and back."""
+"""`pack_weights`: faster linear layers for a model on a CPU."""
 
 import contextlib
 import ctypes
+import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.models.packed_matrix import PackedMatrix, can_pack, pack
+from hf_ahsd.models.int8_kernels import retry_kernels
+from hf_ahsd.models.int8_layers import int8_layers, refuse
+from hf_ahsd.models.packed_layers import MOST_WORKERS, PACKED_CLASSES, PackedLayer, packed_layers
+from hf_ahsd.models.packed_matrix import can_pack
+from hf_ahsd.models.quantizing import plan_for, quantize
+from hf_ahsd.models.usage import changing
 
-_MOST_WORKERS = 4  # each holds a matrix in fp32 while it works
-
-
-class PackedLayer(nn.Module):
-    """Whatever asks for the weight itself turns the layer back, so that no edit is ever lost."""
-
-    matrix: PackedMatrix
-    bias: Tensor | None
-    _trainable: bool
-    _stock_class: ClassVar[type[nn.Module]]
-    _transposed: ClassVar[bool] = False
-
-    @classmethod
-    def take_over(cls, layer: Any) -> None:
-        weight = layer.weight.detach()
-        layer.matrix = pack((weight.T if cls._transposed else weight).contiguous())
-        layer._trainable = layer.weight.requires_grad
-        layer._parameters["weight"] = None
-        layer.__class__ = cls
-
-    def unpack(self) -> None:
-        with torch.inference_mode(False):
-            self._parameters["weight"] = nn.Parameter(self._stock_weight(), self._trainable)
-        del self.matrix, self._trainable
-        self.__class__ = self._stock_class  # type: ignore[assignment]
-
-    @property
-    def weight(self) -> Any:
-        self.unpack()
-        return self._parameters["weight"]
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and self.training:
-            raise RuntimeError("Packed weights cannot be trained. Unpack them first.")
-        needs_gradient = torch.is_grad_enabled() and inputs.requires_grad
-        if needs_gradient or inputs.dtype != self.matrix.outline.dtype or not inputs.numel():
-            return nn.functional.linear(inputs, self.matrix.unpack(), self.bias)
-        with torch.no_grad():
-            return self.matrix.multiply(inputs, self.bias)
-
-    def _stock_weight(self) -> Tensor:
-        weight = self.matrix.unpack()
-        return (weight.T if self._transposed else weight).contiguous()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self._stock_weight()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.unpack()
-        self._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        sample = torch.empty(0, dtype=self.matrix.outline.dtype)
-        if (moved := convert(sample)).is_cpu and moved.dtype == sample.dtype:
-            return super()._apply(convert, recurse)
-        self.unpack()
-        return self._apply(convert, recurse)
-
-
-class _PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc, override]
-    _stock_class = nn.Linear
-
-
-class _PackedConv1D(PackedLayer, Conv1D):
-    _stock_class = Conv1D
-    _transposed = True
-
-
-_PACKED_CLASSES: dict[type, type[PackedLayer]] = {nn.Linear: _PackedLinear, Conv1D: _PackedConv1D}
+_CHECKED_TOKENS = 12
+# Mean KL divergence, in nats. Models that take int8 well stay several times below it.
+_WORRYING_DIVERGENCE = 0.1
 
 
 class Packed:
-    """Undoes `pack_weights`: on leaving a `with` block, or through `unpack()`."""
+    """Undoes `pack_weights`: on leaving a `with` block, or through `unpack()`. Not for int8."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
     def unpack(self) -> None:
+        if int8_layers(self._model):
+            refuse("unpacked")
         for layer in packed_layers(self._model):
-            layer.unpack()
+            PackedLayer.unpack(layer)
 
     def __enter__(self) -> "Packed":
+        if int8_layers(self._model):
+            refuse("unpacked at the end of a `with` block, so call pack_weights without one")
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.unpack()
 
 
-def pack_weights(model: nn.Module) -> Packed:
-    """Store the weights of a model on an x86 CPU in the layout that its kernels read fastest.
+def pack_weights(model: nn.Module, precision: str | None = None) -> Packed:
+    """Speed up the linear layers of a model on a CPU, and free their old weights.
 
-    The values stay the same, and the old copy is freed. It speeds up plain decoding too.
+    By default the values stay the same, in the layout that x86 kernels read fastest.
+    `precision="int8"` is much faster and slightly lossy, and cannot be undone. Plain decoding
+    gains from both.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"pack_weights takes a loaded model, not a {type(model).__name__}.")
+    if precision not in (None, "int8"):
+        raise ValueError(f"precision must be 'int8' or None, not {precision!r}.")
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
         raise ValueError(f"pack_weights is for CPU models, and this one has weights on {places}.")
+    if int8_layers(model):
+        if precision is None:
+            raise ValueError("The model is packed to int8 already.")
+    elif precision is None:
+        _pack_losslessly(model)
+    else:
+        _pack_to_int8(model)
+    return Packed(model)
+
+
+def _pack_losslessly(model: nn.Module) -> None:
     layers = _packable_layers(model)
     if not layers and not packed_layers(model):
         raise ValueError(
             "pack_weights found nothing to pack. It needs an x86 CPU with AVX2, and unquantized "
             "linear layers in fp32, bf16 or fp16."
         )
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS)) as workers:
-        list(workers.map(lambda layer: _PACKED_CLASSES[type(layer)].take_over(layer), layers))
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_WORKERS)) as workers:
+        list(workers.map(lambda layer: PACKED_CLASSES[type(layer)].take_over(layer), layers))
     _free_old_copy(model)
-    return Packed(model)
+
+
+def _pack_to_int8(model: Any) -> None:
+    retry_kernels()
+    plan = plan_for(model)
+    with changing(model):
+        before = _sample_predictions(model)
+        # Before the rest, since a tied head goes on using them.
+        for table in model.modules():
+            if isinstance(table, nn.Embedding):
+                table.weight.data = table.weight.data.clone()
+        quantize(model, plan)
+        _free_old_copy(model, keep=[each.exact_rows for each in int8_layers(model)])
+        # It would write its config before it met an int8 layer.
+        for module in model.modules():
+            if hasattr(type(module), "can_generate"):
+                module.save_pretrained = _refuse_saving
+        after = _sample_predictions(model)
+    if before is not None and after is not None:
+        divergence = (before.exp() * (before - after)).nansum(-1).mean().item()
+        if divergence > _WORRYING_DIVERGENCE or not after.isfinite().any():
+            warnings.warn(
+                f"This model takes int8 badly: on a short check its predictions moved by "
+                f"{divergence:.2f} nats a token. Measure it with `hf-ahsd eval --compare int8`, "
+                "or load it again.",
+                stacklevel=3,
+            )
+
+
+def _refuse_saving(*args: Any, **kwargs: Any) -> None:
+    refuse("saved")
+
+
+@torch.no_grad()
+def _sample_predictions(model: Any) -> Tensor | None:
+    """Log-probabilities after a few tokens, for a model that reads text and predicts it."""
+    if getattr(model, "main_input_name", None) != "input_ids" or not model.can_generate():
+        return None
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    # There is no tokenizer to ask. Most put common words right after the 256 bytes.
+    ids = (torch.arange(_CHECKED_TOKENS, device="cpu")[None] * 37 + 260) % vocabulary
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return model.eval()(input_ids=ids, **inputs).logits[0].float().log_softmax(-1)
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _packable_layers(model: nn.Module) -> list[nn.Module]:
@@ -129,7 +133,7 @@ def _packable_layers(model: nn.Module) -> list[nn.Module]:
     return [
         layer
         for layer in model.modules()
-        if type(layer) in _PACKED_CLASSES
+        if type(layer) in PACKED_CLASSES
         and "forward" not in vars(layer)
         and type(layer.weight) is nn.Parameter
         and owners[layer.weight.data_ptr()] == 1
@@ -137,8 +141,8 @@ def _packable_layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _free_old_copy(model: nn.Module) -> None:
-    owners = Counter(weight.data_ptr() for weight in model.parameters())
+def _free_old_copy(model: nn.Module, keep: Iterable[Tensor | None] = ()) -> None:
+    owners = Counter(each.data_ptr() for each in (*model.parameters(), *keep) if each is not None)
     for weight in model.parameters():
         if type(weight) is nn.Parameter and owners[weight.data_ptr()] == 1:
             weight.data = weight.data.clone()  # one view of the checkpoint keeps all of it mapped
@@ -149,8 +153,3 @@ def return_freed_memory() -> None:
     """glibc keeps what has been freed, unless it is told to hand it back."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-
-
-def packed_layers(model: nn.Module) -> list[Any]:
-    # Not by class, since an exported folder has classes of its own.
-    return [layer for layer in model.modules() if hasattr(type(layer), "_stock_class")]

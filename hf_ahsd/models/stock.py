@@ -1,5 +1,6 @@
 """Drives a model's own `forward` with per-row positions, a 4D mask and a `LaneCache`."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -11,7 +12,8 @@ from hf_ahsd.models.cache import LaneCache, Placement
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.traits import is_tested, read_traits
-from hf_ahsd.models.widening import gains_by_widening, widening
+from hf_ahsd.models.widening import Widening, can_widen
+from hf_ahsd.models.workload import Workload, is_toy
 
 
 class _CacheView(Cache):
@@ -45,7 +47,8 @@ class StockForward:
         self._dtype = model.dtype
         self._traits = read_traits(model)
         self._trusted = is_tested(model)
-        self._widens = gains_by_widening(model)
+        widens = can_widen(model) and not is_toy(model)
+        self._widening = Widening(Workload.of(model).size) if widens else None
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
     @staticmethod
@@ -65,6 +68,7 @@ class StockForward:
         }
         if self._trims_logits:
             arguments["logits_to_keep"] = outputs
-        with widening(block.tokens.numel() if self._widens else 0):
+        tokens = block.tokens.numel()
+        with self._widening.applied(tokens) if self._widening else contextlib.nullcontext():
             logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
         return logits[:, -outputs:]

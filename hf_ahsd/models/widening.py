@@ -1,10 +1,12 @@
-"""Faster bf16 products over several tokens, on x86 CPUs that have no bf16 instructions.
+"""Faster bf16 products over several tokens, on CPUs where fp32 arithmetic is the faster.
 
-There torch emulates bf16 at a quarter or less of the speed of fp32. Widening a tile of the weights
-at a time gives the same fp32 sums at nearly full speed, and neither changes nor copies the model.
+Without bf16 instructions, torch emulates them at a quarter or less of the speed of fp32, and some
+CPUs that have them still read a prompt faster in fp32. Widening a tile of the weights at a time
+gives the same fp32 sums at nearly full speed, and neither changes nor copies the model.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,86 +15,118 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-#: From this many tokens on, BLAS repacks each tile, and larger tiles pay.
-MANY_TOKENS = 16
+from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.kernel_timing import WIDTHS, Size, kernel_cost
+
+_MANY_TOKENS = 16  # from here on BLAS repacks each tile, and larger tiles pay
 _LANES = 8  # fp32 numbers in an AVX2 register
 _MOST_PADDED_TOKENS = 32
 _TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in the core's own cache
+_WORTHWHILE_GAIN = 1.15  # more than one step of the timings' rounding
+
+#: A weight and fp32 tokens [n, in], to fp32 [n, out].
+_Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def emulates_bf16() -> bool:
-    is_x86 = torch.cpu._is_avx2_supported()
-    return is_x86 and not torch.cpu._is_avx512_bf16_supported()
-
-
-def multiplies_in_place() -> bool:
-    """Whether BLAS multiplies a few tokens by a tile as it lies, with no repacking."""
-    return torch.cpu._is_avx512_supported()
-
-
-def fewest_tokens() -> int:
-    """Below this many tokens, torch's own product is the faster one."""
-    return 3 if multiplies_in_place() else 4
-
-
-def gains_by_widening(model: Any) -> bool:
+def can_widen(model: Any) -> bool:
     is_plain_python = "forward" not in vars(model)  # neither compiled nor offloaded
-    on_cpu = model.device.type == "cpu"
-    return is_plain_python and on_cpu and model.dtype == torch.bfloat16 and emulates_bf16()
+    return is_plain_python and model.device.type == "cpu" and model.dtype == torch.bfloat16
 
 
-def widening(tokens: int) -> contextlib.AbstractContextManager[Any]:
-    """A context for one pass over this many tokens. It affects only the calling thread."""
-    if tokens < fewest_tokens() or torch.is_autocast_enabled("cpu"):
-        return contextlib.nullcontext()
-    return _Widening()
+class Widening:
+    """Knows, for each width of a pass, which product was the fastest on this CPU."""
+
+    def __init__(self, size: Size) -> None:
+        self._own = stock_cost(size, torch.bfloat16)
+        self._widened: dict[_Product, PassCost] = {
+            product: kernel_cost(
+                f"bfloat16-{product.__name__}",
+                size,
+                torch.bfloat16,
+                lambda weight, product=product: functools.partial(  # type: ignore[misc]
+                    widened_linear, product, weight=weight
+                ),
+            )
+            for product in (tokens_by_weights, weights_by_tokens)
+        }
+
+    def product(self, tokens: int) -> _Product | None:
+        tokens = min(tokens, WIDTHS[-1])
+        best = min(self._widened, key=lambda product: self._widened[product](tokens))
+        return best if _WORTHWHILE_GAIN * self._widened[best](tokens) < self._own(tokens) else None
+
+    def cost(self) -> PassCost:
+        products = [self.product(width) for width in WIDTHS]
+        curves = [self._own if each is None else self._widened[each] for each in products]
+        return PassCost(WIDTHS, tuple(curve(n) for curve, n in zip(curves, WIDTHS, strict=True)))
+
+    def applied(self, tokens: int) -> contextlib.AbstractContextManager[Any]:
+        """A context for one pass over this many tokens. It affects only the calling thread."""
+        if self.product(tokens) is None or torch.is_autocast_enabled("cpu"):
+            return contextlib.nullcontext()
+        return _WideningMode(functools.cache(self.product))
 
 
-class _Widening(TorchFunctionMode):
+def stock_cost(size: Size, dtype: torch.dtype) -> PassCost:
+    """What torch's own product costs."""
+    name = str(dtype).removeprefix("torch.")
+    return kernel_cost(name, size, dtype, lambda w: functools.partial(functional.linear, weight=w))
+
+
+class _WideningMode(TorchFunctionMode):
+    def __init__(self, choose: Callable[[int], _Product | None]) -> None:
+        super().__init__()
+        self._choose = choose
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is functional.linear and not kwargs and _is_worth_widening(*args[:2]):
-            return _widened_linear(*args)
+        if function is functional.linear and not kwargs and _is_plain_bf16(*args[:2]):
+            # The head, or one expert, may see fewer tokens than the pass has.
+            if product := self._choose(args[0].numel() // args[1].shape[1]):
+                return widened_linear(product, *args)
         return function(*args, **(kwargs or {}))
 
 
-def _is_worth_widening(inputs: Tensor, weight: Tensor) -> bool:
+def _is_plain_bf16(inputs: Tensor, weight: Tensor) -> bool:
     return (
         type(weight) in (nn.Parameter, Tensor)  # a quantized weight has its own product
         and inputs.dtype == weight.dtype == torch.bfloat16
         and weight.is_cpu
         and weight.dim() == 2
-        and inputs.numel() >= fewest_tokens() * weight.shape[1] > 0
+        and inputs.numel() > 0
         and not torch.is_grad_enabled()
     )
 
 
-def _widened_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide = inputs.reshape(-1, weight.shape[1]).float()
-    if multiplies_in_place():
-        tiles = _tiles(weight, 1 if len(wide) < MANY_TOKENS else 8)
-        product = torch.cat([functional.linear(wide, tile) for tile in tiles], -1)
-    else:
-        product = _weights_by_tokens(weight, wide).T
+def widened_linear(
+    product: _Product, inputs: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    sums = product(weight, inputs.reshape(-1, weight.shape[1]).float())
     if bias is not None:
-        product += bias
-    narrow = product.to(inputs.dtype, memory_format=torch.contiguous_format)
+        sums += bias
+    narrow = sums.to(inputs.dtype, memory_format=torch.contiguous_format)
     return narrow.view(*inputs.shape[:-1], -1)
 
 
-def _weights_by_tokens(weight: Tensor, tokens: Tensor) -> Tensor:
-    """The transposed product. In this order the kernels repack the tokens, and not the weights."""
-    tiles, count = _tiles(weight, 4), len(tokens)
+def tokens_by_weights(weight: Tensor, tokens: Tensor) -> Tensor:
+    """With AVX-512, BLAS multiplies a few tokens by a tile as it lies."""
+    tiles = fp32_tiles(weight, 1 if len(tokens) < _MANY_TOKENS else 8)
+    return torch.cat([functional.linear(tokens, tile) for tile in tiles], -1)
+
+
+def weights_by_tokens(weight: Tensor, tokens: Tensor) -> Tensor:
+    """In this order the kernels repack the tokens, and not the weights."""
+    tiles, count = fp32_tiles(weight, 4), len(tokens)
     if count > _MOST_PADDED_TOKENS or not torch.backends.mkldnn.is_available():
-        return torch.cat([functional.linear(tile, tokens) for tile in tiles])
+        return torch.cat([functional.linear(tile, tokens) for tile in tiles]).T
     # A part-filled register takes a slow path: 14 tokens would cost more than 16.
     padded = functional.pad(tokens, (0, 0, 0, -count % _LANES))
     linear = torch.ops.mkldnn._linear_pointwise
-    return torch.cat([linear(tile, padded, None, "none", [], "") for tile in tiles])[:, :count]
+    return torch.cat([linear(tile, padded, None, "none", [], "") for tile in tiles])[:, :count].T
 
 
-def _tiles(weight: Tensor, scale: int) -> Iterator[Tensor]:
+def fp32_tiles(weight: Tensor, scale: int) -> Iterator[Tensor]:
     """The weight's rows in fp32, a few at a time. Each tile overwrites the one before."""
     size = scale * _TILE_PER_THREAD * torch.get_num_threads()
     rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))

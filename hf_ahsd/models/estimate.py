@@ -1,0 +1,103 @@
+"""Estimates a model's pass from what it multiplies, and from how fast this machine does that."""
+
+import functools
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+
+from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.draft_kernels import choose_draft_kernel
+from hf_ahsd.models.fused import can_fuse
+from hf_ahsd.models.int8 import choose_int8_plan
+from hf_ahsd.models.kernel_timing import WIDTHS, Size, dispatch_cost, kernel_cost
+from hf_ahsd.models.packed_matrix import pack
+from hf_ahsd.models.widening import Widening, can_widen, stock_cost
+from hf_ahsd.models.workload import Matrices, Workload
+
+_WIDTHS = (*WIDTHS, 512)
+# What a layer costs apart from its products, in small torch operations. Each runs on caches that
+# the products have just swept, so these are several times the counts in the code.
+_STOCK_OPS, _FUSED_OPS, _LEAN_OPS = 450, 250, 150
+_ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for this many channels
+# No accelerator has been measured. These describe a data-centre GPU, in units a millisecond.
+_ACCELERATOR_BYTES, _ACCELERATOR_WEIGHTS = 1e9, 5e10
+_STOCK_LAYER_MS, _LEAN_LAYER_MS, _GRAPHED_LAYER_MS = 0.5, 0.2, 0.05
+
+
+def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -> PassCost:
+    """`precision` says how it runs: "stock", a lean copy in "native" or "int8", or "self"."""
+    config = model.config.get_text_config(decoder=True)
+    layers, heads = config.num_hidden_layers, config.num_attention_heads
+    key_size = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
+    dtype = torch.float32 if precision in ("int8", "self") else model.dtype
+    cached_bytes = 2 * layers * key_size * dtype.itemsize
+    workload = Workload.of(model)
+    groups = _grouped(workload)
+
+    if model.device.type not in ("cpu", "meta"):
+        lean = _GRAPHED_LAYER_MS if graphed else _LEAN_LAYER_MS
+        dispatch = layers * (_STOCK_LAYER_MS if precision == "stock" else lean)
+        curve = [_on_accelerator(groups, dispatch, tokens) for tokens in _WIDTHS]
+        return PassCost(_WIDTHS, tuple(curve), cached_bytes / _ACCELERATOR_BYTES)
+
+    if precision in ("native", "int8"):
+        operations = _LEAN_OPS
+    else:
+        operations = _FUSED_OPS if can_fuse(model, once_copied=precision == "self") else _STOCK_OPS
+    kernels = {each: _cpu_kernel(model, precision, each, workload.size) for each in groups}
+    curve = []
+    for tokens in _WIDTHS:
+        overhead = operations + (tokens - 1) * config.hidden_size / _ACTIVATIONS_PER_OP
+        products = sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
+        curve.append(layers * overhead * dispatch_cost() + products)
+    # Attention streams the cache, at about half the speed at which a lone token streams weights.
+    per_byte = stock_cost(workload.size, torch.float32)(1) / 4e9
+    return PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
+
+
+def _grouped(workload: Workload) -> list[Matrices]:
+    weights: Counter[Any] = Counter()
+    sizes: Counter[Any] = Counter()
+    for each in workload.matrices:
+        weights[each.storage, each.share] += each.weights
+        sizes[each.storage, each.share] += each.bytes
+    return [Matrices(weights[key], sizes[key], key[0], share=key[1]) for key in weights]
+
+
+def _touched(matrices: Matrices, tokens: int) -> float:
+    """The share of the matrices that a pass reads, if tokens pick their experts at random."""
+    return 1 - (1 - matrices.share) ** tokens
+
+
+def _products(matrices: Matrices, kernel: PassCost, tokens: int) -> float:
+    touched = _touched(matrices, tokens)
+    return touched * kernel(tokens * matrices.share / touched) * matrices.weights / 1e9
+
+
+def _on_accelerator(groups: list[Matrices], dispatch: float, tokens: int) -> float:
+    streaming = sum(each.bytes * _touched(each, tokens) for each in groups) / _ACCELERATOR_BYTES
+    arithmetic = sum(each.weights * each.share * tokens for each in groups) / _ACCELERATOR_WEIGHTS
+    return math.hypot(dispatch, streaming, arithmetic)
+
+
+def _cpu_kernel(model: Any, precision: str, matrices: Matrices, size: Size) -> PassCost:
+    """Milliseconds for a billion of these weights."""
+    dtype = model.dtype
+    if precision == "int8" or matrices.storage == "dynamic int8":
+        if kernel := choose_draft_kernel(size):
+            return kernel.cost
+    elif precision == "self" or matrices.storage == "int8":
+        if plan := choose_int8_plan(size):
+            return plan.cost(size)
+    elif matrices.storage == "packed":
+        name = f"{str(dtype).removeprefix('torch.')}-packed"
+        return kernel_cost(
+            name, size, dtype, lambda w: functools.partial(pack(w).multiply, bias=None)
+        )
+    widens = precision == "stock" and can_widen(model)
+    cost = Widening(size).cost() if widens else stock_cost(size, dtype)
+    # Weights stored in fewer bits stream faster, and take the same arithmetic.
+    saving = cost(1) * max(1 - matrices.bytes / (matrices.weights * dtype.itemsize), 0)
+    return PassCost(cost.tokens, tuple(time - saving for time in cost.rising().milliseconds))

@@ -1,0 +1,11 @@
+"""Chooses how a target's passes run."""
+
+from typing import Any
+
+from hf_ahsd.models.fused import FusedForward, can_fuse
+from hf_ahsd.models.lanes import Forward
+from hf_ahsd.models.stock import StockForward
+
+
+def best_forward(model: Any) -> Forward:
+    return FusedForward(model) if can_fuse(model) else StockForward(model)

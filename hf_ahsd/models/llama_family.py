@@ -1,0 +1,48 @@
+"""What the hand-written forward passes for Llama and its kin have in common."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hf_ahsd.models.traits import is_tested, read_traits
+
+_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+_PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
+
+
+def is_llama_family(model: Any) -> bool:
+    config = model.config
+    return config.model_type in _FAMILIES and is_tested(model) and config.hidden_act == "silu"
+
+
+def has_stock_code(module: nn.Module) -> bool:
+    is_stock = type(module) in _PLAIN_MODULES or type(module).__module__.startswith(
+        ("transformers.models.", "transformers.activations")
+    )
+    return is_stock and "forward" not in vars(module)
+
+
+def foreign_hooks(module: nn.Module) -> Iterable[Any]:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # transformers leaves its own idle hooks behind after a call with `output_hidden_states`.
+    return [h for h in hooks if not getattr(h, "__module__", "").startswith("transformers.")]
+
+
+def layer_windows(model: Any) -> list[int | None]:
+    windows, layers = read_traits(model).windows, len(model.model.layers)
+    kinds = getattr(model.config, "layer_types", None) or [None] * layers
+    return [windows[kind] for kind in kinds[:layers]]
+
+
+def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """[rows, heads, width, size] to [rows * width, heads * size].
+
+    Heads that share a key head become extra queries, so keys are never repeated. The mask is
+    repeated to match: [rows, 1, groups * width, span].
+    """
+    rows, _, width, size = queries.shape
+    queries = queries.reshape(rows, keys.shape[1], -1, size)
+    attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
+    return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)

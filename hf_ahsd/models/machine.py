@@ -1,0 +1,90 @@
+"""Keeps what has been measured on this machine, so that later calls plan with the same figures."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_METHOD = 1  # rises when figures are measured in a new way, which outdates the stored ones
+_STEPS_PER_DOUBLING = 6  # 12% apart, so that measuring again mostly gives the same figures
+# These hold the libraries to older instructions than the CPU has.
+_INSTRUCTION_LIMITS = (
+    "ONEDNN_MAX_CPU_ISA",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "FBGEMM_ENABLE_INSTRUCTIONS",
+)
+
+_known: dict[Path, list[float]] = {}
+_lock = threading.RLock()  # two measurements at once would spoil each other
+
+
+def measured(name: str, count: int, measure: Callable[[], list[float]]) -> list[float]:
+    """`count` rounded timings, from memory or disk if they have been taken before."""
+    path = _folder() / f"{name}-{torch.get_num_threads()}-threads.json"
+    with _lock:
+        if path not in _known:
+            if (figures := _read(path, count)) is None:
+                with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+                    figures = [_rounded(figure) for figure in measure()]
+                _write(path, figures)
+            _known[path] = figures
+        return _known[path]
+
+
+def forget_measurements() -> None:
+    with _lock:
+        _known.clear()
+        shutil.rmtree(_folder(), ignore_errors=True)
+
+
+@functools.cache
+def cpu_name() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return str(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0])
+    return platform.processor() or platform.machine()
+
+
+def _folder() -> Path:
+    """One for each CPU and build of torch, since machines may share a home."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("HF_AHSD_CACHE") or Path(home, "hf_ahsd"), _machine_id())
+
+
+@functools.cache
+def _machine_id() -> str:
+    # Virtual machines give one name to several CPUs, so their instructions are part of it.
+    tests = [getattr(torch.cpu, name) for name in dir(torch.cpu) if name.endswith("_supported")]
+    instructions = [torch.backends.cpu.get_cpu_capability(), *(test() for test in tests)]
+    limits = [os.environ.get(name) for name in _INSTRUCTION_LIMITS]
+    identity = repr([_METHOD, cpu_name(), instructions, limits, str(torch.__version__)])
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def _rounded(figure: float) -> float:
+    return 2 ** (round(math.log2(figure) * _STEPS_PER_DOUBLING) / _STEPS_PER_DOUBLING)
+
+
+def _read(path: Path, count: int) -> list[float] | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, OverflowError, RecursionError):
+        figures = json.loads(path.read_bytes())
+        if len(figures) == count and all(0 < figure < math.inf for figure in figures):
+            return [float(figure) for figure in figures]
+    return None
+
+
+def _write(path: Path, figures: list[float]) -> None:
+    with contextlib.suppress(OSError):  # with no place to write, each process measures for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(figures))
+        draft.replace(path)

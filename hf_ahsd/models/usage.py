@@ -1,0 +1,37 @@
+"""Keeps a model from being turned to int8 under a call that is running on it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from torch import nn
+
+_lock = threading.Lock()
+_generating: list[nn.Module] = []
+_changing: list[nn.Module] = []
+
+
+def generating(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    message = "Another thread is packing this model to int8. Generate once that is done."
+    return _claim(model, _generating, _changing, message)
+
+
+def changing(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    message = "This model is generating, so it cannot be packed to int8. Wait for the call to end."
+    return _claim(model, _changing, _generating, message)
+
+
+@contextlib.contextmanager
+def _claim(
+    model: nn.Module, own: list[nn.Module], rivals: list[nn.Module], message: str
+) -> Iterator[None]:
+    with _lock:
+        # One may hold the model and the other a wrapper around it.
+        if any(model in rival.modules() or rival in model.modules() for rival in rivals):
+            raise RuntimeError(message)
+        own.append(model)
+    try:
+        yield
+    finally:
+        with _lock:
+            own.remove(model)
