@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +13,10 @@ from transformers import (
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
+from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
 from hf_ahsd.method import sampling
 from tests import tiny
-from tests.test_candidate_generators import stock_assistant
 
 SIZE, LENGTH, SAMPLES = 5, 3, 1500
 PROMPTS = [[1, 2, 3, 1, 2], [4]]
@@ -109,9 +110,26 @@ def test_samples_follow_the_target_with_lookup_alone(model):
     assert sum(output.ahsd_stats.accepted for output in outputs) > 0
 
 
+class FixedOdds(AssistedCandidateGenerator):
+    """Offers two tokens with their logits: drawn from them, or the best of them."""
+
+    def __init__(self, logits, draws):
+        self.logits, self.assistant_kwargs = logits.expand(1, 2, -1), {}
+        self.generation_config = SimpleNamespace(do_sample=draws)
+
+    def get_candidates(self, input_ids):
+        tokens = self.logits.argmax(-1)
+        if self.generation_config.do_sample:
+            tokens = torch.multinomial(self.logits[0].softmax(-1), 1).T
+        return torch.cat([input_ids, tokens], 1), self.logits
+
+    def update_candidate_strategy(self, *_):
+        pass
+
+
 @pytest.mark.parametrize("draws", [False, True])
 def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draws):
-    generator = stock_assistant(draft, do_sample=draws)
+    generator = FixedOdds(distributions(draft, PROMPTS[:1]).log().float(), draws)
     outputs = sample(model, None, PROMPTS[:1], candidate_generator=generator)
     assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) > 0.001
     assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 5

@@ -74,10 +74,10 @@ class Int8Matrix:
         scales = torch.empty(len(weight), dtype=torch.float32, device="cpu")
         rows = max(_WEIGHTS_PER_TILE // weight.shape[1], 1)
         for start in range(0, len(weight), rows):
-            tile = weight[start : start + rows].detach().float()
+            tile = weight[start : start + rows].detach().to(torch.float32, copy=True)
             tile = rotate(tile) if rotated else tile
             scales[start : start + rows] = scale = _weight_scales(tile, plan.largest_pair)
-            quantized[start : start + rows] = (tile / scale[:, None]).round_()
+            quantized[start : start + rows] = tile.mul_(1 / scale[:, None]).round_()
         return cls(quantized, scales, plan, rotated)
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ _ROUNDING_OFFSET = torch.tensor(ZERO_POINT + 0.5, dtype=torch.float32, device="c
 
 
 def _weight_scales(weight: Tensor, largest_pair: int) -> Tensor:
-    scales = weight.abs().amax(1) / 127
+    scales = weight.amax(1).maximum(-weight.amin(1)) / 127
     if largest_pair < 2 * 127 and weight.shape[1] > 1:
         # This costs half a bit, where 7-bit tokens would cost a whole one. Rounding may add 1.
         pairs = weight[:, :-1:2] + weight[:, 1::2]

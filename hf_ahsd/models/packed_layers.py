@@ -10,8 +10,6 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.models.packed_matrix import PackedMatrix, pack
 
-MOST_WORKERS = 4  # each holds a matrix in fp32 while it works
-
 _swapping = threading.RLock()
 
 

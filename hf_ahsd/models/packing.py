@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from hf_ahsd.models.int8_kernels import retry_kernels
 from hf_ahsd.models.int8_layers import int8_layers, refuse
-from hf_ahsd.models.packed_layers import MOST_WORKERS, PACKED_CLASSES, PackedLayer, packed_layers
+from hf_ahsd.models.packed_layers import PACKED_CLASSES, PackedLayer, packed_layers
 from hf_ahsd.models.packed_matrix import can_pack
 from hf_ahsd.models.quantizing import plan_for, quantize
 from hf_ahsd.models.usage import changing
 
-_CHECKED_TOKENS = 12
+_MOST_WORKERS = 4  # each holds a matrix in fp32 while it works
+_CHECKED_TOKENS = 12  # few, since the model reads them once before it is fast
 # Mean KL divergence, in nats. Models that take int8 well stay several times below it.
 _WORRYING_DIVERGENCE = 0.1
 
@@ -74,7 +75,7 @@ def _pack_losslessly(model: nn.Module) -> None:
             "pack_weights found nothing to pack. It needs an x86 CPU with AVX2, and unquantized "
             "linear layers in fp32, bf16 or fp16."
         )
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_WORKERS)) as workers:
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS)) as workers:
         list(workers.map(lambda layer: PACKED_CLASSES[type(layer)].take_over(layer), layers))
     _free_old_copy(model)
 
@@ -121,7 +122,8 @@ def _sample_predictions(model: Any) -> Tensor | None:
     inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     modes = {module: module.training for module in model.modules()}
     try:
-        return model.eval()(input_ids=ids, **inputs).logits[0].float().log_softmax(-1)
+        # The first position is an attention sink, whose own prediction is noise in any model.
+        return model.eval()(input_ids=ids, **inputs).logits[0, 1:].float().log_softmax(-1)
     finally:
         for module, training in modes.items():
             module.training = training

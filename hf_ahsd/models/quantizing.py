@@ -1,7 +1,6 @@
 """Turns a model's linear layers to int8: in place, or in a copy that shares all else."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_ahsd.models.int8 import Int8Matrix, Int8Plan, choose_int8_plan
 from hf_ahsd.models.int8_layers import Int8Layer, int8_layers
 from hf_ahsd.models.kernel_timing import size_of
-from hf_ahsd.models.packed_layers import MOST_WORKERS, is_packed, packed_layers, weight_shape
+from hf_ahsd.models.packed_layers import is_packed, packed_layers, weight_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A layer with this many inputs to an output is a router or an adapter: small, and sensitive.
@@ -60,8 +59,8 @@ def quantize(model: Any, plan: Int8Plan) -> None:
             exact_rows = weight if is_kept_anyway else weight.to(torch.bfloat16, copy=True)
         Int8Layer.take_over(layer, Int8Matrix.of(weight, plan), exact_rows)
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_WORKERS)) as workers:
-        list(workers.map(convert, quantizable_layers(model)))
+    for layer in quantizable_layers(model):
+        convert(layer)
     with torch.inference_mode(False):
         _widen_the_rest(model, tables)
 
