@@ -256,7 +256,9 @@ def test_a_block_can_be_deeper_than_pythons_stack(has_draft):
         model.lm_head.weight.data.zero_()  # it writes token 0 for ever, which lookup foresees
     cap = {"num_assistant_tokens" if has_draft else "prompt_lookup_num_tokens": 2000}
     draft, config = model if has_draft else None, {"adaptive_blocks": False}
-    output = tiny.ahsd(model, draft, tiny.pad([[int(has_draft)] * 9]), 0, config, max_new_tokens=1201, **cap)
+    output = tiny.ahsd(
+        model, draft, tiny.pad([[int(has_draft)] * 9]), 0, config, max_new_tokens=1201, **cap
+    )
     text = output.sequences[0].tolist()
     assert max(tiny.recount(model, text[:9], text[9:])) < 1e-4
     assert (output.ahsd_stats.target_passes, output.ahsd_stats.accepted) == (1, 1200)

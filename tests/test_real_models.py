@@ -95,8 +95,10 @@ def test_the_int8_copy_of_a_real_draft_keeps_its_choices():
     model, tokenizer = load(SMOL.format("135M")), AutoTokenizer.from_pretrained(SMOL.format("135M"))
     chat = [{"role": "user", "content": "Explain how rain forms."}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    # Fixed blocks, so that no timing of this machine decides whether the draft runs.
+    config, draft = {"adaptive_blocks": False, "draft_precision": "int8"}, load(SMOL.format("135M"))
     output = tiny.assert_equals_plain(
-        model, load(SMOL.format("135M")), inputs, {"siblings": False}, max_new_tokens=40
+        model, draft, inputs, config, max_new_tokens=40, num_assistant_tokens=4
     )
     assert output.ahsd_stats.accepted > 4 * output.ahsd_stats.corrected
 
