@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_ahsd.method.commit import commit_verdicts
 from hf_ahsd.method.gatekeeper import Gatekeeper
+from hf_ahsd.method.horizon import Horizon
 from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import Proposer
@@ -31,9 +32,7 @@ class Engine:
     target: ModelAdapter
     policy: AcceptancePolicy
     slots: int
-    max_block: int
-    #: How many positions the target has.
-    context: int
+    horizon: Horizon
     #: Where scores are processed.
     device: torch.device
 
@@ -46,7 +45,9 @@ class Engine:
         """
         waiting = iter(rows)
         active: list[Row] = []
-        while active := active + list(itertools.islice(waiting, self.slots - len(active))):
+        while active := active + self._admit(
+            [*itertools.islice(waiting, self.slots - len(active))]
+        ):
             self._round(active, on_commit)
             for row in active:
                 if row.done:
@@ -58,7 +59,8 @@ class Engine:
     @torch.no_grad()
     def _round(self, rows: Sequence[Row], on_commit: Callable[[], None]) -> None:
         """Schedule, propose, gate, forward, accept, commit."""
-        proposals = [self._open(row) for row in rows]
+        depths = self.horizon.depths(rows)
+        proposals = [Proposal(row, list(row.tokens), depth) for row, depth in depths.items()]
 
         step = self.scheduler.start_round(proposals)
         while step:
@@ -78,17 +80,16 @@ class Engine:
                 verdicts = self.policy.accept(bucket, scores)
             for at, proposal in enumerate(bucket):
                 commit_verdicts(proposal, verdicts[at], self.gate, logits[at], scores[at])
-            self.target.commit_accepted((each.row, each.row.tokens) for each in bucket)
             self.proposer.observe(bucket, scores)
         on_commit()
+        self.target.commit_accepted((row, row.tokens) for row in rows)
 
-    def _open(self, row: Row) -> Proposal:
-        depth = min(self.max_block, row.remaining - 1)  # the target adds one token of its own
-        if len(row.tokens) <= self.context:
-            depth = min(depth, self.context - len(row.tokens))
-        if not row.new_tokens:
+    def _admit(self, rows: list[Row]) -> list[Row]:
+        self.target.admit((row, row.tokens) for row in rows)
+        self.proposer.admit(rows)
+        for row in rows:
             row.prompt_tokens = len(row.tokens) - self.target.length(row)
-        return Proposal(row, list(row.tokens), max_depth=depth)
+        return rows
 
     def _forward(self, bucket: Sequence[Proposal]) -> tuple[list[Tensor], list[Tensor]]:
         """One target pass. Each row gets logits and scores of [1 + its block, vocabulary]."""

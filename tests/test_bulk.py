@@ -92,7 +92,7 @@ def test_a_row_stops_at_the_end_of_the_context():
 
 @pytest.mark.parametrize("arguments", [{}, {"no_repeat_ngram_size": 2}])
 def test_an_unsupported_model_gets_plain_results_and_one_warning(prompts, arguments):
-    model = tiny.build("bloom", attention="eager")
+    model = tiny.build("openai-gpt", attention="eager")
     with pytest.warns(UserWarning, match="AHSD cannot") as caught:
         results = generate_batch(model, prompts, **arguments, **ARGUMENTS)
     assert len(caught) == 1

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from tests import tiny
+from tests import families, tiny
 
 CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
 
@@ -74,23 +74,50 @@ def draw_arguments(rng, width):
     return arguments
 
 
-@pytest.mark.filterwarnings("ignore:Unfeasible length")
-@pytest.mark.parametrize("seed", range(CASES))
-def test_exact_mode_equals_plain(seed):
-    rng = random.Random(seed)
-    kind, attention = rng.choice(list(tiny.ARCHITECTURES)), rng.choice(["eager", "sdpa"])
-    quality = rng.choice(
-        ["none", "itself", "close", "close", "rough", "wrong", "unrelated", "wider"]
-    )
-    model, draft = model_of(kind, attention), draft_of(kind, attention, quality)
+def draw_lengths(rng):
     lengths = [
         rng.choice([1, rng.randint(2, 14), rng.randint(2, 14)])
         for _ in range(rng.choice([1, 1, 2, 3, 5]))
     ]
     if rng.random() < 0.1:
         lengths[0] = rng.randint(60, 300)  # long enough for a bucket of its own, and for chunks
-    inputs = tiny.batch(lengths, seed)
-    arguments = draw_arguments(rng, max(lengths))
+    return lengths
+
+
+def draw_tested_pair(rng, seed):
+    kind, attention = rng.choice(list(tiny.ARCHITECTURES)), rng.choice(["eager", "sdpa"])
+    quality = rng.choice(
+        ["none", "itself", "close", "close", "rough", "wrong", "unrelated", "wider"]
+    )
+    lengths = draw_lengths(rng)
+    pair = model_of(kind, attention), draft_of(kind, attention, quality)
+    return *pair, tiny.batch(lengths, seed), draw_arguments(rng, max(lengths))
+
+
+def draw_family(rng, seed):
+    name = rng.choice([name for name in families.FAMILIES if families.is_available(name)])
+    model, draft = families.pair(name, rng.choice([0.05, 0.05, 0.2]))
+    others = [None, model, model_of("llama", "sdpa"), families.pair("bloom")[0]]
+    draft = rng.choice([draft] * 6 + others)
+    lengths = [min(length, 40) for length in draw_lengths(rng)]
+    has_images = name in families.MULTIMODAL and rng.random() < 0.6
+    inputs = (families.with_images if has_images else families.inputs)(name, lengths, seed)
+    width = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    arguments = draw_arguments(rng, width)
+    # Plain decoding itself cannot do these for every family.
+    for each in ("cache_implementation", "prefill_chunk_size", "use_cache"):
+        arguments.pop(each, None)
+    if name == "whisper":
+        arguments = {k: v for k, v in arguments.items() if not k.startswith("encoder_")}
+        arguments["force_unique_generate_call"] = True  # or random tokens pass for timestamps
+    return model, draft, inputs, arguments
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize("seed", range(CASES))
+def test_exact_mode_equals_plain(seed):
+    rng = random.Random(seed)
+    model, draft, inputs, arguments = (draw_family if seed % 2 else draw_tested_pair)(rng, seed)
     switches = ("siblings", "lookup", "adaptive_blocks", "block_buckets")
     config = {name: rng.random() < 0.85 for name in switches}
 

@@ -1,21 +1,15 @@
 """What the engine cannot drive goes to transformers, with one warning and nothing dropped."""
 
+import copy
 import warnings
 from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from transformers import (
-    AutoModelForSeq2SeqLM,
-    CLIPVisionConfig,
-    LlavaConfig,
-    LlavaForConditionalGeneration,
-    T5Config,
-)
 
 import hf_ahsd
-from tests import tiny
+from tests import families, tiny
 
 
 def assert_falls_back(route, model, draft, cause, **arguments):
@@ -45,39 +39,24 @@ def is_single(inputs):
     return len(inputs["input_ids"]) == 1
 
 
-def test_an_encoder_decoder_keeps_the_draft_where_stock_can(route, inputs):
-    config = T5Config(
-        vocab_size=48,
-        d_model=16,
-        d_kv=4,
-        d_ff=16,
-        num_layers=1,
-        num_heads=2,
-        decoder_start_token_id=0,
-    )
-    model, draft = (AutoModelForSeq2SeqLM.from_config(config).eval() for _ in range(2))
-    assert assert_falls_back(route, model, draft, "encoder-decoder", **inputs) == is_single(inputs)
+@pytest.mark.parametrize("name", ["t5", "mamba2", "bloom", "gemma3"])
+def test_the_draft_stays_where_stock_can_roll_back(route, name):
+    model, draft = (copy.deepcopy(each) for each in families.pair(name))
+    inputs = families.with_images(name, [6]) if name == "gemma3" else families.inputs(name, [6])
+    cause = "output_hidden_states"
+    assert assert_falls_back(route, model, draft, cause, **inputs, output_hidden_states=True)
 
 
-def test_images_reach_the_model(route, draft, inputs):
-    vision = CLIPVisionConfig(
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        image_size=4,
-        patch_size=4,
-    )
-    config = LlavaConfig(
-        vision_config=vision, text_config=tiny.build().config, image_token_id=47, image_seq_length=1
-    )
-    model = LlavaForConditionalGeneration(config).eval()
-    ids = inputs["input_ids"].clamp(max=46)
-    ids[:, -2] = 47
-    images = torch.randn(len(ids), 3, 4, 4)
-    assert not assert_falls_back(
-        route, model, draft, "model", **inputs | {"input_ids": ids}, pixel_values=images
-    )
+def test_a_hybrid_cache_keeps_the_draft(route, model, draft):
+    arguments = {"output_hidden_states": True, "cache_implementation": "hybrid"}
+    assert assert_falls_back(route, model, draft, "hidden_states", **tiny.batch([6]), **arguments)
+
+
+def test_the_cap_on_blocks_is_obeyed(route, model):
+    arguments = {"assistant_model": tiny.sharpened(model, 30), "output_hidden_states": True}
+    with tiny.passes_of(model) as passes, pytest.warns(UserWarning, match="assisted generation"):
+        route(model, **tiny.batch([1]), **arguments, num_assistant_tokens=2, max_new_tokens=20)
+    assert max(each.shape[1] for each in passes) == 3
 
 
 def test_beams(route, model, draft, inputs):
@@ -92,32 +71,13 @@ def test_inner_outputs(route, draft, inputs, name):
     )
 
 
-def test_embeddings_as_input(route, model, draft, inputs):
-    embedded = model.get_input_embeddings()(inputs.pop("input_ids"))
-    assert_falls_back(route, model, draft, "inputs_embeds", **inputs, inputs_embeds=embedded)
-
-
-def test_token_types(route, inputs):
-    model = tiny.build("gpt2")
-    types = torch.ones_like(inputs["input_ids"])
-    assert_falls_back(
-        route, model, tiny.noised(model), "token_type_ids", **inputs, token_type_ids=types
-    )
-
-
-def test_shifted_positions(route, model, draft):
-    inputs = tiny.batch([5]) | {"position_ids": torch.tensor([[0, 1, 7, 8, 9]])}
-    assert_falls_back(route, model, draft, "position_ids", **inputs)
-
-
-def test_right_padding(route, model, draft):
-    inputs = {name: value.flip(1) for name, value in tiny.batch([5, 2]).items()}
-    assert_falls_back(route, model, draft, "padded on the right", **inputs)
-
-
 def test_another_vocabulary_with_no_tokenizers(route, model, inputs):
     assert not assert_falls_back(
-        route, model, tiny.build(vocab_size=2000), "different tokenizer", **inputs
+        route,
+        model,
+        tiny.build(vocab_size=2000),
+        "pass `tokenizer` and `assistant_tokenizer`",
+        **inputs,
     )
 
 
@@ -140,8 +100,9 @@ def test_the_stream_of_a_fallback_ends_once(model, draft):
 
 def test_a_generate_that_other_code_wrote_still_runs(model, draft):
     class Reversing(type(model)):
-        def generate(self, **arguments):
-            return super().generate(**arguments).flip(1)
+        def generate(self, input_ids, attention_mask, max_new_tokens):
+            arguments = {"attention_mask": attention_mask, "max_new_tokens": max_new_tokens}
+            return super().generate(input_ids, **arguments).flip(1)
 
     subclassed, stock, inputs = Reversing(model.config), model.generate, tiny.batch([4, 3])
     model.generate = patched = lambda **arguments: stock(**arguments).flip(1)

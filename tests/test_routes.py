@@ -225,3 +225,10 @@ def test_the_package_loads_no_evaluation_library():
         "print(sorted({'datasets', 'evaluate', 'sacrebleu', 'rouge_score'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_loaders_arguments_do_not_reach_the_model(model, tmp_path):
+    inputs = tiny.batch([4]) | {"max_new_tokens": 3}
+    loader = {"revision": "main", "token": False, "cache_dir": tmp_path, "local_files_only": True}
+    folder = {"custom_generate": hf_ahsd.STRATEGY, "trust_remote_code": True, "subfolder": ""}
+    assert torch.equal(model.generate(**inputs, **loader, **folder), model.generate(**inputs))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hf_ahsd
-from hf_ahsd.models.draft import DraftForward, self_draft
+from hf_ahsd.models.draft import DraftForward, kept_int8_copy
 from tests import tiny
 from tests.commands import run, write_rows
 from tests.test_int8 import pytestmark  # noqa: F401
@@ -67,13 +67,13 @@ def test_tokens_with_a_margin_bypass_within_the_bound(model, allowance):
 
 def test_the_copy_follows_the_weights_and_dies_with_the_model():
     model = tiny.build()
-    first = self_draft(model)
-    assert self_draft(model) is first
+    first = kept_int8_copy(model)
+    assert kept_int8_copy(model) is first
     model.lm_head.weight.data.neg_()
-    assert (second := weakref.ref(self_draft(model)))() is not first
+    assert (second := weakref.ref(kept_int8_copy(model)))() is not first
     with hf_ahsd.pack_weights(model):
         tiny.assert_equals_plain(model, "self", tiny.batch([4]), max_new_tokens=9)
-    third = weakref.ref(self_draft(model))
+    third = weakref.ref(kept_int8_copy(model))
     del model
     gc.collect()
     assert second() is third() is None

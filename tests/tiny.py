@@ -50,6 +50,8 @@ ARCHITECTURES = {
         "tie_word_embeddings": False,
     },
 }
+_TITLES = "Llama,Mistral,Mixtral,Qwen2,Qwen3,Gemma 2,Gemma 3 (text),Phi-3,GPT-2,GPT-NeoX,OPT"
+TITLES = dict(zip(ARCHITECTURES, _TITLES.split(","), strict=True))
 
 
 def build(kind="llama", seed=0, attention="sdpa", vocab_size=VOCABULARY, **overrides):
@@ -67,7 +69,7 @@ def noised(model, amount=0.1):
     """A draft that mostly agrees with `model`."""
     draft = copy.deepcopy(model)
     generator = torch.Generator().manual_seed(1)
-    for weight in draft.parameters():
+    for weight in (each for each in draft.parameters() if each.numel() > 1):
         weight += amount * weight.std() * torch.randn(weight.shape, generator=generator)
     return draft
 
@@ -166,3 +168,14 @@ def byte_tokenizer():
         model_input_names=["input_ids", "attention_mask"],
         chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:",
     )
+
+
+def merging_tokenizer():
+    """Another vocabulary for the same bytes, in another order and with some longer tokens."""
+    merges = [("a", "b"), ("ab", "c"), ("Ġ", "a"), ("c", "c"), ("b", "a")]
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=True)
+    tokens = [*map("".join, merges), *alphabet, "<end>"]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")

@@ -1,5 +1,6 @@
 """Any number of prompts through a fixed number of slots."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -11,16 +12,19 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.config import check_count
+from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
 from hf_ahsd.integration.call import Call
 from hf_ahsd.integration.entry import stock_generate
-from hf_ahsd.integration.request import Request, check_prompt
-from hf_ahsd.integration.settings import generation_setting
+from hf_ahsd.integration.execution import execute
+from hf_ahsd.integration.request import check_prompt
+from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.stopping import Stopping
-from hf_ahsd.integration.support import unwrap
+from hf_ahsd.integration.support import Route
+from hf_ahsd.method.generator_proposer import copy_generator
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.compat import CACHE_ALIASES
-from hf_ahsd.models.stock import StockForward
+from hf_ahsd.models.prompt import Prompt, input_device
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.models.usage import generating
 from hf_ahsd.stats import AHSDStats
@@ -90,10 +94,11 @@ class BatchJob:
             )
         self._model = model
         self._call = Call(model, stock_generate(model), arguments)
+        self._settings = self._call.settings
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
         self._traits = read_traits(unwrap(model))
-        self._device = StockForward.input_device(model)
+        self._device = input_device(model)
 
     def checked(self, prompt: Iterable[int], name: str) -> list[int]:
         try:
@@ -120,29 +125,40 @@ class BatchJob:
             longest = max(window, key=lambda item: len(item[1]))
             if self._sort_by_length:  # longest first, so that a lack of memory shows at once
                 window.sort(key=lambda item: -len(item[1]))
-            outcome = self._call.dispatch(self._inputs([longest]))
-            if isinstance(outcome, str):
-                yield from self._run_fallback(window, outcome, seed)
-            elif Stopping.sort(outcome.criteria, rows=1).whole_batch:
-                yield from self._run_fallback(window, "a stopping criterion may keep state", seed)
+            prepared = None
+            if not (self._call.obstacle() or self._call.runs_own_generate):
+                prepared = self._prepare(longest)
+            if prepared and (route := self._open_route(prepared)):
+                yield from self._run_in_slots(window, prepared, route, seed)
             else:
-                yield from self._run_engine(window, outcome, seed)
+                yield from self._run_in_batches(window, seed)
 
-    def _run_engine(
-        self, window: list[Numbered], longest: Request, seed: int
+    def _prepare(self, item: Numbered) -> Prompt:
+        prompt: Prompt = self._call.intercept(self._inputs([item]), lambda prepared: prepared)
+        return prompt
+
+    def _open_route(self, longest: Prompt) -> Route | None:
+        """The route, if on it a freed slot can take the next prompt."""
+        route = self._call.route(longest, {})
+        if isinstance(route, str) or Stopping.sort(longest.criteria, rows=1).whole_batch:
+            return None
+        return route if route.admits_any_time else None
+
+    def _run_in_slots(
+        self, window: list[Numbered], longest: Prompt, route: Route, seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
-        settings, slots = self._call.settings, min(self._batch_size, len(window))
+        settings, slots = self._fresh_settings(), min(self._batch_size, len(window))
         engine = build_engine(
-            longest.model, settings, longest.config, self._device, slots, len(window)
+            longest.model, settings, longest.config, self._device, route, slots, len(window)
         )
         numbers: dict[Row, int] = {}
 
-        def admit(number: int, prompt: list[int]) -> Row:
-            request = self._call.prepare(self._inputs([(number, prompt)]))
-            stopping = Stopping.sort(request.criteria, rows=1)
-            [row] = build_rows(request, settings, engine, stopping, seed + number)
+        def admit(number: int, tokens: list[int]) -> Row:
+            prompt = self._prepare((number, tokens))
+            stopping = Stopping.sort(prompt.criteria, rows=1)
+            [row] = build_rows(prompt, settings, engine, stopping, [seed + number])
             # One row at the end of the context must not bring the others down.
-            row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(prompt) + 1)
+            row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(tokens) + 1)
             row.outputs = None
             numbers[row] = number
             return row
@@ -151,30 +167,47 @@ class BatchJob:
             [stats] = self._call.report([row])
             yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
 
-    def _run_fallback(
-        self, window: list[Numbered], cause: str, seed: int
+    def _run_in_batches(
+        self, window: list[Numbered], seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
+        """One `generate` call for each batch, which AHSD or transformers decodes."""
+        limit = min(self._traits.stepwise.start - 1, self._traits.context)
         alone = (
             any(self._setting(name) not in (None, 0, 1) for name in _ROW_BY_ROW)
+            or self._call.settings.drafts_from_states
             or self._setting("max_new_tokens") is None
-            or max(len(prompt) for _, prompt in window) + self._setting("max_new_tokens")
-            > self._traits.exact_length
+            or max(len(prompt) for _, prompt in window) + self._setting("max_new_tokens") > limit
         )
         size = 1 if alone else self._batch_size
         end_tokens = as_token_set(self._setting("eos_token_id"))
         for start in range(0, len(window), size):
             batch = window[start : start + size]
-            inputs = self._inputs(batch)
+            inputs, seeds = self._inputs(batch), [seed + number for number, _ in batch]
+            self._call.settings = self._fresh_settings()
             with torch.random.fork_rng():
-                torch.manual_seed(seed + batch[0][0])
-                output = self._call.fall_back(inputs | {"return_dict_in_generate": True}, cause)
-            sequences = output.sequences
+                torch.manual_seed(seeds[0])
+                output, stats = execute(
+                    self._call, inputs | {"return_dict_in_generate": True}, seeds
+                )
             skipped = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            for (number, _), tokens in zip(batch, sequences[:, skipped:].tolist(), strict=True):
-                yield number, BatchResult(up_to_end(tokens, end_tokens), AHSDStats(fallback=cause))
+            for at, tokens in enumerate(output.sequences[:, skipped:].tolist()):
+                own = stats.rows[at] if stats.rows else AHSDStats(fallback=stats.fallback)
+                yield batch[at][0], BatchResult(up_to_end(tokens, end_tokens), own)
+
+    def _fresh_settings(self) -> Settings:
+        """A candidate generator follows one text, so the user's own is never used up."""
+        if self._settings.generator is None:
+            return self._settings
+        return dataclasses.replace(
+            self._settings, generator=copy_generator(self._settings.generator)
+        )
 
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
-        ids, mask = left_pad([prompt for _, prompt in batch], self._setting("pad_token_id") or 0)
+        prompts, pad = [prompt for _, prompt in batch], self._setting("pad_token_id") or 0
+        if self._model.config.is_encoder_decoder:  # an encoder counts positions from the left
+            ids, mask = (each.flip(1) for each in left_pad([p[::-1] for p in prompts], pad))
+        else:
+            ids, mask = left_pad(prompts, pad)
         inputs: dict[str, Any] = {
             "input_ids": ids.to(self._device),
             "attention_mask": mask.to(self._device),

@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
         "attention_mask": torch.ones_like(ids),
         **decoding_arguments(options),
     }
-    with_ahsd = functools.partial(generate, pair.model, assistant_model=pair.draft, **settings)
+    with_ahsd = functools.partial(generate, pair.model, **pair.draft_arguments, **settings)
 
     def stream(decode: Callable[..., Any]) -> tuple[Any, float]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -74,7 +74,7 @@ def _generate(
     state: Any,
 ) -> None:
     pair = load_pair(options, str(state.device))
-    arguments = {"assistant_model": pair.draft, **ahsd, **decoding_arguments(options)}
+    arguments = {**pair.draft_arguments, **ahsd, **decoding_arguments(options)}
     job = BatchJob(pair.model, options.batch_size or _DEFAULT_BATCH_SIZE, arguments)
     progress = tqdm(total=len(todo), unit="row", disable=not state.is_local_main_process)
 

@@ -100,7 +100,7 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
 
 def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
     parser.add_argument("--model", required=True, help="the target: a Hub id or a folder")
-    draft = "a smaller model with the same tokenizer, or `self` for the target's int8 copy"
+    draft = "a smaller model, best of the same family, or `self` for the target's int8 copy"
     parser.add_argument(
         "--draft", required=needs_draft, help=draft if needs_draft else f"{draft} (default: lookup)"
     )

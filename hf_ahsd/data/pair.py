@@ -21,6 +21,8 @@ class Pair:
     tokenizer: Any
     #: Whether plain text is wrapped as a user's message, where the tokenizer has a template.
     chat_template: bool = True
+    #: Only if it differs from the target's.
+    draft_tokenizer: Any = None
 
     @classmethod
     def load(
@@ -45,17 +47,25 @@ class Pair:
             raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
         tokenizer = AutoTokenizer.from_pretrained(model)
         draft = None if drafts_itself else draft
-        if draft and AutoTokenizer.from_pretrained(draft).get_vocab() != tokenizer.get_vocab():
-            raise ValueError(
-                f"{draft} and {model} have different tokenizers. Pick a draft of the same family."
-            )
+        theirs = AutoTokenizer.from_pretrained(draft) if draft else None
+        if theirs is not None and theirs.get_vocab() == tokenizer.get_vocab():
+            theirs = None
         load = functools.partial(
             AutoModelForCausalLM.from_pretrained, dtype=dtype, device_map=place
         )
         target, assistant = load(model), load(draft) if draft else None
         if target_precision:
             pack_weights(target, target_precision)
-        return cls(target, SELF_DRAFT if drafts_itself else assistant, tokenizer, chat_template)
+        assistant = SELF_DRAFT if drafts_itself else assistant
+        return cls(target, assistant, tokenizer, chat_template, theirs)
+
+    @property
+    def draft_arguments(self) -> dict[str, Any]:
+        """What `generate` needs in order to use the draft."""
+        tokenizers = {"tokenizer": self.tokenizer, "assistant_tokenizer": self.draft_tokenizer}
+        return {"assistant_model": self.draft} | (
+            {} if self.draft_tokenizer is None else tokenizers
+        )
 
     @property
     def second_model(self) -> Any:

@@ -17,7 +17,7 @@ from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.method.trust import DraftTrust
-from hf_ahsd.models.draft import self_draft
+from hf_ahsd.models.draft import kept_int8_copy
 from hf_ahsd.models.machine import forget_measurements
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.profile import Profile
@@ -58,13 +58,13 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
         }, entries
 
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
-    draft = pair.second_model or self_draft(pair.model)
+    draft = pair.second_model or kept_int8_copy(pair.model)
     room = read_traits(draft).context
     texts = [(pair.encode(entry["prompt"]), entry["outputs"][PLAIN]["tokens"]) for entry in entries]
     regrets = [
         regret
         for prompt, output in texts
-        if len(prompt) + len(output) <= room
+        if len(prompt) + len(output) <= room and pair.draft_tokenizer is None
         for regret in recount(draft, prompt, [output])[0].regrets
     ]
     if regrets:

@@ -58,11 +58,13 @@ class Contender:
     def takes_batches(self) -> bool:
         return self.config is not None or self.mode in (PLAIN, "draft")
 
-    def bind(self, model: Any, draft: Any) -> Callable[..., Any]:
-        """A function that takes the arguments of `generate`."""
+    def bind(self, model: Any, draft: dict[str, Any]) -> Callable[..., Any]:
+        """A function that takes the arguments of `generate`. `draft` holds those for the draft."""
+        if self.mode in ("draft", "ensemble") and "assistant_tokenizer" in draft:
+            raise ValueError(f"Comparing with {self.mode!r} needs a draft with the same tokenizer.")
         if self.mode == "draft":
-            return functools.partial(draft.generate)
-        arguments = self.arguments | ({"assistant_model": draft} if self.uses_draft else {})
+            return functools.partial(draft["assistant_model"].generate)
+        arguments = self.arguments | (draft if self.uses_draft else {})
         if self.config is None:
             return functools.partial(model.generate, **arguments)
         return functools.partial(generate, model, ahsd_config=self.config, **arguments)

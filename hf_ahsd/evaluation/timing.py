@@ -24,7 +24,7 @@ _REPEATS = 7
 def measure_costs(pair: Pair) -> Costs:
     source = pair.second_model or pair.model
     target, draft = read_traits(pair.model), read_traits(source)
-    precision = draft_precision(source, "auto", True) if pair.second_model else "self"
+    precision = draft_precision(source, "auto", True) if pair.second_model else "copy"
     forwards = (best_forward(pair.model), DraftForward(source, precision, target.vocabulary))
     long = min(_LONG_TEXT, target.context - 2, draft.context - 2)
     return Costs(*_measure(forwards, long, target.vocabulary))

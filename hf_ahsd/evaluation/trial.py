@@ -130,7 +130,7 @@ class Trial:
         # AHSD counts its own passes, and a hook would keep it from its fused forward.
         hook = None if contender.config else target.register_forward_pre_hook(self._count_pass)
         self._target_passes, watch = 0, _Stopwatch()
-        output = contender.bind(target, self._pair.draft)(
+        output = contender.bind(target, self._pair.draft_arguments)(
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=limit,
@@ -177,7 +177,7 @@ class Trial:
             size += _weight_bytes(draft)
             wanted = contender.config.draft_precision if contender.config else "stock"
             precision, lean = draft_precision(draft, wanted, True), Workload.of(draft)
-            size += {"stock": 0, "native": lean.bytes, "int8": lean.weights}[precision]
+            size += {"stock": 0, "native": lean.bytes}.get(precision, lean.weights)
         elif contender.uses_draft and self._pair.draft is not None:
             size += Workload.of(model).weights  # its own int8 copy
         return size

@@ -1,22 +1,27 @@
 """Builds the engine and its rows for one call."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import LogitsProcessorList
 
 from hf_ahsd.engine import Engine
-from hf_ahsd.integration.processors import RowScorer
-from hf_ahsd.integration.request import Request
+from hf_ahsd.integration.abilities import unwrap
+from hf_ahsd.integration.adapters import build_draft, build_target, holder_of_cache, returns_scores
+from hf_ahsd.integration.processors import RowScorer, is_stateless
+from hf_ahsd.integration.request import source_rows, token_rows
 from hf_ahsd.integration.settings import Settings
 from hf_ahsd.integration.stopping import Stopping
-from hf_ahsd.integration.support import unwrap
+from hf_ahsd.integration.support import Route
 from hf_ahsd.method.budget import Budget
 from hf_ahsd.method.draft_scheduler import DraftScheduler
 from hf_ahsd.method.gate import ConfidenceGate
 from hf_ahsd.method.gatekeeper import Gatekeeper
 from hf_ahsd.method.generator_proposer import GeneratorProposer
 from hf_ahsd.method.greedy import GreedyPolicy
+from hf_ahsd.method.horizon import Horizon
 from hf_ahsd.method.lookup import NgramIndex
 from hf_ahsd.method.lookup_proposer import LookupProposer
 from hf_ahsd.method.model_proposer import ModelProposer
@@ -26,16 +31,19 @@ from hf_ahsd.method.row import Row
 from hf_ahsd.method.sampling import SamplingPolicy
 from hf_ahsd.method.scheduler import Scheduler
 from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
-from hf_ahsd.models.draft import DraftForward, check_graphs, draft_precision
+from hf_ahsd.models.draft import check_graphs, draft_precision
 from hf_ahsd.models.estimate import estimate_cost
-from hf_ahsd.models.forwards import best_forward
-from hf_ahsd.models.lanes import LaneAdapter
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.lanes import TwinAdapter
+from hf_ahsd.models.prompt import Prompt
+from hf_ahsd.models.retelling import RetoldAdapter
+from hf_ahsd.models.traits import UNBOUNDED, Traits, read_traits
 from hf_ahsd.models.workload import is_toy
 from hf_ahsd.stats import TokenTrace
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
+_SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no number
 # An int8 copy and its target disagree only where the best logits lie within rounding of each other.
 # At this temperature the copy's top probability reads as its chance of being right: 0.5 at a tie,
 # and 0.99 at a margin of 0.5 nats.
@@ -47,14 +55,18 @@ def build_engine(
     settings: Settings,
     generation_config: Any,
     device: torch.device,
+    route: Route,
     slots: int = 1,
     rows: int = 1,
 ) -> Engine:
     """An engine for `rows` rows, `slots` of them at a time."""
-    config, traits, max_block = settings.config, read_traits(model), settings.max_block
+    if settings.drafts_from_states and settings.generator is None:
+        settings = _with_shipped_generator(settings, route.prompt)
+    config, traits = settings.config, read_traits(model)
     sampling = bool(generation_config.do_sample)
-    target = LaneAdapter(best_forward(model), slots, generation_config.prefill_chunk_size)
-    policy = _policy(settings, sampling)
+    horizon = _horizon(traits, settings, route)
+    target = build_target(model, generation_config, route, slots)
+    policy = _policy(settings, sampling, trees=horizon.lockstep_width is None)
     default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
     gate = Gatekeeper(settings.gate or default_gate, config.bypass)
     precision, costs = _precision_and_costs(model, settings)
@@ -68,45 +80,71 @@ def build_engine(
             several_rows=rows > 1,
             vocabulary=traits.vocabulary,
             device=device,
+            target=_sharing_states(target, settings.generator)
+            if settings.drafts_from_states
+            else None,
         )
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
         whole_blocks = dataclasses.replace(config, adaptive_blocks=False, lookup=True)
-        scheduler = Scheduler(target, costs.target, whole_blocks, max_block)
+        scheduler = Scheduler(target, costs.target, whole_blocks, horizon)
     elif settings.draft is None and not settings.self_draft:
         proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
-        scheduler = Scheduler(target, costs.target, config, max_block)
+        scheduler = Scheduler(target, costs.target, config, horizon)
     else:
-        bare = model if settings.self_draft else unwrap(settings.draft)
-        forward = DraftForward(bare, precision, traits.vocabulary, config.cuda_graphs)
-        draft = LaneAdapter(forward, slots)
-        # The copy's keys and values are the target's but for rounding, so it reads no prompt.
-        prompt_source = target if settings.self_draft else None
-        proposer = ModelProposer(
-            draft, policy, gate.own_confidence, config.lookup, device, prompt_source
-        )
+        draft = build_draft(model, settings, route, precision, target, slots)
+        proposer = ModelProposer(draft, policy, gate.own_confidence, config.lookup, device)
+        # A draft that is told the text in its own tokens watches its own context.
+        source = model if settings.self_draft else unwrap(settings.draft)
+        is_retold = isinstance(draft, RetoldAdapter) and route.draft != "chain"
         scheduler = DraftScheduler(
             target,
             draft,
             costs,
             config,
-            max_block,
-            draft_context=read_traits(bare).context,
+            horizon,
+            draft_context=UNBOUNDED if is_retold else read_traits(source).context,
             usual_acceptance=policy.initial_trust().acceptance,
-            waits_for_target=settings.self_draft,
+            waits_for_target=isinstance(draft, TwinAdapter),
         )
-    return Engine(
-        scheduler, proposer, gate, target, policy, slots, max_block, traits.context, device
+    return Engine(scheduler, proposer, gate, target, policy, slots, horizon, device)
+
+
+def _horizon(traits: Traits, settings: Settings, route: Route) -> Horizon:
+    if route.prompt is None or "chain" not in (route.target, route.draft):
+        return Horizon(settings.max_block, traits.context, prefills=not route.admits_any_time)
+    width = route.prompt.mask.shape[1]
+    return Horizon(settings.max_block, traits.context, True, width, traits.stepwise)
+
+
+def _with_shipped_generator(settings: Settings, prompt: Any) -> Settings:
+    """transformers knows how to draft with the heads that come with a model."""
+    generator = prompt.model._get_candidate_generator(
+        generation_config=prompt.config,
+        input_ids=prompt.input_ids,
+        inputs_tensor=prompt.source,
+        logits_processor=LogitsProcessorList(filter(is_stateless, prompt.processors)),
+        model_kwargs=prompt.inputs,
+        assistant_model=settings.draft,
     )
+    if getattr(generator, "num_assistant_tokens", 0) is None:
+        generator.num_assistant_tokens = min(settings.max_block, _SHIPPED_BLOCK)
+    return dataclasses.replace(settings, generator=generator, draft=None)
 
 
-def _policy(settings: Settings, sampling: bool) -> AcceptancePolicy:
+def _sharing_states(target: Any, generator: Any) -> ChainAdapter:
+    chain: ChainAdapter = holder_of_cache(target)
+    target.overrides = chain.overrides = generator.model_kwargs_overrides
+    return chain
+
+
+def _policy(settings: Settings, sampling: bool, trees: bool) -> AcceptancePolicy:
     if sampling:
         own_copy = settings.self_draft
         return SamplingPolicy(DraftTrust.for_copy(0.9) if own_copy else DraftTrust.for_sampling())
     config, prior = settings.config, DraftTrust.for_copy() if settings.self_draft else DraftTrust()
     if settings.profile is not None:
         prior.acceptance = settings.profile.acceptance
-    branches = config.siblings and config.adaptive_blocks and settings.generator is None
+    branches = trees and config.siblings and config.adaptive_blocks and settings.generator is None
     temperature = _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0
     return GreedyPolicy(_SIBLINGS if branches else 1, prior, temperature)
 
@@ -116,7 +154,7 @@ def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
     # Users try the method out on toy models, or on a model as its own draft. Such a pair has no
     # time to gain, and by its true costs it would show nothing of the method.
     tryout = draft is model or (is_toy(model) and (draft is None or is_toy(draft)))
-    precision = "self" if settings.self_draft else "stock"
+    precision = "copy" if settings.self_draft else "stock"
     if draft is not None:
         precision = draft_precision(draft, config.draft_precision, worth_quantizing=not tryout)
     if config.cuda_graphs:
@@ -152,22 +190,22 @@ def start_row(
 
 
 def build_rows(
-    request: Request, settings: Settings, engine: Engine, stopping: Stopping, seed: int
+    prompt: Prompt, settings: Settings, engine: Engine, stopping: Stopping, seeds: Sequence[int]
 ) -> list[Row]:
-    config, padded = request.config, request.input_ids
-    wants_outputs = config.return_dict_in_generate and (
-        config.output_scores or config.output_logits
-    )
+    padded = prompt.input_ids
     max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     traces: list[list[TokenTrace]] = []
     rows = []
-    for index, prompt in enumerate(request.prompts()):
-        row = start_row(prompt, max_new_tokens, settings, engine, seed + index)
+    for index, (text, source) in enumerate(
+        zip(token_rows(prompt), source_rows(prompt), strict=True)
+    ):
+        row = start_row(text, max_new_tokens, settings, engine, seeds[index])
+        row.lookup = NgramIndex(settings.longest_ngram, source)
         row.end_tokens = stopping.end_tokens
-        row.should_stop = stopping.for_row(padded[index], len(prompt))
-        row.outputs = [] if wants_outputs else None
-        if request.processors:
-            row.scorer = RowScorer(request.processors, padded, index, len(prompt), traces)
+        row.should_stop = stopping.for_row(padded[index], len(text))
+        row.outputs = [] if returns_scores(prompt.config) else None
+        if prompt.processors:
+            row.scorer = RowScorer(prompt.processors, padded, index, len(text), traces)
         traces.append(row.trace)
         rows.append(row)
     return rows

@@ -1,25 +1,24 @@
 """The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from transformers.utils import ModelOutput
+from transformers import GenerationMixin
 
+from hf_ahsd.integration.abilities import hands_arguments_on, has_own_generate
 from hf_ahsd.integration.fallback import plan_fallback
 from hf_ahsd.integration.request import (
-    Request,
+    check_not_empty,
     check_prompt,
-    prepare,
     with_cache_renamed,
     with_stop_strings_built,
 )
 from hf_ahsd.integration.settings import OWN_ARGUMENTS, read_settings
-from hf_ahsd.integration.support import call_obstacle, request_obstacle
+from hf_ahsd.integration.support import Route, call_obstacle, choose_route
 from hf_ahsd.method.gatekeeper import record_decisions
-from hf_ahsd.method.generator_proposer import copy_generator
 from hf_ahsd.method.row import Row
+from hf_ahsd.models.prompt import Prompt, intercept
 from hf_ahsd.models.workload import Workload
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats
 
@@ -42,47 +41,54 @@ class Call:
     ) -> None:
         self.model = model
         self.settings = read_settings(model, arguments, defaults)
-        ours = (*OWN_ARGUMENTS, "assistant_model")
+        ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
         self._stock = stock
         self._built: dict[str, Any] | None = None
         self._warned: set[str] = set()
 
-    def dispatch(self, inputs: Mapping[str, Any]) -> Request | str:
-        """The prepared request if the engine can run it, and else the reason why it cannot."""
-        settings = self.settings
-        if getattr(settings.generator, "requires_model_outputs", False):
-            return f"{type(settings.generator).__name__} needs the target's hidden states"
-        if cause := call_obstacle(self.model, settings.draft, self.arguments):
-            return cause
-        request = self.prepare(inputs)
-        for length in set(request.mask.sum(1).tolist()):
-            check_prompt(request.model, length)
-        if cause := request_obstacle(request, settings.draft):
-            return cause
-        if any(each.storage == "dynamic int8" for each in Workload.of(request.model).matrices):
-            self._warn_once("dynamic int8", _SHARED_SCALE)
-        return request
+    @property
+    def runs_own_generate(self) -> bool:
+        """Whether code of the model's own, such as Whisper's, stands around the decoding loop."""
+        is_stock = getattr(self._stock, "func", None) is GenerationMixin.generate
+        return not is_stock and has_own_generate(self.model)
 
-    def prepare(self, inputs: Mapping[str, Any]) -> Request:
+    def obstacle(self) -> str | None:
+        """Why the engine cannot run the call, whatever its inputs."""
+        if self.runs_own_generate and not hands_arguments_on(self.model):
+            return "the model has its own `generate`, which hands no arguments on"
+        return call_obstacle(self.model, self.settings, self.arguments)
+
+    def intercept(self, inputs: Mapping[str, Any], loop: Callable[[Prompt], Any]) -> Any:
+        """What `generate` returns with `loop` as its decoding loop."""
         if self._built is None:  # once, since it indexes the whole vocabulary
             self._built = with_stop_strings_built(self.model, self.arguments)
-        request = prepare(self._stock, {**self._built, **inputs})
-        request.processors = [each for each in request.processors if each is not self.settings.gate]
-        return request
+            self._built.pop("streamer", None)
+        check_not_empty(arguments := {**self._built, **inputs})
+
+        def without_gate(prompt: Prompt) -> Any:
+            prompt.processors = [p for p in prompt.processors if p is not self.settings.gate]
+            return loop(prompt)
+
+        return intercept(self._stock, arguments, without_gate)
+
+    def route(self, prompt: Prompt, inputs: Mapping[str, Any]) -> Route | str:
+        """How the engine runs the prepared call, or else the reason why it cannot."""
+        for length in set(prompt.mask.sum(1).tolist()):
+            check_prompt(prompt.model, length)
+        route = choose_route(prompt, self.settings, {**self.arguments, **inputs})
+        storages = (each.storage for each in Workload.of(prompt.model).matrices)
+        if isinstance(route, Route) and "dynamic int8" in storages:
+            self._warn_once("dynamic int8", _SHARED_SCALE)
+        return route
 
     def fall_back(self, inputs: Mapping[str, Any], cause: str) -> Any:
         arguments, settings = {**self.arguments, **inputs}, self.settings
-        if inputs and settings.generator is not None:  # it may follow one text, and there are many
-            settings = dataclasses.replace(settings, generator=copy_generator(settings.generator))
         run, method = plan_fallback(self._stock, self.model, settings, arguments)
         message = f"AHSD cannot run this call because {cause}. Using transformers' own {method}."
         self._warn_once(cause, message)
-        output = run()
-        if isinstance(output, ModelOutput):
-            output.ahsd_stats = AHSDStats(fallback=cause)
-        return output
+        return run()
 
     def report(self, rows: Sequence[Row]) -> list[AHSDStats]:
         """The statistics of rows that the engine has finished."""
@@ -94,6 +100,9 @@ class Call:
             advice = "Use a smaller draft, and check that target and draft are not swapped."
             self._warn_once("draft", f"AHSD did not use the draft, because {reason}. {advice}")
         return stats
+
+    def warn_unreached(self, cause: str) -> None:
+        self._warn_once(cause, f"AHSD cannot run this call because {cause}.")
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

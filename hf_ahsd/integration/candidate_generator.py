@@ -14,6 +14,7 @@ from hf_ahsd.engine import Engine
 from hf_ahsd.integration.assembly import build_engine, draw_seed, start_row
 from hf_ahsd.integration.processors import RowScorer, is_stateless
 from hf_ahsd.integration.settings import Settings, check_draft
+from hf_ahsd.integration.support import Route
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.traits import read_traits
@@ -97,10 +98,11 @@ class AHSDCandidateGenerator(CandidateGenerator):
 
         config = self.generation_config
         settings = Settings(AHSDConfig(max_divergence=0, siblings=False), self.assistant_model)
-        self._engine = build_engine(self._model, settings, config, input_ids.device)
+        self._engine = build_engine(self._model, settings, config, input_ids.device, Route())
         max_length = min(config.max_length or math.inf, read_traits(self._model).context + 1)
         seed = draw_seed() if config.do_sample else 0
         row = start_row(list(text), int(max_length) - len(text), settings, self._engine, seed)
+        self._engine.proposer.admit([row])
         row.end_tokens = as_token_set(config.eos_token_id)
         if self._processors:
             row.scorer = RowScorer(self._processors, input_ids, 0, len(text), [row.trace])

@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_ahsd.integration.request import Request
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.method.row import Row
+from hf_ahsd.models.prompt import Prompt
 
 
 class Columns:
     def __init__(
-        self, request: Request, rows: Sequence[Row], stopping: Stopping, streamer: Any
+        self, prompt: Prompt, rows: Sequence[Row], stopping: Stopping, streamer: Any
     ) -> None:
-        self._prompts = request.input_ids
+        self._prompts = prompt.input_ids
         self._rows = rows
         self._stopping = stopping
         self._streamer = streamer
-        pad = request.config._pad_token_tensor
+        pad = prompt.config._pad_token_tensor
         self.pad_token = 0 if pad is None else int(pad)
         self._columns: list[list[int]] = []
         self._seen = self._prompts
         self._stopped = torch.zeros(len(rows), dtype=torch.bool, device=self._prompts.device)
-        wants_scores = request.config.return_dict_in_generate and request.config.output_scores
+        wants_scores = prompt.config.return_dict_in_generate and prompt.config.output_scores
         self._scores: tuple[Tensor, ...] | None = () if wants_scores else None
 
     def sequences(self) -> Tensor:

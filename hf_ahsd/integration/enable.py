@@ -1,22 +1,23 @@
 """Switches a model's `generate` to AHSD, for code that calls it on the user's behalf."""
 
 import functools
-import inspect
 import os
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationMixin
-
 from hf_ahsd import STRATEGY
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.integration.entry import run, stock_generate
+from hf_ahsd.integration.entry import (
+    positional_names,
+    run,
+    stock_generate,
+    without_loader_arguments,
+)
 from hf_ahsd.integration.settings import read_settings
 from hf_ahsd.stats import AHSDStats
 
-_POSITIONAL_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 _lock = threading.Lock()
 
 
@@ -79,6 +80,8 @@ def enable(
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
     candidate_generator: Any = None,
+    tokenizer: Any = None,
+    assistant_tokenizer: Any = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these."""
     model = getattr(model, "_orig_mod", model)
@@ -91,6 +94,8 @@ def enable(
         "profile": profile,
         "num_assistant_tokens": num_assistant_tokens,
         "candidate_generator": candidate_generator,
+        "tokenizer": tokenizer,
+        "assistant_tokenizer": assistant_tokenizer,
     }
     defaults["profile"] = read_settings(model, {}, defaults).profile
     with _lock:
@@ -115,19 +120,14 @@ def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **argume
     if handle is None or getattr(arguments.get("generation_config"), "is_assistant", False):
         return stock(*positional, **arguments)
 
-    names = _positional_names(model)
+    names = positional_names(model)
     if len(positional) > len(names) or not arguments.keys().isdisjoint(names[: len(positional)]):
         raise TypeError("generate() got too many positional arguments, or one of them twice.")
     arguments.update(zip(names, positional, strict=False))
     folder = arguments.get("custom_generate")
     if isinstance(folder, str) and Path(folder) == Path(STRATEGY):
         del arguments["custom_generate"]
+        arguments = without_loader_arguments(arguments)
     obstacle = "other code had replaced the model's `generate`" if switch.replaced else None
     output, handle.last_stats = run(model, stock, arguments, handle._defaults, obstacle)
     return output
-
-
-def _positional_names(model: Any) -> list[str]:
-    parameters = list(inspect.signature(type(model).generate).parameters.values())[1:]
-    named = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    return named or _POSITIONAL_NAMES  # wrappers take *args and pass them on

@@ -1,16 +1,24 @@
 """The one function that every route to AHSD goes through."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_ahsd.integration.abilities import has_own_generate, unwrap
 from hf_ahsd.integration.call import Call
-from hf_ahsd.integration.decoding import decode
+from hf_ahsd.integration.execution import execute
+from hf_ahsd.integration.whisper_folder import keep_statistics, undo_assisted_set_up
 from hf_ahsd.models.usage import generating
 from hf_ahsd.stats import AHSDStats
 
+# With `custom_generate=` these say where to find the folder, and transformers passes them on.
+_LOADER_ARGUMENTS = frozenset(
+    "cache_dir code_revision force_download local_files_only proxies repo_type revision "
+    "subfolder token".split()
+)
 _WORKING_FORMS = """\
 custom_generate=hf_ahsd.generate cannot work, because transformers gives a callable neither \
 `assistant_model` nor `streamer`. Use one of:
@@ -30,7 +38,7 @@ def generate(model: Any, inputs: Any = None, **arguments: Any) -> Any:
     if hasattr(arguments.get("generation_config"), "_eos_token_tensor"):  # already prepared
         raise ValueError(_WORKING_FORMS)
     if inputs is not None:
-        arguments["inputs"] = inputs
+        arguments[positional_names(model)[0]] = inputs
     return run(model, stock_generate(model), arguments)[0]
 
 
@@ -39,20 +47,37 @@ def generate_from_folder(model: Any, **arguments: Any) -> Any:
 
     A model's own `generate`, such as Whisper's, has had its turn and must not run again.
     """
+    arguments = without_loader_arguments(arguments)
     given = {name: value for name, value in arguments.items() if value is not None}
     # Unlike the signature's defaults, a setting given as None overrides the generation config.
     cleared = {
         name: None for name in arguments.keys() - given if hasattr(model.generation_config, name)
     }
-    return run(model, functools.partial(GenerationMixin.generate, model), given | cleared)[0]
+    stock = functools.partial(GenerationMixin.generate, model)
+    if model.config.model_type == "whisper" and has_own_generate(model):
+        return keep_statistics(*run(model, stock, undo_assisted_set_up(model, cleared | given)))
+    return run(model, stock, given | cleared)[0]
 
 
-def stock_generate(model: Any) -> Callable[..., Any]:
+def without_loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in _LOADER_ARGUMENTS}
+
+
+def stock_generate(model: Any) -> functools.partial[Any]:
     """The model's `generate`, whether or not `enable` has replaced it."""
     model = getattr(model, "_orig_mod", model)
     if not hasattr(type(model), "generate"):
         raise ValueError(f"`model` must be a model with `generate`, not a {type(model).__name__}.")
     return functools.partial(type(model).generate, model)
+
+
+def positional_names(model: Any) -> list[str]:
+    """The parameters of the model's `generate`. Wrappers take *args and pass them on."""
+    for generate in (stock_generate(model).func, type(unwrap(model)).generate):
+        parameters = list(inspect.signature(generate).parameters.values())[1:]
+        if named := [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]:
+            return named
+    return list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
 
 def run(
@@ -67,14 +92,11 @@ def run(
     try:
         call = Call(model, stock, arguments, defaults)
         with generating(model):
-            outcome = known_obstacle or call.dispatch({})
-            if isinstance(outcome, str):
-                return call.fall_back({}, outcome), AHSDStats(fallback=outcome)
-            result = decode(call, outcome, streamer)
+            output, stats = execute(call, {}, known_obstacle=known_obstacle)
     except BaseException:
         if streamer is not None:
             streamer.end()  # or a reader in another thread would wait for ever
         raise
-    if streamer is not None:
+    if streamer is not None and stats.fallback is None:
         streamer.end()
-    return result
+    return output, stats

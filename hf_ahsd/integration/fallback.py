@@ -1,27 +1,26 @@
-"""Hands a call to transformers' own decoding."""
+"""Hands a call to transformers' own decoding, with the draft wherever that changes no result."""
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationMixin
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
+from hf_ahsd.integration.abilities import adapter_obstacle, has_own_generate, model_obstacle, unwrap
+from hf_ahsd.integration.draft_inputs import MEDIA
 from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.settings import Settings, generation_setting
-from hf_ahsd.integration.support import has_other_tokenizer, is_sharded, unwrap
+from hf_ahsd.integration.support import is_sharded
 from hf_ahsd.method.generator_proposer import forget_text
-from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.traits import is_tested, read_traits
+from hf_ahsd.models.compat import CACHE_ARGUMENT, RECORDS_STATES
+from hf_ahsd.models.traits import hears_encoder, read_traits
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
 _NEED_PLAIN_DECODING = (
     "adapter_names",
-    "cache_implementation",
     "constraints",
     "custom_generate",
     "dola_layers",
@@ -34,8 +33,11 @@ _NEED_PLAIN_DECODING = (
     "synced_gpus",
     "watermarking_config",
 )
-_PROMPT_ARGUMENTS = ("inputs", "input_ids", "input_features")
-_MASK_ARGUMENTS = ("attention_mask", "decoder_input_ids", "decoder_attention_mask")
+_PROMPT_ARGUMENTS = ("input_ids", "inputs", "input_features")
+_TEXT_ARGUMENTS = (
+    *"attention_mask decoder_input_ids decoder_attention_mask".split(),
+    *"position_ids token_type_ids".split(),
+)
 
 
 def plan_fallback(
@@ -43,15 +45,15 @@ def plan_fallback(
 ) -> tuple[Callable[[], Any], str]:
     """The call to make, and the name of its method."""
     arguments, draft, generator = dict(arguments), settings.draft, settings.generator
-    assisted = draft is not None and _stock_can_assist(model, draft, arguments)
+    assisted = draft is not None and _stock_can_assist(model, draft, settings, arguments)
     if assisted:
-        arguments["assistant_model"] = _with_own_generation_config(draft)
-    if not assisted or _same_vocabulary_size(model, draft):
-        arguments.pop("assistant_tokenizer", None)
+        arguments["assistant_model"] = _with_own_generation_config(draft, settings.max_block)
     if generator is not None and isinstance(stock, functools.partial) and unwrap(model) is model:
-        if assisted := _stock_can_assist(model, model, arguments):
+        if assisted := _stock_can_assist(model, model, settings, arguments):
             stock = functools.partial(stock.func, _drafting_with(model, generator))
             arguments["prompt_lookup_num_tokens"] = settings.max_block  # selects the assisted loop
+    if assisted and generation_setting(model, arguments, "cache_implementation") == "hybrid":
+        arguments["cache_implementation"] = None  # which is what transformers takes it for
     method = "assisted generation" if assisted else "decoding"
     if not assisted and (draft is not None or generator is not None or settings.self_draft):
         method += f", without the {'draft' if generator is None else 'candidate generator'}"
@@ -74,7 +76,9 @@ def _drafting_with(model: Any, generator: Any) -> Any:
     return twin
 
 
-def _stock_can_assist(model: Any, draft: Any, arguments: Mapping[str, Any]) -> bool:
+def _stock_can_assist(
+    model: Any, draft: Any, settings: Settings, arguments: Mapping[str, Any]
+) -> bool:
     """Whether stock assisted generation would run the call, and give plain decoding's result."""
 
     def setting(name: str) -> Any:
@@ -91,58 +95,52 @@ def _stock_can_assist(model: Any, draft: Any, arguments: Mapping[str, Any]) -> b
     if max(setting("num_beams") or 1, setting("num_return_sequences") or 1) > 1:
         return False
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    prompts = [tensors[name] for name in _PROMPT_ARGUMENTS if name in tensors]
-    if len(prompts) != 1 or len(prompts[0]) != 1 or arguments.get(CACHE_ARGUMENT) is not None:
+    prompt = next((tensors[name] for name in _PROMPT_ARGUMENTS if name in tensors), None)
+    if prompt is None or len(prompt) != 1 or arguments.get(CACHE_ARGUMENT) is not None:
         return False
-    if set(tensors) - {*_PROMPT_ARGUMENTS, *_MASK_ARGUMENTS}:
+    if not _stock_can_crop(setting("cache_implementation"), model):
         return False
-    if has_other_tokenizer(model, draft, arguments) or not _same_vocabulary_size(model, draft):
-        tokenizers = (arguments.get("tokenizer"), arguments.get("assistant_tokenizer"))
-        if None in tokenizers or _same_vocabulary_size(model, draft):
-            return False
-    if model.config.is_encoder_decoder and not draft.config.is_encoder_decoder:
-        return bool(hasattr(draft.config, "encoder_layers"))  # a distilled decoder
-    length = prompts[0].shape[-1] + (setting("max_new_tokens") or setting("max_length") or 20)
-    return model.config.is_encoder_decoder == draft.config.is_encoder_decoder and all(
-        _can_roll_back(each, length) for each in (model, draft)
-    )
+    # Stock gives the draft all the target's inputs, and the target's view of any image.
+    others = set(tensors) - {*_PROMPT_ARGUMENTS, *_TEXT_ARGUMENTS}
+    if others and not (settings.drafts_from_states or _shares_media(model, draft, others)):
+        return False
+    # With another tokenizer it fails on some prompts, and under sampling it prunes the draft's
+    # head. Whisper's `generate` drops `begin_suppress_tokens` for it.
+    sizes = {read_traits(each).vocabulary for each in (model, draft)}
+    if settings.tokenizers is not None or len(sizes) > 1 or has_own_generate(model):
+        return False
+    length = prompt.shape[-1] + (setting("max_new_tokens") or setting("max_length") or 20)
+    models = (model,) if settings.drafts_from_states else (model, draft)
+    is_alike = hears_encoder(model) == hears_encoder(draft)
+    return is_alike and all(_can_roll_back(each, length) for each in models)
+
+
+def _stock_can_crop(cache_kind: str | None, model: Any) -> bool:
+    if cache_kind == "static":
+        return RECORDS_STATES and not any(read_traits(model).windows.values())
+    return cache_kind in (None, "dynamic", "hybrid", "offloaded")
+
+
+def _shares_media(model: Any, draft: Any, names: set[str]) -> bool:
+    widths = {each.config.get_text_config(decoder=True).hidden_size for each in (model, draft)}
+    is_alike = type(unwrap(model)) is type(unwrap(draft)) and len(widths) == 1
+    return is_alike and names <= MEDIA | {"mm_token_type_ids"}
 
 
 def _can_roll_back(wrapped: Any, length: int) -> bool:
+    """Stock's loop works as the chain adapter does."""
     model = unwrap(wrapped)
-    if model.config.is_encoder_decoder:
-        return True
     traits = read_traits(model)
-    adapters = getattr(wrapped, "peft_config", {}).values()
-    return (
-        length <= min(traits.context, traits.exact_length)
-        and set(traits.windows) <= {None, "full_attention", "sliding_attention"}
-        and model._supports_default_dynamic_cache()
-        and CACHE_ARGUMENT in inspect.signature(type(model).forward).parameters
-        and (is_tested(model) or _is_ordinary_decoder(model))
-        and not getattr(model, "_is_stateful", False)
-        and not (model.training and model.is_gradient_checkpointing)
-        and not any(adapter.is_prompt_learning for adapter in adapters)
-        and getattr(model.prepare_inputs_for_generation, "__self__", model) is model
-    )
+    fits = hears_encoder(model) or length <= min(traits.context, traits.stepwise.start - 1)
+    return fits and not model_obstacle(wrapped) and not adapter_obstacle(model, "chain")
 
 
-def _is_ordinary_decoder(model: Any) -> bool:
-    """BERT's kin would see the draft's later tokens, and others ignore where a block starts."""
-    prepare = type(model).prepare_inputs_for_generation
-    is_causal = getattr(model.config, "is_decoder", True)
-    return is_causal and prepare is GenerationMixin.prepare_inputs_for_generation
-
-
-def _same_vocabulary_size(model: Any, draft: Any) -> bool:
-    return bool(
-        model.config.get_text_config().vocab_size == draft.config.get_text_config().vocab_size
-    )
-
-
-def _with_own_generation_config(draft: Any) -> Any:
+def _with_own_generation_config(draft: Any, max_block: int) -> Any:
     """The same weights behind another config, since stock assisted generation writes to it."""
     twin = copy.copy(unwrap(draft))
     twin.generation_config = copy.deepcopy(twin.generation_config)
+    if max_block != DEFAULT_MAX_BLOCK:  # stock takes the cap from here alone
+        twin.generation_config.num_assistant_tokens = max_block
+        twin.generation_config.num_assistant_tokens_schedule = "constant"
     vars(twin).pop("generate", None)  # left by `enable`, and bound to the original
     return twin

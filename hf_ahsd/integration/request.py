@@ -1,7 +1,6 @@
-"""Lets stock `generate` prepare a call, and takes over where it would start to decode."""
+"""Small repairs and checks on a call's arguments, and its prompts as lists of tokens."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,35 +9,10 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 
 from hf_ahsd.integration.settings import generation_setting
 from hf_ahsd.models.compat import CACHE_ALIASES, CACHE_ARGUMENT
+from hf_ahsd.models.prompt import Prompt
 from hf_ahsd.models.traits import read_traits
 
-
-@dataclass
-class Request:
-    """A `generate` call with its defaults resolved and its processors built."""
-
-    model: Any
-    input_ids: Tensor
-    processors: list[Any]
-    criteria: list[Any]
-    config: Any
-    #: The cache to return, and whether the caller brought it.
-    cache: Any
-    cache_is_callers: bool
-    #: Always a boolean tensor.
-    mask: Tensor
-    #: All else that `generate` would hand to the model.
-    model_inputs: dict[str, Any]
-
-    @property
-    def past_length(self) -> int:
-        return 0 if self.cache is None else int(self.cache.get_seq_length())
-
-    def prompts(self) -> list[list[int]]:
-        """Each row's tokens without padding."""
-        return [
-            ids[keep].tolist() for ids, keep in zip(self.input_ids.cpu(), self.mask, strict=True)
-        ]
+_EMBEDDINGS_AT_ONCE = 256  # each is compared with the whole vocabulary
 
 
 def with_cache_renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,37 +35,39 @@ def with_stop_strings_built(model: Any, arguments: Mapping[str, Any]) -> dict[st
     return {**arguments, "stopping_criteria": criteria, "stop_strings": None}
 
 
-def prepare(stock: Callable[..., Any], arguments: Mapping[str, Any]) -> Request:
-    """Runs no pass. `arguments` holds only what stock `generate` knows."""
+def token_rows(prompt: Prompt) -> list[list[int]]:
+    """Each row's tokens without padding."""
+    ids, mask = prompt.input_ids, prompt.mask
+    if prompt.embeddings is not None and ids.shape != mask.shape:
+        ids = _nearest_tokens(prompt.embeddings, prompt.model.get_input_embeddings().weight)
+    return [row[keep].tolist() for row, keep in zip(ids.cpu(), mask, strict=True)]
+
+
+def source_rows(prompt: Prompt) -> list[list[int]]:
+    """For each row, the tokens that the encoder has read, if it reads tokens."""
+    source, rows = prompt.source, len(prompt.input_ids)
+    if not prompt.model.config.is_encoder_decoder or source.is_floating_point():
+        return [[]] * rows
+    vocabulary, copies = read_traits(prompt.model).vocabulary, rows // len(source)
+    texts = [[token for token in row if 0 <= token < vocabulary] for row in source.tolist()]
+    return [text for text in texts for _ in range(copies)]
+
+
+def _nearest_tokens(embeddings: Tensor, table: Tensor) -> Tensor:
+    """Only the draft and lookup read these. By angle, since some models scale their embeddings."""
+    if table.is_meta:  # offloaded
+        return torch.zeros(embeddings.shape[:2], dtype=torch.long, device="cpu")
+    lengths = torch.linalg.vector_norm(table, dim=1).clamp(min=1e-6)
+    pieces = embeddings.flatten(0, 1).to(table).split(_EMBEDDINGS_AT_ONCE)
+    nearest = [(piece @ table.T / lengths).argmax(1) for piece in pieces]
+    return torch.cat(nearest).view(embeddings.shape[:2])
+
+
+def check_not_empty(arguments: Mapping[str, Any]) -> None:
     for name in ("inputs", "input_ids"):
         ids = arguments.get(name)
-        if isinstance(ids, Tensor) and ids.numel() == 0:
+        if isinstance(ids, Tensor) and ids.numel() == 0 and arguments.get("inputs_embeds") is None:
             raise ValueError(f"The prompt is empty: `{name}` needs at least one token.")
-
-    def capture(
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Request:
-        mask = model_kwargs.pop("attention_mask", None)
-        cache = model_kwargs.pop(CACHE_ARGUMENT, None)
-        return Request(
-            model=model,
-            input_ids=input_ids,
-            processors=list(logits_processor),
-            criteria=list(stopping_criteria),
-            config=generation_config,
-            cache=cache,
-            cache_is_callers=arguments.get(CACHE_ARGUMENT) is not None,
-            mask=(torch.ones_like(input_ids) if mask is None else mask).bool().cpu(),
-            model_inputs={name: value for name, value in model_kwargs.items() if value is not None},
-        )
-
-    request: Request = stock(**{**arguments, "streamer": None}, custom_generate=capture)
-    return request
 
 
 def check_prompt(model: Any, length: int, name: str = "The prompt") -> None:

@@ -19,6 +19,7 @@ from hf_ahsd.profile import Profile
 OWN_ARGUMENTS = ("max_divergence", "max_regret", "ahsd_config", "profile", "candidate_generator")
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
+_DRAFTS_FROM_STATES = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Settings:
     gate: ConfidenceGate | None = None
     #: Whether the target's own int8 copy drafts. There is then no `draft`.
     self_draft: bool = False
+    #: The target's and the draft's, if they differ. The target's is None if it was not given.
+    tokenizers: tuple[Any, Any] | None = None
+    #: Whether the drafts come from the target's hidden states, as with `use_mtp`.
+    drafts_from_states: bool = False
 
 
 def read_settings(
@@ -88,7 +93,26 @@ def read_settings(
         check_self_draft(model, config.draft_precision)
         draft = None
     profile = _as_profile(first("profile"))
-    return Settings(config, draft, profile, max_block, ngram, generator, gate, self_draft)
+    # A tokenizer that `enable` was given belongs to the draft that it was given.
+    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
+    theirs = next(filter(None, (each.get("assistant_tokenizer") for each in own_layers)), None)
+    from_states = (
+        type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
+        or getattr(generator, "requires_model_outputs", False)
+        or generation_setting(model, arguments, "use_mtp")
+    )
+    return Settings(
+        config,
+        draft,
+        profile,
+        max_block,
+        ngram,
+        generator,
+        gate,
+        self_draft,
+        tokenizers=None if draft is None else _if_different(first("tokenizer"), theirs),
+        drafts_from_states=bool(from_states),
+    )
 
 
 def check_draft(draft: Any) -> None:
@@ -106,6 +130,12 @@ def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> A
     configs = (arguments.get("generation_config"), getattr(model, "generation_config", None))
     values = (getattr(config, name, None) for config in configs)
     return next((value for value in values if value is not None), None)
+
+
+def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
+    if theirs is None or ours is theirs:
+        return None
+    return None if ours is not None and ours.get_vocab() == theirs.get_vocab() else (ours, theirs)
 
 
 def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:

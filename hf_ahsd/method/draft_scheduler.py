@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.method.buckets import TokenDemand, plan_buckets
+from hf_ahsd.method.horizon import Horizon
 from hf_ahsd.method.pacing import Backoff, Pace, ThroughputTracker
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import DraftPass
@@ -50,14 +51,14 @@ class DraftScheduler(Scheduler):
         draft: ModelAdapter,
         costs: Costs,
         config: AHSDConfig,
-        max_block: int,
+        horizon: Horizon,
         *,
         draft_context: int,
         usual_acceptance: float,
         waits_for_target: bool = False,
     ) -> None:
         """With `waits_for_target`, the draft starts from the target's states of the prompt."""
-        super().__init__(target, costs.target, config, max_block)
+        super().__init__(target, costs.target, config, horizon)
         self._costs = costs
         self._draft = draft
         self._waits_for_target = waits_for_target
@@ -97,19 +98,21 @@ class DraftScheduler(Scheduler):
         return self._passes({p: [nodes.pop()] for p, nodes in going.items()}, drafting.width)
 
     def _has_room(self, proposal: Proposal) -> bool:
-        room = self._draft_context - len(proposal.text) + 1
+        room = self._draft_context - self._horizon.columns(proposal.row) + 1
         if room <= 0:
             proposal.row.note_rest("the prompt is longer than the draft's context")
-        elif proposal.max_depth <= 0:
+        elif proposal.max_depth <= 0 and (
+            proposal.row.remaining == 1 or not self._is_prefill(proposal)
+        ):
             proposal.row.note_rest("the limits on length leave no room for a draft token")
         proposal.max_depth = min(proposal.max_depth, room)
         return proposal.max_depth > 0
 
+    def _is_prefill(self, proposal: Proposal) -> bool:
+        return self._horizon.prefills and not proposal.row.new_tokens
+
     def _unread(self, proposal: Proposal) -> int:
-        read = self._draft.length(proposal.row)
-        if not read and self._waits_for_target:
-            read = self._target.length(proposal.row)
-        return len(proposal.text) - read
+        return len(proposal.text) - self._draft.length(proposal.row)
 
     def _should_draft(self, able: Sequence[Proposal], acceptance: float) -> bool:
         pace = self._pace
@@ -174,7 +177,8 @@ class DraftScheduler(Scheduler):
         """A row with a prompt to read must not pad the others to its length."""
         proposals = list(frontiers)
         demands = [TokenDemand(self._unread(proposal) + 1) for proposal in proposals]
+        split = self._horizon.lockstep_width is None
         return [
             DraftPass({proposals[at]: frontiers[proposals[at]] for at in rows}, width)
-            for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0)
+            for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0, split=split)
         ]

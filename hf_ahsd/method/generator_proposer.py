@@ -15,6 +15,7 @@ from hf_ahsd.method.predictions import Confidence, record_predictions
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import DraftPass, Proposer
 from hf_ahsd.method.row import Row
+from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.tree import ROOT
 
 # What transformers' own generators remember of the text that they last served.
@@ -44,7 +45,11 @@ class GeneratorProposer(Proposer):
         several_rows: bool,
         vocabulary: int,
         device: torch.device,
+        target: ChainAdapter | None = None,
     ) -> None:
+        """`target` is given to a generator that drafts from its hidden states."""
+        self._target = target
+        self._matches = 0
         forget_text(generator)
         self._unused = [generator]
         self._template = copy_generator(generator) if several_rows else None
@@ -66,7 +71,7 @@ class GeneratorProposer(Proposer):
                 self._by_row[row] = (
                     self._unused.pop() if self._unused else copy_generator(self._template)
                 )
-            tokens, logits = self._ask(self._by_row[row], proposal.text)
+            tokens, logits = self._ask(self._by_row[row], row, proposal.text)
             self._calls, row.draft_passes = self._calls + 1, row.draft_passes + 1
             self._record(proposal, tokens[: proposal.max_depth], logits)
 
@@ -75,15 +80,23 @@ class GeneratorProposer(Proposer):
             if ROOT in proposal.predictions:
                 text = proposal.row.tokens
                 input_ids = torch.tensor([text], device=self._device)
-                matches = max(len(text) - len(proposal.text) - 1, 0)
+                matches = self._matches = max(len(text) - len(proposal.text) - 1, 0)
                 self._by_row[proposal.row].update_candidate_strategy(input_ids, rows[None], matches)
 
     def release(self, row: Row) -> None:
         self._by_row.pop(row, None)
 
-    def _ask(self, generator: Any, text: list[int]) -> tuple[list[int], Tensor | None]:
+    def _ask(self, generator: Any, row: Row, text: list[int]) -> tuple[list[int], Tensor | None]:
         """The candidates that the target could write, and their logits if those fit it too."""
-        ids, logits = generator.get_candidates(torch.tensor([text], device=self._device))
+        states = {}
+        if (target := self._target) is not None:
+            states = {
+                "model_kwargs": target.inputs_for(row.new_tokens),
+                "model_outputs": target.outputs,
+                "is_first_iteration": False,  # the prompt's pass takes no candidates
+                "n_last_matches": self._matches,
+            }
+        ids, logits = generator.get_candidates(torch.tensor([text], device=self._device), **states)
         if ids.dim() != 2 or len(ids) != 1 or ids[0, : len(text)].tolist() != text:
             raise ValueError(
                 f"{type(generator).__name__}.get_candidates must return `input_ids` with its "

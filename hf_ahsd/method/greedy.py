@@ -13,8 +13,7 @@ from torch import Tensor
 from hf_ahsd.method.budget import Loss
 from hf_ahsd.method.policy import Candidates, Verdict
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.row import Row
-from hf_ahsd.method.scoring import Scores
+from hf_ahsd.method.row import Row, Scores
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
 from hf_ahsd.tree import ROOT

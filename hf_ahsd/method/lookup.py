@@ -9,13 +9,16 @@ _LONGEST_MATCH = 8  # a longer match says little more about the next token
 class NgramIndex:
     """An incremental index over one row's text, which may only grow."""
 
-    def __init__(self, longest_ngram: int = 3) -> None:
+    def __init__(self, longest_ngram: int = 3, source: Sequence[int] = ()) -> None:
+        """`source` is what an encoder has read, from which the decoder may copy as well."""
+        self._source = list(source)
         self._sizes = range(longest_ngram, 0, -1)
         self._latest: dict[tuple[int, ...], int] = {}  # n-gram -> where the token after it stands
         self._indexed = 1
 
     def guess(self, text: Sequence[int], path: Sequence[int]) -> Iterator[tuple[int, float]]:
         """Tokens to follow `text + path`, without end, each with its chance of being right."""
+        text = [*self._source, *text] if self._source else text
         for end in range(self._indexed, len(text)):
             for size in self._sizes:
                 self._latest[tuple(text[max(end - size, 0) : end])] = end

@@ -26,10 +26,7 @@ class ModelProposer(Proposer):
         confidence: Confidence | None,
         lookup: bool,
         device: torch.device,
-        prompt_source: ModelAdapter | None = None,
     ) -> None:
-        """`prompt_source` is a model whose states of the prompt the draft can take as its own."""
-        self._prompt_source = prompt_source
         self._draft = draft
         self._policy = policy
         self._confidence = confidence
@@ -40,10 +37,10 @@ class ModelProposer(Proposer):
     def passes(self) -> int:
         return self._draft.passes
 
+    def admit(self, rows: Sequence[Row]) -> None:
+        self._draft.admit((row, row.tokens) for row in rows)
+
     def propose(self, draft_pass: DraftPass) -> None:
-        for row in (proposal.row for proposal in draft_pass.frontiers):
-            if self._prompt_source is not None and not self._draft.length(row):
-                self._draft.load(row, self._prompt_source.export(row))
         reads = {
             proposal: nodes + self._guesses(proposal, nodes[0], draft_pass.width - len(nodes))
             for proposal, nodes in draft_pass.frontiers.items()

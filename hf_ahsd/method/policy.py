@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.row import Row
-from hf_ahsd.method.scoring import Scores
+from hf_ahsd.method.row import Row, Scores
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.scoring import Scores, score
+from hf_ahsd.method.row import Scores
+from hf_ahsd.method.scoring import score
 
 #: A gate's own measure of confidence, from a text and the scores that follow it.
 Confidence = Callable[[Sequence[int], Tensor], float]

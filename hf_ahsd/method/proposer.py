@@ -26,6 +26,9 @@ class Proposer:
         """The forward passes of a draft model so far."""
         return 0
 
+    def admit(self, rows: Sequence[Row]) -> None:
+        """Learn of new rows, which hold their prompts."""
+
     def propose(self, draft_pass: DraftPass) -> None:
         """Predict what follows each node of the frontiers, and further if that comes free."""
         raise NotImplementedError

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,28 @@ from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
 
 
-class Scorer(Protocol):
-    """One row's logits processors."""
+class Positions(NamedTuple):
+    """Places in a row at which logits are processed: after its text, and after guesses."""
 
-    def __call__(self, text: Sequence[int], logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores that follow `text`: after the constraints, and after the warpers as well."""
+    text: Sequence[int]
+    paths: Sequence[list[int]]
+    #: The place whose scores judge each path's last token, if it is among these.
+    parents: Sequence[int | None]
+    #: Places that no decoding can reach. Constraints are not asked about them, and add to them.
+    unused: set[int]
+
+
+class Scores(NamedTuple):
+    """Both are [positions, vocabulary]."""
+
+    #: After penalties and constraints.
+    constrained: Tensor
+    #: After temperature and truncation as well.
+    final: Tensor
+
+
+#: One row's logits processors.
+Scorer = Callable[[Positions, Tensor], Scores]
 
 
 @dataclass(eq=False)

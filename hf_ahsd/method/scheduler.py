@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.method.buckets import TokenDemand, plan_buckets
+from hf_ahsd.method.horizon import Horizon
 from hf_ahsd.method.pacing import Pace
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import DraftPass
@@ -22,12 +23,12 @@ class Scheduler:
     """For a proposer that answers in one step, at no cost that the plan can change."""
 
     def __init__(
-        self, target: ModelAdapter, cost: PassCost, config: AHSDConfig, max_block: int
+        self, target: ModelAdapter, cost: PassCost, config: AHSDConfig, horizon: Horizon
     ) -> None:
         self._target = target
         self._costs = Costs(cost, _FREE)
         self._config = config
-        self._max_block = max_block
+        self._horizon = horizon
         self._pace = Pace.best(self._costs, 1, _LOOKUP_ACCEPTANCE)
 
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
@@ -48,6 +49,8 @@ class Scheduler:
                 del proposal.bypassed_prefix[len(proposal.row.tokens) - len(proposal.text) :]
                 proposal.pending.clear()
         waiting = [proposal for proposal in proposals if not proposal.row.done]
+        if self._horizon.lockstep_width is not None:
+            return self._plan(waiting, split=False)
         if self._config.block_buckets:
             return self._plan(waiting, split=True)
         started = [proposal for proposal in waiting if proposal.row.target_passes]
@@ -78,7 +81,7 @@ class Scheduler:
         return [[proposals[at] for at in bucket.rows] for bucket in buckets]
 
     def _demand(self, proposal: Proposal) -> TokenDemand:
-        proposal.keep_best(self._max_block - len(proposal.bypassed_prefix))
+        proposal.keep_best(self._horizon.max_block - len(proposal.bypassed_prefix))
         unread = len(proposal.text) - self._target.length(proposal.row)
         required = unread + len(proposal.bypassed_prefix)
         if proposal.is_drawn or not self._config.adaptive_blocks:

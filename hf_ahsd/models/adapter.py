@@ -1,11 +1,15 @@
 """What the engine asks of a model, be it the target or the draft."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from hf_ahsd.tree import DraftTree
+
+#: "lanes" run trees and ragged rows. They are "prefilled" if the model first reads the prompt in
+#: its own way. A "chain" runs the model's own cache, one line of guesses a row.
+AdapterKind = Literal["lanes", "prefilled lanes", "chain"]
 
 
 class ForwardRequest(NamedTuple):
@@ -23,7 +27,12 @@ class ForwardRequest(NamedTuple):
 class ModelAdapter(Protocol):
     """A model with its cache, for the length of one call."""
 
-    passes: int
+    @property
+    def passes(self) -> int:
+        """The model's forward passes so far."""
+
+    def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        """Learn of new rows, before anything else is asked about them."""
 
     def length(self, row: Hashable) -> int:
         """How many of the row's committed tokens have been read."""
@@ -33,12 +42,6 @@ class ModelAdapter(Protocol):
 
     def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         """Keep the nodes that each row's committed text now follows, and roll the others back."""
-
-    def export(self, row: Hashable) -> list[Tensor]:
-        """A copy of the row's committed keys and values by layer, each [heads, length, dim]."""
-
-    def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
-        """Start a row from states in the form that `export` returns."""
 
     def release(self, row: Hashable) -> None:
         """Free all that is held for the row."""

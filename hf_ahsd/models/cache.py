@@ -62,6 +62,8 @@ class LaneCache:
         self._slots = slots
         self._lanes: dict[Hashable, Lane] = {}
         self._buffers: dict[int, Tensor] = {}
+        #: What else belongs to a row and never changes, as [slots, ...].
+        self._attached: dict[Hashable, Tensor] = {}
         #: Rises whenever a buffer gets a new address.
         self.allocations = 0
 
@@ -88,6 +90,24 @@ class LaneCache:
         if at.run is not None:
             return buffer[at.run, :, : at.span]
         return buffer[:, :, : at.span].index_select(0, slots)
+
+    def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
+        if name not in self._attached:
+            self._attached[name] = value.new_empty(self._slots, *value.shape)
+        self._attached[name][self.lane(row).slot] = value
+
+    def has_attached(self, name: Hashable) -> bool:
+        return name in self._attached
+
+    def attached(self, name: Hashable, at: Placement) -> Tensor:
+        values = self._attached[name]
+        return values[at.slot_index.to(values.device)] if at.run is None else values[at.run]
+
+    def between(self, lanes: Sequence[Lane]) -> list[Lane]:
+        """The lanes that keep these from being neighbours."""
+        slots = {lane.slot for lane in lanes}
+        gaps = set(range(min(slots), max(slots))) - slots
+        return [lane for lane in self._lanes.values() if lane.slot in gaps]
 
     def reserve(self, span: int) -> bool:
         """Make room for `span` cells. False before the first pass, which sets the shapes."""
@@ -129,6 +149,7 @@ class LaneCache:
             return
         if not self._lanes:
             self._buffers.clear()
+            self._attached.clear()
             return
         last = max([freed, *self._lanes.values()], key=lambda lane: lane.slot)
         for buffer in self._buffers.values():
@@ -136,6 +157,9 @@ class LaneCache:
                 buffer[freed.slot] = buffer[last.slot]
             # A mask hides any stale number except NaN.
             buffer[last.slot] = 0
+        if last is not freed:
+            for values in self._attached.values():
+                values[freed.slot] = values[last.slot]
         last.slot = freed.slot
 
     def export(self, row: Hashable) -> list[Tensor]:

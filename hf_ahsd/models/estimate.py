@@ -1,5 +1,6 @@
 """Estimates a model's pass from what it multiplies, and from how fast this machine does that."""
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -13,6 +14,7 @@ from hf_ahsd.models.fused import can_fuse
 from hf_ahsd.models.int8 import choose_int8_plan
 from hf_ahsd.models.kernel_timing import WIDTHS, Size, dispatch_cost, kernel_cost
 from hf_ahsd.models.packed_matrix import pack
+from hf_ahsd.models.traits import hears_encoder
 from hf_ahsd.models.widening import Widening, can_widen, stock_cost
 from hf_ahsd.models.workload import Matrices, Workload
 
@@ -20,6 +22,8 @@ _WIDTHS = (*WIDTHS, 512)
 # What a layer costs apart from its products, in small torch operations. Each runs on caches that
 # the products have just swept, so these are several times the counts in the code.
 _STOCK_OPS, _FUSED_OPS, _LEAN_OPS = 450, 250, 150
+_WITH_CROSS_ATTENTION = 1.6
+_LAYERS_AROUND = 2  # embedding, masks and the choice of a token cost about this many layers more
 _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for this many channels
 # No accelerator has been measured. These describe a data-centre GPU, in units a millisecond.
 _ACCELERATOR_BYTES, _ACCELERATOR_WEIGHTS = 1e9, 5e10
@@ -27,11 +31,13 @@ _STOCK_LAYER_MS, _LEAN_LAYER_MS, _GRAPHED_LAYER_MS = 0.5, 0.2, 0.05
 
 
 def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -> PassCost:
-    """`precision` says how it runs: "stock", a lean copy in "native" or "int8", or "self"."""
+    """`precision` says how it runs: "stock", lean in "native" or "int8", or as an int8 "copy"."""
     config = model.config.get_text_config(decoder=True)
-    layers, heads = config.num_hidden_layers, config.num_attention_heads
-    key_size = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
-    dtype = torch.float32 if precision in ("int8", "self") else model.dtype
+    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    heads = getattr(config, "num_attention_heads", None) or 0
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_size = config.hidden_size * key_heads / heads if heads else 0  # a recurrent model has none
+    dtype = torch.float32 if precision in ("int8", "copy") else model.dtype
     cached_bytes = 2 * layers * key_size * dtype.itemsize
     workload = Workload.of(model)
     groups = _grouped(workload)
@@ -45,16 +51,20 @@ def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -
     if precision in ("native", "int8"):
         operations = _LEAN_OPS
     else:
-        operations = _FUSED_OPS if can_fuse(model, once_copied=precision == "self") else _STOCK_OPS
+        operations = _FUSED_OPS if can_fuse(model, once_copied=precision == "copy") else _STOCK_OPS
+    if hears_encoder(model):
+        operations = round(operations * _WITH_CROSS_ATTENTION)
     kernels = {each: _cpu_kernel(model, precision, each, workload.size) for each in groups}
     curve = []
     for tokens in _WIDTHS:
         overhead = operations + (tokens - 1) * config.hidden_size / _ACTIVATIONS_PER_OP
         products = sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
-        curve.append(layers * overhead * dispatch_cost() + products)
+        curve.append((layers + _LAYERS_AROUND) * overhead * dispatch_cost() + products)
     # Attention streams the cache, at about half the speed at which a lone token streams weights.
     per_byte = stock_cost(workload.size, torch.float32)(1) / 4e9
-    return PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
+    cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
+    audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
+    return dataclasses.replace(cost, milliseconds=audio.milliseconds)
 
 
 def _grouped(workload: Workload) -> list[Matrices]:
@@ -88,7 +98,7 @@ def _cpu_kernel(model: Any, precision: str, matrices: Matrices, size: Size) -> P
     if precision == "int8" or matrices.storage == "dynamic int8":
         if kernel := choose_draft_kernel(size):
             return kernel.cost
-    elif precision == "self" or matrices.storage == "int8":
+    elif precision == "copy" or matrices.storage == "int8":
         if plan := choose_int8_plan(size):
             return plan.cost(size)
     elif matrices.storage == "packed":

@@ -58,7 +58,7 @@ class FusedForward:
     def _run(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         body, (rows, width) = self._model.model, block.tokens.shape
         hidden = body.embed_tokens(block.tokens.view(-1))  # [rows * width, channels]
-        cos, sin = (part[:, None] for part in body.rotary_emb(hidden, block.positions))
+        cos, sin = (part[:, None] for part in body.rotary_emb(hidden, block.model_positions(cache)))
         sin[..., : self._head_size // 2].neg_()  # so that `rotate_half` is a plain roll
         masks = {
             window: block.mask(torch.float32, window).repeat(1, 1, self._groups, 1)

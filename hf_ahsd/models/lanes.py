@@ -1,14 +1,16 @@
 """The adapter for models that follow a custom mask, and so can run trees and ragged rows."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.cache import LaneCache
-from hf_ahsd.models.layout import Block, Entry, lay_out
+from hf_ahsd.models.layout import POSITION_SHIFT, Block, Entry, lay_out
+from hf_ahsd.models.padded_caches import read_cached_row
+from hf_ahsd.models.prompt import Prompt
 
 # Prompts are read in pieces, which bounds the mask and the activations. A CPU's products are at
 # full speed well below its figure, where an accelerator needs thousands of tokens.
@@ -32,8 +34,25 @@ class LaneAdapter:
         self.passes = 0
         self._cache = LaneCache(slots)
         self._forward = forward
+        self.device = forward.device
+        self._attached: dict[Hashable, dict[Hashable, Tensor]] = {}
+        #: Whether idle rows join a pass, since gathering the others' states would cost more.
+        self._fills_gaps = False
         on_cpu = forward.device.type == "cpu"
         self._chunk_size = chunk_size or (_CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK)
+
+    def resume(self, prompt: Prompt, outputs: Any, rows: Mapping[Hashable, int]) -> None:
+        mask, positions = prompt.mask, prompt.last_positions().to(self.device)
+        audio = getattr(prompt.cache, "cross_attention_cache", None)
+        for at, (row, length) in enumerate(rows.items()):
+            attached = self._attached[row] = {POSITION_SHIFT: positions[..., at] + 1 - length}
+            for index, layer in enumerate(audio.layers if audio else ()):
+                attached |= {("k", index): layer.keys[at], ("v", index): layer.values[at]}
+            self.load(row, read_cached_row(prompt.cache, at, mask[at]))
+        self._fills_gaps = audio is not None
+
+    def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        pass
 
     def length(self, row: Hashable) -> int:
         return self._cache.length(row)
@@ -52,10 +71,14 @@ class LaneAdapter:
         self._cache.commit_accepted(texts)
 
     def export(self, row: Hashable) -> list[Tensor]:
+        """A copy of the row's committed keys and values by layer, each [heads, length, dim]."""
         return self._cache.export(row)
 
     def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
+        """Start a row from states in the form that `export` returns."""
         self._cache.load(row, states)
+        for name, value in self._attached.get(row, {}).items():
+            self._cache.attach(row, name, value)
 
     def release(self, row: Hashable) -> None:
         self._cache.release(row)
@@ -75,9 +98,27 @@ class LaneAdapter:
         return entries
 
     def _run(self, entries: Sequence[Entry], outputs: int) -> list[Tensor]:
-        ordered = sorted(entries, key=lambda entry: entry.lane.slot)
+        idle = self._cache.between([each.lane for each in entries]) if self._fills_gaps else []
+        members = [*entries, *(Entry(lane, (), ()) for lane in idle)]
+        ordered = sorted(members, key=lambda entry: entry.lane.slot)
         block = lay_out(ordered, self._forward.device)
         self.passes += 1
         logits = self._forward(block, self._cache, outputs)
         by_slot = dict(zip(block.placement.slots, logits, strict=True))
         return [by_slot[entry.lane.slot] for entry in entries]
+
+
+class TwinAdapter(LaneAdapter):
+    """For a copy whose states are the target's but for rounding, so that it reads no prompt."""
+
+    def __init__(self, forward: Forward, slots: int, target: LaneAdapter) -> None:
+        super().__init__(forward, slots)
+        self._target = target
+
+    def length(self, row: Hashable) -> int:
+        return super().length(row) or self._target.length(row)
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        for row in (request.row for request in requests if not self._cache.length(request.row)):
+            self.load(row, self._target.export(row))
+        return super().forward(requests)

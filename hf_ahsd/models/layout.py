@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.models.cache import Guess, Lane, Placement
+from hf_ahsd.models.cache import Guess, Lane, LaneCache, Placement
 from hf_ahsd.tree import ROOT
+
+POSITION_SHIFT = "position shift"
 
 
 class Entry(NamedTuple):
@@ -36,6 +38,13 @@ class Block:
     placement: Placement
     _trunk_end: Tensor  # [rows, width]: each token sees the committed cells before this one
     _guesses: _Guesses | None
+
+    def model_positions(self, cache: LaneCache) -> Tensor:
+        """`position_ids`. An image or the caller may have shifted them, along several axes."""
+        if not cache.has_attached(POSITION_SHIFT):
+            return self.positions
+        shifts = cache.attached(POSITION_SHIFT, self.placement).movedim(0, -1)
+        return (self.positions + shifts[..., None]).clamp_(min=0)
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         """[rows, 1, width, span]. Additive, because eager attention misreads a boolean mask."""

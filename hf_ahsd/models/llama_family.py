@@ -9,7 +9,12 @@ from torch.nn import functional
 from hf_ahsd.models.traits import is_tested, read_traits
 
 _FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-_PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
+_STOCK_PACKAGES = (
+    "torch.nn.modules.",
+    "transformers.activations",
+    "transformers.models.",
+    "transformers.pytorch_utils",
+)
 
 
 def is_llama_family(model: Any) -> bool:
@@ -18,10 +23,7 @@ def is_llama_family(model: Any) -> bool:
 
 
 def has_stock_code(module: nn.Module) -> bool:
-    is_stock = type(module) in _PLAIN_MODULES or type(module).__module__.startswith(
-        ("transformers.models.", "transformers.activations")
-    )
-    return is_stock and "forward" not in vars(module)
+    return type(module).__module__.startswith(_STOCK_PACKAGES) and "forward" not in vars(module)
 
 
 def foreign_hooks(module: nn.Module) -> Iterable[Any]:

@@ -1,51 +1,99 @@
-"""Tries an untested architecture against its own plain forward pass, once."""
+"""Tries an adapter on an untested architecture, once, against plain decoding's own passes."""
 
 import weakref
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.adapter import AdapterKind, ForwardRequest, ModelAdapter
+from hf_ahsd.models.chain import ChainAdapter
+from hf_ahsd.models.forwards import stock_forward
+from hf_ahsd.models.int8_layers import int8_layers
 from hf_ahsd.models.lanes import LaneAdapter
-from hf_ahsd.models.stock import StockForward
+from hf_ahsd.models.prefill import PrefillAdapter
+from hf_ahsd.models.prompt import Prompt, padded_inputs, prepare_prompt
+from hf_ahsd.models.traits import hears_encoder, read_traits
 from hf_ahsd.tree import DraftTree
 
-_results: weakref.WeakKeyDictionary[nn.Module, dict[str, str | None]] = weakref.WeakKeyDictionary()
+_INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
+
+_results: weakref.WeakKeyDictionary[nn.Module, dict[Any, str | None]] = weakref.WeakKeyDictionary()
 
 
-def probe_failure(model: PreTrainedModel) -> str | None:
-    """How the model fails on ragged rows and a tree of guesses, or None if it gets them right."""
-    by_back_end = _results.setdefault(model, {})
-    back_end = model.config._attn_implementation
-    if back_end not in by_back_end:
+def probe_failure(model: Any, kind: AdapterKind) -> str | None:
+    """How the model fails under this adapter, or None if it gives plain decoding's logits."""
+    known = _results.setdefault(model, {})
+    case = kind, model.config._attn_implementation, model.training  # dropout fails any trial
+    if case not in known:
         try:
-            by_back_end[back_end] = _compare(model)
+            known[case] = _compare(model, kind)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # whatever an unknown model raises, it means "cannot drive"
-            by_back_end[back_end] = f"{type(error).__name__}: {error}"
-    return by_back_end[back_end]
+            known[case] = f"{type(error).__name__}: {error}"
+    return known[case]
 
 
 @torch.no_grad()
-def _compare(model: PreTrainedModel) -> str | None:
-    config = model.config.get_text_config(decoder=True)
-    tokens = [(config.vocab_size // 3 + 5 * step) % config.vocab_size for step in range(12)]
-    long, short, (decoy, first, second) = tokens[:7], tokens[7:9], tokens[9:]
-    forward = StockForward(model)
-    adapter = LaneAdapter(forward, slots=2)
-    adapter.forward([ForwardRequest(0, long[:-1]), ForwardRequest(1, short[:-1])])
-    if len(adapter.export(0)) != 2 * config.num_hidden_layers:
-        return "some of its layers keep no keys and values of their own"
-    tree = DraftTree()
-    nodes = tree.add_chain([decoy]) + tree.add_chain([first, second])
-    read = adapter.forward([ForwardRequest(0, long), ForwardRequest(1, short, tree, nodes)])
+def _compare(model: Any, kind: AdapterKind) -> str | None:
+    size = read_traits(model).vocabulary
+    tokens = [(size // 3 + 3 * step) % size for step in range(14)]
+    prompts, answer, decoy = [tokens[:7], tokens[7:9]], tokens[9:13], tokens[13]
 
+    adapter: ModelAdapter = LaneAdapter(stock_forward(model), slots=2)
+    if kind != "lanes":
+        inner: Any = ChainAdapter() if kind == "chain" else adapter
+        adapter = PrefillAdapter(inner, lambda rows: _prepare(model, rows))
+    adapter.admit(enumerate(prompts))
+
+    def read(texts: list[list[int]], guesses: list[list[int]]) -> list[Tensor]:
+        requests = []
+        for row, (text, chain) in enumerate(zip(texts, guesses, strict=True)):
+            tree = DraftTree()
+            sibling = [] if kind == "chain" else tree.add_chain(tokens[:1])
+            requests.append(ForwardRequest(row, text, tree, sibling + tree.add_chain(chain)))
+        return adapter.forward(requests)
+
+    # The rows keep different numbers of guesses, and then read on.
+    read([prompt + answer[:1] for prompt in prompts], [[decoy, decoy], [answer[1], decoy]])
+    texts = [prompts[0] + answer[:2], prompts[1] + answer[:3]]
+    adapter.commit_accepted(enumerate(texts))
+    found = read(texts, [answer[2:], answer[3:]])
+
+    expected = torch.stack(list(_plain_logits(_prepare(model, prompts), answer)), 1).float()
     tolerance = max(1e-4, 12 * torch.finfo(model.dtype).eps)
-    for text, logits in ((long, read[0]), ([*short, first, second], read[1])):
-        ids = torch.tensor([text], device=forward.device)
-        expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
-        if not (logits[-1] - expected).norm() <= tolerance * expected.norm():
-            return "its logits change under a custom attention mask"
+    tolerance = _INT8_TOLERANCE if int8_layers(model) else tolerance
+    for row, (logits, plain) in enumerate(zip(found, expected, strict=True)):
+        # Not the last alone: in a model that is not causal, the others would see it.
+        pairs = (logits[-1], plain[-1]), (logits[0], plain[row + 1])
+        if not all((ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs in pairs):
+            return "its logits change when it reads several tokens at once, or rolls them back"
     return None
+
+
+def _prepare(model: Any, prompts: list[list[int]]) -> Prompt:
+    inputs: dict[str, Any] = padded_inputs(model, prompts)
+    if hears_encoder(model):
+        encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+        width = getattr(encoder, "config", model.config).hidden_size
+        states = torch.arange(len(prompts) * 3 * width, device=model.device).sin()
+        hidden = states.view(len(prompts), 3, width).to(model.dtype)
+        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=hidden)
+    return prepare_prompt(model, **inputs)
+
+
+def _plain_logits(prompt: Prompt, tokens: list[int]) -> Iterator[Tensor]:
+    """The logits after each token, from the calls that plain decoding makes."""
+    model, ids, outputs = prompt.model, prompt.input_ids, prompt.read()
+    inputs = prompt.inputs
+    for token in tokens:
+        inputs = model._update_model_kwargs_for_generation(
+            outputs, inputs, model.config.is_encoder_decoder
+        )
+        ids = nn.functional.pad(ids, (0, 1), value=token)
+        step = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
+        outputs = model(**step, return_dict=True)
+        yield outputs.logits[:, -1]

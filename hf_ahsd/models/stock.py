@@ -1,19 +1,17 @@
 """Drives a model's own `forward` with per-row positions, a 4D mask and a `LaneCache`."""
 
-import contextlib
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from hf_ahsd.models.cache import LaneCache, Placement
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.layout import Block
+from hf_ahsd.models.prompt import input_device
 from hf_ahsd.models.traits import is_tested, read_traits
-from hf_ahsd.models.widening import Widening, can_widen
-from hf_ahsd.models.workload import Workload, is_toy
+from hf_ahsd.models.widening import widener
 
 
 class _CacheView(Cache):
@@ -42,33 +40,28 @@ class _CacheView(Cache):
 
 class StockForward:
     def __init__(self, model: PreTrainedModel) -> None:
-        self.device = self.input_device(model)
-        self._model = model
+        self.device = input_device(model)
+        self._model: Any = model
         self._dtype = model.dtype
         self._traits = read_traits(model)
         self._trusted = is_tested(model)
-        widens = can_widen(model) and not is_toy(model)
-        self._widening = Widening(Workload.of(model).size) if widens else None
+        self._widened = widener(model)
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
-    @staticmethod
-    def input_device(model: PreTrainedModel) -> torch.device:
-        # Offloaded weights live on "meta", and accelerate's hooks move the inputs.
-        return torch.device("cpu") if model.device.type == "meta" else model.device
-
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+        arguments = self.arguments(block, cache, outputs)
+        with self._widened(block.tokens.numel()):
+            logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
+        return logits[:, -outputs:]
+
+    def arguments(self, block: Block, cache: LaneCache, outputs: int) -> dict[str, Any]:
         windows = self._traits.windows
         masks = {size: block.mask(self._dtype, size) for size in set(windows.values())}
         by_layer_type = {kind: masks[size] for kind, size in windows.items()}
-        arguments: dict[str, Any] = {
+        return {
             "input_ids": block.tokens,
-            "position_ids": block.positions,
+            "position_ids": block.model_positions(cache),
             "attention_mask": next(iter(masks.values())) if len(masks) == 1 else by_layer_type,
             CACHE_ARGUMENT: _CacheView(cache, block.placement, self._trusted),
+            **({"logits_to_keep": outputs} if self._trims_logits else {}),
         }
-        if self._trims_logits:
-            arguments["logits_to_keep"] = outputs
-        tokens = block.tokens.numel()
-        with self._widening.applied(tokens) if self._widening else contextlib.nullcontext():
-            logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
-        return logits[:, -outputs:]

@@ -10,9 +10,10 @@ UNBOUNDED = sys.maxsize
 
 #: Architectures that the test suite compares with plain decoding. Others are probed first.
 TESTED_ARCHITECTURES = frozenset(
-    "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt".split()
+    "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
 )
 _ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"mistral", "mixtral", "phi3"})
+_CONTEXTS = ("max_position_embeddings", "max_target_positions")
 _LIMITING_WORDS = ("window", "attention_chunk", "topk")
 
 
@@ -27,6 +28,8 @@ class Traits:
     #: model attends in a way that the masks here do not express.
     exact_length: int
     exact_length_cause: str
+    #: Lengths of the text at which even the model's own cache needs a pass for each token.
+    stepwise: range
 
 
 def is_tested(model: PreTrainedModel) -> bool:
@@ -37,7 +40,7 @@ def is_tested(model: PreTrainedModel) -> bool:
 
 def read_traits(model: PreTrainedModel) -> Traits:
     config = model.config.get_text_config(decoder=True)
-    positions = getattr(config, "max_position_embeddings", None) or UNBOUNDED
+    positions = next(filter(None, (getattr(config, n, None) for n in _CONTEXTS)), UNBOUNDED)
     context = positions
     limits = [(UNBOUNDED, "")]
 
@@ -52,6 +55,11 @@ def read_traits(model: PreTrainedModel) -> Traits:
             limits.append((original, "longrope scaling"))
     if config.model_type == "phi3":  # it drops its cache at this length, whatever its RoPE type
         limits.append((config.original_max_position_embeddings, "Phi-3's cache reset"))
+
+    # RoPE that has switched once, and the cache that Phi-3 then rebuilds, stay as they are.
+    switch = min(limits)[0]
+    settled = max(limit for limit, _ in limits[1:] or limits) + 2
+    stepwise = range(switch + 1, UNBOUNDED if context == UNBOUNDED else settled)
 
     window = getattr(config, "sliding_window", None)
     windows: dict[str | None, int | None] = {None: None}
@@ -69,7 +77,17 @@ def read_traits(model: PreTrainedModel) -> Traits:
             if any(word in name for word in _LIMITING_WORDS) and "group" not in name:
                 limits.append((value, f"`{name}`"))
 
-    return Traits(config.vocab_size, context, windows, *min(limits))
+    return Traits(config.vocab_size, context, windows, *min(limits), stepwise)
+
+
+def hears_encoder(model: Any) -> bool:
+    """True of encoder-decoders, and of a Whisper decoder that is loaded alone."""
+    return bool(model.config.is_encoder_decoder or model.config.model_type == "whisper")
+
+
+def is_multimodal(model: Any) -> bool:
+    config = model.config
+    return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.models.costs import PassCost
 from hf_ahsd.models.kernel_timing import WIDTHS, Size, kernel_cost
+from hf_ahsd.models.workload import Workload, is_toy
 
 _MANY_TOKENS = 16  # from here on BLAS repacks each tile, and larger tiles pay
 _LANES = 8  # fp32 numbers in an AVX2 register
@@ -65,6 +66,13 @@ class Widening:
         if self.product(tokens) is None or torch.is_autocast_enabled("cpu"):
             return contextlib.nullcontext()
         return _WideningMode(functools.cache(self.product))
+
+
+def widener(model: Any) -> Callable[[int], contextlib.AbstractContextManager[Any]]:
+    """Gives the context for one of the model's passes, from the number of tokens in it."""
+    if can_widen(model) and not is_toy(model):
+        return Widening(Workload.of(model).size).applied
+    return contextlib.nullcontext
 
 
 def stock_cost(size: Size, dtype: torch.dtype) -> PassCost:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from hf_ahsd.models.kernel_timing import Size, size_of
+from hf_ahsd.models.traits import is_multimodal
 
 _TOY_WEIGHTS = 4_000_000  # below this, Python and not the model sets the speed
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -36,7 +37,8 @@ class Workload:
         share = (
             min(active / experts, 1.0) if type(experts) is type(active) is int and experts else 1
         )
-        return cls(list(_matrices(model, share, is_expert=False)))
+        parts = _decoding_parts(model)
+        return cls([each for part in parts for each in _matrices(part, share, is_expert=False)])
 
     @property
     def weights(self) -> int:
@@ -54,6 +56,14 @@ class Workload:
 def is_toy(model: Any) -> bool:
     """The head is left out, since a toy may have a real vocabulary."""
     return Workload.of(model.base_model).weights < _TOY_WEIGHTS
+
+
+def _decoding_parts(model: Any) -> list[nn.Module]:
+    """Without the encoders, which read only the prompt."""
+    if not (model.config.is_encoder_decoder or is_multimodal(model)):
+        return [model]
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    return [decoder] if head is None or head in decoder.modules() else [decoder, head]
 
 
 def _matrices(module: nn.Module, expert_share: float, is_expert: bool) -> Iterator[Matrices]:

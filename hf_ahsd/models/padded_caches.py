@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_ahsd.models.prompt import self_attention
+
 
 def read_cached_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
     """One row's keys and values by layer. `mask` covers the columns that the cache holds."""
     states = []
-    for layer in cache.layers:
+    for layer in self_attention(cache).layers:
+        if layer.keys is None:  # the last layers may use the keys of earlier ones
+            break
         for held in (layer.keys[row], layer.values[row]):
             # A sliding layer has dropped what no later token can see.
             whole = torch.nn.functional.pad(held, (0, 0, len(mask) - held.shape[1], 0))
@@ -20,6 +24,7 @@ def read_cached_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
 
 def extend_cache(cache: Any, states: Sequence[list[Tensor]], mask: Tensor) -> None:
     """Grow the cache to the width of the [rows, columns] mask, using `states` up on the way."""
+    cache = self_attention(cache)
     past = int(cache.get_seq_length())
     for layer in range(len(states[0]) // 2):
         keys, values = (_pad([row.pop(0) for row in states], mask)[:, :, past:] for _ in range(2))

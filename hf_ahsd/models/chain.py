@@ -1,0 +1,189 @@
+"""The adapter for any model whose cache can roll back: its own inputs, masks and cache."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.compat import CACHE_ARGUMENT, record_past
+from hf_ahsd.models.prompt import Prompt, self_attention
+from hf_ahsd.models.widening import widener
+
+# A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
+# text, such as a draft has to catch up on, is read in pieces.
+_RECURRENT_PIECE, _ATTENTION_PIECE = 16, 512
+
+
+@dataclass(eq=False)
+class _Chain:
+    """One row's tokens after its prompt."""
+
+    prompt_length: int
+    committed: list[int] = field(default_factory=list)
+    #: What its columns of the cache hold: committed tokens, then guesses or padding.
+    read: list[int] = field(default_factory=list)
+    #: How many tokens were committed when it was last given the logits after them.
+    answered: int = 0
+    is_released: bool = False
+    #: By column, the logits after its end, where plain decoding reads on.
+    late_logits: dict[int, Tensor] = field(default_factory=dict)
+
+
+class ChainAdapter:
+    """A `ModelAdapter` for one chain of guesses a row, with all rows at one length.
+
+    A row that is ahead of the others has its committed tokens rolled back with their guesses, and
+    reads them again in the next pass. It starts from a prompt that the model has read.
+    """
+
+    def __init__(self, late_logits: bool = False) -> None:
+        """`late_logits` keeps the logits of rows that have ended."""
+        self.passes = 0
+        #: Further arguments for every pass, and what the latest one returned.
+        self.overrides: Mapping[str, Any] = {}
+        self.outputs: Any = None
+        self._keeps_late_logits = late_logits
+        self._chains: dict[Hashable, _Chain] = {}
+        #: The columns after the prompt that the cache holds, and those that can never roll back.
+        self._columns = self._settled = 0
+
+    def resume(self, prompt: Prompt, outputs: Any, rows: Mapping[Hashable, int]) -> None:
+        if not prompt.cache.is_croppable:
+            raise NotImplementedError(
+                f"transformers {transformers.__version__} cannot roll its cache back, and a later "
+                "release may"
+            )
+        self.outputs = outputs
+        self._prompt, self._cache = prompt, prompt.cache
+        self._inputs = {0: prompt.inputs}
+        self._widened = widener(prompt.model)
+        pad = prompt.config._pad_token_tensor
+        self._pad_token = 0 if pad is None else int(pad)
+        self._chains = {row: _Chain(length) for row, length in rows.items()}
+        is_recurrent = any(getattr(self._cache, "is_linear", ()))
+        self._widest_catch_up = _RECURRENT_PIECE if is_recurrent else _ATTENTION_PIECE
+        record_past(self._cache)
+
+    def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        pass
+
+    def length(self, row: Hashable) -> int:
+        return self._chains[row].prompt_length + self._committed_columns()
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        self.commit_accepted((row, text) for row, text, _, _ in requests)
+        lines = {chain: chain.committed for chain in self._chains.values()}
+        firsts = {}  # for each request, the column of its first logits
+        for row, _, tree, nodes in requests:
+            chain = self._chains[row]
+            lines[chain] = chain.committed + (tree.path(nodes[-1]) if nodes else [])
+            firsts[chain] = len(lines[chain]) - len(nodes) - (len(chain.committed) > chain.answered)
+            chain.answered = len(chain.committed)
+
+        self._roll_back(min(*firsts.values(), *(self._agreeing(*each) for each in lines.items())))
+        while self._committed_columns(unread=True) > (end := self._columns + self._widest_catch_up):
+            self._run(lines, end, outputs=1)
+            self._roll_back(end)
+        first, end = min(firsts.values()), max(len(lines[chain]) for chain in firsts)
+        first = self._columns if self._keeps_late_logits else first
+        logits = self._run(lines, end, end - first)
+        return [logits[each][at - first : len(lines[each]) - first] for each, at in firsts.items()]
+
+    def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        for row, text in texts:
+            self._chains[row].committed = list(text[self._chains[row].prompt_length :])
+
+    def release(self, row: Hashable) -> None:
+        self._chains[row].is_released = True
+
+    def late_logits(self, row: Hashable, count: int) -> Tensor:
+        """What plain decoding would have computed for the `count` steps after the row's end."""
+        chain = self._chains[row]
+        return torch.stack([chain.late_logits[len(chain.committed) - 1 + n] for n in range(count)])
+
+    def finish(self, reads_on: bool) -> Any:
+        """The cache, as plain decoding leaves it if `reads_on`, and else with a prefix of that."""
+        lines = {chain: chain.committed for chain in self._chains.values()}
+        end = max(map(len, lines.values())) - 1
+        self._roll_back(min(end, self._committed_columns()))
+        if reads_on and self._columns < end:
+            self._run(lines, end, end - self._columns)
+            self._roll_back(end)
+        for layer in self_attention(self._cache).layers:
+            if hasattr(layer, "record_past"):
+                layer.record_past = False
+        return self._cache
+
+    def inputs_for(self, new_tokens: int) -> dict[str, Any]:
+        """The masks and positions of a text this long, grown token by token as plain grows them."""
+        model = self._prompt.model
+        for known in range(max(self._inputs), new_tokens):
+            self._inputs[known + 1] = model._update_model_kwargs_for_generation(
+                self.outputs, dict(self._inputs[known]), model.config.is_encoder_decoder
+            )
+        return self._inputs[new_tokens] | {CACHE_ARGUMENT: self._cache}
+
+    def _agreeing(self, chain: _Chain, line: list[int]) -> int:
+        """The first column that has to be read again for this line."""
+        end = self._columns if chain.is_released else min(self._columns, len(line))
+        line = self._padded(line, end)
+        wrong = (at for at in range(self._settled, end) if chain.read[at] != line[at])
+        if chain.is_released and self._keeps_late_logits:
+            late = range(len(chain.committed) - 1, end)
+            end = next((at for at in late if at not in chain.late_logits), end)
+            return min(next(wrong, end), end)
+        return next(wrong, self._columns)
+
+    def _committed_columns(self, unread: bool = False) -> int:
+        """How far every row is committed. A last token is left out: logits have to follow it."""
+        chains = self._chains.values()
+        ends = [max(len(chain.committed) - 1, 0) for chain in chains if not chain.is_released]
+        if not unread:
+            ends += [self._agreeing(chain, chain.committed) for chain in chains]
+        return min(ends)
+
+    def _roll_back(self, columns: int) -> None:
+        committed = self._committed_columns()
+        if columns >= self._columns > committed:
+            return  # a draft goes on from its own guesses
+        layers = self_attention(self._cache).layers
+        # Sliding and recurrent layers forget their past at a crop, so no later one can go deeper.
+        if any(hasattr(layer, "record_past") for layer in layers):
+            columns = min(columns, committed)
+        self._cache.crop(columns - self._columns)
+        self._columns, self._settled = columns, min(columns, committed)
+        self._inputs = {at: each for at, each in self._inputs.items() if at >= self._settled}
+
+    def _run(
+        self, lines: Mapping[_Chain, list[int]], end: int, outputs: int
+    ) -> dict[_Chain, Tensor]:
+        """Read the lines up to a column. Returns the logits of the last `outputs` columns."""
+        model, prompt_ids = self._prompt.model, self._prompt.input_ids
+        for chain, line in lines.items():
+            chain.read = self._padded(line, end)
+        ids = torch.cat([prompt_ids, prompt_ids.new_tensor([chain.read for chain in lines])], 1)
+        width = end - self._columns
+        inputs = model.prepare_inputs_for_generation(
+            ids, next_sequence_length=width, **self.inputs_for(end)
+        )
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = outputs
+        with self._widened(len(lines) * width):
+            self.outputs = model(**{**inputs, **self.overrides}, return_dict=True)
+        if (cache := self.outputs[CACHE_ARGUMENT]) is not self._cache:  # Phi-3 starts a new one
+            self._cache = cache
+            record_past(cache)
+        self._columns = end
+        self.passes += 1
+        logits = dict(zip(lines, self.outputs.logits[:, -outputs:], strict=True))
+        for chain in lines:
+            if chain.is_released and self._keeps_late_logits:
+                chain.late_logits.update(enumerate(logits[chain].clone(), end - outputs))
+        return logits
+
+    def _padded(self, line: list[int], length: int) -> list[int]:
+        return line[:length] + [self._pad_token] * (length - len(line))
