@@ -97,6 +97,9 @@ class Tally:
     def report(self) -> None:
         """Each contender against the first of its case."""
         for case, contenders in self.results.items():
+            if not all(isinstance(each, dict) for each in contenders.values()):  # counts
+                print(case, contenders)
+                continue
             rates = {name: each["tokens"] / each["seconds"] for name, each in contenders.items()}
             baseline = next(iter(rates.values()))
             for name, rate in rates.items():

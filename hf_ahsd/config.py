@@ -38,7 +38,7 @@ class AHSDConfig:
     adaptive_blocks: bool = True
     #: Verify rows with unlike block sizes in separate passes, where that is cheaper.
     block_buckets: bool = True
-    #: Also verify the draft's next choices at doubtful positions (greedy decoding only).
+    #: Also verify the draft's next choices at doubtful positions.
     siblings: bool = True
     #: Use n-gram matches in the context: to help the draft, or in its place if there is none.
     lookup: bool = True

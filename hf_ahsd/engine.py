@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_ahsd.method.commit import commit_verdicts
 from hf_ahsd.method.gatekeeper import Gatekeeper
 from hf_ahsd.method.horizon import Horizon
+from hf_ahsd.method.in_order import by_cohort, commit_in_order, propose_padding
 from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import Proposer
@@ -76,10 +77,7 @@ class Engine:
 
         for bucket in self.scheduler.buckets(proposals):
             with _timed(bucket, "verify"):
-                logits, scores = self._forward(bucket)
-                verdicts = self.policy.accept(bucket, scores)
-            for at, proposal in enumerate(bucket):
-                commit_verdicts(proposal, verdicts[at], self.gate, logits[at], scores[at])
+                scores = self._verify(bucket, on_commit)
             self.proposer.observe(bucket, scores)
         on_commit()
         self.target.commit_accepted((row, row.tokens) for row in rows)
@@ -91,12 +89,24 @@ class Engine:
             row.prompt_tokens = len(row.tokens) - self.target.length(row)
         return rows
 
-    def _forward(self, bucket: Sequence[Proposal]) -> tuple[list[Tensor], list[Tensor]]:
-        """One target pass. Each row gets logits and scores of [1 + its block, vocabulary]."""
+    def _verify(self, bucket: Sequence[Proposal], on_commit: Callable[[], None]) -> list[Tensor]:
+        """One target pass. Returns each row's scores: [1 + its block, vocabulary]."""
+        cohorts = by_cohort(bucket)
+        for cohort, members in cohorts.items():
+            propose_padding(cohort, members)
         read = self.target.forward([proposal.request(proposal.block) for proposal in bucket])
-        logits = [rows.to(self.device, torch.float32) for rows in read]
-        pairs = zip(bucket, logits, strict=True)
-        return logits, [score(each, [ROOT, *each.block], rows).final for each, rows in pairs]
+        logits = {p: x.to(self.device, torch.float32) for p, x in zip(bucket, read, strict=True)}
+        if cohorts:
+            for cohort, members in cohorts.items():
+                own = {proposal: logits[proposal] for proposal in members}
+                commit_in_order(cohort, own, self.policy, self.gate, on_commit)
+            return list(logits.values())
+
+        scores = [score(each, [ROOT, *each.block], logits[each]).final for each in bucket]
+        verdicts = self.policy.accept(bucket, scores)
+        for at, proposal in enumerate(bucket):
+            commit_verdicts(proposal, verdicts[at], self.gate, logits[proposal], scores[at])
+        return scores
 
 
 @contextlib.contextmanager

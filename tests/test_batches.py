@@ -50,7 +50,9 @@ def test_buckets_split_or_merge_by_cost_and_give_the_same_tokens(model):
         log = []
         with tiny.passes_of(model, log):
             draft_hook = draft.register_forward_pre_hook(lambda *_, log=log: log.append(None))
-            output = tiny.ahsd(model, draft, inputs, profile=profile, max_new_tokens=60)
+            output = tiny.ahsd(
+                model, draft, inputs, profile=profile, max_new_tokens=60, num_assistant_tokens=10
+            )
             draft_hook.remove()
         assert output.sequences.equal(plain)
         between_drafts = itertools.groupby(log, lambda ids: ids is not None)

@@ -56,6 +56,11 @@ def draw_arguments(rng, width):
         "prefix_allowed_tokens_fn": allowed,
         "stopping_criteria": stop_on(tokens(1)[0]),
         "num_assistant_tokens": rng.randint(1, 6),
+        "logits_processor": [
+            lambda ids, scores: (
+                scores + (ids.sum(1, keepdim=True) % 7 == torch.arange(scores.shape[1]))
+            )
+        ],
         "output_scores": True,
         "output_logits": True,
     }

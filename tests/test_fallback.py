@@ -93,7 +93,7 @@ def test_the_stream_of_a_fallback_ends_once(model, draft):
     streamer = tiny.Recorder()
     with pytest.warns(UserWarning, match="AHSD cannot"):
         hf_ahsd.generate(
-            model, **tiny.batch([4]), guidance_scale=2.0, streamer=streamer, max_new_tokens=3
+            model, **tiny.batch([4]), output_hidden_states=True, streamer=streamer, max_new_tokens=3
         )
     assert (len(streamer.puts), streamer.ends) == (4, 1)
 

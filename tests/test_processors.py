@@ -1,9 +1,17 @@
 """Logits processors, and the scores that come back."""
 
+from collections import Counter
+
 import pytest
 import torch
+from transformers import (
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-import hf_ahsd
 from tests import tiny
 
 BANNED = [[3], [9], [20, 21], [30, 5]]
@@ -47,10 +55,12 @@ def test_no_forbidden_token_appears_with_the_gate_open(model, inputs, config, do
             assert pair not in [ids[start : start + 2] for start in range(at - 1)]
 
 
-def test_a_trie_is_never_asked_about_a_prefix_that_it_ruled_out(model):
+@pytest.mark.parametrize("remove_invalid_values", [False, True])
+def test_a_trie_is_never_asked_about_a_prefix_that_it_ruled_out(model, remove_invalid_values):
     prompt, answer = [5, 6, 7, 8, 9, 5], [6, 7, 1, 5, 6, 2, 3, 4]  # lookup will guess wrongly
     trie = {tuple(prompt + answer[:at]): [token] for at, token in enumerate(answer)}
     arguments = {"prefix_allowed_tokens_fn": lambda _, ids: trie[tuple(ids.tolist())]}
+    arguments["remove_invalid_values"] = remove_invalid_values
     for draft in (None, tiny.noised(model)):
         tiny.assert_equals_plain(model, draft, tiny.pad([prompt]), max_new_tokens=8, **arguments)
 
@@ -70,26 +80,6 @@ def test_a_processor_declared_stateless_sees_its_row_and_padded_prefix(model, dr
     )
 
 
-class CountsCalls:
-    calls = 0
-
-    def __call__(self, ids, scores):
-        self.calls += 1
-        return scores + 3 * (torch.arange(scores.shape[1]) == self.calls)
-
-
-@pytest.mark.parametrize(
-    "arguments", [lambda: {"logits_processor": [CountsCalls()]}, lambda: {"guidance_scale": 1.5}]
-)
-def test_a_stateful_processor_gives_plain_output_and_one_warning(model, draft, inputs, arguments):
-    with pytest.warns(UserWarning, match="may keep state") as caught:
-        ours = hf_ahsd.generate(
-            model, **inputs, assistant_model=draft, max_new_tokens=12, **arguments()
-        )
-    assert len(caught) == 1
-    assert torch.equal(ours, model.generate(**inputs, max_new_tokens=12, **arguments()))
-
-
 @pytest.mark.parametrize("budget", [0, 1])
 def test_scores_and_logits_are_the_targets(model, inputs, budget):
     end = model.generate(**inputs, max_new_tokens=4, repetition_penalty=1.2)[0, -1].item()
@@ -104,3 +94,33 @@ def test_scores_and_logits_are_the_targets(model, inputs, budget):
         for each in (ours, plain)
     ]
     torch.testing.assert_close(*transitions, atol=1e-4, rtol=1e-4)
+
+
+def test_warpers_and_penalties_run_once_a_pass_and_give_plains_scores(model, draft, monkeypatch):
+    calls = Counter()
+    originals = {
+        kind: kind.__call__ for kind in (RepetitionPenaltyLogitsProcessor, TopPLogitsWarper)
+    }
+
+    def counted(self, ids, scores):
+        calls[type(self)] += 1
+        return originals[type(self)](self, ids, scores)
+
+    for kind in originals:
+        monkeypatch.setattr(kind, "__call__", counted)
+    inputs = tiny.batch([6])
+    settings = {"temperature": 0.8, "top_k": 9, "top_p": 0.8, "repetition_penalty": 1.3}
+    arguments = {
+        "do_sample": True,
+        "max_new_tokens": 30,
+        "output_scores": True,
+        "output_logits": True,
+    }
+    output = tiny.ahsd(model, draft, inputs, **settings, **arguments)
+    stats = output.ahsd_stats
+    assert list(calls.values()) == [stats.target_passes + stats.draft_passes] * 2
+
+    steps = [RepetitionPenaltyLogitsProcessor(1.3), TemperatureLogitsWarper(0.8)]
+    plain = LogitsProcessorList([*steps, TopKLogitsWarper(9), TopPLogitsWarper(0.8)])
+    for at, (logits, scores) in enumerate(zip(output.logits, output.scores, strict=True)):
+        torch.testing.assert_close(scores, plain(output.sequences[:, : 6 + at], logits))

@@ -15,11 +15,14 @@ from transformers import (
 )
 from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
-from hf_ahsd.method import sampling
+from hf_ahsd.method import coupled, sampling
+from hf_ahsd.method.proposal import Proposal
+from hf_ahsd.tree import ROOT
 from tests import tiny
 
 SIZE, LENGTH, SAMPLES = 5, 3, 1500
 PROMPTS = [[1, 2, 3, 1, 2], [4]]
+TREES, CHAINS = {}, {"siblings": False}
 WARPERS = {
     "temperature": TemperatureLogitsWarper,
     "top_k": TopKLogitsWarper,
@@ -88,20 +91,51 @@ def p_value(counts, chances):
     return chisquare(observed, expected).pvalue
 
 
+def unchanged(ids, scores):
+    """Not declared stateless, so it is called in order."""
+    return scores
+
+
 @pytest.mark.parametrize(
-    ("settings", "prompts"),
+    ("settings", "prompts", "config"),
     [
-        ({}, PROMPTS),
-        ({"temperature": 1.5, "top_k": 3}, PROMPTS[:1]),
-        ({"temperature": 0.8, "top_p": 0.9, "min_p": 0.1}, PROMPTS),
+        ({}, PROMPTS, TREES),
+        ({"temperature": 0.8, "top_k": 4, "top_p": 0.9}, PROMPTS[:1], TREES),
+        ({"temperature": 1.5, "top_k": 3}, PROMPTS[:1], CHAINS),
+        ({"temperature": 0.8, "top_p": 0.9, "min_p": 0.1}, PROMPTS, CHAINS),
     ],
 )
-def test_samples_follow_the_target(model, draft, settings, prompts):
-    outputs = sample(model, draft, prompts, **settings)
+def test_samples_follow_the_target(model, draft, settings, prompts, config):
+    outputs = sample(model, draft, prompts, 0, config, **settings)
     for at, prompt in enumerate(prompts):
         assert p_value(count(outputs, at), exact_probabilities(model, prompt, settings)) > 0.001
     assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 2
-    assert sum(output.ahsd_stats.corrected for output in outputs) > SAMPLES / 10
+    assert sum(output.ahsd_stats.corrected for output in outputs) > SAMPLES / 50
+
+
+def test_under_trees_no_draft_changes_a_sample(model, draft):
+    def sampled(draft, **arguments):
+        torch.manual_seed(3)
+        output = tiny.ahsd(
+            model, draft, tiny.pad(PROMPTS), do_sample=True, max_new_tokens=40, **arguments
+        )
+        return output.sequences.tolist()
+
+    assert sampled(draft) == sampled(None) == sampled(draft, logits_processor=[unchanged])
+
+
+def test_block_verification_keeps_more_than_one_token_at_a_time_would():
+    """The paper's example: 11/9 tokens of two, where the rule for single tokens keeps 10/9."""
+    p, q, kept = torch.tensor([1 / 3, 2 / 3]), torch.tensor([2 / 3, 1 / 3]), 0
+    for _ in range(3000):
+        proposal, node = Proposal(SimpleNamespace(generator=None), [], 2), ROOT
+        for token in torch.multinomial(q, 2, replacement=True).tolist():
+            [node] = proposal.predict(node, [(token, 1.0)], distribution=q)
+            proposal.pending[node] = 1.0
+        kept += (
+            len(sampling.SamplingPolicy(None).accept([proposal], [p.log().expand(3, -1)])[0]) - 1
+        )
+    assert kept / 3000 == pytest.approx(11 / 9, abs=0.05)
 
 
 def test_samples_follow_the_target_with_lookup_alone(model):
@@ -135,16 +169,24 @@ def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draw
     assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 5
 
 
-def test_the_check_fails_for_a_sampler_that_keeps_too_much(model, draft, monkeypatch):
-    rand = torch.rand
-    monkeypatch.setattr(sampling.torch, "rand", lambda *a, **k: rand(*a, **k) / 2)
-    outputs = sample(model, draft, PROMPTS[:1])
+def test_the_check_fails_for_blocks_that_forget_their_unlikely_tokens(model, draft, monkeypatch):
+    monkeypatch.setattr(
+        sampling, "_survivals", lambda r: torch.cat([torch.ones(1), r.clamp(max=1)])
+    )
+    outputs = sample(model, draft, PROMPTS[:1], 0, CHAINS)
     assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) < 1e-6
 
 
-def test_a_bypassed_position_is_charged_its_total_variation(model, draft):
+def test_the_check_fails_for_trees_that_use_their_noise_twice(model, draft, monkeypatch):
+    monkeypatch.setattr(coupled, "_position", lambda proposal, node: len(proposal.text))
+    outputs = sample(model, draft, PROMPTS[:1], 0, TREES)
+    assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) < 1e-6
+
+
+@pytest.mark.parametrize("trees", [False, True])
+def test_a_bypassed_position_is_charged_its_total_variation(model, draft, trees):
     settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
-    config = {"fixed_threshold": 0.5, "adaptive_blocks": False}
+    config = {"fixed_threshold": 0.0 if trees else 0.5, "adaptive_blocks": trees}
     outputs = sample(model, draft, [prompt], 0.3, config, **settings)
     rows = [row for output in outputs for row in output.ahsd_stats.rows]
     assert any(row.bypassed for row in rows)

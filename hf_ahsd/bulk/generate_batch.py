@@ -15,6 +15,7 @@ from hf_ahsd.config import check_count
 from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
 from hf_ahsd.integration.call import Call
+from hf_ahsd.integration.copying import processor_factory
 from hf_ahsd.integration.entry import stock_generate
 from hf_ahsd.integration.execution import execute
 from hf_ahsd.integration.request import check_prompt
@@ -22,6 +23,7 @@ from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.integration.support import Route
 from hf_ahsd.method.generator_proposer import copy_generator
+from hf_ahsd.method.lookup import Archive
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.compat import CACHE_ALIASES
 from hf_ahsd.models.prompt import Prompt, input_device
@@ -92,9 +94,14 @@ class BatchJob:
             raise ValueError(
                 "generate_batch does not take `num_return_sequences`. Repeat the prompt."
             )
+        self._new_processors = None
+        if (given := arguments.get("logits_processor")) is not None:
+            self._new_processors = processor_factory(given)
+            arguments = arguments | {"logits_processor": self._new_processors()}
         self._model = model
         self._call = Call(model, stock_generate(model), arguments)
         self._settings = self._call.settings
+        self._archive = Archive(self._settings.longest_ngram)
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
         self._traits = read_traits(unwrap(model))
@@ -156,7 +163,7 @@ class BatchJob:
         def admit(number: int, tokens: list[int]) -> Row:
             prompt = self._prepare((number, tokens))
             stopping = Stopping.sort(prompt.criteria, rows=1)
-            [row] = build_rows(prompt, settings, engine, stopping, [seed + number])
+            [row] = build_rows(prompt, settings, engine, stopping, [seed + number], self._archive)
             # One row at the end of the context must not bring the others down.
             row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(tokens) + 1)
             row.outputs = None
@@ -165,6 +172,7 @@ class BatchJob:
 
         for row in engine.run(itertools.starmap(admit, window)):
             [stats] = self._call.report([row])
+            self._archive.add(row.tokens, row.new_tokens)
             yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
 
     def _run_in_batches(
@@ -212,6 +220,8 @@ class BatchJob:
             "input_ids": ids.to(self._device),
             "attention_mask": mask.to(self._device),
         }
+        if self._new_processors is not None:
+            inputs["logits_processor"] = self._new_processors()
         if allowed := self._call.arguments.get("prefix_allowed_tokens_fn"):
             inputs["prefix_allowed_tokens_fn"] = lambda row, text: allowed(batch[row][0], text)
         return inputs

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import ahsd_arguments, decoding_arguments, load_pair
+from hf_ahsd.cli.shared import (
+    ahsd_arguments,
+    decoding_arguments,
+    load_pair,
+    new_processors,
+    read_json_schema,
+)
 from hf_ahsd.integration.entry import generate
 from hf_ahsd.stats import AHSDStats
 
@@ -26,7 +32,9 @@ class _Printer(TextStreamer):
 
 def run(options: argparse.Namespace) -> int:
     settings = ahsd_arguments(options)
+    schema = read_json_schema(options)
     pair = load_pair(options)
+    processors = new_processors(schema, pair) or list
     ids = torch.tensor([pair.encode(options.prompt)], device=pair.model.device)
     arguments = {
         "input_ids": ids,
@@ -39,7 +47,12 @@ def run(options: argparse.Namespace) -> int:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
         torch.manual_seed(options.seed or 0)
         start = time.perf_counter()
-        output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
+        output = decode(
+            **arguments,
+            logits_processor=processors(),
+            streamer=printer,
+            return_dict_in_generate=True,
+        )
         seconds = time.perf_counter() - start
         tokens = output.sequences.shape[1] - ids.shape[1]
         print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")

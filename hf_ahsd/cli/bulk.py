@@ -9,7 +9,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
-from hf_ahsd.cli.shared import ahsd_arguments, decoding_arguments, load_pair
+from hf_ahsd.cli.shared import (
+    ahsd_arguments,
+    decoding_arguments,
+    load_pair,
+    new_processors,
+    read_json_schema,
+)
 from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE
 from hf_ahsd.data.journal import Journal, join_processes
 from hf_ahsd.data.reader import Example, Source, fingerprint, read_examples
@@ -61,6 +67,7 @@ def _settings(
         "seed": options.seed or 0,
         "max_divergence": budget,
         "profile": profile and dataclasses.asdict(profile),
+        "json_schema": read_json_schema(options),
         "data": fingerprint(examples),
     }
 
@@ -75,6 +82,7 @@ def _generate(
 ) -> None:
     pair = load_pair(options, str(state.device))
     arguments = {**pair.draft_arguments, **ahsd, **decoding_arguments(options)}
+    arguments["logits_processor"] = new_processors(read_json_schema(options), pair)
     job = BatchJob(pair.model, options.batch_size or _DEFAULT_BATCH_SIZE, arguments)
     progress = tqdm(total=len(todo), unit="row", disable=not state.is_local_main_process)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from hf_ahsd.cli.options import build_parser
 
-_OPTIONAL_MODULES = ("datasets", "evaluate", "rouge_score", "sacrebleu")
+_OPTIONAL_MODULES = ("datasets", "evaluate", "rouge_score", "sacrebleu", "xgrammar")
 _ONLY_WITH_DATA = ("output", "batch_size", "prompt_column", "limit", "split", "subset", "encoding")
 
 
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.name not in _OPTIONAL_MODULES:
             raise
         extra = "data" if options.command == "generate" else "eval"
+        extra = "xgrammar" if error.name == "xgrammar" else extra
         message = f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'"
     except (ValueError, OSError) as error:
         message = str(error)

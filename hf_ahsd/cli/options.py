@@ -39,6 +39,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=_positive, help="sample (default: greedy)")
     parser.add_argument("--top-p", type=_share, help="with --temperature")
     parser.add_argument("--seed", type=int, help="with --temperature (default 0)")
+    parser.add_argument("--json-schema", type=Path, help="a file; every answer follows this schema")
     parser.add_argument("--compare", action="store_true", help="also run plain decoding")
     data = _add_data(parser)
     data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")

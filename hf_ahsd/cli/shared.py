@@ -1,6 +1,7 @@
 """Turns the options that subcommands share into the library's arguments."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from hf_ahsd.data.pair import Pair
@@ -38,3 +39,19 @@ def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
 def given_options(options: argparse.Namespace, *leaving_out: str) -> dict[str, Any]:
     skipped = ("command", *leaving_out)
     return {k: v for k, v in vars(options).items() if v is not None and k not in skipped}
+
+
+def read_json_schema(options: argparse.Namespace) -> str | None:
+    if options.json_schema is None:
+        return None
+    from hf_ahsd.data.schema import read_schema  # xgrammar is optional
+
+    return read_schema(options.json_schema)
+
+
+def new_processors(schema: str | None, pair: Pair) -> Callable[[], list[Any]] | None:
+    if schema is None:
+        return None
+    from hf_ahsd.data.schema import schema_processors
+
+    return schema_processors(schema, pair.model, pair.tokenizer)

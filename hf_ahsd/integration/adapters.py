@@ -1,6 +1,7 @@
 """Builds the adapters that a route names."""
 
 import functools
+import weakref
 from typing import Any
 
 from hf_ahsd.integration.abilities import unwrap
@@ -9,21 +10,26 @@ from hf_ahsd.integration.settings import Settings
 from hf_ahsd.integration.support import Route
 from hf_ahsd.models.adapter import ModelAdapter
 from hf_ahsd.models.chain import ChainAdapter
+from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.draft import DraftForward, kept_int8_copy
 from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import LaneAdapter, TwinAdapter
 from hf_ahsd.models.prefill import PrefillAdapter
+from hf_ahsd.models.prefixes import PrefixStore, SharingLanes
 from hf_ahsd.models.retelling import RetoldAdapter, Translator
 from hf_ahsd.models.tokenizer_bridge import TokenizerBridge
 from hf_ahsd.models.traits import read_traits
 
+_chats: weakref.WeakKeyDictionary[Any, tuple[Any, PrefixStore]] = weakref.WeakKeyDictionary()
 
-def build_target(model: Any, config: Any, route: Route, slots: int) -> ModelAdapter:
+
+def build_target(model: Any, config: Any, route: Route, slots: int, rows: int) -> ModelAdapter:
     inner: LaneAdapter | ChainAdapter
     if route.target == "chain":
         inner = ChainAdapter(late_logits=returns_scores(config))
     else:
-        inner = LaneAdapter(best_forward(model), slots, config.prefill_chunk_size)
+        lasting = PrefixStore(slots) if rows > slots else None
+        inner = SharingLanes(best_forward(model), slots, config.prefill_chunk_size, lasting)
     if (prompt := route.prompt) is None or route.target == "lanes":
         return inner
     return PrefillAdapter(inner, lambda _: prompt)
@@ -34,7 +40,13 @@ def holder_of_cache(target: ModelAdapter) -> Any:
 
 
 def build_draft(
-    model: Any, settings: Settings, route: Route, precision: str, target: ModelAdapter, slots: int
+    model: Any,
+    settings: Settings,
+    route: Route,
+    precision: str,
+    target: ModelAdapter,
+    slots: int,
+    rows: int,
 ) -> ModelAdapter:
     draft = model if settings.self_draft else unwrap(settings.draft)
     sizes = read_traits(model).vocabulary, read_traits(draft).vocabulary
@@ -46,9 +58,14 @@ def build_draft(
     if prompt is None or route.draft == "lanes":
         if settings.self_draft and isinstance(target, LaneAdapter):
             return TwinAdapter(DraftForward(draft, precision, sizes[0]), slots, target)
-        if settings.tokenizers is None and not unseen:
-            return LaneAdapter(DraftForward(draft, precision, sizes[0], graphed), slots)
-        adapter = LaneAdapter(DraftForward(draft, precision, sizes[1], graphed), slots)
+        is_retold = settings.tokenizers is not None or bool(unseen)
+        forward = DraftForward(draft, precision, sizes[is_retold], graphed)
+        lasting = (
+            PrefixStore(slots) if rows > slots else _chat_store(route, draft, precision, slots)
+        )
+        adapter = SharingLanes(forward, slots, lasting=lasting)
+        if not is_retold:
+            return adapter
     else:
         runner = kept_int8_copy(draft) if precision == "copy" else draft
         prepare = functools.partial(prepare_for_draft, runner, prompt, route.given, media)
@@ -61,6 +78,18 @@ def build_draft(
     if settings.tokenizers is not None:
         translator = TokenizerBridge(settings.tokenizers, sizes, unseen)
     return RetoldAdapter(adapter, translator, read_traits(draft).context)
+
+
+def _chat_store(route: Route, draft: Any, precision: str, slots: int) -> PrefixStore | None:
+    """The draft's states live as long as a cache that the caller may bring back next turn."""
+    if (prompt := route.prompt) is None or prompt.cache is None:
+        return None
+    if route.given.get(CACHE_ARGUMENT) is None and not prompt.config.return_dict_in_generate:
+        return None
+    reader = weakref.ref(draft), precision, draft.device
+    if _chats.get(prompt.cache, (None,))[0] != reader:
+        _chats[prompt.cache] = reader, PrefixStore(slots)
+    return _chats[prompt.cache][1]
 
 
 def returns_scores(config: Any) -> bool:

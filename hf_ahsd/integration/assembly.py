@@ -10,19 +10,21 @@ from transformers import LogitsProcessorList
 from hf_ahsd.engine import Engine
 from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.integration.adapters import build_draft, build_target, holder_of_cache, returns_scores
+from hf_ahsd.integration.cohort import BatchCohort
 from hf_ahsd.integration.processors import RowScorer, is_stateless
 from hf_ahsd.integration.request import source_rows, token_rows
 from hf_ahsd.integration.settings import Settings
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.integration.support import Route
 from hf_ahsd.method.budget import Budget
+from hf_ahsd.method.coupled import CoupledPolicy
 from hf_ahsd.method.draft_scheduler import DraftScheduler
 from hf_ahsd.method.gate import ConfidenceGate
 from hf_ahsd.method.gatekeeper import Gatekeeper
 from hf_ahsd.method.generator_proposer import GeneratorProposer
 from hf_ahsd.method.greedy import GreedyPolicy
 from hf_ahsd.method.horizon import Horizon
-from hf_ahsd.method.lookup import NgramIndex
+from hf_ahsd.method.lookup import Archive, NgramIndex
 from hf_ahsd.method.lookup_proposer import LookupProposer
 from hf_ahsd.method.model_proposer import ModelProposer
 from hf_ahsd.method.policy import AcceptancePolicy
@@ -65,8 +67,8 @@ def build_engine(
     config, traits = settings.config, read_traits(model)
     sampling = bool(generation_config.do_sample)
     horizon = _horizon(traits, settings, route)
-    target = build_target(model, generation_config, route, slots)
-    policy = _policy(settings, sampling, trees=horizon.lockstep_width is None)
+    target = build_target(model, generation_config, route, slots, rows)
+    policy = _policy(settings, sampling, route)
     default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
     gate = Gatekeeper(settings.gate or default_gate, config.bypass)
     precision, costs = _precision_and_costs(model, settings)
@@ -91,7 +93,7 @@ def build_engine(
         proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
         scheduler = Scheduler(target, costs.target, config, horizon)
     else:
-        draft = build_draft(model, settings, route, precision, target, slots)
+        draft = build_draft(model, settings, route, precision, target, slots, rows)
         proposer = ModelProposer(draft, policy, gate.own_confidence, config.lookup, device)
         # A draft that is told the text in its own tokens watches its own context.
         source = model if settings.self_draft else unwrap(settings.draft)
@@ -137,16 +139,21 @@ def _sharing_states(target: Any, generator: Any) -> ChainAdapter:
     return chain
 
 
-def _policy(settings: Settings, sampling: bool, trees: bool) -> AcceptancePolicy:
-    if sampling:
-        own_copy = settings.self_draft
-        return SamplingPolicy(DraftTrust.for_copy(0.9) if own_copy else DraftTrust.for_sampling())
+def _policy(settings: Settings, sampling: bool, route: Route) -> AcceptancePolicy:
     config, prior = settings.config, DraftTrust.for_copy() if settings.self_draft else DraftTrust()
-    if settings.profile is not None:
-        prior.acceptance = settings.profile.acceptance
-    branches = trees and config.siblings and config.adaptive_blocks and settings.generator is None
-    temperature = _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0
-    return GreedyPolicy(_SIBLINGS if branches else 1, prior, temperature)
+    takes_trees = "chain" not in (route.target, route.draft) and settings.generator is None
+    branches = takes_trees and config.siblings and config.adaptive_blocks
+    choices = _SIBLINGS if branches else 1
+    if not sampling:
+        if settings.profile is not None:
+            prior.acceptance = settings.profile.acceptance
+        return GreedyPolicy(choices, prior, _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0)
+    # Block verification keeps more of a lone chain, and the target's own copy needs no siblings.
+    if route.keeps_state or (branches and not settings.self_draft):
+        return CoupledPolicy(choices, prior)
+    return SamplingPolicy(
+        DraftTrust.for_copy(0.9) if settings.self_draft else DraftTrust.for_sampling()
+    )
 
 
 def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
@@ -190,22 +197,33 @@ def start_row(
 
 
 def build_rows(
-    prompt: Prompt, settings: Settings, engine: Engine, stopping: Stopping, seeds: Sequence[int]
+    prompt: Prompt,
+    settings: Settings,
+    engine: Engine,
+    stopping: Stopping,
+    seeds: Sequence[int],
+    archive: Archive | None = None,
 ) -> list[Row]:
-    padded = prompt.input_ids
+    padded, stateless = prompt.input_ids, list(filter(is_stateless, prompt.processors))
+    if keeps_state := len(stateless) < len(prompt.processors):
+        # Such a processor cannot vouch for a token before it has seen the target's logits.
+        exact = dataclasses.replace(settings.config, max_divergence=0)
+        settings = dataclasses.replace(settings, config=exact)
     max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     traces: list[list[TokenTrace]] = []
-    rows = []
-    for index, (text, source) in enumerate(
-        zip(token_rows(prompt), source_rows(prompt), strict=True)
-    ):
-        row = start_row(text, max_new_tokens, settings, engine, seeds[index])
-        row.lookup = NgramIndex(settings.longest_ngram, source)
+    rows: list[Row] = []
+    for text, source, seed in zip(token_rows(prompt), source_rows(prompt), seeds, strict=True):
+        row = start_row(text, max_new_tokens, settings, engine, seed)
+        row.lookup = NgramIndex(settings.longest_ngram, source, archive)
         row.end_tokens = stopping.end_tokens
-        row.should_stop = stopping.for_row(padded[index], len(text))
+        row.should_stop = stopping.for_row(padded[len(rows)], len(text))
         row.outputs = [] if returns_scores(prompt.config) else None
-        if prompt.processors:
-            row.scorer = RowScorer(prompt.processors, padded, index, len(text), traces)
+        if stateless:
+            row.scorer = RowScorer(stateless, padded, len(rows), len(text), traces)
         traces.append(row.trace)
         rows.append(row)
+    if keeps_state:
+        cohort = BatchCohort(prompt, rows)
+        for row in rows:
+            row.cohort = cohort
     return rows

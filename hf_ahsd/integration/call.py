@@ -14,7 +14,7 @@ from hf_ahsd.integration.request import (
     with_cache_renamed,
     with_stop_strings_built,
 )
-from hf_ahsd.integration.settings import OWN_ARGUMENTS, read_settings
+from hf_ahsd.integration.settings import OWN_ARGUMENTS, is_gate, read_settings
 from hf_ahsd.integration.support import Route, call_obstacle, choose_route
 from hf_ahsd.method.gatekeeper import record_decisions
 from hf_ahsd.method.row import Row
@@ -68,7 +68,7 @@ class Call:
         check_not_empty(arguments := {**self._built, **inputs})
 
         def without_gate(prompt: Prompt) -> Any:
-            prompt.processors = [p for p in prompt.processors if p is not self.settings.gate]
+            prompt.processors = [p for p in prompt.processors if not is_gate(p)]
             return loop(prompt)
 
         return intercept(self._stock, arguments, without_gate)

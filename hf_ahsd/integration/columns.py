@@ -19,8 +19,7 @@ class Columns:
         self._rows = rows
         self._stopping = stopping
         self._streamer = streamer
-        pad = prompt.config._pad_token_tensor
-        self.pad_token = 0 if pad is None else int(pad)
+        self.pad_token = prompt.pad_token
         self._columns: list[list[int]] = []
         self._seen = self._prompts
         self._stopped = torch.zeros(len(rows), dtype=torch.bool, device=self._prompts.device)

@@ -54,7 +54,7 @@ def decode(
 
     # Plain decoding goes on reading a finished row, which shows in its scores and its cache.
     longest = max(row.new_tokens for row in rows)
-    paddings = {row: [columns.pad_token] * (longest - row.new_tokens) for row in rows}
+    paddings = {row: [columns.pad_token] * (longest - row.new_tokens - row.padding) for row in rows}
     cache, reads_on = prompt.cache, is_callers or returns_scores(config)
     if route.target == "chain":
         cache = target.finish(reads_on)
@@ -69,7 +69,7 @@ def decode(
                 states[row] = _read_padding(target, row, states[row], padding, device)
         # Where nobody read the padding, the cache ends with the shortest row. It is still a true
         # prefix of every row, which is all that a next turn needs.
-        length = longest if reads_on else min(row.new_tokens for row in rows)
+        length = longest if reads_on else longest - max(map(len, paddings.values()))
         if cache_is_seen:
             mask = torch.nn.functional.pad(prompt.mask, (0, length - 1), value=True)
             extend_cache(cache, [states[row] for row in rows], mask)

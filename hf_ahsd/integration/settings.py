@@ -161,13 +161,13 @@ def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     return None, None
 
 
-def _find_gate(processors: Iterable[Any]) -> ConfidenceGate | None:
+def is_gate(processor: Any) -> bool:
     """A subclass with a `__call__` of its own may change scores, so it stays a processor."""
-    gates = [
-        each
-        for each in processors
-        if is_inherited(each, "ConfidenceGate.__call__") and hasattr(each, "adaptive")
-    ]
+    return is_inherited(processor, "ConfidenceGate.__call__") and hasattr(processor, "adaptive")
+
+
+def _find_gate(processors: Iterable[Any]) -> ConfidenceGate | None:
+    gates = list(filter(is_gate, processors))
     if len(gates) > 1:
         raise ValueError(f"logits_processor has {len(gates)} ConfidenceGates, and AHSD takes one.")
     return gates[0] if gates else None

@@ -53,6 +53,11 @@ class Route:
     given: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def keeps_state(self) -> bool:
+        """Whether a logits processor may, and so has to be called in order."""
+        return self.prompt is not None and not all(map(is_stateless, self.prompt.processors))
+
+    @property
     def admits_any_time(self) -> bool:
         """Whether a new row can take a finished one's place."""
         return self.target == self.draft == "lanes"
@@ -89,12 +94,6 @@ def choose_route(prompt: Prompt, settings: Settings, given: Mapping[str, Any]) -
     for name in _OTHER_OUTPUTS:  # a model's own `generate` may have asked for them
         if getattr(prompt.config, name):
             return f"`{name}` is set, as `return_token_timestamps` sets it (leave it out)"
-    for processor in prompt.processors:
-        if not is_stateless(processor):
-            return (
-                f"the logits processor {type(processor).__name__} may keep state "
-                "(if it does not, give it the attribute `stateless = True`)"
-            )
     if cause := _text_obstacle(prompt, settings):
         return cause
 

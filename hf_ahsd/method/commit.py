@@ -19,23 +19,28 @@ def commit_verdicts(
     scores: Tensor,
 ) -> None:
     """Audit the bypassed tokens, commit the others, and learn from both."""
-    row = proposal.row
-    row.target_passes += 1
+    proposal.row.target_passes += 1
     index = {node: at for at, node in enumerate([ROOT, *proposal.block])}
-    for parent, token, origin, agreement, divergence, regret in verdicts:
-        prediction = proposal.predictions.get(parent)
-        confidence = prediction.confidence if prediction else None
-        if origin == "bypassed":
-            row.audit(divergence, regret)
-        elif row.finished:
+    for verdict in verdicts:
+        if proposal.row.finished and verdict.origin != "bypassed":
             return
-        else:
-            row.commit(
-                TokenTrace(token, origin, confidence, gate.threshold(row), divergence, regret)
-            )
-        if prediction is not None:
-            row.trust.observe(proposal.tree.probabilities[prediction.candidates[0]], agreement)
-        if confidence is not None:
-            gate.observe(row, confidence, agreement)
-        if row.outputs is not None:
-            row.outputs.append((logits[index[parent]].clone(), scores[index[parent]].clone()))
+        at = index[verdict.parent]
+        commit_verdict(proposal, verdict, gate, logits[at], scores[at])
+
+
+def commit_verdict(
+    proposal: Proposal, verdict: Verdict, gate: Gatekeeper, logits: Tensor, scores: Tensor
+) -> None:
+    parent, token, origin, agreement, divergence, regret = verdict
+    row, prediction = proposal.row, proposal.predictions.get(parent)
+    confidence = prediction.confidence if prediction else None
+    if origin == "bypassed":
+        row.audit(divergence, regret)
+    else:
+        row.commit(TokenTrace(token, origin, confidence, gate.threshold(row), divergence, regret))
+    if prediction is not None:
+        proposal.trust.observe(proposal.tree.probabilities[prediction.candidates[0]], agreement)
+    if confidence is not None:
+        gate.observe(row, confidence, agreement)
+    if row.outputs is not None:
+        row.outputs.append((logits.clone(), scores.clone()))

@@ -74,12 +74,12 @@ class DraftScheduler(Scheduler):
             self._throughput.record(last.promised(), last.delivered())
             self._drafting = None
         acceptance = statistics.fmean(proposal.row.trust.acceptance for proposal in proposals)
-        self._pace = self._best_pace(proposals, acceptance)
+        self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
         able = [proposal for proposal in proposals if self._has_room(proposal)]
         if self._waits_for_target:
             able = [proposal for proposal in able if proposal.row.target_passes]
         if not able or not self._should_draft(able, acceptance):
-            return []
+            return self._start_lookup(proposals)
 
         unread: dict[Proposal, list[int]] = {proposal: [] for proposal in able}
         self._drafting = _Drafting(proposals, self._pace, unread, self._step_width(len(able)))
@@ -87,8 +87,8 @@ class DraftScheduler(Scheduler):
         return self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
 
     def next_step(self, step: Step) -> Step:
-        drafting = self._drafting
-        assert drafting is not None
+        if (drafting := self._drafting) is None:
+            return super().next_step(step)
         drafting.steps += 1
         for proposal, nodes in self._grow_blocks(step).items():
             drafting.unread[proposal] += nodes
@@ -96,6 +96,12 @@ class DraftScheduler(Scheduler):
         if self._config.adaptive_blocks:
             return self._passes(self._frontiers_that_pay(drafting, going), drafting.width)
         return self._passes({p: [nodes.pop()] for p, nodes in going.items()}, drafting.width)
+
+    def _start_lookup(self, proposals: Sequence[Proposal]) -> Step:
+        """The draft sits this round out."""
+        for proposal in proposals:
+            proposal.by_lookup_alone = True
+        return super().start_round(proposals)
 
     def _has_room(self, proposal: Proposal) -> bool:
         room = self._draft_context - self._horizon.columns(proposal.row) + 1
@@ -105,8 +111,9 @@ class DraftScheduler(Scheduler):
             proposal.row.remaining == 1 or not self._is_prefill(proposal)
         ):
             proposal.row.note_rest("the limits on length leave no room for a draft token")
-        proposal.max_depth = min(proposal.max_depth, room)
-        return proposal.max_depth > 0
+        if room > 0:
+            proposal.max_depth = min(proposal.max_depth, room)
+        return min(room, proposal.max_depth) > 0
 
     def _is_prefill(self, proposal: Proposal) -> bool:
         return self._horizon.prefills and not proposal.row.new_tokens

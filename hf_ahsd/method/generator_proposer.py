@@ -116,7 +116,7 @@ class GeneratorProposer(Proposer):
             record_predictions(reads, logits[: len(chain)], self._rating, self._confidence)
         drawn_from = None
         if logits is not None and self._rating is None and _draws(self._by_row[proposal.row]):
-            drawn_from = logits.softmax(-1)
+            drawn_from, proposal.is_drawn = logits.softmax(-1), True
 
         proposal.predictions.setdefault(ROOT, None)
         for at, (parent, node) in enumerate(zip(parents, chain, strict=True)):

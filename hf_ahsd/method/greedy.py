@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.method.budget import Loss
-from hf_ahsd.method.policy import Candidates, Verdict
+from hf_ahsd.method.policy import Candidates, Place, Verdict
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.row import Row, Scores
+from hf_ahsd.method.row import Scores
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
 from hf_ahsd.tree import ROOT
@@ -33,10 +33,13 @@ class GreedyPolicy:
     def random_stream(self, seed: int, device: torch.device) -> None:
         return None
 
-    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
+    def pick(self, places: Sequence[Place], scores: Scores) -> Candidates:
         final = scores.final if self.temperature == 1 else scores.final / self.temperature
         best = final.softmax(-1).topk(min(self.choices, final.shape[-1]))
         return Candidates(best.indices, best.values)
+
+    def choose(self, places: Sequence[Place], scores: Tensor) -> list[int]:
+        return scores.argmax(-1).tolist()
 
     def accept(
         self, proposals: Sequence[Proposal], scores: Sequence[Tensor]

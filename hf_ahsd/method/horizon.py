@@ -1,5 +1,6 @@
 """How far each row may guess in a round."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,10 @@ from dataclasses import dataclass
 from hf_ahsd.method.row import Row
 
 _LONGEST_LEAD = 4  # tokens; in lockstep each of them is read again in every pass
+_WORTHWHILE_CHANCE = 0.15  # that every row of a cohort keeps its guess at some depth
+_TOKENS_BETWEEN_TRIES = (
+    8  # a cohort that has stopped guessing tries again, in case the text is easier
+)
 
 
 @dataclass(frozen=True)
@@ -24,18 +29,19 @@ class Horizon:
     def depths(self, rows: Sequence[Row]) -> dict[Row, int]:
         """The deepest node for each row. A row that is too far ahead in lockstep sits out."""
         if self.lockstep_width is not None:
-            last = min(row.new_tokens for row in rows)
-            rows = [row for row in rows if row.new_tokens <= last + _LONGEST_LEAD]
-        return {row: self._depth(row) for row in rows}
+            last = min(map(self.columns, rows))
+            rows = [row for row in rows if self.columns(row) <= last + _LONGEST_LEAD]
+        reach = _reach_together(rows) if share_a_cohort(rows) else self.max_block
+        return {row: min(self._depth(row), reach) for row in rows}
 
     def columns(self, row: Row) -> int:
         """The length of the row's text in the cache."""
         if self.lockstep_width is None:
             return len(row.tokens)
-        return self.lockstep_width + row.new_tokens
+        return self.lockstep_width + row.new_tokens + row.padding
 
     def _depth(self, row: Row) -> int:
-        if self.prefills and not row.new_tokens:
+        if row.finished or (self.prefills and not row.new_tokens):
             return 0
         depth = min(self.max_block, row.remaining - 1)  # the target adds one token of its own
         columns = self.columns(row)
@@ -44,3 +50,16 @@ class Horizon:
         if len(row.tokens) < self.stepwise.stop:
             depth = min(depth, max(self.stepwise.start - 1 - columns, 0))
         return depth
+
+
+def share_a_cohort(rows: Sequence[Row]) -> bool:
+    return bool(rows) and rows[0].cohort is not None and len(rows[0].cohort.rows) > 1
+
+
+def _reach_together(rows: Sequence[Row]) -> int:
+    """A cohort advances only as far as its least lucky row."""
+    writing = [row for row in rows if not row.finished]
+    chance = math.prod(row.trust.acceptance for row in writing)
+    reach = math.log(_WORTHWHILE_CHANCE) / math.log(min(max(chance, 1e-9), 0.99))
+    is_trying = writing[0].trust.verdicts < _TOKENS_BETWEEN_TRIES
+    return max(int(reach), is_trying or writing[0].new_tokens % _TOKENS_BETWEEN_TRIES == 0)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hf_ahsd.method.lookup_proposer import LookupProposer, free_guesses
 from hf_ahsd.method.policy import AcceptancePolicy
 from hf_ahsd.method.predictions import Confidence, record_predictions
 from hf_ahsd.method.proposal import Proposal
@@ -17,7 +18,7 @@ _GUESS_WORTH_READING = 0.1  # a token adds about a tenth to the cost of a draft 
 
 
 class ModelProposer(Proposer):
-    """Spare width in a pass goes to lookup guesses, so that a copied span takes one pass."""
+    """Spare width in a pass goes to free guesses, so that copied or forced text takes no step."""
 
     def __init__(
         self,
@@ -41,6 +42,9 @@ class ModelProposer(Proposer):
         self._draft.admit((row, row.tokens) for row in rows)
 
     def propose(self, draft_pass: DraftPass) -> None:
+        if next(iter(draft_pass.frontiers)).by_lookup_alone:
+            LookupProposer(fixed_blocks=False).propose(draft_pass)
+            return
         reads = {
             proposal: nodes + self._guesses(proposal, nodes[0], draft_pass.width - len(nodes))
             for proposal, nodes in draft_pass.frontiers.items()
@@ -59,10 +63,10 @@ class ModelProposer(Proposer):
 
     def _guesses(self, proposal: Proposal, node: int, limit: int) -> list[int]:
         limit = min(limit, proposal.max_depth - proposal.tree.depths[node] - 1)
-        if not self._lookup or limit <= 0:
+        if limit <= 0:
             return []
         tokens, chance = [], proposal.acceptance_prob(node)
-        guesses = proposal.row.lookup.guess(proposal.text, proposal.tree.path(node))
+        guesses = free_guesses(proposal, node, self._lookup)
         for token, probability in itertools.islice(guesses, limit):
             chance *= probability
             if chance < _GUESS_WORTH_READING:

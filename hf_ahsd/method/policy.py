@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.row import Row, Scores
+from hf_ahsd.method.row import Scores
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
+
+#: Where a token can follow: after a node of a row's tree.
+Place = tuple[Proposal, int]
 
 
 class Candidates(NamedTuple):
@@ -18,6 +21,9 @@ class Candidates(NamedTuple):
     tokens: Tensor  # [positions, choices]
     probabilities: Tensor  # [positions, choices]
     distributions: Tensor | None = None  # [positions, vocabulary], if the tokens were drawn
+    #: For the gate, [positions], if it is not the first probability; and where the gate has a say.
+    confidences: Tensor | None = None
+    gated: Sequence[bool] | None = None
 
 
 class Verdict(NamedTuple):
@@ -40,10 +46,23 @@ class AcceptancePolicy(Protocol):
     def random_stream(self, seed: int, device: torch.device) -> torch.Generator | None:
         """A row's own source of randomness, if it needs one."""
 
-    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
-        """Turn the draft's scores into candidates. `rows` gives the row of each position."""
+    def pick(self, places: Sequence[Place], scores: Scores) -> Candidates:
+        """Turn the draft's scores into candidates."""
+
+    def choose(self, places: Sequence[Place], scores: Tensor) -> list[int]:
+        """The target's own token at each place, whatever has been proposed."""
 
     def accept(
         self, proposals: Sequence[Proposal], scores: Sequence[Tensor]
     ) -> list[list[Verdict]]:
         """Judge each block by the target's scores: after its text, then after each of its nodes."""
+
+
+def exact_verdict(proposal: Proposal, node: int, token: int) -> Verdict:
+    """The verdict when the target's own token follows the node."""
+    prediction = proposal.predictions.get(node)
+    agrees = prediction is not None and proposal.tree.tokens[prediction.candidates[0]] == token
+    origin: Origin = "corrected" if proposal.pending_children(node) else "decoded"
+    if proposal.pending_child(node, token) is not None:
+        origin = "accepted"
+    return Verdict(node, token, origin, float(agrees))

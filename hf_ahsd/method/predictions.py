@@ -32,13 +32,18 @@ def record_predictions(
     if len(by_row) > 1:
         scores = Scores(*map(torch.cat, zip(*by_row, strict=True)))
     places = [(proposal, node) for proposal, nodes in reads.items() for node in nodes]
-    tokens, probabilities, drawn_from = policy.pick([each.row for each, _ in places], scores)
+    tokens, probabilities, drawn_from, confidences, gated = policy.pick(places, scores)
+    sureness = probabilities[:, :1] if confidences is None else confidences[:, None]
 
-    # Ids are exact in fp32 up to 16 million, so one transfer carries both.
-    table = torch.stack([tokens.float(), torch.where(usable, probabilities, math.nan)], -1).tolist()
-    for at, ((proposal, node), line) in enumerate(zip(places, table, strict=True)):
-        choices = [(int(token), probability) for token, probability in line if probability > 0]
-        sureness = line[0][1]
-        if choices and confidence is not None:
-            sureness = confidence(proposal.text_through(node), scores.constrained[at])
-        proposal.predict(node, choices, sureness, None if drawn_from is None else drawn_from[at])
+    # Ids are exact in fp32 up to 16 million, so one transfer carries all.
+    table = torch.cat([sureness, tokens.float(), torch.where(usable, probabilities, math.nan)], 1)
+    for at, ((proposal, node), (sure, *line)) in enumerate(
+        zip(places, table.tolist(), strict=True)
+    ):
+        pairs = zip(line, line[tokens.shape[1] :], strict=False)
+        choices = [(int(token), probability) for token, probability in pairs if probability > 0]
+        if gated is not None and not gated[at]:
+            sure = None
+        elif choices and confidence is not None:
+            sure = confidence(proposal.text_through(node), scores.constrained[at])
+        proposal.predict(node, choices, sure, None if drawn_from is None else drawn_from[at])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hf_ahsd.method.row import Row
+from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.tree import ROOT, DraftTree
 
@@ -14,7 +15,7 @@ from hf_ahsd.tree import ROOT, DraftTree
 class DraftPrediction:
     """What the proposer expects after one node."""
 
-    #: Children of the node, best first. Under sampling, the one drawn token. Its probability in
+    #: Children of the node, best first. In a drawn chain, the one drawn token. Its probability in
     #: the tree is then the top one, so that nothing decided about a draw depends on what was drawn.
     candidates: list[int]
     #: What the gate goes by. A guess with none is only ever kept by the exact rule.
@@ -43,6 +44,10 @@ class Proposal:
     bypassed_prefix: list[int] = field(default_factory=list)
     #: Nodes past that prefix, parents first, each with the chance that the target gets to keep it.
     pending: dict[int, float] = field(default_factory=dict)
+    #: Whether the chain was drawn, and has to be verified whole: pruning it would bias the samples.
+    is_drawn: bool = False
+    #: Whether lookup stands in for a resting draft.
+    by_lookup_alone: bool = False
 
     @property
     def tip(self) -> int:
@@ -55,9 +60,8 @@ class Proposal:
         return [*self.bypassed_prefix, *self.pending]
 
     @property
-    def is_drawn(self) -> bool:
-        """Drawn tokens must all be verified: dropping some by their worth would bias the rest."""
-        return any(each and each.distribution is not None for each in self.predictions.values())
+    def trust(self) -> DraftTrust:
+        return self.row.lookup_trust if self.by_lookup_alone else self.row.trust
 
     def predict(
         self,
@@ -94,6 +98,9 @@ class Proposal:
     def pending_children(self, node: int) -> list[int]:
         prediction = self.predictions.get(node)
         return [n for n in prediction.candidates if n in self.pending] if prediction else []
+
+    def pending_child(self, node: int, token: int) -> int | None:
+        return child if (child := self.tree.child(node, token)) in self.pending else None
 
     def keep_best(self, count: int) -> None:
         # The sort is stable and no child outranks its parent, so what is kept is still a tree.

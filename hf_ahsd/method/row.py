@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from hf_ahsd.method.budget import Budget
+from hf_ahsd.method.grammar import Guide
 from hf_ahsd.method.lookup import NgramIndex
+from hf_ahsd.method.noise import GumbelNoise
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
 
@@ -38,6 +40,16 @@ class Scores(NamedTuple):
 Scorer = Callable[[Positions, Tensor], Scores]
 
 
+class Cohort(Protocol):
+    """Rows whose logits processors keep state, and so see them together, a column at a time."""
+
+    rows: Sequence["Row"]
+    pad_token: int
+
+    def process(self, logits: Tensor) -> Tensor:
+        """The scores of the next column, from its [rows, vocabulary] logits."""
+
+
 @dataclass(eq=False)
 class Row:
     #: The prompt without padding, then every committed token.
@@ -47,18 +59,26 @@ class Row:
     #: How well the draft's probabilities have foretold the verdicts, and the gate's confidences.
     trust: DraftTrust
     gate_trust: DraftTrust
+    #: The same for lookup, in the rounds in which it stands in for a resting draft.
+    lookup_trust: DraftTrust = field(default_factory=DraftTrust)
     lookup: NgramIndex = field(default_factory=NgramIndex)
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.
     should_stop: Callable[[Sequence[int]], bool] | None = None
+    #: In a cohort it has only the stateless processors, and like the guide serves only the draft.
     scorer: Scorer | None = None
+    cohort: Cohort | None = None
+    guide: Guide | None = None
     #: The row's own random stream. None under greedy decoding.
     generator: torch.Generator | None = None
+    noise: GumbelNoise = field(default_factory=GumbelNoise)
     #: If a list, it collects the target's logits and scores for each new token.
     outputs: list[tuple[Tensor, Tensor]] | None = None
 
     trace: list[TokenTrace] = field(default_factory=list)
     finished: bool = False
+    #: The tokens after its end, with which it keeps its cohort company.
+    padding: int = 0
     target_passes: int = 0
     draft_passes: int = 0
     prompt_tokens: int = 0
@@ -77,7 +97,7 @@ class Row:
     @property
     def done(self) -> bool:
         """Whether the target has nothing more to do for this row."""
-        return self.finished and not self.budget.unaudited
+        return self.finished and not self.budget.unaudited and self.cohort is None
 
     def commit(self, entry: TokenTrace) -> None:
         self.tokens.append(entry.token)
@@ -89,6 +109,12 @@ class Row:
             or entry.token in self.end_tokens
             or (self.should_stop is not None and self.should_stop(self.tokens))
         )
+
+    def pad(self, token: int, logits: Tensor, scores: Tensor) -> None:
+        self.tokens.append(token)
+        self.padding += 1
+        if self.outputs is not None:
+            self.outputs.append((logits, scores))
 
     def audit(self, divergence: float, regret: float) -> None:
         """Give the oldest unaudited token its verdict."""

@@ -1,4 +1,4 @@
-"""Acceptance under sampling: speculative sampling along a chain."""
+"""Sampling along a drawn chain, with block verification (Sun et al., arXiv 2403.10444)."""
 
 import dataclasses
 import math
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.method.gate import top_probability
-from hf_ahsd.method.policy import Candidates, Verdict
+from hf_ahsd.method.policy import Candidates, Place, Verdict
 from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.row import Row, Scores
+from hf_ahsd.method.row import Scores
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.stats import Origin
 from hf_ahsd.tree import ROOT
@@ -27,16 +27,17 @@ class SamplingPolicy:
     def random_stream(self, seed: int, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(seed)
 
-    def pick(self, rows: Sequence[Row], scores: Scores) -> Candidates:
+    def pick(self, places: Sequence[Place], scores: Scores) -> Candidates:
         distributions = scores.final.softmax(-1)
         usable = distributions[:, :1].isfinite()
         distributions = distributions.nan_to_num(1.0)
-        draws = [
-            torch.multinomial(distribution, 1, generator=row.generator)
-            for row, distribution in zip(rows, distributions, strict=True)
-        ]
+        for proposal, _ in places:
+            proposal.is_drawn = True
         top = torch.where(usable, top_probability(scores.constrained)[:, None], math.nan)
-        return Candidates(torch.stack(draws), top, distributions)
+        return Candidates(_sample(places, distributions), top, distributions)
+
+    def choose(self, places: Sequence[Place], scores: Tensor) -> list[int]:
+        return _sample(places, scores.softmax(-1))[:, 0].tolist()
 
     def accept(
         self, proposals: Sequence[Proposal], scores: Sequence[Tensor]
@@ -47,6 +48,13 @@ class SamplingPolicy:
             _verdicts(proposal, int(kept), int(token), overlaps)
             for proposal, (kept, token, *overlaps) in zip(proposals, found, strict=True)
         ]
+
+
+def _sample(places: Sequence[Place], distributions: Tensor) -> Tensor:
+    pairs = zip(places, distributions, strict=True)
+    return torch.stack(
+        [torch.multinomial(p, 1, generator=at.row.generator) for (at, _), p in pairs]
+    )
 
 
 def _draw(proposal: Proposal, scores: Tensor) -> Tensor:
@@ -65,16 +73,28 @@ def _draw(proposal: Proposal, scores: Tensor) -> Tensor:
     q[-1] = 0  # nothing was proposed after the chain, so its residual is p itself
 
     tokens = torch.tensor([tree.tokens[n] for n in chain], dtype=torch.long).to(p.device)[:, None]
-    luck = torch.rand(tokens.shape, generator=generator, device=p.device)
-    keeps = luck * q[:-1].gather(1, tokens) < p[:-1].gather(1, tokens)
-    keeps[: len(proposal.bypassed_prefix)] = True
-    kept = keeps.view(-1).cumprod(0).sum(0, keepdim=True)
+    drawn = (p[:-1].gather(1, tokens) / q[:-1].gather(1, tokens)).view(-1).nan_to_num(0.0)
+    drawn[: len(proposal.bypassed_prefix)] = 1
+    survivals = _survivals(drawn)
+    residuals = (survivals[:, None] * p - q).clamp(min=0)
+    # Each prefix is tried on its own, so a likely token can make up for an unlikely one before it.
+    mass, luck = residuals.sum(-1), torch.rand(len(p), generator=generator, device=p.device)
+    passes = (luck * (mass + 1 - survivals) < mass) | (survivals == 1)
+    kept = (passes * torch.arange(len(p), device=p.device)).amax(0, keepdim=True)
 
-    residual = (p[kept] - q[kept]).clamp(min=0)
+    residual = residuals[kept]
     # Rounding can reject a token where p equals q, and then nothing is left over.
     residual = torch.where(residual.sum() > 0, residual, p[kept])
     token = torch.multinomial(residual[0], 1, generator=generator)
     return torch.cat([kept.float(), token.float(), overlaps])
+
+
+def _survivals(ratios: Tensor) -> Tensor:
+    """w[0] = 1 and w[i] = min(w[i - 1] * ratios[i - 1], 1): the chance that a prefix is kept."""
+    # In logs that is a walk that cannot rise above 0, or the free walk less its highest point yet.
+    walk = torch.nn.functional.pad(ratios.log().clamp(-80, 80), (1, 0)).cumsum(0)
+    possible = torch.nn.functional.pad(ratios > 0, (1, 0), value=True).cumprod(0)
+    return (walk - walk.cummax(0).values).exp() * possible
 
 
 def _verdicts(proposal: Proposal, kept: int, last: int, overlaps: list[float]) -> list[Verdict]:

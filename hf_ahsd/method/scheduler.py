@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.method.buckets import TokenDemand, plan_buckets
-from hf_ahsd.method.horizon import Horizon
+from hf_ahsd.method.horizon import Horizon, share_a_cohort
 from hf_ahsd.method.pacing import Pace
 from hf_ahsd.method.proposal import Proposal
 from hf_ahsd.method.proposer import DraftPass
@@ -33,7 +33,7 @@ class Scheduler:
 
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
         """Set the pace by which the round's tokens are weighed, and plan its first step."""
-        self._pace = self._best_pace(proposals, _LOOKUP_ACCEPTANCE)
+        self._pace = self._best_pace(proposals, _LOOKUP_ACCEPTANCE, _FREE)
         frontiers = {proposal: [ROOT] for proposal in proposals if proposal.max_depth > 0}
         return [DraftPass(frontiers)] if frontiers and self._config.lookup else []
 
@@ -49,7 +49,7 @@ class Scheduler:
                 del proposal.bypassed_prefix[len(proposal.row.tokens) - len(proposal.text) :]
                 proposal.pending.clear()
         waiting = [proposal for proposal in proposals if not proposal.row.done]
-        if self._horizon.lockstep_width is not None:
+        if self._horizon.lockstep_width is not None or share_a_cohort([p.row for p in waiting]):
             return self._plan(waiting, split=False)
         if self._config.block_buckets:
             return self._plan(waiting, split=True)
@@ -57,9 +57,11 @@ class Scheduler:
         fresh = [proposal for proposal in waiting if not proposal.row.target_passes]
         return self._plan(started, split=False) + self._plan(fresh, split=True)  # by prompt length
 
-    def _best_pace(self, proposals: Sequence[Proposal], acceptance: float) -> Pace:
+    def _best_pace(self, proposals: Sequence[Proposal], acceptance: float, draft: PassCost) -> Pace:
         cached_tokens = len(proposals) * max(len(proposal.text) for proposal in proposals)
-        return Pace.best(self._costs.over(cached_tokens), len(proposals), acceptance)
+        return Pace.best(
+            Costs(self._costs.target, draft).over(cached_tokens), len(proposals), acceptance
+        )
 
     def _grow_blocks(self, step: Step) -> dict[Proposal, list[int]]:
         """Returns each row's new nodes that the proposer has yet to read."""
@@ -91,7 +93,7 @@ class Scheduler:
 
 def _grow_block(proposal: Proposal, frontier: Sequence[int], floor: float) -> list[int]:
     """Depth first from the frontier, add each candidate whose chance reaches `floor`."""
-    trust, unread = proposal.row.trust, []
+    trust, unread = proposal.trust, []
     # While nothing is pending, the gate may have moved the tip past the frontier.
     stack = list(reversed(frontier)) if proposal.pending else [proposal.tip]
     while stack and not proposal.row.finished:

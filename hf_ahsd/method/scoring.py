@@ -11,6 +11,8 @@ from hf_ahsd.method.row import Positions, Scores
 def score(proposal: Proposal, nodes: Sequence[int], logits: Tensor) -> Scores:
     """The scores after each node, from its row of fp32 `logits`."""
     scorer, tree = proposal.row.scorer, proposal.tree
+    if (guide := proposal.row.guide) is not None:
+        logits = guide.masked(proposal.text, [tree.path(node) for node in nodes], logits)
     if scorer is None:
         return Scores(logits, logits)
     index = {node: at for at, node in enumerate(nodes)}

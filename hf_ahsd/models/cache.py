@@ -184,7 +184,8 @@ class LaneCache:
         # Sized by use, since a limit on new tokens is often far above what a call reaches.
         cells = max(span + span // 8 + _SPARE_CELLS, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
-        new = kind.new_zeros(self._slots, like.shape[1], cells, like.shape[3])
+        with torch.inference_mode(False):  # so that it can be written in either mode
+            new = kind.new_zeros(self._slots, like.shape[1], cells, like.shape[3])
         if old is not None:
             new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
         self._buffers[index] = new

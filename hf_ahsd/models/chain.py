@@ -61,8 +61,7 @@ class ChainAdapter:
         self._prompt, self._cache = prompt, prompt.cache
         self._inputs = {0: prompt.inputs}
         self._widened = widener(prompt.model)
-        pad = prompt.config._pad_token_tensor
-        self._pad_token = 0 if pad is None else int(pad)
+        self._pad_token = prompt.pad_token
         self._chains = {row: _Chain(length) for row, length in rows.items()}
         is_recurrent = any(getattr(self._cache, "is_linear", ()))
         self._widest_catch_up = _RECURRENT_PIECE if is_recurrent else _ATTENTION_PIECE

@@ -35,6 +35,10 @@ class Prompt:
         return self.inputs.get(CACHE_ARGUMENT)
 
     @property
+    def pad_token(self) -> int:
+        return 0 if (pad := self.config._pad_token_tensor) is None else int(pad)
+
+    @property
     def past_length(self) -> int:
         return 0 if self.cache is None else int(self.cache.get_seq_length())
 

@@ -1,0 +1,38 @@
+"""A batch's logits processors, called just as plain decoding calls them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from hf_ahsd.method.grammar import find_guides
+from hf_ahsd.method.row import Row
+from hf_ahsd.models.prompt import Prompt
+
+
+class BatchCohort:
+    """A `Cohort` of all the rows of one `generate` call."""
+
+    def __init__(self, prompt: Prompt, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self.pad_token = prompt.pad_token
+        self._processors = LogitsProcessorList(prompt.processors)
+        self._ids = prompt.input_ids
+        self._prompt_lengths = [len(row.tokens) for row in rows]
+        self._look_for_grammar()
+
+    def process(self, logits: Tensor) -> Tensor:
+        if self.rows[0].new_tokens:
+            column = self._ids.new_tensor([row.tokens[-1:] for row in self.rows])
+            self._ids = torch.cat([self._ids, column], 1)
+        scores: Tensor = self._processors(self._ids, logits)  # type: ignore[arg-type]
+        if not self.rows[0].new_tokens:  # many make their matchers in their first call
+            self._look_for_grammar()
+        return scores
+
+    def _look_for_grammar(self) -> None:
+        if self.rows[0].guide is None:
+            guides = find_guides(self._processors, self._prompt_lengths)
+            for row, guide in zip(self.rows, guides, strict=False):
+                row.guide = guide
