@@ -10,7 +10,7 @@ export MODEL DRAFT PROMPT
 
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.base
 	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" \
@@ -23,6 +23,10 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# It installs nothing: it runs on the torch, transformers and pytest that the machine has.
+gpu-check:
+	$(PYTHON) eval/gpu_check.py --output gpu-check.json
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

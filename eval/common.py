@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_ahsd.evaluation.environment import device_name
+from hf_ahsd.models.accelerator import device_name
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from common import DEVICE
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -18,20 +17,21 @@ _FIELDS = (
 )
 #: The target's shape and the draft's.
 SHAPES = {
+    "tiny": ((512, 2, 64, 128, 4, 2), (512, 1, 64, 64, 4, 2)),
     "SmolLM2-1.7B-135M": ((49152, 24, 2048, 8192, 32, 32), (49152, 30, 576, 1536, 9, 3)),
     "Llama-8B-1B": ((128256, 32, 4096, 14336, 32, 8), (128256, 16, 2048, 8192, 32, 8)),
 }
 
 
-def random_pair(name: str, dtype: str, agreement: float) -> tuple[Any, Any]:
+def random_pair(name: str, dtype: str, agreement: float, device: torch.device) -> tuple[Any, Any]:
     """The target counts upwards. The draft is as often right as it claims, `agreement` on average.
 
     Its second choices are noise and no text repeats, so siblings and lookup gain nothing.
     """
     torch.manual_seed(0)
     target_shape, draft_shape = SHAPES[name]
-    tokens = torch.arange(target_shape[0], device=DEVICE)
-    confidence = torch.rand(len(tokens), device=DEVICE) ** (1 / agreement - 1)
+    tokens = torch.arange(target_shape[0], device=device)
+    confidence = torch.rand(len(tokens), device=device) ** (1 / agreement - 1)
     is_right = torch.rand_like(confidence) < confidence
     guesses, wrong = tokens.roll(-1), (~is_right).nonzero()[:, 0]
     guesses[wrong] = guesses[wrong.roll(len(wrong) // 2)]
@@ -46,7 +46,7 @@ def _bigram_model(shape: tuple[int, ...], dtype: str, follower: Tensor, confiden
     """Every layer does its full work, but the last token's embedding drowns the result."""
     settings = dict(zip(_FIELDS, shape, strict=True))
     config = LlamaConfig(**settings, max_position_embeddings=8192, eos_token_id=None)
-    with DEVICE:
+    with follower.device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     signs = model.get_input_embeddings().weight.normal_().sign()
     model.get_input_embeddings().weight.copy_(1024 * signs)

@@ -23,8 +23,8 @@ def _seed():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("gpu") and "AHSD_TEST_DEVICE" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="runs in `make gpu-check`"))
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def draw_arguments(rng, width):
         "num_assistant_tokens": rng.randint(1, 6),
         "logits_processor": [
             lambda ids, scores: (
-                scores + (ids.sum(1, keepdim=True) % 7 == torch.arange(scores.shape[1]))
+                scores + (ids.sum(1, keepdim=True) % 7 == torch.arange(scores.shape[1]).to(ids))
             )
         ],
         "output_scores": True,
@@ -123,6 +123,9 @@ def draw_family(rng, seed):
 def test_exact_mode_equals_plain(seed):
     rng = random.Random(seed)
     model, draft, inputs, arguments = (draw_family if seed % 2 else draw_tested_pair)(rng, seed)
+    inputs = tiny.on_device(inputs)
+    for each in filter(None, (model, draft)):
+        each.to(tiny.DEVICE)
     switches = ("siblings", "lookup", "adaptive_blocks", "block_buckets")
     config = {name: rng.random() < 0.85 for name in switches}
 

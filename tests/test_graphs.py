@@ -12,8 +12,8 @@ from tests import tiny
 def captures(monkeypatch):
     steps = []
     monkeypatch.setattr(assembly, "check_graphs", lambda *_: None)
-    monkeypatch.setattr(graphs, "capture", lambda step, _: steps.append(step) or step)
-    monkeypatch.setattr(graphs, "_SPAN_STEP", 64)
+    monkeypatch.setattr(graphs, "capture", lambda step, *_: (steps.append(step) or step, None))
+    monkeypatch.setattr(graphs, "_SHORTEST_SPAN", 32)
     return steps
 
 
@@ -28,7 +28,22 @@ def test_padded_steps_draft_the_same_tokens(kind, inputs, captures):
     assert graphed.to_dict() == eager.to_dict()
     confidences = [[token.confidence or 0 for token in each.trace] for each in (graphed, eager)]
     torch.testing.assert_close(*confidences, atol=1e-4, rtol=0)
-    assert 0 < len(captures) < graphed.draft_passes / 4
+    assert (
+        0 < len(captures) <= 12
+    )  # two widths, four spans, and some again after the cache has grown
+
+
+def test_graphs_outlive_their_call(model, draft, captures):
+    def call(seed, graphed=True):
+        inputs, config = tiny.batch([7, 2, 5], seed), {"cuda_graphs": graphed}
+        return tiny.ahsd(
+            model, draft, inputs, config=config, max_new_tokens=50
+        ).ahsd_stats.to_dict()
+
+    call(0), call(0)  # the first call's buffers grow, and each size has its own graphs
+    captured = len(captures)
+    assert [call(seed) for seed in (1, 0)] == [call(seed, graphed=False) for seed in (1, 0)]
+    assert len(captures) == captured
 
 
 @pytest.mark.parametrize("has_draft", [True, False])

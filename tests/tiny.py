@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import random
 
 import torch
@@ -15,6 +16,8 @@ from transformers import (
 
 import hf_ahsd
 
+#: For the GPU tests and the differential test.
+DEVICE = torch.device(os.environ.get("AHSD_TEST_DEVICE", "cpu"))
 VOCABULARY = 48
 PAD = 0
 WINDOW = 4
@@ -94,6 +97,10 @@ def pad(prompts):
         "input_ids": torch.tensor([[PAD] * (width - len(p)) + p for p in prompts]),
         "attention_mask": torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
     }
+
+
+def on_device(inputs):
+    return {name: value.to(DEVICE) for name, value in inputs.items()}
 
 
 def unpadded(inputs):

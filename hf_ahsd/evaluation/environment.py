@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hf_ahsd import __version__
+from hf_ahsd.models.accelerator import device_name
 from hf_ahsd.models.int8_layers import int8_layers
-from hf_ahsd.models.machine import cpu_name
 
 
 def versions() -> dict[str, str | None]:
@@ -25,10 +25,3 @@ def versions() -> dict[str, str | None]:
 def hardware(model: Any) -> dict[str, Any]:
     dtype = "int8" if int8_layers(model) else str(model.dtype).removeprefix("torch.")
     return {"device": device_name(model.device), "threads": torch.get_num_threads(), "dtype": dtype}
-
-
-def device_name(device: torch.device) -> str:
-    if device.type != "cpu":
-        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
-        return str(name_of(device))
-    return cpu_name()

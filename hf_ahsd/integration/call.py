@@ -18,6 +18,7 @@ from hf_ahsd.integration.settings import OWN_ARGUMENTS, is_gate, read_settings
 from hf_ahsd.integration.support import Route, call_obstacle, choose_route
 from hf_ahsd.method.gatekeeper import record_decisions
 from hf_ahsd.method.row import Row
+from hf_ahsd.models.attention import is_compiled
 from hf_ahsd.models.prompt import Prompt, intercept
 from hf_ahsd.models.workload import Workload
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats
@@ -26,6 +27,10 @@ _SHARED_SCALE = (
     "The model is dynamically quantized, so all the tokens of a pass share one activation scale. "
     "AHSD's passes hold several tokens, and can leave plain decoding even at max_divergence=0. "
     'Use hf_ahsd.pack_weights(model, precision="int8"), which scales each token on its own.'
+)
+_NOT_COMPILED = (
+    "AHSD runs the model without its compiled code, which would be compiled again for each shape "
+    "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
 )
 
 
@@ -81,6 +86,8 @@ class Call:
         storages = (each.storage for each in Workload.of(prompt.model).matrices)
         if isinstance(route, Route) and "dynamic int8" in storages:
             self._warn_once("dynamic int8", _SHARED_SCALE)
+        if isinstance(route, Route) and route.target != "chain" and is_compiled(prompt.model):
+            self._warn_once("compiled", _NOT_COMPILED)
         return route
 
     def fall_back(self, inputs: Mapping[str, Any], cause: str) -> Any:

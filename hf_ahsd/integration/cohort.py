@@ -26,7 +26,7 @@ class BatchCohort:
         if self.rows[0].new_tokens:
             column = self._ids.new_tensor([row.tokens[-1:] for row in self.rows])
             self._ids = torch.cat([self._ids, column], 1)
-        scores: Tensor = self._processors(self._ids, logits)  # type: ignore[arg-type]
+        scores: Tensor = self._processors(self._ids, logits)
         if not self.rows[0].new_tokens:  # many make their matchers in their first call
             self._look_for_grammar()
         return scores

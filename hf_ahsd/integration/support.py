@@ -16,6 +16,7 @@ from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.models.adapter import AdapterKind
+from hf_ahsd.models.attention import is_compiled
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.draft import has_lean_form
 from hf_ahsd.models.prompt import Prompt, is_dynamic, self_attention
@@ -94,6 +95,13 @@ def choose_route(prompt: Prompt, settings: Settings, given: Mapping[str, Any]) -
     for name in _OTHER_OUTPUTS:  # a model's own `generate` may have asked for them
         if getattr(prompt.config, name):
             return f"`{name}` is set, as `return_token_timestamps` sets it (leave it out)"
+    if prompt.model._valid_auto_compile_criteria(prompt.inputs, prompt.config) or (
+        is_compiled(prompt.model) and type(self_attention(prompt.cache)) is StaticCache
+    ):
+        return (
+            "a static cache asks for a compiled step, which takes passes of one shape "
+            "(use a dynamic cache to run AHSD)"
+        )
     if cause := _text_obstacle(prompt, settings):
         return cause
 

@@ -1,8 +1,8 @@
 """Sampling with trees: draft and target draw with the same Gumbel noise.
 
-The best token of `log p + noise` is a sample of p, whatever was proposed. The draft's best few under
-that noise are draws without replacement, and mostly hold the target's. So a tree can be grown and
-pruned by its worth, as under greedy decoding, and no choice of the draft can bias a sample.
+The best token of `log p + noise` is a sample of p, whatever was proposed. The draft's best few
+under that noise are draws without replacement, and mostly hold the target's. So a tree can be grown
+and pruned by its worth, as under greedy decoding, and no choice of the draft can bias a sample.
 """
 
 import dataclasses

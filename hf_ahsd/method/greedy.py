@@ -51,10 +51,15 @@ class GreedyPolicy:
             edges.append((0, index[ROOT]))
             edges += [(tree.tokens[node], index[tree.parents[node]]) for node in nodes[1:]]
         table = torch.cat(list(scores))
-        tokens, parents = torch.tensor(edges).to(table.device).unbind(1)
         best, choices = table.max(-1)
-        regrets = best[parents] - table[parents, tokens]
-        found = iter(torch.stack([choices.float(), regrets], -1).tolist())  # one host sync
+        # Picked out as views, which takes no upload.
+        flat, size = table.view(-1), table.shape[1]
+        own = torch.stack([flat[parent * size + token] for token, parent in edges])
+        columns = torch.stack([choices.float(), best, own], -1).tolist()  # one host sync
+        found = (
+            (choice, columns[parent][1] - score)
+            for (choice, _, score), (_, parent) in zip(columns, edges, strict=True)
+        )
         return [
             _Judge(proposal, {node: next(found) for node in nodes}).verdicts()
             for proposal, nodes in zip(proposals, blocks, strict=True)
@@ -73,7 +78,7 @@ class _Route(NamedTuple):
 class _Judge:
     """Finds the most valuable path through one block, in time linear in its size."""
 
-    def __init__(self, proposal: Proposal, found: dict[int, list[float]]) -> None:
+    def __init__(self, proposal: Proposal, found: dict[int, tuple[float, float]]) -> None:
         self._proposal = proposal
         self._tree = proposal.tree
         #: The target's token after each node, and the regret of each node's own token.

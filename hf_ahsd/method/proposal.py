@@ -102,6 +102,14 @@ class Proposal:
     def pending_child(self, node: int, token: int) -> int | None:
         return child if (child := self.tree.child(node, token)) in self.pending else None
 
+    def keep_chain(self) -> None:
+        """Drop all that is pending but the likeliest path."""
+        chain, node = {}, self.tip
+        while children := self.pending_children(node):
+            node = max(children, key=self.pending.__getitem__)
+            chain[node] = self.pending[node]
+        self.pending = chain
+
     def keep_best(self, count: int) -> None:
         # The sort is stable and no child outranks its parent, so what is kept is still a tree.
         self.pending = dict(sorted(self.pending.items(), key=lambda item: -item[1])[:count])

@@ -66,14 +66,16 @@ def _draw(proposal: Proposal, scores: Tensor) -> Tensor:
         if (prediction := proposal.predictions.get(node)) is None:
             continue
         if prediction.distribution is None:  # a guess is a draw that was certain
-            q[at, tree.tokens[prediction.candidates[0]]] = 1
+            q[at, tree.tokens[prediction.candidates[0]]].fill_(1)
         else:
             q[at] = prediction.distribution
     overlaps = torch.minimum(p, q).sum(-1)
     q[-1] = 0  # nothing was proposed after the chain, so its residual is p itself
 
-    tokens = torch.tensor([tree.tokens[n] for n in chain], dtype=torch.long).to(p.device)[:, None]
-    drawn = (p[:-1].gather(1, tokens) / q[:-1].gather(1, tokens)).view(-1).nan_to_num(0.0)
+    # Picked out as views, which takes no upload. The last is there for an empty chain.
+    tokens = [*(tree.tokens[node] for node in chain), 0]
+    ours, theirs = (torch.stack([each[at, t] for at, t in enumerate(tokens)]) for each in (p, q))
+    drawn = (ours / theirs)[:-1].nan_to_num(0.0)
     drawn[: len(proposal.bypassed_prefix)] = 1
     survivals = _survivals(drawn)
     residuals = (survivals[:, None] * p - q).clamp(min=0)

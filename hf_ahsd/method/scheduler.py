@@ -76,10 +76,12 @@ class Scheduler:
         demands = [self._demand(proposal) for proposal in proposals]
         buckets = plan_buckets(demands, self._pace.costs.target, self._pace.rate, split)
         for members, width in buckets:
+            if len(members) == 1 and not self._target.length(proposals[members[0]].row):
+                proposals[members[0]].keep_chain()  # a lone prompt then needs no mask
             for at in members:
                 required, optional = demands[at]
-                dropped = max(required + len(optional) - width, 0)
-                proposals[at].keep_best(len(proposals[at].pending) - dropped)
+                if required + len(optional) > width:
+                    proposals[at].keep_best(width - required)
         return [[proposals[at] for at in bucket.rows] for bucket in buckets]
 
     def _demand(self, proposal: Proposal) -> TokenDemand:

@@ -1,5 +1,6 @@
 """A key-value cache in which every row has its own length and can hold a tree of guesses."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -39,33 +40,48 @@ class Lane:
         return self.length + len(self.guesses)
 
 
+class Run(NamedTuple):
+    """Rows of a pass whose lanes are neighbours. The slots count from the pass's first."""
+
+    rows: slice
+    slots: slice
+
+
 @dataclass
 class Placement:
     """Where the [rows, width] tokens of one pass are written, and how many cells it reads."""
 
     slots: list[int]
+    slot_index: Tensor  # the same, on the device
     cells: Tensor  # [rows, width]; padding goes to cell -1, which nothing reads
     span: int
-    padded: bool
+    #: For a lone row with no padding: its first cell, which the others follow.
+    first_cell: int | None = None
 
     def __post_init__(self) -> None:
-        first, count = self.slots[0], len(self.slots)
-        self.slot_index = torch.tensor(self.slots).to(self.cells.device)
-        # Neighbouring slots are read as a view. Any other set has to be gathered.
-        self.run = slice(first, first + count) if self.slots[-1] - first == count - 1 else None
+        first, slots = self.slots[0], self.slots
+        self.cover = slice(first, slots[-1] + 1)
+        starts = [at for at, slot in enumerate(slots) if not at or slot != slots[at - 1] + 1]
+        self.runs = [
+            Run(slice(start, end), slice(slots[start] - first, slots[end - 1] + 1 - first))
+            for start, end in itertools.pairwise([*starts, len(slots)])
+        ]
+
+    def gather(self, covered: Tensor) -> Tensor:
+        """The pass's own rows, out of all from its first slot to its last. It may be a copy."""
+        return covered if len(self.runs) == 1 else torch.cat([covered[s] for _, s in self.runs])
 
 
 class LaneCache:
     """Buffers of shape [slots, heads, cells, dim]. Rollback is forgetting the guesses."""
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
+        self.slots = slots
         self._lanes: dict[Hashable, Lane] = {}
-        self._buffers: dict[int, Tensor] = {}
+        self.buffers: dict[int, Tensor] = {}
         #: What else belongs to a row and never changes, as [slots, ...].
         self._attached: dict[Hashable, Tensor] = {}
-        #: Rises whenever a buffer gets a new address.
-        self.allocations = 0
+        self._moves: list[int] = []
 
     def lane(self, row: Hashable) -> Lane:
         """The row's lane, opened on first use."""
@@ -78,30 +94,27 @@ class LaneCache:
         return self._lanes[row].length if row in self._lanes else 0
 
     def store(self, index: int, states: Tensor, at: Placement) -> Tensor:
-        """Write [rows, heads, width, dim] states, and return all that those rows can see."""
+        """Write [rows, heads, width, dim] states. Returns a view of the lanes that `at` covers."""
         # States that were loaded may have come from a model of another dtype.
         buffer = self._buffer(index, states, at.span, retype=True)
-        if not at.padded:  # a lone row, whose cells are the last ones
-            visible = buffer[at.run, :, : at.span]
-            visible[:, :, at.span - states.shape[2] :] = states
-            return visible
-        slots = at.slot_index.to(buffer.device)
-        buffer[slots[:, None], :, at.cells.to(buffer.device)] = states.transpose(1, 2)
-        if at.run is not None:
-            return buffer[at.run, :, : at.span]
-        return buffer[:, :, : at.span].index_select(0, slots)
+        visible = buffer[at.cover, :, : at.span]
+        if at.first_cell is not None:
+            visible[:, :, at.first_cell : at.first_cell + states.shape[2]] = states
+        else:
+            slots, cells = at.slot_index.to(buffer.device), at.cells.to(buffer.device)
+            buffer[slots[:, None], :, cells] = states.transpose(1, 2)
+        return visible
 
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
         if name not in self._attached:
-            self._attached[name] = value.new_empty(self._slots, *value.shape)
+            self._attached[name] = value.new_empty(self.slots, *value.shape)
         self._attached[name][self.lane(row).slot] = value
 
     def has_attached(self, name: Hashable) -> bool:
         return name in self._attached
 
     def attached(self, name: Hashable, at: Placement) -> Tensor:
-        values = self._attached[name]
-        return values[at.slot_index.to(values.device)] if at.run is None else values[at.run]
+        return at.gather(self._attached[name][at.cover])
 
     def between(self, lanes: Sequence[Lane]) -> list[Lane]:
         """The lanes that keep these from being neighbours."""
@@ -111,13 +124,12 @@ class LaneCache:
 
     def reserve(self, span: int) -> bool:
         """Make room for `span` cells. False before the first pass, which sets the shapes."""
-        for index, buffer in self._buffers.items():
+        for index, buffer in self.buffers.items():
             self._buffer(index, buffer, span)
-        return bool(self._buffers)
+        return bool(self.buffers)
 
     def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         """Keep the guesses that each row's committed text now follows, and drop the others."""
-        moves = []
         for row, tokens in texts:
             if (lane := self._lanes.get(row)) is None or not lane.guesses:
                 continue
@@ -128,19 +140,31 @@ class LaneCache:
                 if node is None or node not in lane.guesses:
                     break
                 if (cell := lane.guesses[node].cell) != lane.length:
-                    moves.append((lane.slot, cell, lane.length))
+                    self._moves += (lane.slot, cell, lane.length)
                 parent = node
                 lane.length += 1
             lane.guesses.clear()
-        if moves:
-            by_device = {
-                device: torch.tensor(moves).to(device).unbind(1)
-                for device in {buffer.device for buffer in self._buffers.values()}
-            }
-            with torch.inference_mode():
-                for buffer in self._buffers.values():
-                    slots, sources, targets = by_device[buffer.device]
-                    buffer[slots, :, targets] = buffer[slots, :, sources]
+
+    def take_moves(self) -> list[int]:
+        """The kept guesses that have yet to move to their cells: slot, source and target of each.
+
+        They wait for the next pass, so that they reach the device with its inputs.
+        """
+        moves, self._moves = self._moves, []
+        return moves
+
+    @torch.inference_mode()
+    def move(self, moves: Tensor) -> None:
+        if len(moves):
+            devices = {buffer.device for buffer in self.buffers.values()}
+            by_device = {each: moves.to(each).view(-1, 3).unbind(1) for each in devices}
+            for buffer in self.buffers.values():
+                slots, sources, targets = by_device[buffer.device]
+                buffer[slots, :, targets] = buffer[slots, :, sources]
+
+    def _move_now(self) -> None:
+        if moves := self.take_moves():
+            self.move(torch.tensor(moves))
 
     @torch.inference_mode()
     def release(self, row: Hashable) -> None:
@@ -148,11 +172,13 @@ class LaneCache:
         if (freed := self._lanes.pop(row, None)) is None:
             return
         if not self._lanes:
-            self._buffers.clear()
+            self.buffers.clear()
             self._attached.clear()
+            self._moves.clear()
             return
+        self._move_now()
         last = max([freed, *self._lanes.values()], key=lambda lane: lane.slot)
-        for buffer in self._buffers.values():
+        for buffer in self.buffers.values():
             if last is not freed:
                 buffer[freed.slot] = buffer[last.slot]
             # A mask hides any stale number except NaN.
@@ -165,9 +191,10 @@ class LaneCache:
     def export(self, row: Hashable) -> list[Tensor]:
         """A copy of the row's committed states: one [heads, length, dim] tensor per buffer."""
         lane = self._lanes[row]
+        self._move_now()
         return [
             buffer[lane.slot, :, : lane.length].clone()
-            for _, buffer in sorted(self._buffers.items())
+            for _, buffer in sorted(self.buffers.items())
         ]
 
     def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
@@ -178,16 +205,15 @@ class LaneCache:
             self._buffer(index, state[None], lane.length)[lane.slot, :, : lane.length] = state
 
     def _buffer(self, index: int, like: Tensor, span: int, retype: bool = False) -> Tensor:
-        old = self._buffers.get(index)
+        old = self.buffers.get(index)
         if old is not None and span < old.shape[2] and (old.dtype == like.dtype or not retype):
             return old
         # Sized by use, since a limit on new tokens is often far above what a call reaches.
         cells = max(span + span // 8 + _SPARE_CELLS, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
         with torch.inference_mode(False):  # so that it can be written in either mode
-            new = kind.new_zeros(self._slots, like.shape[1], cells, like.shape[3])
+            new = kind.new_zeros(self.slots, like.shape[1], cells, like.shape[3])
         if old is not None:
             new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
-        self._buffers[index] = new
-        self.allocations += 1
+        self.buffers[index] = new
         return new

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hf_ahsd.models.accelerator import Speeds, accelerator_speeds
 from hf_ahsd.models.costs import PassCost
 from hf_ahsd.models.draft_kernels import choose_draft_kernel
 from hf_ahsd.models.fused import can_fuse
@@ -25,9 +26,8 @@ _STOCK_OPS, _FUSED_OPS, _LEAN_OPS = 450, 250, 150
 _WITH_CROSS_ATTENTION = 1.6
 _LAYERS_AROUND = 2  # embedding, masks and the choice of a token cost about this many layers more
 _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for this many channels
-# No accelerator has been measured. These describe a data-centre GPU, in units a millisecond.
-_ACCELERATOR_BYTES, _ACCELERATOR_WEIGHTS = 1e9, 5e10
-_STOCK_LAYER_MS, _LEAN_LAYER_MS, _GRAPHED_LAYER_MS = 0.5, 0.2, 0.05
+# The same on an accelerator, in launches. They are counted from the code, and not yet measured.
+_STOCK_LAUNCHES, _LEAN_LAUNCHES, _GRAPHED_LAUNCHES = 100, 40, 10
 
 
 def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -> PassCost:
@@ -43,10 +43,11 @@ def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -
     groups = _grouped(workload)
 
     if model.device.type not in ("cpu", "meta"):
-        lean = _GRAPHED_LAYER_MS if graphed else _LEAN_LAYER_MS
-        dispatch = layers * (_STOCK_LAYER_MS if precision == "stock" else lean)
-        curve = [_on_accelerator(groups, dispatch, tokens) for tokens in _WIDTHS]
-        return PassCost(_WIDTHS, tuple(curve), cached_bytes / _ACCELERATOR_BYTES)
+        speeds = accelerator_speeds(model.device, model.dtype)
+        lean = _GRAPHED_LAUNCHES if graphed else _LEAN_LAUNCHES
+        launches = (layers + _LAYERS_AROUND) * (_STOCK_LAUNCHES if precision == "stock" else lean)
+        curve = [_on_accelerator(groups, launches, tokens, speeds) for tokens in _WIDTHS]
+        return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
 
     if precision in ("native", "int8"):
         operations = _LEAN_OPS
@@ -86,10 +87,10 @@ def _products(matrices: Matrices, kernel: PassCost, tokens: int) -> float:
     return touched * kernel(tokens * matrices.share / touched) * matrices.weights / 1e9
 
 
-def _on_accelerator(groups: list[Matrices], dispatch: float, tokens: int) -> float:
-    streaming = sum(each.bytes * _touched(each, tokens) for each in groups) / _ACCELERATOR_BYTES
-    arithmetic = sum(each.weights * each.share * tokens for each in groups) / _ACCELERATOR_WEIGHTS
-    return math.hypot(dispatch, streaming, arithmetic)
+def _on_accelerator(groups: list[Matrices], launches: int, tokens: int, speeds: Speeds) -> float:
+    streaming = sum(each.bytes * _touched(each, tokens) for each in groups) / speeds.bytes
+    arithmetic = sum(each.weights * each.share * tokens for each in groups) / speeds.products
+    return math.hypot(launches / speeds.launches, streaming, arithmetic)
 
 
 def _cpu_kernel(model: Any, precision: str, matrices: Matrices, size: Size) -> PassCost:

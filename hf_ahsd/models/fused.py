@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_ahsd.models.attention import attend
 from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.int8 import quantize_tokens, rotate
 from hf_ahsd.models.int8_layers import int8_layers
 from hf_ahsd.models.layout import Block
 from hf_ahsd.models.llama_family import (
     foreign_hooks,
-    grouped_attention,
     has_stock_code,
     is_llama_family,
     layer_windows,
@@ -61,7 +61,7 @@ class FusedForward:
         cos, sin = (part[:, None] for part in body.rotary_emb(hidden, block.model_positions(cache)))
         sin[..., : self._head_size // 2].neg_()  # so that `rotate_half` is a plain roll
         masks = {
-            window: block.mask(torch.float32, window).repeat(1, 1, self._groups, 1)
+            window: block.folded_mask(torch.float32, window, self._groups)
             for window in set(self._windows)
         }
 
@@ -77,7 +77,8 @@ class FusedForward:
                 keys = _normalize(keys, attention.k_norm)
             keys = cache.store(2 * index, _apply_rope(keys, cos, sin), block.placement)
             values = cache.store(2 * index + 1, values, block.placement)
-            mixed = grouped_attention(_apply_rope(queries, cos, sin), keys, values, masks[window])
+            queries, runs = _apply_rope(queries, cos, sin), block.placement.runs
+            mixed = attend(queries, keys, values, masks[window], runs).reshape(rows * width, -1)
             if layer is body.layers[-1] and outputs < width:  # the rest was read only for its keys
                 mixed, hidden = (_last(each, rows, outputs) for each in (mixed, hidden))
             hidden += _project(mixed, attention.o_proj)[0]

@@ -1,15 +1,16 @@
 """Replays a lean draft's steps as CUDA graphs. It has not been run or measured on a GPU yet.
 
-A graph needs fixed shapes and addresses, so a step is padded to one of a few widths and spans, and
-its inputs are copied into the tensors that the graph was captured on.
+A graph needs fixed shapes and addresses. So a step is padded to all the slots, one of two widths and
+a span that is a power of two, and it runs on cache buffers that outlive the call.
 """
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hf_ahsd.models.cache import LaneCache, Placement
 from hf_ahsd.models.layout import Block
@@ -18,7 +19,7 @@ from hf_ahsd.models.lean import LeanForward
 Step = Callable[[], Tensor]
 
 _WIDTHS = (4, 16)  # anything wider is a prompt, and is read once
-_SPAN_STEP = 256  # one capture then serves a whole answer of the usual length
+_SHORTEST_SPAN = 256  # one capture then serves a whole answer of the usual length
 
 
 class _Graph(NamedTuple):
@@ -26,54 +27,95 @@ class _Graph(NamedTuple):
     replay: Step
 
 
-class GraphedForward:
-    """Lives for one call, because its graphs hold the addresses of that call's cache."""
+@dataclass
+class _Workspace:
+    """Cache buffers with the graphs that were captured on them. It serves one call at a time."""
 
+    cache: LaneCache
+    graphs: dict[tuple[int, int], _Graph] = field(default_factory=dict)
+    #: Graphs never run at once, so they share the memory for their activations.
+    pool: Any = None
+
+
+#: For each draft, the workspace of its latest call, unless another call has taken it.
+_idle: weakref.WeakKeyDictionary[LeanForward, list[_Workspace]] = weakref.WeakKeyDictionary()
+
+
+class GraphedForward:
     def __init__(self, lean: LeanForward) -> None:
         self.device = lean.device
         self._lean = lean
-        self._graphs: dict[Any, _Graph] = {}
-        self._allocations = 0
+        idle = _idle.setdefault(lean, [])
+        try:
+            self._held = [idle.pop()]
+        except IndexError:  # tried, not asked first, since another thread may take it meanwhile
+            self._held = []
+        weakref.finalize(self, idle.__setitem__, slice(None), self._held)
 
     @torch.inference_mode()
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         at, used = block.placement, block.tokens.shape[1]
-        span = -(-at.span // _SPAN_STEP) * _SPAN_STEP
+        span = max(_SHORTEST_SPAN, 1 << (at.span - 1).bit_length())
         if used > _WIDTHS[-1] or not cache.reserve(span):
             return self._lean(block, cache, outputs)
-        if cache.allocations != self._allocations:
-            self._graphs, self._allocations = {}, cache.allocations
+        workspace, width = self._workspace(cache), next(w for w in _WIDTHS if w >= used)
+        masks = self._lean.masks(block)
+        if (width, span) not in workspace.graphs:
+            workspace.graphs[width, span] = self._capture(workspace, width, span, masks)
+        graph = workspace.graphs[width, span]
 
-        width = next(width for width in _WIDTHS if width >= used)
-        left = (width - used, 0)
-        inputs = [pad(block.tokens, left), pad(block.positions, left)]
-        inputs += [pad(at.cells, left, value=-1), at.slot_index]
-        for mask in self._lean.masks(block):
-            hidden = pad(mask, (0, span - at.span), value=torch.finfo(mask.dtype).min)
-            inputs.append(pad(hidden, (0, 0, *left)))
+        tokens, positions, cells, *fixed_masks = graph.inputs
+        _make_idle(positions, cells, fixed_masks)
+        for fixed, value in (
+            (tokens, block.tokens),
+            (positions, block.positions),
+            (cells, at.cells),
+        ):
+            fixed[at.slot_index, -used:] = value
+        for fixed, mask in zip(fixed_masks, masks, strict=True):
+            fixed[at.slot_index, :, -used:, : at.span] = mask
+        return graph.replay()[at.slot_index, -outputs:]
 
-        shape = (len(at.slots), at.run and at.run.start, width, span)
-        if shape not in self._graphs:
-            self._graphs[shape] = self._capture(inputs, at.slots, span, cache)
-        for fixed, value in zip(self._graphs[shape].inputs, inputs, strict=True):
-            fixed.copy_(value)
-        return self._graphs[shape].replay()[:, -outputs:].clone()
+    def _workspace(self, cache: LaneCache) -> _Workspace:
+        """One whose buffers the cache uses from now on."""
+        kept = self._held[0].cache.buffers if self._held else {}
+        if kept and kept[0] is cache.buffers[0]:
+            return self._held[0]
+        if not kept or len(kept[0]) != cache.slots or kept[0].shape[2] < cache.buffers[0].shape[2]:
+            self._held[:] = [_Workspace(LaneCache(cache.slots))]
+            self._held[0].cache.buffers = dict(cache.buffers)
+        else:
+            for index, buffer in cache.buffers.items():
+                kept[index].zero_()[:, :, : buffer.shape[2]] = buffer
+            cache.buffers = dict(kept)
+        return self._held[0]
 
-    def _capture(
-        self, inputs: list[Tensor], slots: list[int], span: int, cache: LaneCache
-    ) -> _Graph:
-        tokens, positions, cells, slot_index, *masks = fixed = [each.clone() for each in inputs]
-        at = Placement(slots, cells, span, padded=True)
-        at.slot_index = slot_index
+    def _capture(self, workspace: _Workspace, width: int, span: int, masks: list[Tensor]) -> _Graph:
+        cache, lean = workspace.cache, weakref.proxy(self._lean)
+        slots = torch.arange(cache.slots, device=self.device)
+        tokens, positions, cells = slots.new_zeros(3, cache.slots, width)
+        fixed_masks = [mask.new_empty(cache.slots, 1, width, span) for mask in masks]
+        _make_idle(positions, cells, fixed_masks)
+        at = Placement(list(range(cache.slots)), slots, cells, span)
 
         def step() -> Tensor:
-            return self._lean.run(tokens, positions, masks, at, cache, tokens.shape[1])
+            folded = [mask.repeat(1, 1, lean.groups, 1) for mask in fixed_masks]
+            return lean.run(tokens, positions, folded, at, cache, width)
 
-        return _Graph(fixed, capture(step, self.device))
+        replay, workspace.pool = capture(step, self.device, workspace.pool)
+        return _Graph([tokens, positions, cells, *fixed_masks], replay)
 
 
-def capture(step: Step, device: torch.device) -> Step:
-    """`step` runs more than once here. That is harmless: it writes the same states each time."""
+def _make_idle(positions: Tensor, cells: Tensor, masks: list[Tensor]) -> None:
+    """Every token becomes padding, which sees the first cell and writes to the unread last."""
+    positions.zero_()
+    cells.fill_(-1)
+    for mask in masks:
+        mask.fill_(torch.finfo(mask.dtype).min)[..., 0].zero_()
+
+
+def capture(step: Step, device: torch.device, pool: Any) -> tuple[Step, Any]:
+    """The replay, and its memory pool. `step` runs here too, on nothing but padding."""
     with torch.cuda.device(device):
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -81,11 +123,11 @@ def capture(step: Step, device: torch.device) -> Step:
             step()  # lets the libraries set up their workspaces, which a capture forbids
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             logits = step()
 
     def replay() -> Tensor:
         graph.replay()
         return logits
 
-    return replay
+    return replay, graph.pool()

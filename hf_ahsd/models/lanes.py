@@ -101,7 +101,7 @@ class LaneAdapter:
         idle = self._cache.between([each.lane for each in entries]) if self._fills_gaps else []
         members = [*entries, *(Entry(lane, (), ()) for lane in idle)]
         ordered = sorted(members, key=lambda entry: entry.lane.slot)
-        block = lay_out(ordered, self._forward.device)
+        block = lay_out(ordered, self._cache, self.device)
         self.passes += 1
         logits = self._forward(block, self._cache, outputs)
         by_slot = dict(zip(block.placement.slots, logits, strict=True))

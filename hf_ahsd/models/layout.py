@@ -1,5 +1,7 @@
 """Lays ragged rows and their draft trees out as one padded block under one mask."""
 
+import array
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from hf_ahsd.models.cache import Guess, Lane, LaneCache, Placement
 from hf_ahsd.tree import ROOT
 
 POSITION_SHIFT = "position shift"
+# Masked passes read a round number of cells, so that shapes recur and kernels keep their plans.
+_CPU_SPAN_STEP, _ACCELERATOR_SPAN_STEP = 16, 64
 
 
 class Entry(NamedTuple):
@@ -36,6 +40,8 @@ class Block:
     tokens: Tensor  # [rows, width]
     positions: Tensor  # [rows, width]
     placement: Placement
+    #: Whether it is one row's first tokens, or one token that sees all of its lane.
+    is_causal: bool
     _trunk_end: Tensor  # [rows, width]: each token sees the committed cells before this one
     _guesses: _Guesses | None
 
@@ -45,6 +51,14 @@ class Block:
             return self.positions
         shifts = cache.attached(POSITION_SHIFT, self.placement).movedim(0, -1)
         return (self.positions + shifts[..., None]).clamp_(min=0)
+
+    def needs_mask(self, window: int | None) -> bool:
+        """Without one, attention can use the fastest kernels."""
+        return not self.is_causal or (window is not None and window < self.placement.span)
+
+    def folded_mask(self, dtype: torch.dtype, window: int | None, groups: int) -> Tensor | None:
+        """As `attend` needs it for `groups` heads to a key head, made once for all layers."""
+        return self.mask(dtype, window).repeat(1, 1, groups, 1) if self.needs_mask(window) else None
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         """[rows, 1, width, span]. Additive, because eager attention misreads a boolean mask."""
@@ -63,45 +77,59 @@ class Block:
         return mask.masked_fill_(hidden, torch.finfo(dtype).min)
 
 
-def lay_out(entries: Sequence[Entry], device: torch.device) -> Block:
+def lay_out(entries: Sequence[Entry], cache: LaneCache, device: torch.device) -> Block:
     """Give each new token a cell in its lane, and build the block. Entries are in slot order."""
     width = max(len(entry.committed) + len(entry.nodes) for entry in entries)
-    grid = []  # token, position, cell and trunk end, by row and column
-    for lane, committed, nodes in entries:
-        # Padding attends to the first cell: a fully masked row would give NaN.
-        line = [(0, 0, -1, 1)] * (width - len(committed) - len(nodes))
-        line += [(token, at, at, at + 1) for at, token in enumerate(committed, lane.length)]
-        lane.length += len(committed)
-        for node in nodes:
-            parent, position = lane.tree.parents[node], lane.length + lane.tree.depths[node] - 1
-            line.append((lane.tree.tokens[node], position, lane.end, lane.length))
-            ancestry = b"" if parent == ROOT else lane.guesses[parent].ancestry
-            lane.guesses[node] = Guess(
-                lane.end, position, ancestry.ljust(len(lane.guesses), b"\0") + b"\1"
-            )
-        grid.append(line)
-
-    tokens, positions, cells, trunk_end = (
-        torch.tensor(grid).permute(2, 0, 1).contiguous().to(device)
-    )
+    grid = [place for entry in entries for place in _place_tokens(entry, width)]
     lanes = [entry.lane for entry in entries]
-    span = max(lane.end for lane in lanes)
-    placement = Placement([lane.slot for lane in lanes], cells, span, padded=len(lanes) > 1)
-    guesses = _gather_guesses(entries, width, span, device)
-    return Block(tokens, positions, placement, trunk_end, guesses)
+    end, count = max(lane.end for lane in lanes), max(len(lane.guesses) for lane in lanes)
+    is_chain = len(lanes) == 1 and all(g.cell == g.position for g in lanes[0].guesses.values())
+    is_causal = is_chain and width in (1, end)
+    step = _CPU_SPAN_STEP if device.type == "cpu" else _ACCELERATOR_SPAN_STEP
+    span = end if is_causal else -(-end // step) * step
 
-
-def _gather_guesses(
-    entries: Sequence[Entry], width: int, span: int, device: torch.device
-) -> _Guesses | None:
-    if not (count := max(len(entry.lane.guesses) for entry in entries)):
-        return None
     places, seen = [], bytearray()
     for lane, _, nodes in entries:
-        padding = count - len(lane.guesses)
-        places.append([guess[:2] for guess in lane.guesses.values()] + [(span, 0)] * padding)
+        places += [number for guess in lane.guesses.values() for number in guess[:2]]
+        places += (span, 0) * (count - len(lane.guesses))
         seen += bytes(count * (width - len(nodes)))
         seen += b"".join(lane.guesses[node].ancestry.ljust(count, b"\0") for node in nodes)
-    cells, positions = torch.tensor(places).to(device).unbind(2)
-    flags = torch.frombuffer(seen, dtype=torch.bool).view(len(entries), width, count)
-    return _Guesses(cells, positions, flags.to(device))
+    slots = [lane.slot for lane in lanes]
+    numbers = [*zip(*grid, strict=True), slots, places, cache.take_moves()]
+    *planes, slot_index, spots, moves, flags = _upload(numbers, seen, device)
+    cache.move(moves)
+
+    tokens, positions, cells, trunk_end = (plane.view(len(lanes), width) for plane in planes)
+    placement = Placement(slots, slot_index, cells, span, end - width if len(lanes) == 1 else None)
+    guesses = None
+    if count:
+        by_row = spots.view(len(lanes), count, 2).unbind(2)
+        guesses = _Guesses(by_row[0], by_row[1], flags.view(len(lanes), width, count))
+    return Block(tokens, positions, placement, is_causal, trunk_end, guesses)
+
+
+def _place_tokens(entry: Entry, width: int) -> list[tuple[int, int, int, int]]:
+    """The token, position, cell and trunk end of each column."""
+    lane, committed, nodes = entry
+    # Padding attends to the first cell: a fully masked row would give NaN.
+    line = [(0, 0, -1, 1)] * (width - len(committed) - len(nodes))
+    line += [(token, at, at, at + 1) for at, token in enumerate(committed, lane.length)]
+    lane.length += len(committed)
+    for node in nodes:
+        parent, position = lane.tree.parents[node], lane.length + lane.tree.depths[node] - 1
+        line.append((lane.tree.tokens[node], position, lane.end, lane.length))
+        ancestry = b"" if parent == ROOT else lane.guesses[parent].ancestry
+        lane.guesses[node] = Guess(
+            lane.end, position, ancestry.ljust(len(lane.guesses), b"\0") + b"\1"
+        )
+    return line
+
+
+def _upload(
+    numbers: Sequence[Sequence[int]], flags: bytearray, device: torch.device
+) -> list[Tensor]:
+    """A tensor for each list and one for the flags, in one transfer."""
+    packed = bytearray(array.array("q", itertools.chain.from_iterable(numbers)))
+    uploaded = torch.frombuffer(packed + flags, dtype=torch.uint8).to(device)
+    lists = uploaded[: len(packed)].view(torch.int64).split([len(each) for each in numbers])
+    return [*lists, uploaded[len(packed) :].view(torch.bool)]

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_ahsd.models.attention import attend
 from hf_ahsd.models.cache import LaneCache, Placement
 from hf_ahsd.models.draft_kernels import DraftKernel
 from hf_ahsd.models.int8 import rotate
 from hf_ahsd.models.kernel_timing import Linear
 from hf_ahsd.models.layout import Block
-from hf_ahsd.models.llama_family import grouped_attention, layer_windows
+from hf_ahsd.models.llama_family import layer_windows
 
 
 @dataclass
@@ -40,6 +41,7 @@ class LeanForward:
     def __init__(self, model: Any, int8: DraftKernel | None) -> None:
         config, body = model.config, model.model
         self.device: torch.device = model.device
+        self.groups: int = config.num_attention_heads // config.num_key_value_heads
         self._int8 = int8
         self._dtype = torch.float32 if int8 else model.dtype
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -60,7 +62,7 @@ class LeanForward:
         self._head = self._reader(*self._join([model.lm_head]), body.norm)
 
     def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        masks = self.masks(block)
+        masks = [block.folded_mask(self._dtype, window, self.groups) for window in self._windows]
         return self.run(block.tokens, block.positions, masks, block.placement, cache, outputs)
 
     def masks(self, block: Block) -> list[Tensor]:
@@ -71,7 +73,7 @@ class LeanForward:
         self,
         tokens: Tensor,
         positions: Tensor,
-        masks: Sequence[Tensor],
+        masks: Sequence[Tensor | None],
         at: Placement,
         cache: LaneCache,
         outputs: int,
@@ -82,10 +84,7 @@ class LeanForward:
         hidden = self._hadamard_rotate(embedded.to(self._dtype))
         angles = positions.view(-1, 1, 1) * self._frequencies
         turns = torch.polar(self._rope_scale, angles).flatten(1)
-        by_window = {
-            window: mask.repeat(1, 1, self._heads // self._kv_heads, 1)
-            for window, mask in zip(self._windows, masks, strict=True)
-        }
+        by_window = dict(zip(self._windows, masks, strict=True))
 
         for index, layer in enumerate(self._layers):
             qkv = self._apply_rope(layer, layer.qkv(self._normalize(hidden)), turns)
@@ -105,13 +104,13 @@ class LeanForward:
         return exact.to(self._dtype)
 
     def _attend(
-        self, qkv: Tensor, mask: Tensor, cache: LaneCache, index: int, at: Placement
+        self, qkv: Tensor, mask: Tensor | None, cache: LaneCache, index: int, at: Placement
     ) -> Tensor:
         rows, width = at.cells.shape
         heads = qkv.view(rows, width, -1, self._head_size).transpose(1, 2)
         queries, keys_values = heads.split_with_sizes([self._heads, 2 * self._kv_heads], 1)
         keys, values = cache.store(index, keys_values, at).chunk(2, 1)
-        return grouped_attention(queries, keys, values, mask)
+        return attend(queries, keys, values, mask, at.runs).reshape(rows * width, -1)
 
     def _project_down(self, layer: _Layer, inner: Tensor) -> Tensor:
         inner = self._hadamard_rotate(inner)

@@ -53,7 +53,8 @@ class LeanWhisperForward:
 
         for index, layer in enumerate(self._layers):
             queries, keys, values = heads(layer.qkv(_normalize(hidden)), 3)
-            keys, values = cache.store(2 * index, keys, at), cache.store(2 * index + 1, values, at)
+            keys = at.gather(cache.store(2 * index, keys, at))
+            values = at.gather(cache.store(2 * index + 1, values, at))
             hidden += layer.out(_attend(queries, keys, values, mask))
             [queries] = heads(layer.audio_query(_normalize(hidden)), 1)
             keys, values = (cache.attached((name, index), at) for name in "kv")

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from hf_ahsd.models.traits import is_tested, read_traits
 
@@ -36,15 +35,3 @@ def layer_windows(model: Any) -> list[int | None]:
     windows, layers = read_traits(model).windows, len(model.model.layers)
     kinds = getattr(model.config, "layer_types", None) or [None] * layers
     return [windows[kind] for kind in kinds[:layers]]
-
-
-def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """[rows, heads, width, size] to [rows * width, heads * size].
-
-    Heads that share a key head become extra queries, so keys are never repeated. The mask is
-    repeated to match: [rows, 1, groups * width, span].
-    """
-    rows, _, width, size = queries.shape
-    queries = queries.reshape(rows, keys.shape[1], -1, size)
-    attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
-    return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).reshape(rows * width, -1)

@@ -1,0 +1,96 @@
+"""Proves the GPU path in under eight minutes, with no download and no install.
+
+It runs the GPU tests and a sample of the differential test, and times passes and whole calls on random
+weights of real shapes. Each part runs in a process of its own, so one that fails stops no other.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+#: The most seconds for each part. What a part has measured by then is kept.
+PARTS = {"tests": 70, "differential": 50, "passes": 70, "calls": 110, "compiled": 160}
+REHEARSAL_SECONDS = 300  # for each part, since a CPU may be slow even to import torch
+LOG_TAIL = 3000
+
+
+def command(part: str, options: argparse.Namespace) -> list[Any]:
+    pytest = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-o", "addopts="]
+    pytest += ["-p", "no:cacheprovider"]
+    if part == "tests":
+        return [*pytest, "tests/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
+    if part == "differential":
+        return [*pytest, "tests/test_differential.py"]
+    pair = "tiny" if options.rehearse else options.pair
+    return [sys.executable, ROOT / "eval/gpu_timings.py", part, pair, str(options.agreement)]
+
+
+def run_part(part: str, options: argparse.Namespace, device: str) -> dict[str, Any]:
+    environment = os.environ | {
+        "AHSD_TEST_DEVICE": device,
+        "AHSD_DIFFERENTIAL_CASES": "4" if options.rehearse else "60",
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+    }
+    limit, start = REHEARSAL_SECONDS if options.rehearse else PARTS[part], time.monotonic()
+    streams: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        done = subprocess.run(
+            command(part, options), cwd=ROOT, env=environment, timeout=limit, **streams
+        )
+        status, output = "failed" if done.returncode else "passed", done.stdout
+    except subprocess.TimeoutExpired as expired:
+        status, output = "timed out", expired.stdout or b""
+    lines = output.decode(errors="replace").splitlines()
+    return {
+        "status": status,
+        "seconds": round(time.monotonic() - start),
+        "figures": [json.loads(line) for line in lines if line.startswith('{"')],
+        "log": "\n".join(line for line in lines if not line.startswith('{"'))[-LOG_TAIL:],
+    }
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--output", required=True, type=Path, help="the JSON file to write")
+    arguments.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    pairs = ("Llama-8B-1B", "SmolLM2-1.7B-135M")
+    arguments.add_argument("--pair", choices=pairs, default=pairs[0], help="the first needs 24 GB")
+    arguments.add_argument("--agreement", type=float, default=0.75, help="of the simulated draft")
+    options = arguments.parse_args()
+
+    import torch  # after the arguments, so that --help is quick
+
+    device = (
+        torch.device("cpu") if options.rehearse else torch.accelerator.current_accelerator(True)
+    )
+    if device is None:
+        raise SystemExit(
+            "There is no accelerator here. To try the parts on the CPU, add --rehearse."
+        )
+    results: dict[str, Any] = {
+        "format": "hf-ahsd-gpu-check",
+        "version": 1,
+        "rehearsal": options.rehearse,
+        "acceptance": f"simulated, {options.agreement} on average: the weights are random",
+        "parts": {},
+    }
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for part in options.parts:
+        found = results["parts"][part] = run_part(part, options, device.type)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+        print(f"== {part}: {found['status']} in {found['seconds']} s", *found["figures"], sep="\n")
+        print(found["log"] * (found["status"] != "passed"), flush=True)
+    sys.exit(any(found["status"] != "passed" for found in results["parts"].values()))
+
+
+if __name__ == "__main__":
+    main()
