@@ -1,7 +1,7 @@
 """Proves the GPU path in under eight minutes, with no download and no install.
 
-It runs the GPU tests and a sample of the differential test, and times passes and whole calls on random
-weights of real shapes. Each part runs in a process of its own, so one that fails stops no other.
+It runs the GPU tests and a sample of the differential test, and times passes and whole calls on
+random weights of real shapes. Each part has a process of its own, so one that fails stops no other.
 """
 
 import argparse

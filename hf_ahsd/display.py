@@ -12,6 +12,7 @@ COLOURS = {
     "corrected": "#ecdcff",
     "decoded": "#f0f0f0",
 }
+_WINDOW = 8  # tokens are decoded a few at a time, so the work grows with the text and no faster
 _DIVERGED = "#b3261e"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 40, 630, 28, 168
 
@@ -28,12 +29,16 @@ class Html(str):
 
 def token_texts(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
     """Each token's share of the text. A character that spans tokens goes to its last one."""
-    shown = 0
+    start = done = shown = 0  # the window's first token, and the tokens and characters shown of it
     for end in range(1, len(tokens) + 1):
-        text = decode(list(tokens[:end]))
+        text = decode(list(tokens[start:end]))
         whole = text if end == len(tokens) else text.rstrip("\ufffd")
         yield whole[shown:]
         shown = max(shown, len(whole))
+        if end - done >= _WINDOW and (whole == text or end - done >= 2 * _WINDOW):
+            # Some tokens stay in view, since a decoder may treat the start of a text specially.
+            start, done = done, end
+            shown = len(decode(list(tokens[start:end]))) - (len(text) - shown)
 
 
 def table(figures: Iterable[tuple[str, str]]) -> str:

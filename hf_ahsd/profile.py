@@ -42,7 +42,7 @@ class Profile:
             return cls(costs, content["max_divergence"], content["acceptance"], content["about"])
         except KeyError as error:
             raise ValueError(f"profile {str(path)!r} lacks the entry {error}.") from error
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"profile {str(path)!r} cannot be used: {error}.") from error
 
 

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.setup import Setup
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
 
@@ -37,7 +38,7 @@ def command(saved_pair, tmp_path, output):
 
 @pytest.fixture(scope="module")
 def expected(saved_pair):
-    pair = Pair.load(saved_pair[1], None, "auto", "cpu", chat_template=True)
+    pair = Pair.load(Setup(model=saved_pair[1], device="cpu"))
     inputs = tiny.pad([pair.encode(prompt) for prompt in PROMPTS])
     return list(enumerate(pair.model.generate(**inputs, max_new_tokens=24)[:, -24:].tolist()))
 
@@ -125,7 +126,7 @@ def test_bad_rows_are_recorded_and_the_rest_go_on(command, output, tmp_path, exp
     empty, long, broken, good = read_rows(output)
     assert "empty" in empty["error"]
     assert "past the model's context" in long["error"]
-    assert "cannot be tokenized" in broken["error"]
+    assert "half of a surrogate pair" in broken["error"]
     assert (good["error"], good["tokens"]) == (None, expected[0][1])
 
 

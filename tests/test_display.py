@@ -50,3 +50,11 @@ def test_a_missing_trace_and_a_fallback_are_explained():
     with pytest.raises(ValueError, match="trace=True"):
         AHSDStats().to_html(tiny.byte_tokenizer())
     assert parsed(AHSDStats(fallback=TEXT)._repr_html_())[1].endswith(TEXT)
+
+
+def test_token_texts_decode_in_linear_time_and_lose_no_character():
+    tokenizer, text, decoded = tiny.byte_tokenizer(), "né 日本語 🙂 x" * 100, []
+    tokens = tokenizer.encode(text)
+    pieces = token_texts(tokens, lambda ids: decoded.append(len(ids)) or tokenizer.decode(ids))
+    assert "".join(pieces) == text
+    assert sum(decoded) < 30 * len(tokens)

@@ -75,7 +75,7 @@ def test_exact_modes_lose_nothing_and_the_draft_alone_loses_clearly(finished):
     assert 0 < lossy["divergence"]["value"] == pytest.approx(lossy["budget_spent"])
     assert lossy["bypassed"] > figures["ahsd 0.2 relax-only"]["bypassed"] == 0
     assert lossy["tokens_per_target_pass"] > figures["plain"]["tokens_per_target_pass"] == 1
-    assert set(lossy["tasks"]) == {"parses as json", "rougeL", "rouge2", "chrf"}
+    assert set(lossy["tasks"]) == {"parses as json", "rougeL", "rougeLsum", "rouge2", "chrf"}
     assert results["by_category"]["b"]["draft"]["regret"]["verdict"] == "too few examples to tell"
 
 
@@ -193,6 +193,10 @@ def test_bad_options_are_named_before_a_model_loads(command, tmp_path, capsys, o
         ("No idea", "#### 0", False),
         ("It is in paris.", "Paris", True),
         ("By comparison", "Paris", False),
+        ("Not positive. It is negative.", "positive", False),
+        ("Not positive. It is negative.", "negative", True),
+        ("It isn't very positive", "positive", False),
+        ("No, it is positive", "positive", True),
     ],
 )
 def test_answer_accuracy(text, reference, right):
@@ -239,19 +243,25 @@ def test_suites_take_their_own_columns_or_a_spec_bench_file(tmp_path):
 
 
 def test_a_budget_that_fails_on_held_out_prompts_is_not_chosen():
+    gain = {"verdict": "better", "saves_passes": True}
     rows = {0: (2.0, 0.0), 0.02: (2.2, 0.004), 0.05: (2.4, 0.009), 0.1: (3.0, 0.05)}
     tuned = {
-        budget: {"speedup": speed, "quality_loss": loss} for budget, (speed, loss) in rows.items()
+        budget: {"speedup": speed, "quality_loss": loss, "against_exact": dict(gain)}
+        for budget, (speed, loss) in rows.items()
     }
     assert choose_budget(tuned, tuned.get, 0.01)[0] == 0.05
     assert choose_budget(tuned, lambda budget: {"quality_loss": budget / 4}, 0.01)[0] == 0.02
     assert choose_budget(tuned, lambda _: {"quality_loss": 1}, 0.01)[0] == 0
+    tuned[0.05]["against_exact"]["verdict"] = "too few examples to tell"
+    tuned[0.02]["against_exact"]["saves_passes"] = False
+    assert choose_budget(tuned, tuned.get, 0.01)[0] == 0
 
 
 def test_calibrate_saves_a_profile_that_generate_accepts(command, saved_pair, tmp_path, capsys):
     assert run("calibrate", *command, "--max-divergence=0.1", "--max-quality-loss=0") == 0
     profile = Profile.load(tmp_path / "out")
     assert 0.2 < profile.acceptance < 1
+    assert profile.max_divergence == 0  # three timings cannot show a gain
     assert ("not worth using" in capsys.readouterr().out) == (
         profile.about["confirmation"]["speedup"] < 1.05
     )

@@ -23,7 +23,11 @@ def test_the_notebook_runs_and_shows_what_its_saved_outputs_show(path, saved_pai
     notebook = nbformat.read(path, as_version=4)
     saved = rich_outputs(notebook)
     for cell in notebook.cells:
-        for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
+        for size, folder in (
+            ("1.7B", saved_pair[1]),
+            ("360M", saved_pair[1]),
+            ("135M", saved_pair[3]),
+        ):
             cell.source = cell.source.replace(
                 f'"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(folder)
             )

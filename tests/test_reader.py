@@ -1,9 +1,15 @@
 """Prompt files as people save them."""
 
+import bz2
+import gzip
 import json
+import lzma
+import zipfile
 
 import datasets
+import openpyxl
 import pytest
+import zstandard
 
 from hf_ahsd.data.reader import Source, read_examples
 
@@ -41,6 +47,15 @@ def read(tmp_path, name, content, **options):
         ("array.json", json.dumps([{"question": prompt} for prompt in PROMPTS], indent=1)),
         ("wrapped.json", json.dumps({"data": [{"prompt": prompt} for prompt in PROMPTS]})),
         ("strings.json", json.dumps(PROMPTS)),
+        ("keyed.json", json.dumps({"prompts": PROMPTS})),
+        ("meta.json", json.dumps({"version": 1, "data": [{"prompt": each} for each in PROMPTS]})),
+        (
+            "comma.csv",
+            SEMICOLONS.replace("prompt", "prompt;notes, text")
+            .replace("\n", ";x\n")
+            .replace("text;x", "text"),
+        ),
+        ("titled.csv", "My prompts, week 3\n" + CSV),
         ("plain.txt", TEXT.replace("\n", "\n\n", 1)),
     ],
     ids=lambda value: value if len(value) < 20 else "",
@@ -93,7 +108,7 @@ def test_a_bad_row_keeps_its_place_and_its_cause(tmp_path):
     [
         ("a.csv", "", {}, "is empty"),
         ("a.csv", "prompt\n", {}, "is empty"),
-        ("a.csv", CSV, {"prompt_column": "query"}, "no column named 'query'.*id,prompt"),
+        ("a.csv", CSV, {"prompt_column": "query"}, "no column named 'query'.*'id', 'prompt'"),
         (
             "a.jsonl",
             JSONL,
@@ -104,12 +119,118 @@ def test_a_bad_row_keeps_its_place_and_its_cause(tmp_path):
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', {}, "unclosed quote"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n', {}, "not valid JSON"),
         ("a.json", '// note\n[{"prompt": "a"}, {"prompt": "b"}]', {}, "not valid JSON"),
-        ("a.txt", "abc".encode("utf-16-le"), {}, "UTF-16"),
-        ("a.xlsx", "PK", {}, "is not one of"),
+        ("a.txt", "日本 abc".encode("utf-16-le"), {}, "not valid utf-8|UTF-16"),
+        ("a.docx", "PK", {}, "is not one of"),
+        ("a.xlsx", "PK", {}, "no readable workbook"),
+        ("a.csv.gz", "PK", {}, "cannot be unpacked"),
         ("a.parquet", "nonsense", {}, "cannot be loaded"),
-        ("a.csv", CSV, {"split": "test"}, "apply to a Hub data set"),
+        ("a.csv", CSV, {"split": "test"}, "--split does not apply"),
+        (
+            "a.csv",
+            "id,query,type\n1,Why?,science\n2,Name one,question\n3,Go,art\n",
+            {},
+            "'id', 'query', 'type'",
+        ),
+        ("a.csv", "query\nWhy?\ntext\nGo\n", {}, "could be the header, or a row"),
+        ("a.csv", "Prompt\nid,prompt\n1,Why?\n", {}, "header of one column, or a title"),
+        ("a.csv", "prompt;a,text\n1;2,3\n", {}, "separated by ',' or by ';'"),
+        (
+            "a.csv",
+            'id,prompt\n1,"Open\n2,b\n3,It is 15"\n4,d\n',
+            {},
+            "lines 2 to 4 could be one row",
+        ),
+        ("a.json", '{"train": ["a"], "test": ["b"]}', {}, "Name one with --split"),
+        ("a.json", '{"prompt": ["a", "b"], "id": [1, 2]}', {}, "or the turns of one"),
+        ("a.json", "[" * 2000 + "]" * 2000, {}, "nested more than 100"),
+        ("a.csv", CSV, {"template": "{prompt!r}"}, "Write a column as"),
+        ("a.csv", CSV, {"template": "{prompt} {title}"}, "no column 'title'"),
+        ("a.csv", CSV, {"keep_columns": ["key"]}, "no column 'key'"),
     ],
 )
 def test_unreadable_files_name_the_cause(tmp_path, name, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, content, **options)
+
+
+def prompts(examples):
+    return [example.error or example.prompt for example in examples]
+
+
+def test_compressed_files(tmp_path):
+    for suffix, codec in (("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstandard)):
+        assert (
+            prompts(read(tmp_path, f"a[1].csv.{suffix}", codec.compress(CSV.encode()))) == PROMPTS
+        )
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("inner.jsonl", JSONL)
+    assert prompts(read_examples(Source(str(path)))) == PROMPTS
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("more.jsonl", JSONL)
+    with pytest.raises(ValueError, match="has to hold one file"):
+        read_examples(Source(str(path)))
+
+
+def test_workbooks(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for row in [["Week 3"], ["id", "Prompt"], *enumerate(PROMPTS)]:
+        book.active.append(row)
+    book.save(path)
+    examples = read_examples(Source(str(path), keep_columns=["id"]))
+    assert prompts(examples) == PROMPTS
+    assert examples[2].kept == {"id": "2"}
+    book.create_sheet("notes").append(["text"])
+    book.save(path)
+    with pytest.raises(ValueError, match=r"--split.*'Sheet', 'notes'"):
+        read_examples(Source(str(path)))
+    assert prompts(read_examples(Source(str(path), split="Sheet"))) == PROMPTS
+
+
+def test_quotes_that_are_text_and_text_over_several_lines(tmp_path):
+    quoted = '"To be" is from which play?'
+    assert prompts(read(tmp_path, "a.tsv", f"id\tprompt\n1\t{quoted}\n2\tb\n")) == [quoted, "b"]
+    for text in ("Dear all\nsorry, no", "Count:\n1, 2"):
+        assert prompts(read(tmp_path, "a.csv", f'id,prompt\nx,"{text}"\ny,b\n')) == [text, "b"]
+
+
+def test_messages_with_parts_and_tool_calls(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"n": 3}}}]}
+    rows = [
+        [{"role": "user", "content": [{"type": "text", "text": "hi"}]}, call],
+        [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}],
+    ]
+    good, bad = read(tmp_path, "a.jsonl", "\n".join(json.dumps({"messages": row}) for row in rows))
+    assert good.prompt == [{"role": "user", "content": "hi"}, call | {"content": ""}]
+    assert "'image_url'" in bad.error
+
+
+def test_a_row_that_is_nested_too_deep_fails_alone(tmp_path):
+    rows = [f'{{"prompt": {"[" * depth}"a"{"]" * depth}}}' for depth in (0, 2000, 200, 0)]
+    found = prompts(read(tmp_path, "a.jsonl", "\n".join(rows)))
+    assert [each if each == "a" else "nested more than 100" in each for each in found] == [
+        "a",
+        True,
+        True,
+        "a",
+    ]
+
+
+def test_templates_keep_values_as_text_and_are_suggested(tmp_path):
+    rows = json.dumps([{"instruction": "Say {input}", "input": "{0.__class__}"}])
+    with pytest.warns(UserWarning, match="--template '{instruction} {input}'"):
+        read(tmp_path, "a.json", rows)
+    examples = read(tmp_path, "a.json", rows, template="{{{instruction}}}: {input}")
+    assert prompts(examples) == ["{Say {input}}: {0.__class__}"]
+
+
+@pytest.mark.parametrize(("split", "rows"), [("test[:2]", "01"), ("test[-1:]+train[50%:]", "323")])
+def test_class_labels_and_slices(tmp_path, split, rows):
+    data = datasets.Dataset.from_dict({"text": list("0123"), "label": [0, 1, 0, 1]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["even", "odd"]))
+    (splits := datasets.DatasetDict({"train": data, "test": data})).save_to_disk(tmp_path)
+    for source in (str(tmp_path), splits):
+        examples = read_examples(Source(source, reference_column="label", split=split))
+        assert "".join(prompts(examples)) == rows
+        assert [each.references for each in examples] == [
+            [["even", "odd"][int(n) % 2]] for n in rows
+        ]

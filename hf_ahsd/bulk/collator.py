@@ -8,8 +8,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_ahsd.config import check_count
+from hf_ahsd.models.prompt import input_device
 
 T = TypeVar("T")
+
+
+def pad_prompts(model: Any, prompts: Sequence[Sequence[int]], pad_token: int) -> dict[str, Tensor]:
+    """The inputs for `generate`, on the model's device."""
+    if model.config.is_encoder_decoder:  # an encoder counts positions from the left
+        ids, mask = (each.flip(1) for each in left_pad([p[::-1] for p in prompts], pad_token))
+    else:
+        ids, mask = left_pad(prompts, pad_token)
+    return {
+        "input_ids": ids.to(input_device(model)),
+        "attention_mask": mask.to(input_device(model)),
+    }
 
 
 def left_pad(rows: Sequence[Any], pad_token_id: int) -> tuple[Tensor, Tensor]:

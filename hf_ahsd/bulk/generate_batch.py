@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from hf_ahsd.bulk.collator import left_pad
+from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.config import check_count
 from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
@@ -212,14 +212,7 @@ class BatchJob:
 
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
         prompts, pad = [prompt for _, prompt in batch], self._setting("pad_token_id") or 0
-        if self._model.config.is_encoder_decoder:  # an encoder counts positions from the left
-            ids, mask = (each.flip(1) for each in left_pad([p[::-1] for p in prompts], pad))
-        else:
-            ids, mask = left_pad(prompts, pad)
-        inputs: dict[str, Any] = {
-            "input_ids": ids.to(self._device),
-            "attention_mask": mask.to(self._device),
-        }
+        inputs: dict[str, Any] = pad_prompts(self._model, prompts, pad)
         if self._new_processors is not None:
             inputs["logits_processor"] = self._new_processors()
         if allowed := self._call.arguments.get("prefix_allowed_tokens_fn"):

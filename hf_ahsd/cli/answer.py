@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,65 +9,49 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import (
-    ahsd_arguments,
-    decoding_arguments,
-    load_pair,
-    new_processors,
-    read_json_schema,
-)
+from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.setup import Setup
 from hf_ahsd.integration.entry import generate
 from hf_ahsd.stats import AHSDStats
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WARM_UP_TOKENS = 8
 
 
 class _Printer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        # A model's text must not be able to drive the terminal.
-        super().on_finalized_text(_CONTROL_CHARACTERS.sub("\ufffd", text), stream_end)
+        super().on_finalized_text(printable(text), stream_end)
 
 
 def run(options: argparse.Namespace) -> int:
-    settings = ahsd_arguments(options)
-    schema = read_json_schema(options)
-    pair = load_pair(options)
+    setup, settings = Setup.from_options(vars(options)), ahsd_arguments(options)
+    schema, pair = read_json_schema(options), Pair.load(setup)
     processors = new_processors(schema, pair) or list
-    ids = torch.tensor([pair.encode(options.prompt)], device=pair.model.device)
-    arguments = {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        **decoding_arguments(options),
-    }
+    inputs = pair.inputs([prompt := pair.encode(options.prompt)])
     with_ahsd = functools.partial(generate, pair.model, **pair.draft_arguments, **settings)
 
     def stream(decode: Callable[..., Any]) -> tuple[Any, float]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        arguments = {**inputs, **pair.decoding_arguments, "logits_processor": processors()}
         torch.manual_seed(options.seed or 0)
         start = time.perf_counter()
-        output = decode(
-            **arguments,
-            logits_processor=processors(),
-            streamer=printer,
-            return_dict_in_generate=True,
-        )
+        output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
         seconds = time.perf_counter() - start
-        tokens = output.sequences.shape[1] - ids.shape[1]
+        tokens = len(pair.new_tokens(output.sequences, inputs)[0])
         print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")
         return output, tokens / seconds
 
     if options.compare:
         # Both sides are timed warm: weights paged in, and the draft's lean copy built.
-        short = {"input_ids": ids[:, -4:], "attention_mask": torch.ones_like(ids[:, -4:])}
+        short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
         for decode in (pair.model.generate, with_ahsd):
-            decode(**arguments | short | {"max_new_tokens": _WARM_UP_TOKENS})
+            decode(**pair.decoding_arguments | short)
         print("== Plain ==", flush=True)
         _, plain_rate = stream(pair.model.generate)
         print("\n== AHSD ==", flush=True)
     output, rate = stream(with_ahsd)
     print(_describe(output.ahsd_stats))
-    if options.compare:
+    if options.compare and not output.ahsd_stats.fallback:
         print(f"\nAHSD ran at {rate / plain_rate:.2f}x the speed of plain decoding.")
     return 0
 

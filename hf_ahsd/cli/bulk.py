@@ -3,107 +3,120 @@
 import argparse
 import dataclasses
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
-from hf_ahsd.cli.shared import (
-    ahsd_arguments,
-    decoding_arguments,
-    load_pair,
-    new_processors,
-    read_json_schema,
-)
+from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
 from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE
-from hf_ahsd.data.journal import Journal, join_processes
-from hf_ahsd.data.reader import Example, Source, fingerprint, read_examples
+from hf_ahsd.data.journal import Journal, join_processes, shortened
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.reader import Example, Examples, Source, fingerprint, read_examples
+from hf_ahsd.data.setup import Setup
 
 _DEFAULT_BATCH_SIZE = 8
+_OUTCOME = ("text", "tokens", "stats", "error")
+_OWN_FIELDS = ("index", "sample", "prompt", "process", *_OUTCOME)
+_SHOWN_CHARACTERS = 400
 
 
 def run(options: argparse.Namespace) -> int:
+    setup, samples = Setup.from_options(vars(options)), options.n or 1
+    if samples > 1 and not setup.temperature:
+        raise ValueError("-n needs --temperature above 0, or every answer would be the same.")
     examples = read_examples(Source.from_options(vars(options)))
-    ahsd = ahsd_arguments(options)
-    state = join_processes(options.device)
+    ahsd, state = ahsd_arguments(options), join_processes(options.device)
     journal = Journal(
-        options.output, "hf-ahsd-generations", _settings(options, ahsd, examples), state
+        options.output,
+        "hf-ahsd-generations",
+        _settings(options, setup, ahsd, examples),
+        state,
+        key=lambda entry: entry["index"] * samples + entry.get("sample", 0),
     )
     with journal.open():
-        todo = journal.share_of([at for at in range(len(examples)) if at not in journal.entries])
-        if todo:
-            _generate(options, ahsd, examples, todo, journal, state)
+        if state.is_main_process:
+            print(_describe(examples), file=sys.stderr)
+        numbers = range(len(examples) * samples)
+        if todo := journal.share_of([at for at in numbers if at not in journal.entries]):
+            pair = Pair.load(setup, str(state.device))
+            _generate(options, pair, ahsd, examples, todo, journal, state)
     if state.is_main_process:
         failed = sum(entry["error"] is not None for entry in journal.entries.values())
-        print(
-            f"{options.output}: {len(journal.entries)} rows, {failed} with an error.",
-            file=sys.stderr,
-        )
+        summary = f"{options.output}: {len(journal.entries)} rows, {failed} with an error."
+        print(summary, file=sys.stderr)
     state.destroy_process_group()
     return 0
 
 
+def _describe(examples: Examples) -> str:
+    first = str(next((each.prompt for each in examples if not each.error), ""))
+    shown = first[:_SHOWN_CHARACTERS] + " ..." * (len(first) > _SHOWN_CHARACTERS)
+    columns = " and ".join(map(repr, examples.columns))
+    return printable(
+        f"{len(examples)} prompts from {columns}. The first:\n{textwrap.indent(shown, '  ')}"
+    )
+
+
 def _settings(
-    options: argparse.Namespace, ahsd: dict[str, Any], examples: list[Example]
+    options: argparse.Namespace, setup: Setup, ahsd: dict[str, Any], examples: list[Example]
 ) -> dict[str, Any]:
     """What a resumed run must keep. Batch size, device and process count may change."""
-    names = (
-        "model",
-        "draft",
-        "dtype",
-        "no_chat_template",
-        "max_new_tokens",
-        "temperature",
-        "top_p",
-        "limit",
-        "max_regret",
-        "target_precision",
-    )
     profile, budget = ahsd["profile"], ahsd["max_divergence"]
     if budget is None:
         budget = profile.max_divergence if profile else DEFAULT_MAX_DIVERGENCE
-    return {name: getattr(options, name) for name in names} | {
-        "seed": options.seed or 0,
+    described = {name: value for name, value in setup.described().items() if name != "device"}
+    return described | {
+        "limit": options.limit,
+        "n": options.n if options.n != 1 else None,
+        "seed": setup.seed or 0,
         "max_divergence": budget,
+        "max_regret": options.max_regret,
         "profile": profile and dataclasses.asdict(profile),
         "json_schema": read_json_schema(options),
+        "keep_columns": options.keep_columns,
         "data": fingerprint(examples),
     }
 
 
 def _generate(
     options: argparse.Namespace,
+    pair: Pair,
     ahsd: dict[str, Any],
     examples: list[Example],
     todo: list[int],
     journal: Journal,
     state: Any,
 ) -> None:
-    pair = load_pair(options, str(state.device))
-    arguments = {**pair.draft_arguments, **ahsd, **decoding_arguments(options)}
+    arguments = {**pair.draft_arguments, **ahsd, **pair.decoding_arguments}
     arguments["logits_processor"] = new_processors(read_json_schema(options), pair)
     job = BatchJob(pair.model, options.batch_size or _DEFAULT_BATCH_SIZE, arguments)
     progress = tqdm(total=len(todo), unit="row", disable=not state.is_local_main_process)
+    samples = options.n or 1
 
-    def record(index: int, **outcome: Any) -> None:
-        blank = dict.fromkeys(("text", "tokens", "stats", "error"))
-        row = {"index": index, "prompt": examples[index].prompt, "process": state.process_index}
-        journal.add(row | blank | outcome)
+    def record(number: int, **outcome: Any) -> None:
+        index, sample = divmod(number, samples)
+        example = examples[index]
+        row: dict[str, Any] = {"index": index} | ({"sample": sample} if samples > 1 else {})
+        row |= {f"input_{k}" if k in _OWN_FIELDS else k: v for k, v in example.kept.items()}
+        row["prompt"] = shortened(example.prompt) if "error" in outcome else example.prompt
+        journal.add(row | {"process": state.process_index} | dict.fromkeys(_OUTCOME) | outcome)
         progress.update()
 
     def good_prompts() -> Iterator[Numbered]:
-        for index in todo:
+        for number in todo:
             try:
-                if examples[index].error:
-                    raise ValueError(examples[index].error)
-                tokens = job.checked(pair.encode(examples[index].prompt), "The prompt")
+                if (example := examples[number // samples]).error:
+                    raise ValueError(example.error)
+                tokens = job.checked(pair.encode(example.prompt), "The prompt")
             except ValueError as error:
-                record(index, error=str(error))
+                record(number, error=str(error))
             else:
-                yield index, tokens
+                yield number, tokens
 
     with progress:
-        for index, result in job.run(good_prompts(), seed=(options.seed or 0) % 2**30 << 32):
+        for number, result in job.run(good_prompts(), seed=(options.seed or 0) % 2**30 << 32):
             text = pair.decode(result.tokens)
-            record(index, text=text, tokens=result.tokens, stats=result.stats.to_dict())
+            record(number, text=text, tokens=result.tokens, stats=result.stats.to_dict())

@@ -3,6 +3,7 @@
 import argparse
 
 from hf_ahsd.cli.shared import given_options
+from hf_ahsd.data.setup import NO_DRAFT
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.profile import Profile
@@ -14,11 +15,18 @@ def run(options: argparse.Namespace) -> int:
     if options.output.exists():
         Profile.load(options.output)  # only a profile may be overwritten
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    plan = Plan(**given_options(options, "max_quality_loss", "output"))
-    profile = calibrate(plan, options.max_quality_loss)
+    drafts = list(dict.fromkeys(name for each in options.draft for name in each.split(",")))
+    given = given_options(options, "max_quality_loss", "output", "draft")
+    plans = [Plan(**given, draft=draft) for draft in drafts]  # each is checked
+    profile = calibrate(plans[0], options.max_quality_loss, drafts)
     profile.save(options.output)
 
     about = profile.about
+    if ranking := about["ranking"]:
+        rows = [[name, f"{speedup:.2f}x", f"{per_pass:.2f}"] for name, speedup, per_pass in ranking]
+        print(
+            Table("Predicted for exact mode", ["draft", "speed", "tokens/pass"], rows), end="\n\n"
+        )
     runs = [("tuning", budget, each) for budget, each in about["tuning"].items()]
     runs.append(("held out", f"{profile.max_divergence:g}", about["confirmation"]))
     rows = [
@@ -33,7 +41,9 @@ def run(options: argparse.Namespace) -> int:
     ]
     print(
         Table(
-            "Against plain greedy", ["prompts", "budget", "examples", "speed", "quality loss"], rows
+            f"With --draft {about['draft'] or NO_DRAFT}, against plain decoding",
+            ["prompts", "budget", "examples", "speed", "quality loss"],
+            rows,
         )
     )
     if about["confirmation"]["examples"] < FEWEST_EXAMPLES:

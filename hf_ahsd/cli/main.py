@@ -4,32 +4,41 @@ import argparse
 import importlib
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 
 from hf_ahsd.cli.options import build_parser
 
-_OPTIONAL_MODULES = ("datasets", "evaluate", "rouge_score", "sacrebleu", "xgrammar")
-_ONLY_WITH_DATA = ("output", "batch_size", "prompt_column", "limit", "split", "subset", "encoding")
+#: The extra that brings each optional module.
+_EXTRAS = {
+    **dict.fromkeys(("datasets", "python_calamine"), "data"),
+    **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
+    **{name: name for name in ("peft", "xgrammar")},
+}
+_ONLY_WITH_DATA = (
+    *("output", "batch_size", "prompt_column", "template", "keep_columns", "n"),
+    *("limit", "split", "subset", "encoding"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
+    warnings.formatwarning = lambda message, *_, **__: f"hf-ahsd: warning: {message}\n"
     try:
         module = _generate_module(options) if options.command == "generate" else options.command
         return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))
     except ModuleNotFoundError as error:
-        if error.name not in _OPTIONAL_MODULES:
+        if (extra := _EXTRAS.get(error.name or "")) is None:
             raise
-        extra = "data" if options.command == "generate" else "eval"
-        extra = "xgrammar" if error.name == "xgrammar" else extra
+        extra = "eval" if extra == "data" and options.command != "generate" else extra
         message = f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'"
     except (ValueError, OSError) as error:
         message = str(error)
     except KeyboardInterrupt:
         return 130
-    print(f"hf-ahsd: error: {message}", file=sys.stderr)
+    print(f"hf-ahsd: error: {' '.join(message.split())}", file=sys.stderr)
     return 2
 
 
@@ -37,12 +46,12 @@ def _generate_module(options: argparse.Namespace) -> str:
     def refuse(names: Sequence[str], needed: str) -> None:
         for name in names:
             if getattr(options, name) is not None:
-                raise ValueError(f"--{name.replace('_', '-')} needs {needed}.")
+                raise ValueError(
+                    f"{'-' * min(len(name), 2)}{name.replace('_', '-')} needs {needed}."
+                )
 
     if (options.prompt is None) == (options.data is None):
         raise ValueError("Give either a prompt or --data.")
-    if options.temperature is None:
-        refuse(("top_p", "seed"), "--temperature")
     if options.data is None:
         refuse(_ONLY_WITH_DATA, "--data")
         if not options.prompt.strip():

@@ -36,14 +36,15 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         f"(default {DEFAULT_MAX_DIVERGENCE})",
     )
     parser.add_argument("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
-    parser.add_argument("--temperature", type=_positive, help="sample (default: greedy)")
-    parser.add_argument("--top-p", type=_share, help="with --temperature")
-    parser.add_argument("--seed", type=int, help="with --temperature (default 0)")
     parser.add_argument("--json-schema", type=Path, help="a file; every answer follows this schema")
     parser.add_argument("--compare", action="store_true", help="also run plain decoding")
     data = _add_data(parser)
     data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
     data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
+    data.add_argument(
+        "--keep-columns", type=_names, help="copy these to the output, such as id,label"
+    )
+    data.add_argument("-n", type=_count, help="samples for each prompt (default 1)")
 
 
 def _add_eval(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +63,9 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
         "--max-quality-loss",
         type=_share,
         help="exit with 1 if perplexity or a task score is worse than plain's by this share",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="hold the whole interval to that limit"
     )
 
 
@@ -91,7 +95,11 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
         help=f"the budgets to try (default {','.join(map(str, budgets))})",
     )
     parser.add_argument("--batch-size", type=_count, help="default 1")
-    parser.add_argument("--metric", type=_names, help="accuracy, rouge, chrf, or any of evaluate's")
+    parser.add_argument(
+        "--metric",
+        type=_names,
+        help="accuracy, exact_match, label, rouge, chrf, or any of evaluate's",
+    )
     parser.add_argument("--parses", type=_names, help="count outputs that parse as json or python")
     data = _add_data(parser)
     data.add_argument("--suite", help="gsm8k, summarization, translation or spec-bench")
@@ -102,29 +110,51 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
 def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
     parser.add_argument("--model", required=True, help="the target: a Hub id or a folder")
     draft = "a smaller model, best of the same family, or `self` for the target's int8 copy"
-    parser.add_argument(
-        "--draft", required=needs_draft, help=draft if needs_draft else f"{draft} (default: lookup)"
-    )
+    if needs_draft:
+        several = f"{draft}, or `none` for lookup; several are ranked, and the best is calibrated"
+        parser.add_argument("--draft", required=True, nargs="+", action="extend", help=several)
+    else:
+        parser.add_argument("--draft", help=f"{draft} (default: lookup)")
+    parser.add_argument("--revision", help="the target's branch, tag or commit on the Hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the models' own code")
+    parser.add_argument("--tokenizer", help="a Hub id or a folder (default: the target's)")
+    parser.add_argument("--adapter", help="a PEFT adapter for the target: a Hub id or a folder")
     parser.add_argument("--dtype", default="auto", choices=["auto", *_DTYPES])
     parser.add_argument(
         "--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy"
     )
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
-    parser.add_argument("--no-chat-template", action="store_true", help="take prompts as raw text")
-    parser.add_argument("--max-new-tokens", type=_count, default=256, help="default 256")
+    _add_decoding(parser)
     parser.add_argument(
         "--max-regret",
-        type=_nats,
+        type=_not_negative,
         help="nats a token that greedy decoding may lose (default: 0.15 times the budget)",
     )
 
 
+def _add_decoding(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts and decoding").add_argument
+    add("--no-chat-template", action="store_true", help="take prompts as raw text")
+    add("--system", help="a system prompt")
+    add("--tools", help="for the chat template: a JSON array, or a file with one")
+    add("--chat-template-kwargs", help="its other variables: a JSON object, or a file with one")
+    add("--max-new-tokens", type=_count, default=256, help="default 256")
+    add("--stop", action="append", help="end an answer at this text; may be repeated")
+    add("--temperature", type=_not_negative, help="sample (default 0: greedy)")
+    add("--top-p", type=_share, help="with --temperature")
+    add("--top-k", type=int, help="with --temperature; 0 keeps every token")
+    add("--seed", type=int, help="with --temperature (default 0)")
+
+
 def _add_data(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("data set")
-    group.add_argument("--data", help="a JSONL, JSON, CSV, Parquet or text file, or a Hub id")
+    group.add_argument(
+        "--data", help="a JSONL, JSON, CSV, Excel, Parquet or text file, or a Hub id"
+    )
     group.add_argument("--prompt-column", help="default: prompt, question, messages, text, ...")
+    group.add_argument("--template", help="the prompt from any columns: '{title}: {body}'")
     group.add_argument("--limit", type=_count, help="read only the first rows")
-    group.add_argument("--split", help="of a Hub data set (default: test, validation, the first)")
+    group.add_argument("--split", help="such as test[:100]; or a workbook's sheet, or a JSON key")
     group.add_argument("--subset", help="of a Hub data set")
     group.add_argument("--encoding", help="of a text file (default: UTF-8, or its byte order mark)")
     return group
@@ -142,21 +172,12 @@ def _share(text: str) -> float:
     return value
 
 
-def _nats(text: str) -> float:
+def _not_negative(text: str) -> float:
     try:
         check_number("the value", value := float(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be a number of 0 or more, not {text!r}") from error
     return value
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < float("inf"):
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def _count(text: str) -> int:

@@ -1,30 +1,20 @@
 """Turns the options that subcommands share into the library's arguments."""
 
 import argparse
+import importlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.profile import Profile
 
-
-def load_pair(options: argparse.Namespace, device: str | None = None) -> Pair:
-    place = options.device or device
-    return Pair.load(
-        options.model,
-        options.draft,
-        options.dtype,
-        place,
-        not options.no_chat_template,
-        options.target_precision,
-    )
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def decoding_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    """What plain `generate` takes too."""
-    arguments = {"max_new_tokens": options.max_new_tokens, "do_sample": bool(options.temperature)}
-    given = {name: getattr(options, name) for name in ("temperature", "top_p")}
-    return arguments | {name: value for name, value in given.items() if value is not None}
+def printable(text: str) -> str:
+    """A model's or a file's text must not be able to drive the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
@@ -42,16 +32,14 @@ def given_options(options: argparse.Namespace, *leaving_out: str) -> dict[str, A
 
 
 def read_json_schema(options: argparse.Namespace) -> str | None:
-    if options.json_schema is None:
-        return None
-    from hf_ahsd.data.schema import read_schema  # xgrammar is optional
-
-    return read_schema(options.json_schema)
+    return options.json_schema and _schemas().read_schema(options.json_schema)
 
 
 def new_processors(schema: str | None, pair: Pair) -> Callable[[], list[Any]] | None:
-    if schema is None:
-        return None
-    from hf_ahsd.data.schema import schema_processors
+    return (
+        None if schema is None else _schemas().schema_processors(schema, pair.model, pair.tokenizer)
+    )
 
-    return schema_processors(schema, pair.model, pair.tokenizer)
+
+def _schemas() -> Any:
+    return importlib.import_module("hf_ahsd.data.schema")  # it needs xgrammar, which is optional

@@ -4,8 +4,9 @@ import contextlib
 import datetime
 import glob
 import json
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 Entry = dict[str, Any]
 
 _VERSION = 1
+_LONGEST_FAILED_PROMPT = 100_000
 _LONGEST_WAIT_FOR_A_PEER = datetime.timedelta(days=7)
 
 
@@ -27,19 +29,33 @@ def join_processes(device: str | None) -> PartialState:
     return PartialState(cpu=cpu, timeout=_LONGEST_WAIT_FOR_A_PEER)
 
 
+def shortened(prompt: Any) -> Any:
+    """For the entry of a row that failed, perhaps through its size."""
+    is_long = (
+        len(text := prompt if isinstance(prompt, str) else repr(prompt)) > _LONGEST_FAILED_PROMPT
+    )
+    return f"{text[:_LONGEST_FAILED_PROMPT]} ..." if is_long else prompt
+
+
 class Journal:
-    """Entries are keyed by their "index". A file beside them holds the settings that made them.
+    """Entries have a key, by default their "index". A file beside them holds their settings.
 
     The first process appends to `path` and each other to a part of its own. Entries travel between
     processes through accelerate, so machines need not share a file system.
     """
 
     def __init__(
-        self, path: Path, kind: str, settings: Mapping[str, Any], state: PartialState
+        self,
+        path: Path,
+        kind: str,
+        settings: Mapping[str, Any],
+        state: PartialState,
+        key: Callable[[Entry], int] = operator.itemgetter("index"),
     ) -> None:
-        self._path = path
+        self._path = path = path.resolve() if path.is_symlink() else path
+        self._key = key
         self._state = state
-        self._header_path = path.with_name(f"{path.name}.run.json")
+        self._header_path = path.with_name(f"{path.name}.run.json").resolve()
         self._header = {
             "format": kind,
             "version": _VERSION,
@@ -53,7 +69,7 @@ class Journal:
     def open(self) -> Iterator["Journal"]:
         """Take up what an earlier run left. On a clean exit, `path` has every entry in order."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(f"{self._own_path}.lock", timeout=0)
+        lock = FileLock(_private(self._own_path, "lock"), timeout=0)
         try:
             lock.acquire()
         except Timeout as error:
@@ -88,6 +104,8 @@ class Journal:
         )
         if has_entries:
             self._compare(self._read_header())
+        elif self._header_path.exists():
+            self._read_header()  # only one of ours may be replaced
         self._state.wait_for_everyone()
         if self._state.is_local_main_process:
             _replace(self._header_path, [json.dumps(self._header, indent=1) + "\n"], self._state)
@@ -99,10 +117,10 @@ class Journal:
                 header["settings"], dict
             ):
                 raise ValueError("another command wrote it")
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(
-                f"{self._path} exists, but {self._header_path.name} does not say that this "
-                "command wrote it. Choose another --output."
+                f"{self._path} or {self._header_path.name} exists, and the latter does not say "
+                "that this command wrote it. Choose another --output."
             ) from error
         if header.get("version") != _VERSION:
             raise ValueError(
@@ -130,7 +148,7 @@ class Journal:
         state.wait_for_everyone()
         paths = [self._path, *self._parts()] if state.is_local_main_process else []
         found = gather_object([entry for path in paths for entry in _read_entries(path)])
-        self.entries = dict(sorted({entry["index"]: entry for entry in found}.items()))
+        self.entries = dict(sorted({self._key(entry): entry for entry in found}.items()))
         if state.is_main_process:
             _replace(self._path, map(_line, self.entries.values()), state)
         state.wait_for_everyone()  # parts go only once their entries are safe
@@ -151,17 +169,29 @@ def _read_entries(path: Path) -> Iterator[Entry]:
         for number, line in enumerate(lines, 1):
             try:
                 entry = json.loads(line) if line.strip() else None
-                if entry is not None and isinstance(entry["index"], int):
+                if entry is not None:
+                    _check_entry(entry)
                     yield entry
-            except (ValueError, KeyError, TypeError) as error:
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
                 if line.endswith(b"\n"):  # a kill can only tear the last line, which is run again
                     raise ValueError(
                         f"Line {number} of {path} is damaged. Delete it to run its row again."
                     ) from error
 
 
+def _check_entry(entry: Entry) -> None:
+    is_whole = entry["error"] is not None or "tokens" in entry or "outputs" in entry
+    if not (is_whole and all(isinstance(n, int) for n in (entry["index"], entry.get("sample", 0)))):
+        raise ValueError("a field is missing")
+
+
+def _private(path: Path, purpose: str) -> Path:
+    """A name beside the path that no other program would use."""
+    return path.with_name(f".{path.name}.hf-ahsd-{purpose}")
+
+
 def _replace(path: Path, lines: Iterable[str], state: PartialState) -> None:
-    draft = path.with_name(f"{path.name}.tmp{state.process_index}")
+    draft = _private(path, f"draft-{state.process_index}")
     with draft.open("w", encoding="utf-8") as file:
         file.writelines(lines)
         file.flush()

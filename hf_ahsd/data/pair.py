@@ -1,16 +1,22 @@
-"""Loads a target, its draft and its tokenizer by name, and turns examples into token ids."""
+"""A target with its draft and its tokenizer, loaded by name unless they come loaded."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
 
+from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.data.messages import Chat
+from hf_ahsd.data.prompting import Prompting
+from hf_ahsd.data.setup import Setup
 from hf_ahsd.integration.request import check_prompt
 from hf_ahsd.models.packing import pack_weights
+from hf_ahsd.models.prompt import input_device
+from hf_ahsd.models.traits import read_traits
 
 
 @dataclass
@@ -19,76 +25,106 @@ class Pair:
     #: What to pass as `assistant_model`: a model, "self" or None.
     draft: Any
     tokenizer: Any
-    #: Whether plain text is wrapped as a user's message, where the tokenizer has a template.
-    chat_template: bool = True
+    setup: Setup
     #: Only if it differs from the target's.
     draft_tokenizer: Any = None
 
+    def __post_init__(self) -> None:
+        self.prompting = Prompting(self.tokenizer, self.setup, read_traits(self.model).context)
+
     @classmethod
-    def load(
-        cls,
-        model: str,
-        draft: str | None,
-        dtype: str,
-        device: str | None,
-        chat_template: bool,
-        target_precision: str | None = None,
-    ) -> "Pair":
-        try:
-            place = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-            torch.empty(0, device=place)
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"--device {device} cannot be used: {error}") from error
-        drafts_itself = draft == SELF_DRAFT
-        if drafts_itself and target_precision:
-            raise ValueError("--draft self is an int8 copy, so an int8 target gains nothing by it.")
-        if (drafts_itself or target_precision) and place.type != "cpu":
-            option = "--draft self" if drafts_itself else "--target-precision int8"
-            raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
-        tokenizer = AutoTokenizer.from_pretrained(model)
-        draft = None if drafts_itself else draft
-        theirs = AutoTokenizer.from_pretrained(draft) if draft else None
-        if theirs is not None and theirs.get_vocab() == tokenizer.get_vocab():
-            theirs = None
-        load = functools.partial(
-            AutoModelForCausalLM.from_pretrained, dtype=dtype, device_map=place
-        )
-        target, assistant = load(model), load(draft) if draft else None
-        if target_precision:
-            pack_weights(target, target_precision)
-        assistant = SELF_DRAFT if drafts_itself else assistant
-        return cls(target, assistant, tokenizer, chat_template, theirs)
+    def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
+        tokenizer, model = load_tokenizer(setup), setup.model
+        if isinstance(model, str):
+            model = load_target(setup, setup.dtype, _device(setup, setup.device or default_device))
+            if setup.target_precision:
+                pack_weights(model, setup.target_precision)
+        return cls(model, None, tokenizer, setup).with_draft(setup.draft)
+
+    def with_draft(self, draft: Any) -> "Pair":
+        theirs, setup = None, self.setup
+        if isinstance(draft, str) and draft != SELF_DRAFT:
+            trust = {"trust_remote_code": setup.trust_remote_code}
+            theirs = transformers.AutoTokenizer.from_pretrained(draft, **trust)
+            theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
+            draft = _load_model(draft, setup.dtype, input_device(self.model), **trust)
+        return Pair(self.model, draft, self.tokenizer, setup, theirs)
 
     @property
     def draft_arguments(self) -> dict[str, Any]:
         """What `generate` needs in order to use the draft."""
-        tokenizers = {"tokenizer": self.tokenizer, "assistant_tokenizer": self.draft_tokenizer}
-        return {"assistant_model": self.draft} | (
-            {} if self.draft_tokenizer is None else tokenizers
-        )
+        both = {"tokenizer": self.tokenizer, "assistant_tokenizer": self.draft_tokenizer}
+        return {"assistant_model": self.draft} | ({} if self.draft_tokenizer is None else both)
+
+    @property
+    def decoding_arguments(self) -> dict[str, Any]:
+        """What plain `generate` takes too."""
+        length = {"max_new_tokens": self.setup.max_new_tokens}
+        return length | self.setup.sampling | self.prompting.stopping
 
     @property
     def second_model(self) -> Any:
         """The draft, if it is a model of its own."""
         return None if isinstance(self.draft, str) else self.draft
 
-    def encode(self, prompt: str | list[dict[str, str]]) -> list[int]:
+    def encode(self, prompt: str | Chat) -> list[int]:
         """Raises ValueError for a prompt that the model cannot take."""
-        has_template = self.chat_template and self.tokenizer.chat_template
-        try:
-            if has_template:
-                chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                encoded = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True)
-            elif isinstance(prompt, str):
-                encoded = self.tokenizer(prompt, verbose=False)
-            else:
-                raise ValueError(
-                    "The prompt is a list of messages, and no chat template is in use."
-                )
-        except (TemplateError, TypeError) as error:  # TypeError: text with a broken surrogate
-            raise ValueError(f"The prompt cannot be tokenized: {error}") from error
-        check_prompt(self.model, len(encoded["input_ids"]))
-        return list(encoded["input_ids"])
+        tokens = self.prompting.encode(prompt)
+        check_prompt(self.model, len(tokens))
+        return tokens
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        return self.prompting.decode(tokens)
+
+    def inputs(self, prompts: list[list[int]], pad_token: int = 0) -> dict[str, Tensor]:
+        return pad_prompts(self.model, prompts, pad_token)
+
+    def new_tokens(self, sequences: Tensor, inputs: dict[str, Tensor]) -> list[list[int]]:
+        skipped = 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        return sequences[:, skipped:].tolist()
+
+
+def load_tokenizer(setup: Setup) -> Any:
+    if setup.tokenizer is not None and not isinstance(setup.tokenizer, str):
+        return setup.tokenizer
+    return transformers.AutoTokenizer.from_pretrained(
+        setup.tokenizer or setup.model,
+        revision=None if setup.tokenizer else setup.revision,
+        trust_remote_code=setup.trust_remote_code,
+    )
+
+
+def load_target(setup: Setup, dtype: str, device: torch.device) -> Any:
+    options = {"revision": setup.revision, "trust_remote_code": setup.trust_remote_code}
+    model = _load_model(setup.model, dtype, device, **options)
+    if setup.adapter is not None:
+        import peft  # which is optional
+
+        model = peft.PeftModel.from_pretrained(model, setup.adapter).eval()
+    return model
+
+
+def _load_model(name: str, dtype: str, device: torch.device, **options: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    kind = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        kind = transformers.AutoModelForSeq2SeqLM
+    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            kind = transformers.AutoModelForImageTextToText
+    try:
+        return kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
+
+
+def _device(setup: Setup, name: str | None) -> torch.device:
+    try:
+        place = torch.device(name or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.empty(0, device=place)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {name} cannot be used: {error}") from error
+    if (setup.draft == SELF_DRAFT or setup.target_precision) and place.type != "cpu":
+        option = "--target-precision int8" if setup.target_precision else "--draft self"
+        raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
+    return place

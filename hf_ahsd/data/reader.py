@@ -1,35 +1,32 @@
-"""Reads prompts from a file, a folder or the Hub."""
+"""Turns the rows of a file or a data set into examples."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+import shlex
+import string
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import datasets
-
-from hf_ahsd.data.text_files import (
-    Record,
-    normalized,
-    parse_csv,
-    parse_json,
-    parse_lines,
-    read_text,
-)
-
-Chat = list[dict[str, str]]
+from hf_ahsd.data.data_sets import read_data_set, rows_of
+from hf_ahsd.data.files import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_file
+from hf_ahsd.data.messages import Chat, as_prompt
+from hf_ahsd.data.records import TOO_DEEP, Record, cell, is_too_deep, normalized, with_numbers
 
 _USUAL_COLUMNS = ("prompt", "question", "messages", "turns", "instruction", "text", "input")
-_TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
+_SECOND_HALVES = ("input", "context")  # of an instruction, in the Alpaca and Dolly formats
+_FILE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
 
 
 @dataclass(frozen=True)
 class Source:
-    #: A path or a Hub id.
-    data: str
+    #: A path, a Hub id, or rows in memory.
+    data: Any
     prompt_column: str | None = None
     reference_column: str | None = None
     limit: int | None = None
@@ -38,11 +35,19 @@ class Source:
     encoding: str | None = None
     #: Keep only the rows of this category, where rows have one.
     category: str | None = None
+    #: The prompt, with columns in braces.
+    template: str | None = None
+    keep_columns: Sequence[str] | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Source":
         given = {field.name: options.get(field.name) for field in dataclasses.fields(cls)}
-        return cls(str(given.pop("data") or ""), **given)
+        data = given.pop("data")
+        return cls(os.fspath(data) if isinstance(data, os.PathLike) else data, **given)
+
+    @property
+    def name(self) -> str:
+        return self.data if isinstance(self.data, str) else "The data"
 
 
 @dataclass
@@ -52,11 +57,18 @@ class Example:
     category: str | None = None
     #: Why the row cannot be run.
     error: str | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
 
 
-def read_examples(source: Source) -> list[Example]:
+class Examples(list[Example]):
+    #: The columns that the prompts came from.
+    columns: Sequence[str] = ()
+
+
+def read_examples(source: Source) -> Examples:
     """Blank rows are skipped. Any other bad row stays, with its cause."""
-    records: Iterable[Record] = _read_records(source)
+    named = _template_columns(source) or list(filter(None, [source.prompt_column]))
+    records = _read_records(source, named or _USUAL_COLUMNS)
     if source.category is not None:
         records = (
             record
@@ -65,133 +77,130 @@ def read_examples(source: Source) -> list[Example]:
         )
     rows = list(itertools.islice(records, source.limit))
     if not rows:
-        raise ValueError(f"{source.data} is empty: it has no rows.")
+        raise ValueError(f"{source.name} is empty: it has no rows.")
     columns = list(dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row))
     if not columns:
-        raise ValueError(f"{source.data} has no readable row: {rows[0]}.")
+        raise ValueError(f"{source.name} has no readable row: {rows[0]}.")
 
+    def choose(wanted: Sequence[str], flag: str) -> str:
+        known = set(map(normalized, columns))
+        for name in wanted:
+            if normalized(name) in known or normalized(name.partition(".")[0]) in known:
+                return name
+        raise ValueError(
+            f"{source.name} has no column {' or '.join(map(repr, wanted))}. "
+            f"Its columns are {', '.join(map(repr, columns))}. Name one with {flag}."
+        )
+
+    flag = "--prompt-column" if source.template is None else "--template"
     usual = columns if len(columns) == 1 else _USUAL_COLUMNS
-    wanted = [source.prompt_column] if source.prompt_column else usual
-    prompt = _choose_column(source, columns, wanted, "--prompt-column")
-    reference = source.reference_column and _choose_column(
-        source, columns, [source.reference_column], "--reference-column"
-    )
-    return [_as_example(row, prompt, reference) for row in rows]
+    used = [choose([name], flag) for name in named] or [choose(usual, flag)]
+    for name in source.keep_columns or ():
+        choose([name], "--keep-columns")
+    if source.reference_column:
+        choose([source.reference_column], "--reference-column")
+    if source.template is None:
+        _warn_of_second_half(source, used[0], rows)
+    examples = Examples(_as_example(row, used[0], source) for row in rows)
+    examples.columns = used
+    return examples
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
     digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps(dataclasses.astuple(example)).encode())
+    for each in examples:
+        # The first release hashed these four, and its runs have to resume.
+        parts = [each.prompt, each.references, each.category, each.error]
+        digest.update(json.dumps([*parts, each.kept] if each.kept else parts).encode())
     return digest.hexdigest()
 
 
-def _read_records(source: Source) -> Iterable[Record]:
+def _read_records(source: Source, wanted: Sequence[str]) -> Iterable[Record]:
+    def refuse(kind: str, *names: str) -> None:
+        if given := [name for name in names if getattr(source, name)]:
+            raise ValueError(f"--{given[0]} does not apply to {source.name}, which is {kind}.")
+
+    if not isinstance(source.data, str):
+        refuse("in memory", "subset", "encoding")
+        if not isinstance(source.data, Iterable) or hasattr(source.data, "iloc"):
+            raise ValueError(
+                "data must be a path, a Hub id, a `datasets.Dataset` or a list of rows."
+            )
+        return rows_of(source.data, source.split)
     path = Path(source.data)
-    suffix = path.suffix.lower()
     if not path.is_file():
-        is_local = suffix in (*_TEXT_SUFFIXES, ".parquet") or path.is_absolute()
+        is_local = format_of(path) in _FILE_SUFFIXES or path.is_absolute()
         if is_local and not path.exists() and not source.data.startswith("https://"):
             raise ValueError(f"{path} does not exist.")
-    elif source.split or source.subset:
-        raise ValueError(f"--split and --subset apply to a Hub data set, and {path} is a file.")
-    elif suffix in _TEXT_SUFFIXES:
-        return _read_text_file(path, source)
-    elif suffix != ".parquet":
-        raise ValueError(f"{path} is not one of {', '.join(_TEXT_SUFFIXES)} or .parquet.")
-    if source.encoding:
-        raise ValueError(f"--encoding applies to a text file, and {source.data} is not one.")
-    return _read_dataset(path, source)
-
-
-def _read_text_file(path: Path, source: Source) -> list[Record]:
+        refuse("no text file", "encoding")
+        return read_data_set(source.data, source.subset, source.split)
+    if (kind := format_of(path)) not in _FILE_SUFFIXES:
+        raise ValueError(f"{path} is not one of {', '.join(_FILE_SUFFIXES)}, compressed or not.")
+    refuse("a file", "subset", *["split"] * (kind not in (*WORKBOOK_SUFFIXES, ".json")))
+    refuse("no text file", *["encoding"] * (kind not in TEXT_SUFFIXES))
+    if kind == ".parquet":
+        return read_data_set(source.data, None, None)
     # The loaders in `datasets` guess types (007, NA, dates), and give up on the first bad line.
-    text = read_text(path, source.encoding)
+    return read_file(path, wanted, source.encoding, source.split)
+
+
+def _template_columns(source: Source) -> list[str]:
+    if source.template is None:
+        return []
+    if source.prompt_column:
+        raise ValueError("Give either --template or --prompt-column.")
     try:
-        if path.suffix.lower() == ".txt" or not text.strip():
-            return parse_lines(text)
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return parse_csv(
-                text, [source.prompt_column] if source.prompt_column else _USUAL_COLUMNS
-            )
-        return parse_json(text)
+        fields = [each[1:] for each in string.Formatter().parse(source.template)]
+        if any(name == "" or style or conversion for name, style, conversion in fields):
+            raise ValueError("a field holds more or less than a column's name")
+        if not (names := [name for name, _, _ in fields if name]):
+            raise ValueError("it names no column")
     except ValueError as error:
-        raise ValueError(f"{path} cannot be read: {error}.") from error
+        advice = "Write a column as {name}, and a brace as {{ or }}."
+        raise ValueError(f"--template cannot be used: {error}. {advice}") from error
+    return list(dict.fromkeys(names))
 
 
-def _read_dataset(path: Path, source: Source) -> Iterator[Record]:
-    try:
-        if path.is_file():
-            splits = datasets.load_dataset("parquet", data_files=str(path), streaming=True)
-        elif source.data.startswith("https://") and path.suffix == ".jsonl":
-            splits = datasets.load_dataset("json", data_files=source.data, streaming=True)
-        elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            splits = datasets.load_from_disk(str(path))
-        else:
-            splits = datasets.load_dataset(source.data, source.subset, streaming=True)
-        if not isinstance(splits, dict):
-            splits = {"train": splits}
-        preferred = (name for name in ("test", "validation") if name in splits)
-        split = source.split or next(preferred, next(iter(splits)))
-        if split not in splits:
-            raise ValueError(f"it has no split {split!r}, only {', '.join(map(str, splits))}")
-        yield from splits[split]
-    except Exception as error:  # a dozen unrelated types, from the network to the file format
-        raise ValueError(f"{source.data} cannot be loaded as a data set: {error}") from error
+def _filled_template(template: str, row: dict[str, Any]) -> str | None:
+    """Values are put in as text, and never read as a template themselves."""
+    pieces, has_content = [], False
+    for literal, name, _, _ in string.Formatter().parse(template):
+        value = cell(row, name) if name else None
+        if isinstance(value, list | dict):
+            value = json.dumps(with_numbers(value), ensure_ascii=False, default=str)
+        pieces += [literal, "" if value is None else str(value)]
+        has_content |= bool(pieces[-1].strip())
+    return "".join(pieces) if has_content else None
 
 
-def _choose_column(source: Source, columns: list[str], wanted: Sequence[str], flag: str) -> str:
-    known = set(map(normalized, columns))
-    for name in wanted:
-        if normalized(name) in known or normalized(name.partition(".")[0]) in known:
-            return name
-    raise ValueError(
-        f"{source.data} has no column {' or '.join(map(repr, wanted))}. "
-        f"Its columns are {', '.join(map(repr, columns))}. Name one with {flag}."
-    )
+def _warn_of_second_half(source: Source, column: str, rows: Sequence[Record]) -> None:
+    for name in _SECOND_HALVES if normalized(column) in ("instruction", "question") else ():
+        if name != source.reference_column and any(cell(row, name) for row in rows):
+            template = shlex.quote(f"{{{column}}} {{{name}}}")
+            message = f"The prompts leave out the column {name!r}. To add it: --template {template}"
+            warnings.warn(message, stacklevel=2)
 
 
-def _cell(row: Any, column: str) -> Any:
-    """`translation.de` reaches into a nested field."""
-    if not isinstance(row, dict):
-        return None
-    if column in row:
-        return row[column]
-    for name, value in row.items():
-        if normalized(name) == normalized(column):
-            return value
-    outer, dot, inner = column.partition(".")
-    return _cell(_cell(row, outer), inner) if dot else None
-
-
-def _as_example(row: Record, prompt_column: str, reference_column: str | None) -> Example:
+def _as_example(row: Record, prompt_column: str, source: Source) -> Example:
     if isinstance(row, str):
         return Example(error=row)
-    category = _cell(row, "category")
+    if is_too_deep(row):
+        return Example(error=TOO_DEEP)
+    category = cell(row, "category")
     example = Example(category=str(category) if category else None)
-    prompt = _cell(row, prompt_column)
-    reference = _cell(row, reference_column) if reference_column else None
+    kept = {name: with_numbers(cell(row, name)) for name in source.keep_columns or ()}
+    example.kept = json.loads(json.dumps(kept, default=str))
+    prompt = cell(row, prompt_column)
+    prompt = prompt if source.template is None else _filled_template(source.template, row)
+    reference = cell(row, source.reference_column) if source.reference_column else None
     if isinstance(prompt, list) and prompt and all(isinstance(turn, str) for turn in prompt):
         # A user's turns, as in Spec-Bench. The first is answered, so the first reference applies.
-        prompt, reference = (
-            prompt[0],
-            reference[0] if isinstance(reference, list) and reference else reference,
-        )
+        prompt = prompt[0]
+        reference = reference[0] if isinstance(reference, list) and reference else reference
     references = reference if isinstance(reference, list) else [reference]
     example.references = [str(each) for each in references if each not in (None, "")]
-
-    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-        example.error = "the prompt is empty"
-    elif isinstance(prompt, list) and all(map(_is_message, prompt)):
-        example.prompt = [{"role": each["role"], "content": each["content"]} for each in prompt]
-    elif isinstance(prompt, list | dict | bytes):
-        example.error = "the prompt is neither text nor a list of messages with role and content"
-    else:
-        example.prompt = str(prompt)
+    try:
+        example.prompt = as_prompt(prompt)
+    except ValueError as error:
+        example.error = str(error)
     return example
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )

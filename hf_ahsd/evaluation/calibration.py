@@ -8,28 +8,33 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.data.journal import Entry
+from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
+from hf_ahsd.evaluation.ranking import Rank, rank_drafts, write_texts
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
-from hf_ahsd.evaluation.trial import Trial
+from hf_ahsd.evaluation.trial import Trial, plain_settings
+from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.method.trust import DraftTrust
 from hf_ahsd.models.draft import kept_int8_copy
 from hf_ahsd.models.machine import forget_measurements
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import PLAIN
+from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, shows_gain
 
-WORTHWHILE_SPEEDUP = 1.05
+_RANKED_TEXTS = 8
 _FEWEST_PROMPTS = 4
 
 Figures = dict[float, dict[str, Any]]
 
 
-def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
+def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Profile:
+    """With several `drafts`, the best is found first."""
     examples = [item for item in enumerate(plan.examples()) if not item[1].error]
     if len(examples) < _FEWEST_PROMPTS:
         raise ValueError(
@@ -37,12 +42,33 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
         )
     scorer = plan.scorer([example for _, example in examples])
     random.Random(0).shuffle(examples)
-    tuning, held_out = examples[::2], examples[1::2]
 
     forget_measurements()  # so that kernels are chosen, and estimates made, from fresh timings
-    pair = plan.load_pair()
+    ranking: list[Rank] = []
+    pair = Pair.load(dataclasses.replace(plan, draft=None) if len(drafts) > 1 else plan)
+    if len(drafts) > 1:
+        with plain_settings(pair):
+            batches, _ = Trial(pair, scorer).prepare(examples[:_RANKED_TEXTS], batch_size=1)
+            if not (cases := [case for [case] in batches]):
+                raise ValueError("None of the sampled prompts fits the model's context.")
+            texts = write_texts(pair, [case.prompt for case in cases])
+            ranking = rank_drafts(pair, drafts, texts, measure_costs(pair).target)
+        plan = dataclasses.replace(plan, draft=ranking[0].draft)
+        pair = pair.with_draft(plan.draft)
+    with plain_settings(pair):
+        profile = _tune(plan, pair, Trial(pair, scorer), examples, max_quality_loss)
+    return dataclasses.replace(profile, about=profile.about | {"ranking": ranking})
+
+
+def _tune(
+    plan: Plan,
+    pair: Pair,
+    trial: Trial,
+    examples: list[tuple[int, Example]],
+    max_quality_loss: float,
+) -> Profile:
+    tuning, held_out = examples[::2], examples[1::2]
     profile = Profile(measure_costs(pair), 0, DraftTrust().acceptance)
-    trial = Trial(pair, scorer, plan.max_new_tokens)
 
     def run(
         numbered: Sequence[tuple[int, Example]], budgets: Sequence[float]
@@ -58,17 +84,20 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
         }, entries
 
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
-    draft = pair.second_model or kept_int8_copy(pair.model)
-    room = read_traits(draft).context
-    texts = [(pair.encode(entry["prompt"]), entry["outputs"][PLAIN]["tokens"]) for entry in entries]
-    regrets = [
-        regret
-        for prompt, output in texts
-        if len(prompt) + len(output) <= room and pair.draft_tokenizer is None
-        for regret in recount(draft, prompt, [output])[0].regrets
-    ]
-    if regrets:
-        profile = dataclasses.replace(profile, acceptance=regrets.count(0) / len(regrets))
+    if reason := tuned[0]["fallback"]:
+        raise ValueError(f"AHSD cannot run this pair, because {reason}.")
+    if pair.draft is not None and pair.draft_tokenizer is None and not plan.temperature:
+        draft = pair.second_model or kept_int8_copy(unwrap(pair.model))
+        texts = [(pair.encode(e["prompt"]), e["outputs"][PLAIN]["tokens"]) for e in entries]
+        regrets = [
+            regret
+            for prompt, output in texts
+            if len(prompt) + len(output) <= read_traits(draft).context
+            and max(prompt + output) < read_traits(draft).vocabulary
+            for regret in recount(draft, prompt, [output])[0].regrets
+        ]
+        if regrets:
+            profile = dataclasses.replace(profile, acceptance=regrets.count(0) / len(regrets))
 
     budget, confirmed = choose_budget(
         tuned, lambda budget: run(held_out, [budget])[0][budget], max_quality_loss
@@ -91,9 +120,16 @@ def calibrate(plan: Plan, max_quality_loss: float) -> Profile:
 def choose_budget(
     tuned: Figures, confirm: Callable[[float], dict[str, Any]], max_quality_loss: float
 ) -> tuple[float, dict[str, Any]]:
-    """The fastest budget that holds twice. Exact mode always does: what it loses is rounding."""
+    """The fastest budget that clearly gains, and holds twice. Exact mode loses only rounding."""
     within = [
-        b for b, figures in tuned.items() if b == 0 or figures["quality_loss"] <= max_quality_loss
+        budget
+        for budget, figures in tuned.items()
+        if budget == 0
+        or (
+            figures["quality_loss"] <= max_quality_loss
+            and figures["speedup"] >= WORTHWHILE_SPEEDUP
+            and shows_gain(figures)
+        )
     ]
     while True:
         budget = max(within, key=lambda each: tuned[each]["speedup"])

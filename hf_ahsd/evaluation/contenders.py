@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.integration.entry import generate
+from hf_ahsd.integration.entry import generate, stock_generate
 from hf_ahsd.models.packing import pack_weights
 from hf_ahsd.models.quantizing import int8_copy, plan_for
 from hf_ahsd.models.widening import Widening, can_widen
@@ -66,7 +66,7 @@ class Contender:
             return functools.partial(draft["assistant_model"].generate)
         arguments = self.arguments | (draft if self.uses_draft else {})
         if self.config is None:
-            return functools.partial(model.generate, **arguments)
+            return functools.partial(stock_generate(model), **arguments)
         return functools.partial(generate, model, ahsd_config=self.config, **arguments)
 
 
@@ -77,7 +77,7 @@ def choose_contenders(
     profile: Any = None,
     max_regret: float | None = None,
 ) -> list[Contender]:
-    """Plain greedy, the peers named in `compare`, and AHSD with its ablations at each budget."""
+    """Plain decoding, the peers named in `compare`, and AHSD with its ablations at each budget."""
     for name in compare:
         if name not in (known := [*_PEERS, *_ABLATIONS, *_TWINS]):
             raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")

@@ -7,34 +7,46 @@ from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import AutoTokenizer
 
+from hf_ahsd.config import check_number
 from hf_ahsd.data.journal import Journal, join_processes
+from hf_ahsd.data.pair import Pair, load_tokenizer
 from hf_ahsd.data.reader import fingerprint
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.report import render_plot, render_report
 from hf_ahsd.evaluation.summary import summarize
-from hf_ahsd.evaluation.trial import Trial
+from hf_ahsd.evaluation.trial import Trial, plain_settings
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import HEADER
+from hf_ahsd.results.verdict import failures, recommendation
 
 
-def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+def evaluate(
+    *,
+    output: str | os.PathLike[str],
+    max_quality_loss: float | None = None,
+    strict: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
     """Run `hf-ahsd eval`, and return what it writes to `output`/results.json.
 
-    The options are the command's, with underscores for dashes and sequences for lists. A call
-    with the same options resumes.
+    The options are the command's, with underscores for dashes and sequences for lists. Models,
+    tokenizer, data and metrics may also be objects. A call with the same options resumes.
     """
+    if max_quality_loss is not None:
+        check_number("max_quality_loss", max_quality_loss, most=1)
+    elif strict:
+        raise ValueError("--strict needs --max-quality-loss.")
     plan, folder = Plan(**options), Path(output)
     profile = None if plan.profile is None else Profile.load(plan.profile)
     contenders = choose_contenders(
-        plan.max_divergence, plan.compare, bool(plan.draft), profile, plan.max_regret
+        plan.max_divergence, plan.compare, plan.draft is not None, profile, plan.max_regret
     )
     examples = plan.examples()
     scorer = plan.scorer(examples)
-    settings = dataclasses.asdict(plan) | {
+    settings = plan.described() | {
         "data": fingerprint(examples),
         "profile": profile and dataclasses.asdict(profile),
     }
@@ -45,34 +57,38 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
         if todo := journal.share_of(
             [item for item in enumerate(examples) if item[0] not in journal.entries]
         ):
-            pair = plan.load_pair(str(state.device))
-            judge = plan.load_judge(pair.model.device)
-            twins = [contender.twin for contender in contenders]
-            trial = Trial(pair, scorer, plan.max_new_tokens, judge, twins)
+            pair = Pair.load(plan, str(state.device))
             where = {
                 "versions": environment.versions(),
                 "hardware": environment.hardware(pair.model),
             }
-            batches, failures = trial.prepare(todo, plan.batch_size)
-            for entry in failures:
-                journal.add(entry)
-            for batch in tqdm(batches, unit="batch", disable=not state.is_local_main_process):
-                for entry in trial.run(contenders, batch):
-                    journal.add(entry | where | {"process": state.process_index})
+            with plain_settings(pair):
+                twins = [contender.twin for contender in contenders]
+                trial = Trial(pair, scorer, plan.load_judge(pair.model), twins)
+                batches, unfit = trial.prepare(todo, plan.batch_size)
+                for entry in unfit:
+                    journal.add(entry)
+                for batch in tqdm(batches, unit="batch", disable=not state.is_local_main_process):
+                    for entry in trial.run(contenders, batch):
+                        journal.add(entry | where | {"process": state.process_index})
 
     entries = list(journal.entries.values())
     summary = summarize(entries)
     measured = next(entry for entry in entries if not entry["error"])
     results = {
         **HEADER,
-        "settings": json.loads(json.dumps(settings))
-        | {"data_name": plan.data and _name(plan.data)},
+        "settings": json.loads(json.dumps(settings)) | {"data_name": _name(plan.data)},
         "versions": measured["versions"],
         "hardware": measured["hardware"],
         **summary,
     }
+    results["recommendation"] = recommendation(results, max_quality_loss)
+    results["check"] = None
+    if max_quality_loss is not None:
+        missed = failures(results, max_quality_loss, strict)
+        results["check"] = {"limit": max_quality_loss, "strict": strict, "failures": missed}
     if state.is_main_process:
-        tokenizer = AutoTokenizer.from_pretrained(plan.model)
+        tokenizer = load_tokenizer(plan)
         report = render_report(
             results, entries, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)
         )
@@ -82,6 +98,8 @@ def evaluate(*, output: str | os.PathLike[str], **options: Any) -> dict[str, Any
     return results
 
 
-def _name(data: str | os.PathLike[str]) -> str:
+def _name(data: Any) -> str | None:
     """Results get shared, so a local file is named without the folders above it."""
+    if not isinstance(data, str):
+        return None if data is None else "data in memory"
     return Path(data).name if Path(data).exists() else str(data)

@@ -1,5 +1,6 @@
 """What a run is asked to do, checked before any model loads."""
 
+import copy
 import dataclasses
 import itertools
 import os
@@ -8,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+import torch
 
 from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, SELF_DRAFT, check_count, check_number
-from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.pair import load_target
 from hf_ahsd.data.reader import Example, Source, read_examples
+from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 
@@ -20,20 +22,15 @@ _NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", "int8"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Setup):
     """The options of `hf-ahsd eval`, under the same names."""
 
-    model: str
-    draft: str | None = None
-    dtype: str = "auto"
-    target_precision: str | None = None
-    device: str | None = None
-    no_chat_template: bool = False
-
-    data: str | os.PathLike[str] | None = None
+    #: A path, a Hub id, a `datasets.Dataset` or a list of rows.
+    data: Any = None
     suite: str | None = None
     prompt_column: str | None = None
     reference_column: str | None = None
+    template: str | None = None
     limit: int | None = None
     per_category: int | None = None
     split: str | None = None
@@ -44,25 +41,25 @@ class Plan:
     max_regret: float | None = None
     compare: Sequence[str] = ()
     profile: str | os.PathLike[str] | None = None
-    max_new_tokens: int = 256
     batch_size: int = 1
-    metric: Sequence[str] = ()
+    metric: Sequence[Any] = ()
     parses: Sequence[str] = ()
     recount_dtype: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("max_divergence", "compare", "metric", "parses"):
-            if isinstance(value := getattr(self, name), str | int | float):
+            if isinstance(value := getattr(self, name), str | int | float) or (
+                callable(value) or hasattr(value, "compute")
+            ):
                 object.__setattr__(self, name, (value,))
         for budget in self.max_divergence:
             check_number("max_divergence", budget, most=1)
         if self.max_regret is not None:
             check_number("max_regret", self.max_regret)
-        for name in ("limit", "per_category", "max_new_tokens", "batch_size"):
+        for name in ("limit", "per_category", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        if self.target_precision not in (None, "int8"):
-            raise ValueError(f"target_precision must be 'int8', not {self.target_precision!r}.")
         if self.target_precision and (twins := {"int8", "packed", "widened"} & set(self.compare)):
             raise ValueError(
                 f"Comparing with {min(twins)!r} needs the target in its own precision."
@@ -88,29 +85,16 @@ class Plan:
         ]
 
     def scorer(self, examples: Sequence[Example]) -> TaskScorer:
-        has_references = any(example.references for example in examples)
+        references = {each for example in examples for each in example.references}
         metrics = self.metric or (SUITES[self.suite].metrics if self.suite else ())
-        scorer = TaskScorer(metrics or (("rouge", "chrf") if has_references else ()), self.parses)
-        if metrics and not has_references:
-            raise ValueError(
-                f"The metric {metrics[0]!r} needs references. Give --reference-column."
-            )
-        return scorer
-
-    def load_pair(self, device: str | None = None) -> Pair:
-        place = self.device or device
-        return Pair.load(
-            self.model,
-            self.draft,
-            self.dtype,
-            place,
-            not self.no_chat_template,
-            self.target_precision,
+        return TaskScorer(
+            metrics or (("rouge", "chrf") if references else ()), self.parses, references
         )
 
-    def load_judge(self, device: Any) -> Any:
+    def load_judge(self, model: Any) -> Any:
         """A second copy with the original weights, if the target itself is not to judge."""
         if not (self.recount_dtype or self.target_precision):
             return None
-        dtype = self.recount_dtype or self.dtype
-        return AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, device_map=device)
+        if isinstance(self.model, str):
+            return load_target(self, self.recount_dtype or self.dtype, model.device)
+        return copy.deepcopy(model).to(getattr(torch, str(self.recount_dtype)))

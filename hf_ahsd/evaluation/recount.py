@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from hf_ahsd.models.compat import CACHE_ARGUMENT
+from hf_ahsd.models.prompt import decoder_input, input_device
 
 _TOKENS_PER_PASS = 256
 
@@ -21,26 +23,46 @@ class Recount(NamedTuple):
 @torch.no_grad()
 def recount(model: Any, prompt: list[int], outputs: Iterable[list[int]]) -> list[Recount]:
     """The prompt is read once, and so is each distinct output."""
-    shared = None
-    if len(prompt) > 1:
-        ids = torch.tensor([prompt[:-1]], device=model.device)
-        shared = model(input_ids=ids, use_cache=True, logits_to_keep=1)[CACHE_ARGUMENT]
     texts = [tuple(output) for output in outputs]
-    found = {
-        text: _recount_one(model, copy.deepcopy(shared), prompt[-1], text) for text in set(texts)
-    }
+    ids, shared = torch.tensor([prompt], device=input_device(model)), {}
+    if model.config.is_encoder_decoder:
+        shared["encoder_outputs"] = model.get_encoder()(input_ids=ids)
+        first = model.generation_config.decoder_start_token_id
+    else:
+        first = prompt[-1]
+        if len(prompt) > 1:
+            read = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
+            shared[CACHE_ARGUMENT] = read.get(CACHE_ARGUMENT)
+    # A recurrent cache cannot always be continued by several tokens, and some models have none.
+    if not shared.get(CACHE_ARGUMENT, True) or getattr(model, "_is_stateful", False):
+        found = {text: _recount_whole(model, ids, text) for text in set(texts)}
+    else:
+        found = {
+            text: _recount_on(model, copy.deepcopy(shared), first, text) for text in set(texts)
+        }
     return [found[text] for text in texts]
 
 
-def _recount_one(model: Any, cache: Any, last_of_prompt: int, output: tuple[int, ...]) -> Recount:
-    ids = torch.tensor([last_of_prompt, *output], device=model.device)
-    regrets, surprise = [], 0.0
+def _recount_on(model: Any, state: dict[str, Any], first: int, output: tuple[int, ...]) -> Recount:
+    ids, pieces = torch.tensor([first, *output], device=input_device(model)), []
     for inputs, targets in zip(
         ids[:-1].split(_TOKENS_PER_PASS), ids[1:].split(_TOKENS_PER_PASS), strict=True
     ):
-        result = model(input_ids=inputs[None], use_cache=True, **{CACHE_ARGUMENT: cache})
-        cache, log_probabilities = result[CACHE_ARGUMENT], result.logits[0].float().log_softmax(-1)
-        kept = log_probabilities.gather(1, targets[:, None])[:, 0]
-        regrets += (log_probabilities.amax(-1) - kept).tolist()
-        surprise -= kept.sum().item()
-    return Recount(regrets, surprise)
+        result = model(**{decoder_input(model, "input_ids"): inputs[None]}, **state, use_cache=True)
+        state[CACHE_ARGUMENT] = result[CACHE_ARGUMENT]
+        pieces.append(_judge(result.logits[0], targets))
+    return Recount(
+        [r for each in pieces for r in each.regrets], sum(each.surprise for each in pieces)
+    )
+
+
+def _recount_whole(model: Any, prompt: Tensor, output: tuple[int, ...]) -> Recount:
+    targets = prompt.new_tensor(output)
+    logits = model(input_ids=torch.cat([prompt, targets[None, :-1]], 1), use_cache=False).logits
+    return _judge(logits[0, -len(output) :], targets)
+
+
+def _judge(logits: Tensor, targets: Tensor) -> Recount:
+    log_probabilities = logits.float().log_softmax(-1)
+    kept = log_probabilities.gather(1, targets[:, None].to(logits.device))[:, 0]
+    return Recount((log_probabilities.amax(-1) - kept).tolist(), -kept.sum().item())

@@ -10,7 +10,7 @@ import jinja2
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.display import COLOURS, token_texts
 from hf_ahsd.results.file import PLAIN
-from hf_ahsd.results.tables import build_notes, build_tables
+from hf_ahsd.results.tables import build_notes, build_opening, build_tables
 
 _WORST_PER_CONTENDER = 3
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
@@ -22,6 +22,8 @@ def render_report(
     return _render(
         "report.html",
         results=results,
+        opening=build_opening(results),
+        sampled=bool(results["settings"].get("temperature")),
         notes=build_notes(results),
         tables=build_tables(results),
         plot=render_plot(results),
@@ -34,13 +36,26 @@ def render_plot(results: dict[str, Any]) -> str:
     """Speed against quality, as SVG."""
     overall = results["overall"]
     speeds = [figures["speedup"] for figures in overall.values()]
-    losses = [100 * figures["perplexity"]["loss"] for figures in overall.values()]
+    scores = [
+        key for key in overall[PLAIN]["tasks"] if all(key in f["tasks"] for f in overall.values())
+    ]
+    measure = next(
+        (key for key in scores if not key.startswith("parses")), next(iter(scores), None)
+    )
+    losses = [100 * f["tasks"].get(measure, f["perplexity"])["loss"] for f in overall.values()]
     x, x_ticks = _axis([*losses, 1], _LEFT, _RIGHT)
     y, y_ticks = _axis([*speeds, 0], _BOTTOM, _TOP)
     points = []
     for (name, figures), loss, speed in zip(overall.items(), losses, speeds, strict=True):
         points.append({"name": name, "x": x(loss), "y": y(speed), "loss": loss, **figures})
-    return _render("plot.svg", points=points, x_ticks=x_ticks, y_ticks=y_ticks, plain_y=y(1))
+    return _render(
+        "plot.svg",
+        points=points,
+        x_ticks=x_ticks,
+        y_ticks=y_ticks,
+        plain_y=y(1),
+        measure=measure or "perplexity under the target",
+    )
 
 
 def _render(name: str, **values: Any) -> str:
@@ -65,7 +80,7 @@ def _axis(
 def _worst_examples(
     results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
 ) -> Iterator[dict[str, Any]]:
-    for name in results["overall"]:
+    for name in () if results["settings"].get("temperature") else results["overall"]:
         differing = [
             (sum(entry["outputs"][name]["regrets"]), entry)
             for entry in entries

@@ -40,11 +40,13 @@ def read_suite(name: str, given: Source) -> list[Example]:
     """The suite's examples, from its public source unless `given` names other data."""
     suite = SUITES[name]
     defaults = suite.source
-    if given.data and given.data != defaults.data:
+    if given.data is not None and not (isinstance(given.data, str) and given.data == defaults.data):
         defaults = dataclasses.replace(defaults, subset=None)
         if name in _SPEC_BENCH_GROUPS and _is_spec_bench(given):
             defaults = Source(given.data, "turns", "reference", category=name)
-    overrides = {key: value for key, value in vars(given).items() if value}
+    overrides = {key: value for key, value in vars(given).items() if value is not None}
+    if given.template is not None:
+        defaults = dataclasses.replace(defaults, prompt_column=None)
     examples = read_examples(dataclasses.replace(defaults, **overrides))
     for example in examples:
         if isinstance(example.prompt, str) and not example.prompt.startswith(suite.instruction):
@@ -56,7 +58,7 @@ def read_suite(name: str, given: Source) -> list[Example]:
 
 def _is_spec_bench(source: Source) -> bool:
     """Spec-Bench's file holds a summarization set and a translation set too."""
-    if not Path(source.data).is_file():
+    if not (isinstance(source.data, str) and Path(source.data).is_file()):
         return False
     try:
         read_examples(Source(source.data, "turns", limit=1, encoding=source.encoding))

@@ -1,4 +1,4 @@
-"""Pools the examples into figures, each with a paired bootstrap interval against plain greedy."""
+"""Pools the examples into figures, each with a paired bootstrap interval against plain."""
 
 import math
 from collections import defaultdict
@@ -11,8 +11,11 @@ import numpy as np
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.evaluation.metrics import LOWER_IS_BETTER
 from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
+from hf_ahsd.results.verdict import budget_of
 
 _RESAMPLES = 2000
+_Z = 1.96
+_ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class _Measure:
     finish: Callable[[Any], Any] = lambda ratio: ratio
     #: Rows of a batch share one timing, so a timed measure has one sample for each batch.
     timed: bool = False
+    is_score: bool = False
+    is_perplexity: bool = False
+
+    def may_change_rarely(self, name: str) -> bool:
+        return self.is_score or (self.is_perplexity and bool(budget_of(name)))
 
 
 def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tuple[float, float]]:
@@ -40,7 +48,9 @@ _MEASURES = {
     "identical": _Measure(lambda out, plain: (out["tokens"] == plain["tokens"], 1), True),
     "divergence": _Measure(_per_token(lambda out: sum(r > 0 for r in out["regrets"])), False),
     "regret": _Measure(_per_token(lambda out: sum(out["regrets"])), False),
-    "perplexity": _Measure(_per_token(lambda out: out["surprise"]), False, np.exp),
+    "perplexity": _Measure(
+        _per_token(lambda out: out["surprise"]), False, np.exp, is_perplexity=True
+    ),
 }
 
 
@@ -88,13 +98,17 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "bypassed": sum(each["bypassed"] for each in stats) / tokens,
         "budget_spent": sum(each["diverged"] for each in stats) / tokens,
         "fallback": next((each["fallback"] for each in stats if each["fallback"]), None),
+        "cut_off": sum(output.get("cut_off", False) for output in outputs),
+        "against_exact": _against_exact(name, entries),
         "peak_bytes": max(filter(None, (output["peak_bytes"] for output in outputs)), default=None),
     }
 
 
 def _compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     measure = _Measure(
-        lambda out, _: (out["scores"][key], 1), key.partition(".")[0] not in LOWER_IS_BETTER
+        lambda out, _: (out["scores"][key], 1),
+        key.partition(".")[0] not in LOWER_IS_BETTER,
+        is_score=True,
     )
     scored = [
         entry
@@ -104,24 +118,45 @@ def _compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, An
     return _compare(measure, name, scored)
 
 
-def _samples(measure: _Measure, name: str, entries: Sequence[Entry]) -> np.ndarray:
-    """[independent sample, contender or plain, numerator or denominator]"""
+def _against_exact(name: str, entries: Sequence[Entry]) -> dict[str, Any] | None:
+    """A lossy setting's speed beside that of the same contender at budget 0."""
+    exact = " ".join(["ahsd", "0", *name.split()[2:]])
+    if not budget_of(name) or exact not in entries[0]["outputs"]:
+        return None
+    ours, theirs = (
+        sum(len(each["outputs"][key]["tokens"]) for each in entries)
+        / max(sum(each["outputs"][key]["target_passes"] for each in entries), 1)
+        for key in (name, exact)
+    )
+    speed = _compare(_MEASURES["tokens_per_second"], name, entries, baseline=exact)
+    return {"verdict": speed["verdict"], "saves_passes": ours > theirs}
+
+
+def _samples(measure: _Measure, name: str, entries: Sequence[Entry], baseline: str) -> np.ndarray:
+    """[independent sample, contender or baseline, numerator or denominator]"""
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 2)))
     for entry in entries:
-        output, plain = entry["outputs"][name], entry["outputs"][PLAIN]
+        output, plain = entry["outputs"][name], entry["outputs"][baseline]
         sample = entry["batch" if measure.timed else "index"]
         sums[sample] += [measure.parts(output, plain), measure.parts(plain, plain)]
     return np.stack(list(sums.values()))
 
 
-def _compare(measure: _Measure, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
-    parts = _samples(measure, name, entries)
+def _compare(
+    measure: _Measure, name: str, entries: Sequence[Entry], baseline: str = PLAIN
+) -> dict[str, Any]:
+    parts = _samples(measure, name, entries, baseline)
     rng = np.random.default_rng(0)
     resampled = [parts[rng.integers(len(parts), size=len(parts))].sum(0) for _ in range(_RESAMPLES)]
     sums = np.stack([parts.sum(0), *resampled])
     values = measure.finish(sums[..., 0] / sums[..., 1])
     value, plain = values[0].tolist()
     low, high = np.quantile(values[1:, 0] - values[1:, 1], [0.025, 0.975]).tolist()
+    if name != baseline and measure.may_change_rarely(name):
+        if wider := _allowing_for_rare_changes(
+            measure.finish(parts[..., 0] / parts[..., 1]), measure
+        ):
+            low, high = min(low, wider[0]), max(high, wider[1])
 
     if len(parts) < FEWEST_EXAMPLES:
         verdict = TOO_FEW
@@ -129,11 +164,33 @@ def _compare(measure: _Measure, name: str, entries: Sequence[Entry]) -> dict[str
         verdict = "same" if low == high else "cannot tell at this sample size"
     else:
         verdict = "better" if (low > 0) == measure.higher_is_better else "worse"
-    drop = plain - value if measure.higher_is_better else value - plain
+
+    def as_loss(change: float) -> float:
+        drop = -change if measure.higher_is_better else change
+        return drop / abs(plain) if plain else math.copysign(bool(drop), drop)
+
     return {
         "value": value,
         "plain": plain,
         "interval": [low, high],
         "verdict": verdict,
-        "loss": drop / abs(plain) if plain else math.copysign(bool(drop), drop),
+        "loss": as_loss(value - plain) + 0.0,  # which turns -0.0 into 0.0
+        "worst_loss": max(as_loss(low), as_loss(high)) + 0.0,
     }
+
+
+def _allowing_for_rare_changes(pairs: np.ndarray, measure: _Measure) -> tuple[float, float] | None:
+    """A bootstrap draws only the changes that it has seen, and so takes none seen for none at all.
+
+    This adds about two imagined changes in each direction, as Wilson's interval does for a share.
+    """
+    changes, is_binary = pairs[:, 0] - pairs[:, 1], np.isin(pairs, (0, 1)).all()
+    if not is_binary and np.count_nonzero(changes) >= _ENOUGH_CHANGES:
+        return None
+    # A score can swing over its whole scale. Perplexity has none, but varies between examples.
+    size = max(np.abs(pairs).max(), 1) if measure.is_score else pairs[:, 1].std()
+    count = len(changes) + _Z**2
+    mean = changes.sum() / count
+    variance = (np.square(changes).sum() + (_Z * size) ** 2) / count - mean**2
+    margin = _Z * math.sqrt(max(variance, 0) / count)
+    return float(mean - margin), float(mean + margin)

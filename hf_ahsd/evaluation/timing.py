@@ -8,12 +8,14 @@ from collections.abc import Iterable
 import torch
 
 from hf_ahsd.data.pair import Pair
+from hf_ahsd.integration.abilities import adapter_obstacle, unwrap
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.models.draft import DraftForward, draft_precision
+from hf_ahsd.models.estimate import estimate_cost
 from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import Forward, LaneAdapter
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.models.traits import hears_encoder, read_traits
 from hf_ahsd.tree import DraftTree
 
 _SIZES = (1, 4, 8, 16, 32, 64)
@@ -22,12 +24,19 @@ _REPEATS = 7
 
 
 def measure_costs(pair: Pair) -> Costs:
-    source = pair.second_model or pair.model
-    target, draft = read_traits(pair.model), read_traits(source)
-    precision = draft_precision(source, "auto", True) if pair.second_model else "copy"
-    forwards = (best_forward(pair.model), DraftForward(source, precision, target.vocabulary))
+    """Timed in lanes. A model that needs another adapter gets the estimate."""
+    model = unwrap(pair.model)
+    source, precision = unwrap(pair.second_model) or model, "copy" if pair.draft else "stock"
+    if pair.second_model:
+        precision = draft_precision(source, "auto", True)
+    if any(hears_encoder(each) or adapter_obstacle(each, "lanes") for each in (model, source)):
+        return Costs(estimate_cost(model), estimate_cost(source, precision))
+    target, draft = read_traits(model), read_traits(source)
+    forwards: list[Forward] = [best_forward(model)]
+    forwards += [DraftForward(source, precision, target.vocabulary)] if pair.draft else []
     long = min(_LONG_TEXT, target.context - 2, draft.context - 2)
-    return Costs(*_measure(forwards, long, target.vocabulary))
+    curves = _measure(forwards, long, target.vocabulary)
+    return Costs(curves[0], curves[-1])
 
 
 @torch.no_grad()
@@ -53,7 +62,7 @@ def time_passes(
     return times
 
 
-def _measure(forwards: tuple[Forward, ...], long: int, vocabulary: int) -> list[PassCost]:
+def _measure(forwards: list[Forward], long: int, vocabulary: int) -> list[PassCost]:
     cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
     adapters = [LaneAdapter(forward, slots=2) for forward in forwards]
     times = time_passes(adapters, cases, vocabulary, _REPEATS + 1)  # the first warms up

@@ -1,20 +1,23 @@
 """Runs every contender on one batch, in turn, and records what each did for each example."""
 
+import contextlib
 import time
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from transformers import GenerationConfig
 
-from hf_ahsd.bulk.collator import left_pad
-from hf_ahsd.data.journal import Entry
+from hf_ahsd.data.journal import Entry, shortened
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.memory import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.models.draft import draft_precision
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.models.workload import Workload
@@ -43,28 +46,35 @@ class _Stopwatch:
         pass
 
 
+@contextlib.contextmanager
+def plain_settings(pair: Pair) -> Iterator[None]:
+    """Both models are in eval mode, with no generation settings but their special tokens."""
+    own = unwrap(pair.model).generation_config
+    tokens = {name: getattr(own, name) for name in ("eos_token_id", "decoder_start_token_id")}
+    tokens["pad_token_id"] = min(as_token_set(own.eos_token_id), default=0)
+    with contextlib.ExitStack() as undo:
+        for model in filter(None, (pair.model, pair.second_model)):
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            bare = unwrap(model.eval())
+            undo.callback(setattr, bare, "generation_config", bare.generation_config)
+            bare.generation_config = GenerationConfig(**tokens)
+        yield
+
+
 class Trial:
-    """Takes the pair over: its generation configs are cut down to plain greedy decoding."""
+    """It runs under `plain_settings`."""
 
     def __init__(
-        self,
-        pair: Pair,
-        scorer: TaskScorer,
-        max_new_tokens: int,
-        judge: Any = None,
-        twins: Iterable[str | None] = (),
+        self, pair: Pair, scorer: TaskScorer, judge: Any = None, twins: Iterable[str | None] = ()
     ) -> None:
         self._pair = pair
         self._scorer = scorer
-        self._max_new_tokens = max_new_tokens
+        self._max_new_tokens = pair.setup.max_new_tokens
         self._judge = judge or pair.model
         self._warm: set[str] = set()
         self._turn = self._target_passes = 0
-        end = pair.model.generation_config.eos_token_id
-        self._end_tokens = as_token_set(end)
-        self._pad = min(self._end_tokens, default=0)
-        for model in filter(None, (pair.model, pair.second_model)):
-            model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=self._pad)
+        self._end_tokens = as_token_set(pair.model.generation_config.eos_token_id)
         self._targets = {twin: build_twin(pair.model, twin) for twin in {None, *twins}}
 
     def prepare(
@@ -72,7 +82,8 @@ class Trial:
     ) -> tuple[list[list[Case]], list[Entry]]:
         """Batches of one category and like length, and entries for examples that cannot run."""
         by_category, failures = defaultdict(list), []
-        room = read_traits(self._pair.model).context - self._max_new_tokens
+        room = read_traits(self._pair.model).context
+        room -= 0 if self._pair.model.config.is_encoder_decoder else self._max_new_tokens
         for number, example in numbered:
             try:
                 if example.error:
@@ -83,7 +94,10 @@ class Trial:
                     )
                 by_category[example.category].append(Case(number, example, prompt))
             except ValueError as error:
-                failures.append(_entry(number, example) | {"error": str(error)})
+                failures.append(
+                    _entry(number, example)
+                    | {"prompt": shortened(example.prompt), "error": str(error)}
+                )
         batches = []
         for cases in by_category.values():
             cases.sort(key=lambda case: len(case.prompt))
@@ -125,24 +139,22 @@ class Trial:
         return [output | {"peak_bytes": peak} for output in outputs]
 
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
-        ids, mask = (part.to(self._pair.model.device) for part in left_pad(prompts, self._pad))
-        target = self._targets[contender.twin]
-        # AHSD counts its own passes, and a hook would keep it from its fused forward.
-        hook = None if contender.config else target.register_forward_pre_hook(self._count_pass)
-        self._target_passes, watch = 0, _Stopwatch()
-        output = contender.bind(target, self._pair.draft_arguments)(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=limit,
-            streamer=watch,
-            return_dict_in_generate=True,
-        )
-        rows = [
-            up_to_end(row, self._end_tokens) for row in output.sequences[:, ids.shape[1] :].tolist()
-        ]
-        seconds = time.perf_counter() - watch.times[0]
-        if hook is not None:
-            hook.remove()
+        pair, target = self._pair, self._targets[contender.twin]
+        inputs = pair.inputs(prompts, pair.model.generation_config.pad_token_id)
+        arguments = {**inputs, **pair.decoding_arguments, "max_new_tokens": limit}
+        with contextlib.ExitStack() as undo:
+            # AHSD counts its own passes, and a hook would keep it from its fused forward.
+            if contender.config is None:
+                undo.enter_context(unwrap(target).register_forward_pre_hook(self._count_pass))
+            if pair.setup.temperature:  # by the prompts, so that a resumed run draws the same
+                undo.enter_context(torch.random.fork_rng())
+                torch.manual_seed(zlib.crc32(repr((pair.setup.seed or 0, prompts)).encode()))
+            self._target_passes, watch = 0, _Stopwatch()
+            generate = contender.bind(target, pair.draft_arguments)
+            output = generate(**arguments, streamer=watch, return_dict_in_generate=True)
+            rows = pair.new_tokens(output.sequences, inputs)
+            seconds = time.perf_counter() - watch.times[0]
+        rows = [pair.prompting.up_to_stop(up_to_end(row, self._end_tokens)) for row in rows]
 
         call = getattr(output, "ahsd_stats", None)
         results = []
@@ -152,6 +164,7 @@ class Trial:
             results.append(
                 {
                     "tokens": tokens,
+                    "cut_off": len(tokens) == limit and tokens[-1] not in self._end_tokens,
                     "seconds": seconds * len(tokens) / sum(map(len, rows)),
                     "first_token_seconds": watch.times[-1] - watch.times[0],
                     "target_passes": passes,
@@ -171,7 +184,7 @@ class Trial:
 
     def _resident_bytes(self, contender: Contender) -> int:
         """The weights that this contender needs. The process holds those of all contenders."""
-        model, draft = self._targets[contender.twin], self._pair.second_model
+        model, draft = unwrap(self._targets[contender.twin]), unwrap(self._pair.second_model)
         size = 0 if contender.mode == "draft" else _weight_bytes(model)
         if contender.uses_draft and draft is not None:
             size += _weight_bytes(draft)
@@ -192,4 +205,4 @@ def _weight_bytes(model: Any) -> int:
 
 
 def _entry(number: int, example: Example) -> Entry:
-    return {"index": number, **vars(example)}
+    return {"index": number, **{k: v for k, v in vars(example).items() if k != "kept"}}

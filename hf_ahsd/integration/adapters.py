@@ -24,6 +24,8 @@ _chats: weakref.WeakKeyDictionary[Any, tuple[Any, PrefixStore]] = weakref.WeakKe
 
 
 def build_target(model: Any, config: Any, route: Route, slots: int, rows: int) -> ModelAdapter:
+    if route.stand_in is not None:
+        return route.stand_in
     inner: LaneAdapter | ChainAdapter
     if route.target == "chain":
         inner = ChainAdapter(late_logits=returns_scores(config))

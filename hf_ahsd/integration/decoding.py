@@ -15,6 +15,7 @@ from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.integration.support import Route
 from hf_ahsd.method.row import Positions, Row
 from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.padded_caches import extend_cache, read_cached_row
@@ -56,7 +57,7 @@ def decode(
     longest = max(row.new_tokens for row in rows)
     paddings = {row: [columns.pad_token] * (longest - row.new_tokens - row.padding) for row in rows}
     cache, reads_on = prompt.cache, is_callers or returns_scores(config)
-    if route.target == "chain":
+    if isinstance(target, ChainAdapter):
         cache = target.finish(reads_on)
         for row, padding in paddings.items():
             if padding and returns_scores(config):

@@ -15,7 +15,7 @@ from hf_ahsd.integration.draft_inputs import MEDIA, encoder_obstacle, sees_media
 from hf_ahsd.integration.processors import is_stateless
 from hf_ahsd.integration.settings import Settings, generation_setting
 from hf_ahsd.integration.stopping import Stopping
-from hf_ahsd.models.adapter import AdapterKind
+from hf_ahsd.models.adapter import AdapterKind, ModelAdapter
 from hf_ahsd.models.attention import is_compiled
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.draft import has_lean_form
@@ -52,6 +52,8 @@ class Route:
     #: The call, which any but plain lanes need: as prepared, and as the user gave it.
     prompt: Prompt | None = None
     given: Mapping[str, Any] = field(default_factory=dict)
+    #: Takes the target's place, to try a draft on a text that is known.
+    stand_in: ModelAdapter | None = None
 
     @property
     def keeps_state(self) -> bool:

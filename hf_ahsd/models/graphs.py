@@ -1,7 +1,7 @@
 """Replays a lean draft's steps as CUDA graphs. It has not been run or measured on a GPU yet.
 
-A graph needs fixed shapes and addresses. So a step is padded to all the slots, one of two widths and
-a span that is a power of two, and it runs on cache buffers that outlive the call.
+A graph needs fixed shapes and addresses. So a step is padded to all the slots, one of two widths
+and a span that is a power of two, and it runs on cache buffers that outlive the call.
 """
 
 import weakref

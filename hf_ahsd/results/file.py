@@ -22,6 +22,6 @@ def load_results(path: Path) -> dict[str, Any]:
             raise ValueError("it is not a results.json from `hf-ahsd eval`")
         if results.get("version") != HEADER["version"]:
             raise ValueError(f"its format version is {results.get('version')}; upgrade hf_ahsd")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"The results in {path} cannot be used: {error}.") from error
     return results

@@ -23,7 +23,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
         Table(
             "Speed, prefill included",
             ["", "tokens/s", "against plain [95%]", "first token", "tokens/pass", "peak memory"],
-            [[name, *_speed_cells(figures)] for name, figures in overall.items()],
+            [[_label(name, figures), *_speed_cells(figures)] for name, figures in overall.items()],
         ),
         Table(
             "Distance from the target, recounted from the text (plain shows the rounding floor)",
@@ -46,6 +46,12 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             ],
         ),
     ]
+    if results["settings"].get("temperature"):  # a sample need not be the target's best token
+        _, header, rows = tables[1]
+        kept = [[line[0], *line[-2:]] for line in (header, *rows)]
+        tables[1] = Table(
+            "Distance from the target's distribution, by AHSD's count", kept[0], kept[1:]
+        )
     if len(categories) > 1:
         rows = [
             [name, *(_speedup(each[name]["speedup"]) for each in categories.values())]
@@ -53,6 +59,20 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
         ]
         tables.insert(1, Table("Speed against plain, by category", ["", *categories], rows))
     return tables
+
+
+def build_opening(results: dict[str, Any]) -> list[str]:
+    """The recommendation, and the result of the check if one was asked for."""
+    if (check := results["check"]) is None:
+        return [results["recommendation"]]
+    limit = f"a quality loss of at most {100 * check['limit']:g}%"
+    limit += " over the whole interval" * check["strict"]
+    outcome = (
+        f"FAIL for {limit}: {' '.join(check['failures'])}"
+        if check["failures"]
+        else f"PASS for {limit}."
+    )
+    return [results["recommendation"], outcome]
 
 
 def build_notes(results: dict[str, Any]) -> list[str]:
@@ -68,7 +88,17 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     for name, figures in results["overall"].items():
         if figures["fallback"]:
             notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
+    if cut := {
+        name: each["cut_off"] for name, each in results["overall"].items() if each.get("cut_off")
+    }:
+        counts = ", ".join(f"{count} of {name}" for name, count in cut.items())
+        limit = results["settings"]["max_new_tokens"]
+        notes.append(f"Outputs were cut off at {limit} new tokens: {counts}.")
     return notes
+
+
+def _label(name: str, figures: dict[str, Any]) -> str:
+    return f"{name} (AHSD did not run)" if figures["fallback"] else name
 
 
 def _speedup(ratio: float) -> str:

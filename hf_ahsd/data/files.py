@@ -1,0 +1,93 @@
+"""Reads the rows of a file as people save them. Every scalar stays the text it was."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from hf_ahsd.data.json_rows import parse_json
+from hf_ahsd.data.records import Record
+from hf_ahsd.data.tables import parse_csv, parse_workbook
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+
+_MOST_UNPACKED_BYTES = 2**31
+_DOS_END_OF_FILE = "\x1a"
+
+
+def format_of(path: Path) -> str:
+    """The suffix that says what a file holds, under any compression."""
+    name = path.name.lower()
+    if name.endswith(".zip") and zipfile.is_zipfile(path):
+        return Path(_only_member(path)).suffix.lower()
+    return Path(Path(name).stem if infer_compression(name) else name).suffix
+
+
+def read_file(
+    path: Path, wanted: Sequence[str], encoding: str | None, part: str | None
+) -> list[Record]:
+    """`wanted` are names that the prompt's column may have. `part` picks a sheet, or a JSON key."""
+    kind, raw = format_of(path), _read_bytes(path)
+    try:
+        if kind in WORKBOOK_SUFFIXES:
+            return parse_workbook(raw, wanted, part)
+        text = _decode(raw, encoding)
+        if kind == ".txt" or not text.strip():
+            return [{"text": line} for line in text.split("\n") if line.strip()]
+        return (
+            parse_csv(text, wanted) if kind in (".csv", ".tsv") else parse_json(text, wanted, part)
+        )
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read: {error}.") from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    if (codec := infer_compression(path.name.lower())) is None:
+        return path.read_bytes()
+    options: dict[str, Any] = {"filename": _only_member(path)} if codec == "zip" else {}
+    try:
+        with path.open("rb") as packed:
+            unpacked: IO[bytes] = compr[codec](packed, mode="rb", **options)
+            pieces = list(_pieces(unpacked))
+    except Exception as error:  # each codec has error types of its own
+        raise ValueError(f"{path} cannot be unpacked: {error}.") from error
+    return b"".join(pieces)
+
+
+def _pieces(file: IO[bytes], size: int = 2**24) -> Iterator[bytes]:
+    for _ in range(_MOST_UNPACKED_BYTES // size):
+        if not (piece := file.read(size)):
+            return
+        yield piece
+    raise ValueError("it holds more than 2 GiB, so split it")
+
+
+def _only_member(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        files = [each.filename for each in archive.infolist() if not each.is_dir()]
+    if len(names := [name for name in files if not name.startswith("__MACOSX/")]) != 1:
+        raise ValueError(f"{path} has to hold one file, and holds {names}. Unpack it.")
+    return names[0]
+
+
+def _decode(raw: bytes, encoding: str | None) -> str:
+    marked = json.detect_encoding(raw)
+    try:
+        text = raw.decode(encoding if encoding and marked == "utf-8" else marked)
+    except LookupError as error:
+        raise ValueError(f"--encoding {encoding!r} is not a known encoding") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        # Legacy encodings cannot be told apart, and a wrong guess would change the prompts.
+        raise ValueError(
+            f"it is not valid {error.encoding} (line {line}). Save it as UTF-8, or name its "
+            "encoding: for Western European Windows files, --encoding cp1252"
+        ) from error
+    if "\0" in text:
+        raise ValueError("it has NUL bytes. If it is UTF-16 text, pass --encoding utf-16-le")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_DOS_END_OF_FILE)

@@ -1,0 +1,86 @@
+"""Finds the rows in JSON and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hf_ahsd.data.records import TOO_DEEP, Number, Record, normalized
+
+_ONE_CONVERSATION = ("messages", "turns")
+
+
+def parse_json(text: str, wanted: Sequence[str], key: str | None) -> list[Record]:
+    """One document or one per line: the file's extension is often wrong about which."""
+    try:
+        document = _loads(text)
+    except ValueError as error:
+        records = list(_parse_lines(text))
+        bad = sum(isinstance(record, str) for record in records)
+        # Read line by line, a damaged array or indented object would silently lose rows.
+        is_one_document = re.search(r"^\s*(\[\s*(\{|\"|$)|\{\s*$)", text, re.MULTILINE)
+        if bad and (is_one_document or bad == len(records)):
+            raise ValueError(f"it is not valid JSON or JSON Lines: {error}") from error
+        document = records
+    else:
+        document = _rows_in(document, wanted, key) if isinstance(document, dict) else document
+        document = [
+            _as_record(each) for each in (document if isinstance(document, list) else [document])
+        ]
+        key = None if text.lstrip().startswith("{") else key
+    if key is not None:
+        raise ValueError("--split picks a key of one JSON object, and this is a list of rows")
+    return document
+
+
+def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -> list[Any]:
+    """An object is one row, or else it holds the rows beside other things."""
+    lists = {name: value for name, value in document.items() if value and isinstance(value, list)}
+    if key is not None:
+        if key not in lists:
+            raise ValueError(f"it has no list under {key!r}, only under {list(lists)}")
+        return lists[key]
+    columns = {normalized(name.partition(".")[0]) for name in wanted} | {*_ONE_CONVERSATION}
+    own = [name for name in document if normalized(name) in columns]
+    holders = {
+        name: value
+        for name, value in lists.items()
+        if normalized(name) not in _ONE_CONVERSATION and not _is_chat(value)
+    }
+    if len(document) == 1 and holders:
+        [(name, rows)] = holders.items()
+        return [each if isinstance(each, dict) else {name: each} for each in rows]
+    if doubtful := [name for name in own if len(holders.get(name, ())) > 1]:
+        raise ValueError(
+            f"{doubtful[0]!r} could hold one prompt for each row, or one conversation's turns. "
+            f"For the first, pass --split {doubtful[0]}. For the second, call it 'turns'"
+        )
+    if own or not holders:
+        return [document]
+    if len(holders) > 1:
+        raise ValueError(f"its rows could be under any of {list(holders)}. Name one with --split")
+    return next(iter(holders.values()))
+
+
+def _is_chat(values: list[Any]) -> bool:
+    return all(isinstance(each, dict) and "role" in each and "content" in each for each in values)
+
+
+def _parse_lines(text: str) -> Iterator[Record]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their marks
+            try:
+                yield _as_record(_loads(line))
+            except ValueError as error:
+                yield f"line {number} is not valid JSON: {getattr(error, 'msg', error)}"
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text, parse_int=Number, parse_float=Number)
+    except RecursionError as error:
+        raise ValueError(TOO_DEEP) from error
+
+
+def _as_record(value: Any) -> Record:
+    return value if isinstance(value, dict) else {"text": value}

@@ -1,0 +1,116 @@
+"""Turns prompts into token ids, and new tokens into text."""
+
+import bisect
+import functools
+import json
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import StopStringCriteria
+
+from hf_ahsd.data.messages import Chat
+from hf_ahsd.data.setup import Setup
+
+_MOST_CHARACTERS = 4_000_000
+_MOST_CHARACTERS_A_TOKEN = 64  # real text has about four
+_TRIAL_TEXT = "a trial prompt"
+
+
+class Prompting:
+    """Raises ValueError for an option that the chat template would ignore."""
+
+    def __init__(self, tokenizer: Any, setup: Setup, context: int) -> None:
+        self._tokenizer = tokenizer
+        self._setup = setup
+        self._most_characters = min(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context)
+        self._has_template = not setup.no_chat_template and bool(tokenizer.chat_template)
+        self._options = {"tools": setup.tools, **(setup.chat_template_kwargs or {})}
+        self._takes_parts = False
+        if self._has_template:
+            self._check_template()
+        elif setup.tools or setup.chat_template_kwargs:
+            raise ValueError("--tools and --chat-template-kwargs need a chat template in use.")
+
+    def encode(self, prompt: str | Chat) -> list[int]:
+        """Raises ValueError for a prompt that cannot be tokenized."""
+        self._check_text(
+            prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+        )
+        if self._has_template:
+            text = self._render(prompt, self._options)
+        elif isinstance(prompt, str):
+            text = f"{self._setup.system}\n\n{prompt}" if self._setup.system else prompt
+        else:
+            raise ValueError("The prompt is a list of messages, and no chat template is in use.")
+        special = not self._has_template  # a template writes its own
+        return list(self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def decode(self, tokens: list[int]) -> str:
+        """Up to the first stop string, and without it."""
+        text = self._text(tokens)
+        return text[
+            : min((text.index(s) for s in self._setup.stop or () if s in text), default=None)
+        ]
+
+    def up_to_stop(self, tokens: list[int]) -> list[int]:
+        """A row without what a batch, or a block of stock's, added after its stop string."""
+
+        def has_stopped(count: int) -> bool:
+            return self.decode(tokens[:count]) != self._text(tokens[:count])
+
+        if not self._setup.stop:
+            return tokens
+        return tokens[: bisect.bisect_left(range(len(tokens)), True, key=has_stopped)]
+
+    @functools.cached_property
+    def stopping(self) -> dict[str, Any]:
+        """The arguments for `generate`. Built once, since it indexes the vocabulary."""
+        if not self._setup.stop:
+            return {}
+        return {"stopping_criteria": [StopStringCriteria(self._tokenizer, list(self._setup.stop))]}
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _check_text(self, text: str) -> None:
+        if len(text) > self._most_characters:  # tokenizing takes hundreds of bytes a character
+            raise ValueError(
+                f"The prompt has {len(text):,} characters, past the limit of "
+                f"{self._most_characters:,} for this model's context."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"The prompt cannot be tokenized: it has half of a surrogate pair "
+                f"({text[error.start]!a}), as when an emoji is cut in two."
+            ) from error
+
+    def _render(self, prompt: str | Chat, options: dict[str, Any]) -> str:
+        chat: Chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if (system := self._setup.system) is not None:
+            if chat[0]["role"] == "system":
+                raise ValueError("The prompt has a system message of its own, beside --system.")
+            chat = [{"role": "system", "content": system}, *chat]
+        if self._takes_parts:
+            chat = [
+                each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat
+            ]
+        try:
+            settings = {"add_generation_prompt": True, **options, "tokenize": False}
+            return str(self._tokenizer.apply_chat_template(chat, **settings))
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"The chat template refuses the prompt: {error}") from error
+
+    def _check_template(self) -> None:
+        text = self._render(_TRIAL_TEXT, self._options)
+        if _TRIAL_TEXT not in text:  # some multimodal models read only lists of parts
+            self._takes_parts = True
+            text = self._render(_TRIAL_TEXT, self._options)
+        if (self._setup.system or "").strip() not in text:
+            raise ValueError("The chat template ignores --system. Put its text into --template.")
+        if self._setup.tools and text == self._render(_TRIAL_TEXT, self._options | {"tools": None}):
+            raise ValueError("The chat template ignores --tools.")
+        for name in self._setup.chat_template_kwargs or ():
+            if name not in str(self._tokenizer.chat_template):
+                raise ValueError(f"The chat template has no variable {name!r}.")

@@ -1,0 +1,134 @@
+"""The options that `generate`, `eval` and `calibrate` share, checked before any model loads."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_ahsd.config import SELF_DRAFT, check_count, check_number
+
+#: As the draft on the command line: lookup alone.
+NO_DRAFT = "none"
+_ONLY_FOR_LOADING = ("revision", "adapter", "device", "target_precision")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A new option defaults to None, so that runs which were begun without it resume."""
+
+    #: Names, or loaded models and a loaded tokenizer.
+    model: Any
+    draft: Any = None
+    tokenizer: Any = None
+    adapter: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    target_precision: str | None = None
+    device: str | None = None
+
+    no_chat_template: bool = False
+    system: str | None = None
+    #: Each may also be JSON text, or the path of a JSON file.
+    tools: Any = None
+    chat_template_kwargs: Any = None
+
+    max_new_tokens: int = 256
+    stop: Sequence[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Setup":
+        return cls(**{each.name: options[each.name] for each in dataclasses.fields(cls)})
+
+    def __post_init__(self) -> None:
+        paths = {k: os.fspath(v) for k, v in vars(self).items() if isinstance(v, os.PathLike)}
+        vars(self).update(paths)
+        vars(self).update(
+            draft=None if self.draft == NO_DRAFT else self.draft,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            tools=_read_json("tools", self.tools, list),
+            chat_template_kwargs=_read_json(
+                "chat-template-kwargs", self.chat_template_kwargs, dict
+            ),
+        )
+        check_count("max_new_tokens", self.max_new_tokens)
+        if not all(isinstance(each, str) and each for each in self.stop or ()):
+            raise ValueError("--stop takes text that is not empty.")
+        self._check_sampling()
+        if self.target_precision not in (None, "int8"):
+            raise ValueError(f"target_precision must be 'int8', not {self.target_precision!r}.")
+        if self.draft == SELF_DRAFT and self.target_precision:
+            raise ValueError("--draft self is an int8 copy, so an int8 target gains nothing by it.")
+        if not isinstance(self.model, str):
+            given = [name for name in _ONLY_FOR_LOADING if getattr(self, name)]
+            if given := given + ["dtype"] * (self.dtype != "auto"):
+                raise ValueError(f"`{given[0]}` is for loading, and the model is loaded already.")
+            if not hasattr(self.model, "generate") or self.tokenizer is None:
+                raise ValueError("model must be a name, or a loaded model with `tokenizer=`.")
+
+    def _check_sampling(self) -> None:
+        if self.temperature is not None:
+            check_number("temperature", self.temperature)
+            vars(self)["temperature"] = self.temperature or None  # 0 is greedy
+        if self.top_p is not None:
+            check_number("top_p", self.top_p, most=1)
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, least=0)
+        for name in ("top_p", "top_k", "seed") if self.temperature is None else ():
+            if getattr(self, name) is not None:
+                raise ValueError(f"--{name.replace('_', '-')} needs --temperature above 0.")
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """As `generate` takes it."""
+        given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
+        return {"do_sample": bool(self.temperature)} | {
+            k: v for k, v in given.items() if v is not None
+        }
+
+    def described(self) -> dict[str, Any]:
+        """What a resumed run must keep, as JSON. A loaded model is known by its weights."""
+        settings = {name: _describe(value) for name, value in vars(self).items()}
+        del settings["trust_remote_code"]
+        loaded = [each for each in (self.model, self.draft) if isinstance(each, torch.nn.Module)]
+        return settings | {"weights": _checksum(loaded) if loaded else None}
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_describe(each) for each in value]
+    if value is None or isinstance(value, str | int | float | dict):
+        return value
+    names = (getattr(value, name, None) for name in ("name_or_path", "__name__", "name"))
+    return next(filter(None, names), type(value).__name__)
+
+
+@torch.no_grad()
+def _checksum(models: Sequence[torch.nn.Module]) -> str:
+    weights = (each for model in models for each in model.parameters())
+    # A quantized tensor may not know how to add itself up, and an offloaded one is not there.
+    plain = (each.data for each in weights if type(each.data) is torch.Tensor and not each.is_meta)
+    sums = [int(each.contiguous().view(-1).view(torch.uint8)[::61].sum()) for each in plain]
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+
+
+def _read_json(option: str, value: Any, kind: type) -> Any:
+    try:
+        if isinstance(value, str):
+            is_inline = value.lstrip().startswith(("[", "{"))
+            value = json.loads(value if is_inline else Path(value).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"--{option} takes JSON, or the path of a JSON file: {error}") from error
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"--{option} takes a JSON {'array' if kind is list else 'object'}.")
+    return value

@@ -1,0 +1,113 @@
+"""Ranks drafts on one set of the target's texts, which each draft then tries to foretell."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.setup import NO_DRAFT
+from hf_ahsd.integration.call import Call
+from hf_ahsd.integration.decoding import decode
+from hf_ahsd.integration.entry import run, stock_generate
+from hf_ahsd.models.adapter import ForwardRequest
+from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.prompt import Prompt
+from hf_ahsd.models.traits import read_traits
+from hf_ahsd.stats import AHSDStats
+
+#: A prompt, and what the target wrote after it.
+Text = tuple[list[int], list[int]]
+
+_WARM_UP_TOKENS = 8
+
+
+class Rank(NamedTuple):
+    draft: str
+    #: Predicted for exact mode, against plain decoding.
+    speedup: float
+    tokens_per_target_pass: float
+
+
+class _Replay:
+    """A `ModelAdapter` in the target's place, on a text that it has written, and adds up costs."""
+
+    def __init__(self, output: list[int], cost: PassCost, vocabulary: int) -> None:
+        self.passes, self.milliseconds = 0, 0.0
+        self._output, self._cost, self._vocabulary = output, cost, vocabulary
+        self._start = self._read = 0
+
+    def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        for _, prompt in prompts:
+            self._start = len(prompt)
+
+    def length(self, row: Hashable) -> int:
+        return self._read
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        [(_, text, tree, nodes)] = requests
+        self.passes += 1
+        self.milliseconds += self._cost(len(text) - self._read + len(nodes))
+        places = [
+            len(text) - self._start + depth for depth in (0, *(tree.depths[n] for n in nodes))
+        ]
+        tokens = torch.tensor([self._output[at] for at in places])
+        return [torch.nn.functional.one_hot(tokens, self._vocabulary).float()]
+
+    def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        for _, text in texts:
+            self._read = len(text) - 1
+
+    def release(self, row: Hashable) -> None:
+        pass
+
+
+def write_texts(pair: Pair, prompts: list[list[int]]) -> list[Text]:
+    """The target's greedy answers, which is all the writing that it has to do."""
+    texts = []
+    for prompt in prompts:
+        inputs = pair.inputs([prompt])
+        arguments = {
+            **inputs,
+            **pair.prompting.stopping,
+            "max_new_tokens": pair.setup.max_new_tokens,
+        }
+        output, _ = run(pair.model, stock_generate(pair.model), arguments)
+        texts.append((prompt, pair.new_tokens(output, inputs)[0]))
+    return texts
+
+
+def rank_drafts(
+    target: Pair, drafts: Sequence[str], texts: list[Text], cost: PassCost
+) -> list[Rank]:
+    """Best first. The draft runs and is timed. The target's passes are counted at their cost."""
+    ranks = []
+    for name in drafts:
+        pair = target.with_draft(None if name == NO_DRAFT else name)
+        _replay(pair, (texts[0][0], texts[0][1][:_WARM_UP_TOKENS]), cost)
+        runs = [_replay(pair, text, cost) for text in texts]
+        plain = sum(
+            cost(stats.prompt_tokens) + (stats.new_tokens - 1) * cost(1) for stats, _ in runs
+        )
+        tokens = sum(stats.new_tokens for stats, _ in runs)
+        passes = sum(stats.target_passes for stats, _ in runs)
+        ranks.append(Rank(name, plain / sum(spent for _, spent in runs), tokens / passes))
+    return sorted(ranks, key=lambda rank: -rank.speedup)
+
+
+def _replay(pair: Pair, text: Text, cost: PassCost) -> tuple[AHSDStats, float]:
+    """The statistics, and the milliseconds that the call would have taken."""
+    prompt, output = text
+    replay = _Replay(output, cost, read_traits(pair.model).vocabulary)
+    arguments = {**pair.inputs([prompt]), **pair.draft_arguments, "max_divergence": 0}
+    call = Call(pair.model, stock_generate(pair.model), arguments | {"max_new_tokens": len(output)})
+
+    def loop(prepared: Prompt) -> Any:
+        if isinstance(route := call.obstacle() or call.route(prepared, {}), str):
+            raise ValueError(f"AHSD cannot run a draft here, because {route}.")
+        return decode(call, prepared, dataclasses.replace(route, stand_in=replay))[1]
+
+    stats: AHSDStats = call.intercept({}, loop)
+    return stats, replay.milliseconds + 1e3 * (stats.prefill_seconds + stats.draft_seconds)
