@@ -137,7 +137,8 @@ def test_the_target_as_its_own_draft_is_always_accepted(model, inputs, do_sample
 
 
 def test_a_draft_that_is_always_wrong_is_rested(model, inputs):
-    output = tiny.assert_equals_plain(model, tiny.sharpened(model, -20), inputs, max_new_tokens=400)
+    wrong, config = tiny.sharpened(model, -20), {"lookup": False}
+    output = tiny.assert_equals_plain(model, wrong, inputs, config, max_new_tokens=400)
     assert output.ahsd_stats.accepted == 0
     late = output.ahsd_stats.rows[0].trace[200:]
     assert 0 < sum(token.confidence is not None for token in late) < 0.05 * len(late)

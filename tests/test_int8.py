@@ -180,7 +180,7 @@ def broken(*args, **kwargs):
 
 
 def test_no_quantized_tensors_are_needed(model, draft, monkeypatch):
-    monkeypatch.delattr(torch, "quantize_per_channel")
+    monkeypatch.delattr(torch, "_make_per_channel_quantized_tensor")
     config = {"draft_precision": "int8"}
     output = tiny.assert_equals_plain(model, draft, tiny.batch([5]), config, max_new_tokens=20)
     assert output.ahsd_stats.accepted > 0
@@ -189,7 +189,7 @@ def test_no_quantized_tensors_are_needed(model, draft, monkeypatch):
 def test_kernels_that_raise_are_passed_over(model, draft, monkeypatch):
     monkeypatch.setattr(torch.ops.onednn, "qlinear_prepack", broken)
     assert "onednn" not in packed(copy.deepcopy(model)).lm_head.int8.plan.products
-    for name in ("quantize_per_channel", "_int_mm", "_weight_int8pack_mm"):
+    for name in ("_make_per_channel_quantized_tensor", "_int_mm", "_weight_int8pack_mm"):
         monkeypatch.setattr(torch, name, broken)
     with pytest.raises(ValueError, match="None of torch's int8 kernels works"):
         packed(model)

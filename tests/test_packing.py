@@ -165,7 +165,7 @@ def test_passes_are_widened_only_where_that_was_faster(model, draft, fp32_wins_f
 
     widths, product = [], widening.widened_linear
     monkeypatch.setattr(widening, "kernel_cost", timings)
-    monkeypatch.setattr("hf_ahsd.models.stock.is_toy", lambda _: False)
+    monkeypatch.setattr(widening, "is_toy", lambda _: False)
     monkeypatch.setattr(
         widening, "widened_linear", lambda *args: widths.append(args[1].shape[1]) or product(*args)
     )

@@ -22,6 +22,7 @@ SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 TEXTS = ["The history of the Roman Empire", "def add(a, b):", "Q: Why is the sky blue?\nA:"]
 # distilgpt2 costs nearly as much as gpt2, so the cost model would hardly use it.
 ALWAYS_DRAFT = {"ahsd_config": hf_ahsd.AHSDConfig(adaptive_blocks=False), "num_assistant_tokens": 3}
+TWELVE_TOKENS = {"min_new_tokens": 12, "max_new_tokens": 12}
 
 
 def load(name):
@@ -103,48 +104,44 @@ def test_the_int8_copy_of_a_real_draft_keeps_its_choices():
     assert output.ahsd_stats.accepted > 4 * output.ahsd_stats.corrected
 
 
-def assert_stock_keeps_the_draft(route, model, draft, cause, plain_arguments, **arguments):
-    plain, ran = model.generate(**plain_arguments), []
-    hook = draft.get_output_embeddings().register_forward_hook(lambda *_: ran.append(True))
-    with pytest.warns(UserWarning, match=f"{cause}.*assisted generation") as caught:
-        ours = route(model, **plain_arguments, **arguments, assistant_model=draft)
-    hook.remove()
-    assert sum("AHSD" in str(warning.message) for warning in caught) == 1
+def assert_native(route, model, draft, plain_arguments, **arguments):
+    """A fallback would warn, which is an error here."""
+    plain, arguments = model.generate(**plain_arguments), arguments | ALWAYS_DRAFT
+    arguments |= {**plain_arguments, "assistant_model": draft, "max_divergence": 0}
+    route(model, **arguments)  # the first call may try the model out
+    passes = []
+    with model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(True)):
+        ours = route(model, **arguments)
     assert torch.equal(ours, plain)
-    assert ran
+    assert 0 < len(passes) < plain_arguments["min_new_tokens"]
 
 
-def test_t5_falls_back(route):
+def test_t5_equals_plain(route):
     name = "google-t5/t5-small"
     model, draft = (AutoModelForSeq2SeqLM.from_pretrained(name) for _ in range(2))
     inputs = AutoTokenizer.from_pretrained(name)(
         "translate English to German: Good day.", return_tensors="pt"
     )
-    assert_stock_keeps_the_draft(
-        route, model, draft, "encoder-decoder", {**inputs, "max_new_tokens": 10}
-    )
+    assert_native(route, model, draft, {**inputs, **TWELVE_TOKENS})
 
 
-def test_whisper_falls_back(route):
+def test_whisper_equals_plain(route):
     name = "openai/whisper-tiny"
     model, draft = (AutoModelForSpeechSeq2Seq.from_pretrained(name) for _ in range(2))
     tone = torch.sin(torch.arange(16000) * 0.1).numpy()
     inputs = AutoProcessor.from_pretrained(name)(tone, sampling_rate=16000, return_tensors="pt")
-    arguments = {**inputs, "max_new_tokens": 8, "language": "en"}
-    assert_stock_keeps_the_draft(route, model, draft, "encoder-decoder", arguments)
+    assert_native(route, model, draft, {**inputs, **TWELVE_TOKENS, "language": "en"})
 
 
-def test_another_tokenizer_falls_back(route, gpt2):
+def test_a_draft_with_another_tokenizer_equals_plain(route, gpt2):
     model, _, tokenizer = gpt2
     name = SMOL.format("135M")
-    arguments = {**tokenizer(TEXTS[0], return_tensors="pt"), "max_new_tokens": 6}
+    arguments = {**tokenizer(TEXTS[0], return_tensors="pt"), **TWELVE_TOKENS}
     tokenizers = {
         "tokenizer": tokenizer,
         "assistant_tokenizer": AutoTokenizer.from_pretrained(name),
     }
-    assert_stock_keeps_the_draft(
-        route, model, load(name), "different tokenizer", arguments, **tokenizers
-    )
+    assert_native(route, model, load(name), arguments, **tokenizers)
 
 
 @pytest.mark.slow

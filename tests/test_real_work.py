@@ -1,6 +1,7 @@
 """What people do from the command line and a notebook, and files that get in the way."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
 
 TOKENIZER = tiny.byte_tokenizer()
+STOPS = "aeiou0123456789"
 
 
 @pytest.fixture
@@ -40,8 +42,7 @@ def save(model, path):
 def test_a_csv_is_labelled_through_a_kill_and_then_scored(saved_pair, folder, capsys):
     shared = [*saved_pair, "--data=in.csv", "--system=Label it.", "--template={title}: {text}"]
     shared += [
-        "--stop=e",
-        "--stop=A",
+        *(f"--stop={each}" for each in STOPS),
         "--temperature=0",
         "--max-new-tokens=40",
         "--max-divergence=0",
@@ -74,7 +75,7 @@ def test_a_csv_is_labelled_through_a_kill_and_then_scored(saved_pair, folder, ca
             model.generate(**tiny.pad([prompt]), max_new_tokens=40)[0, -40:],
             skip_special_tokens=True,
         )
-        assert row["text"] == plain.split("e")[0].split("A")[0]
+        assert row["text"] == re.split("|".join(STOPS), plain)[0]
 
     scoring = [
         "--reference-column=label",

@@ -21,8 +21,9 @@ def test_prompt_tokens_leave_out_padding_and_a_passed_cache(model, draft):
 
 
 def test_the_acceptance_rate_follows_the_draft(model, draft):
+    call = {"inputs": tiny.batch([5]), "config": {"lookup": False}, "max_new_tokens": 60}
     perfect, middling, wrong = (
-        tiny.ahsd(model, each, tiny.batch([5]), max_new_tokens=60).ahsd_stats.acceptance_rate
+        tiny.ahsd(model, each, **call).ahsd_stats.acceptance_rate
         for each in (model, tiny.noised(model, 0.3), tiny.sharpened(model, -20))
     )
     assert 1 == perfect > middling > wrong == 0

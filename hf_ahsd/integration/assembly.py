@@ -45,6 +45,7 @@ from hf_ahsd.models.workload import is_toy
 from hf_ahsd.stats import TokenTrace
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
+_LARGE_BUDGET = 0.1
 _SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no number
 # An int8 copy and its target disagree only where the best logits lie within rounding of each other.
 # At this temperature the copy's top probability reads as its chance of being right: 0.5 at a tie,
@@ -149,11 +150,19 @@ def _policy(settings: Settings, sampling: bool, route: Route) -> AcceptancePolic
             prior.acceptance = settings.profile.acceptance
         return GreedyPolicy(choices, prior, _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0)
     # Block verification keeps more of a lone chain, and the target's own copy needs no siblings.
-    if route.keeps_state or (branches and not settings.self_draft):
+    wants_chain = settings.self_draft or _favours_bypass(settings)
+    if route.keeps_state or (branches and not wants_chain):
         return CoupledPolicy(choices, prior)
     return SamplingPolicy(
         DraftTrust.for_copy(0.9) if settings.self_draft else DraftTrust.for_sampling()
     )
+
+
+def _favours_bypass(settings: Settings) -> bool:
+    """A sampled tree looks at the noise ahead, and so leaves the gate few positions to decide."""
+    config = settings.config
+    has_own_gate = settings.gate is not None or config.fixed_threshold is not None
+    return config.bypass and config.budget > 0 and (has_own_gate or config.budget >= _LARGE_BUDGET)
 
 
 def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:

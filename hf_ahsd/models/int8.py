@@ -3,6 +3,9 @@
 import bisect
 import functools
 import math
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.models.costs import PassCost
-from hf_ahsd.models.int8_kernels import LARGEST_PAIR, LAYOUTS, ZERO_POINT, works
+from hf_ahsd.models.int8_kernels import LARGEST_PAIR, LAYOUTS, ZERO_POINT, PanelWeights, works
 from hf_ahsd.models.kernel_timing import WIDTHS, Size, kernel_cost
 
 _LARGEST_ROTATION = 32  # larger blocks cost more, and were no more accurate
@@ -70,15 +73,16 @@ class Int8Matrix:
     @classmethod
     def of(cls, weight: Tensor, plan: Int8Plan, rotated: bool = True) -> "Int8Matrix":
         """Without `rotated`, the caller has seen to it that the inputs have no outliers."""
-        quantized = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
-        scales = torch.empty(len(weight), dtype=torch.float32, device="cpu")
-        rows = max(_WEIGHTS_PER_TILE // weight.shape[1], 1)
-        for start in range(0, len(weight), rows):
-            tile = weight[start : start + rows].detach().to(torch.float32, copy=True)
-            tile = rotate(tile) if rotated else tile
-            scales[start : start + rows] = scale = _weight_scales(tile, plan.largest_pair)
-            quantized[start : start + rows] = tile.mul_(1 / scale[:, None]).round_()
-        return cls(quantized, scales, plan, rotated)
+        return cls(*_quantize_rows(weight, plan, rotated), plan, rotated)
+
+    @classmethod
+    def of_each(cls, weights: Iterable[Tensor], plan: Int8Plan) -> list["Int8Matrix"]:
+        """Rounding uses every core, and so comes first. A layout that uses one gets workers."""
+        quantized = [_quantize_rows(weight, plan, rotated=True) for weight in weights]
+        count = torch.get_num_threads() if LAYOUTS[plan.products[0]] is PanelWeights else 1
+        # Workers that silence a warning at the same time could leave it silenced.
+        with warnings.catch_warnings(), ThreadPoolExecutor(count) as workers:
+            return list(workers.map(lambda each: cls(*each, plan, rotated=True), quantized))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.multiply(*quantize_tokens(rotate(inputs) if self._rotated else inputs))
@@ -106,6 +110,18 @@ def quantize_tokens(inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 _ROUNDING_OFFSET = torch.tensor(ZERO_POINT + 0.5, dtype=torch.float32, device="cpu")
+
+
+def _quantize_rows(weight: Tensor, plan: Int8Plan, rotated: bool) -> tuple[Tensor, Tensor]:
+    quantized = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
+    scales = torch.empty(len(weight), dtype=torch.float32, device="cpu")
+    rows = max(_WEIGHTS_PER_TILE // weight.shape[1], 1)
+    for start in range(0, len(weight), rows):
+        tile = weight[start : start + rows].detach().to(torch.float32, copy=True)
+        tile = rotate(tile) if rotated else tile
+        scales[start : start + rows] = scale = _weight_scales(tile, plan.largest_pair)
+        quantized[start : start + rows] = tile.mul_(1 / scale[:, None]).round_()
+    return quantized, scales
 
 
 def _weight_scales(weight: Tensor, largest_pair: int) -> Tensor:

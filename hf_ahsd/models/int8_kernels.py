@@ -34,6 +34,31 @@ class BlockedWeights:
         )
 
 
+class PanelWeights:
+    """FBGEMM's layout. With AVX2 alone, oneDNN packs its weights again for every product."""
+
+    def __init__(self, weight: Tensor, scales: Tensor) -> None:
+        self._packed = _pack_panels(weight, scales)
+
+    def unpack(self) -> Tensor:
+        weight: Tensor = torch.ops.quantized.linear_unpack(self._packed)[0].int_repr()
+        return weight
+
+    def panels(self, tokens: Tensor) -> Tensor:
+        # It takes only floats, and at this scale it turns them back into the same bytes.
+        product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        return product(tokens.float().sub_(ZERO_POINT), 1.0, ZERO_POINT, self._packed)
+
+
+def _pack_panels(weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> object:
+    """It needs quantized tensors, which torch means to remove. Other kernels then take over."""
+    zeros = torch.zeros(len(scales), dtype=torch.long, device="cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        quantized = torch._make_per_channel_quantized_tensor(weight, scales.double(), zeros, 0)
+    return torch.ops.quantized.linear_prepack(quantized, bias)
+
+
 class PlainWeights:
     """Row after row. Several products read this layout, so each width can have its best."""
 
@@ -63,8 +88,9 @@ class PlainWeights:
 
 #: The layout that each product reads. A product takes unsigned tokens [n, in], and returns fp32
 #: sums [n, out], each times the scale of its output channel.
-LAYOUTS: dict[str, type[BlockedWeights | PlainWeights]] = {
+LAYOUTS: dict[str, type[BlockedWeights | PanelWeights | PlainWeights]] = {
     "onednn": BlockedWeights,
+    "panels": PanelWeights,
     "int_mm": PlainWeights,
     "weight_only": PlainWeights,
     "widened": PlainWeights,
@@ -91,16 +117,9 @@ def works(product: str, largest_pair: int = LARGEST_PAIR) -> bool:
 
 
 def fbgemm_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    """Quantizes its own input, so it has the fewest dispatches. All tokens share one scale.
-
-    That is good enough for a draft. It needs quantized tensors, which torch means to remove.
-    """
-    scales = weight.abs().amax(1).clamp(min=1e-12).double() / 127
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        zeros = torch.zeros(len(scales), dtype=torch.long, device="cpu")
-        quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
-        packed = torch.ops.quantized.linear_prepack(quantized, bias)
+    """Quantizes its own input, so it has the fewest dispatches. All tokens share one scale."""
+    scales = weight.abs().amax(1).clamp(min=1e-12) / 127
+    packed = _pack_panels((weight / scales[:, None]).round_().to(torch.int8), scales, bias)
     product = torch.ops.quantized.linear_dynamic.default
     seven_bits = not torch.cpu._is_vnni_supported()  # or its sums would saturate
     return lambda inputs: product(inputs, packed, seven_bits)

@@ -17,6 +17,7 @@ from hf_ahsd.models.packed_layers import PACKED_CLASSES, PackedLayer, packed_lay
 from hf_ahsd.models.packed_matrix import can_pack
 from hf_ahsd.models.quantizing import plan_for, quantize
 from hf_ahsd.models.usage import changing
+from hf_ahsd.models.widening import widener
 
 _MOST_WORKERS = 4  # each holds a matrix in fp32 while it works
 _CHECKED_TOKENS = 12  # few, since the model reads them once before it is fast
@@ -123,7 +124,8 @@ def _sample_predictions(model: Any) -> Tensor | None:
     modes = {module: module.training for module in model.modules()}
     try:
         # The first position is an attention sink, whose own prediction is noise in any model.
-        return model.eval()(input_ids=ids, **inputs).logits[0, 1:].float().log_softmax(-1)
+        with widener(model)(_CHECKED_TOKENS):
+            return model.eval()(input_ids=ids, **inputs).logits[0, 1:].float().log_softmax(-1)
     finally:
         for module, training in modes.items():
             module.training = training

@@ -16,6 +16,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A layer with this many inputs to an output is a router or an adapter: small, and sensitive.
 _NARROW_LAYER = 16
 _MOST_WIDENED = 0.1  # of the int8 weights; past it, fp32 for the rest would undo the saving
+_LAYERS_AT_ONCE = 16  # each is held in three forms for a moment
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -49,18 +50,19 @@ def quantize(model: Any, plan: Int8Plan) -> None:
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     tied = {table.weight.data_ptr() for table in tables}
 
-    @torch.no_grad()
-    def convert(layer: Any) -> None:
-        weight = layer.weight.detach()  # this unpacks a packed layer
-        weight = weight.T if isinstance(layer, Conv1D) else weight
-        exact_rows = None
-        if layer is head:
-            is_kept_anyway = weight.data_ptr() in tied
-            exact_rows = weight if is_kept_anyway else weight.to(torch.bfloat16, copy=True)
-        Int8Layer.take_over(layer, Int8Matrix.of(weight, plan), exact_rows)
+    def weight_of(layer: Any) -> Tensor:
+        weight: Tensor = layer.weight.detach()  # this unpacks a packed layer
+        return weight.T if isinstance(layer, Conv1D) else weight
 
-    for layer in quantizable_layers(model):
-        convert(layer)
+    layers = quantizable_layers(model)
+    for start in range(0, len(layers), _LAYERS_AT_ONCE):
+        group = layers[start : start + _LAYERS_AT_ONCE]
+        matrices = Int8Matrix.of_each(map(weight_of, group), plan)
+        for layer, matrix in zip(group, matrices, strict=True):
+            exact_rows = weight_of(layer) if layer is head else None
+            if exact_rows is not None and exact_rows.data_ptr() not in tied:
+                exact_rows = exact_rows.to(torch.bfloat16, copy=True)
+            Int8Layer.take_over(layer, matrix, exact_rows)
     with torch.inference_mode(False):
         _widen_the_rest(model, tables)
 
