@@ -12,9 +12,12 @@ INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint gpu-check
 
+# Int8 is for CPUs, so on an accelerator the demo leaves it out.
+INT8 = import torch; torch.accelerator.is_available() or print("--target-precision=int8")
+
 demo: $(VENV)/.base
-	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" \
-		--max-new-tokens 128 --compare -- "$$PROMPT"
+	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" --max-new-tokens 96 \
+		--compare $$($(VENV)/bin/python -c '$(INT8)') -- "$$PROMPT"
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --quiet --numprocesses 2

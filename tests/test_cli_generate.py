@@ -68,6 +68,18 @@ def test_one_prompt_is_streamed_beside_plain(saved_pair, capsys):
     assert re.search(r"target passes.*bypassed.*AHSD ran at [\d.]+x", printed, re.DOTALL)
 
 
+def test_compare_with_an_int8_target_keeps_the_untouched_baseline(saved_pair, capsys):
+    command = ["generate", *saved_pair, "--max-divergence=0", "--max-new-tokens=60", "--compare"]
+    texts = []
+    for extra in ([], ["--target-precision=int8"]):
+        assert run(*command, *extra, "Hello") == 0
+        printed = capsys.readouterr().out
+        texts.append(re.findall(r"== [\w ]+ ==\n(.*?)\n\d+ tokens in", printed, re.DOTALL))
+    assert texts[1][:2] == texts[0]
+    names = re.findall(r"^(.*) ran at [\d.]+x", printed, re.MULTILINE)
+    assert names == ["AHSD", "Plain on an int8 target", "AHSD on an int8 target"]
+
+
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expected):
     process = subprocess.Popen([sys.executable, "-m", "hf_ahsd", *map(str, command)])
     while process.poll() is None and not (output.exists() and output.read_text().count("\n") >= 3):

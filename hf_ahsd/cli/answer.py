@@ -1,18 +1,20 @@
 """`hf-ahsd generate "prompt"`: streams the answer, then prints speed and statistics."""
 
 import argparse
+import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from transformers import TextStreamer
 
 from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
-from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.integration.entry import generate
+from hf_ahsd.models.packing import pack_weights
 from hf_ahsd.stats import AHSDStats
 
 _WARM_UP_TOKENS = 8
@@ -25,12 +27,15 @@ class _Printer(TextStreamer):
 
 def run(options: argparse.Namespace) -> int:
     setup, settings = Setup.from_options(vars(options)), ahsd_arguments(options)
-    schema, pair = read_json_schema(options), Pair.load(setup)
+    schema, packs_later = read_json_schema(options), options.compare and setup.target_precision
+    if packs_later:  # the model as it was is the baseline, and packing cannot be undone
+        setup = dataclasses.replace(setup, target_precision=None, device=str(choose_device(setup)))
+    pair = Pair.load(setup)
     processors = new_processors(schema, pair) or list
     inputs = pair.inputs([prompt := pair.encode(options.prompt)])
     with_ahsd = functools.partial(generate, pair.model, **pair.draft_arguments, **settings)
 
-    def stream(decode: Callable[..., Any]) -> tuple[Any, float]:
+    def stream(decode: Callable[..., Any]) -> tuple[float, AHSDStats | None]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
         arguments = {**inputs, **pair.decoding_arguments, "logits_processor": processors()}
         torch.manual_seed(options.seed or 0)
@@ -39,20 +44,31 @@ def run(options: argparse.Namespace) -> int:
         seconds = time.perf_counter() - start
         tokens = len(pair.new_tokens(output.sequences, inputs)[0])
         print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")
-        return output, tokens / seconds
+        if stats := getattr(output, "ahsd_stats", None):
+            print(_describe(stats))
+        return tokens / seconds, stats
 
-    if options.compare:
-        # Both sides are timed warm: weights paged in, and the draft's lean copy built.
-        short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
-        for decode in (pair.model.generate, with_ahsd):
+    def race(suffix: str) -> Iterator[tuple[str, float]]:
+        for name, decode in ((f"Plain{suffix}", pair.model.generate), (f"AHSD{suffix}", with_ahsd)):
+            # Each is timed warm: weights paged in, and the draft's lean copy built.
+            short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
             decode(**pair.decoding_arguments | short)
-        print("== Plain ==", flush=True)
-        _, plain_rate = stream(pair.model.generate)
-        print("\n== AHSD ==", flush=True)
-    output, rate = stream(with_ahsd)
-    print(_describe(output.ahsd_stats))
-    if options.compare and not output.ahsd_stats.fallback:
-        print(f"\nAHSD ran at {rate / plain_rate:.2f}x the speed of plain decoding.")
+            print(f"== {name} ==", flush=True)
+            rate, stats = stream(decode)
+            print()
+            if not (stats and stats.fallback):
+                yield name, rate
+
+    if not options.compare:
+        stream(with_ahsd)
+        return 0
+    rates = dict(race(""))
+    if packs_later:
+        pack_weights(pair.model, options.target_precision)
+        rates |= race(f" on an {options.target_precision} target")
+    plain_rate = rates.pop("Plain")
+    for name, rate in rates.items():
+        print(f"{name} ran at {rate / plain_rate:.2f}x the speed of plain decoding.")
     return 0
 
 

@@ -36,7 +36,7 @@ class Pair:
     def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
         tokenizer, model = load_tokenizer(setup), setup.model
         if isinstance(model, str):
-            model = load_target(setup, setup.dtype, _device(setup, setup.device or default_device))
+            model = load_target(setup, setup.dtype, choose_device(setup, default_device))
             if setup.target_precision:
                 pack_weights(model, setup.target_precision)
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
@@ -118,7 +118,8 @@ def _load_model(name: str, dtype: str, device: torch.device, **options: Any) -> 
         raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
 
 
-def _device(setup: Setup, name: str | None) -> torch.device:
+def choose_device(setup: Setup, default: str | None = None) -> torch.device:
+    name = setup.device or default
     try:
         place = torch.device(name or torch.accelerator.current_accelerator(True) or "cpu")
         torch.empty(0, device=place)
