@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SPEC_BENCH ?= question.jsonl
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 
 # The shell gets these through its environment, so that quotes and $$ in them stay text.
 override PROMPT := $(value PROMPT)
-export MODEL DRAFT PROMPT
+export MODEL DRAFT PROMPT SPEC_BENCH OPENVINO
 
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint bench gpu-check
 
 # Int8 is for CPUs, so on an accelerator the demo leaves it out.
 INT8 = import torch; torch.accelerator.is_available() or print("--target-precision=int8")
@@ -26,6 +27,10 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+bench: $(VENV)/.dev
+	$(VENV)/bin/python eval/bench.py --data "$$SPEC_BENCH" --output bench $(PARTS) \
+		$${OPENVINO:+--openvino "$$OPENVINO"}
 
 # It installs nothing: it runs on the torch, transformers and pytest that the machine has.
 gpu-check:

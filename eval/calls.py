@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import Tally, load, parser, spec_bench
+from common import Tally, load, parser, rotated, spec_bench
 
 import hf_ahsd
 from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.schema import schema_processors
+from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.profile import Profile
 
@@ -52,8 +53,7 @@ def in_turns(tally: Tally, case: str, turn: int, runs: dict[str, Callable[[], An
         passes[name] = passes.get(name, 0) + count
         return len(tokens[name])
 
-    names = list(runs)
-    for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    for name in rotated(list(runs), turn):
         tally.time(case, name, functools.partial(run, name))
     return tokens
 
@@ -99,7 +99,7 @@ def sampling(options: argparse.Namespace, tally: Tally, pair: Pair, exact: Any) 
     rows = zip(groups["chat"], groups["math_reasoning"], groups["qa"], strict=False)
     for turn, prompt in enumerate(prompt for row in rows for prompt in row):
         totals = tally.results["sampling"].values()
-        if totals and all(each["tokens"] >= SAMPLED_TOKENS for each in totals):
+        if totals and all(sum(each["tokens"]) >= SAMPLED_TOKENS for each in totals):
             return
         runs = {
             name: functools.partial(
@@ -127,7 +127,7 @@ def prefix(options: argparse.Namespace, tally: Tally, pair: Pair, exact: Any) ->
 
     def bulk() -> tuple[list[int], int]:
         results = hf_ahsd.generate_batch(
-            pair.model, prompts, batch_size=BATCH, **exact.keywords, **lengths
+            pair.model, prompts, batch_size=BATCH, progress=False, **exact.keywords, **lengths
         )
         read = sum(each.stats.prompt_tokens for each in results)
         tally.results["prefix: prompt tokens"] = {"given": sum(map(len, prompts)), "read": read}
@@ -147,14 +147,13 @@ def main() -> None:
     arguments.add_argument("--baseline", type=Path, help="for sampling: another release's export")
     arguments.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
     options = arguments.parse_args()
-    case, pair = vars(options).pop("case"), Pair(*load(options))
-    settings = argparse.Namespace(**{k: v for k, v in vars(options).items() if k != "baseline"})
+    case, pair = vars(options).pop("case"), Pair(*load(options), Setup(model=options.model))
     exact = functools.partial(
         hf_ahsd.generate, pair.model, assistant_model=pair.draft, max_divergence=0
     )
     for generate in (pair.model.generate, exact):
         answer(generate, chat(pair.tokenizer, "Hello"), max_new_tokens=16)
-    cases[case](options, tally := Tally(settings), pair, exact)
+    cases[case](options, tally := Tally(options), pair, exact)
     tally.report()
 
 

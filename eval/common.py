@@ -4,11 +4,12 @@ import argparse
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,6 +17,10 @@ from hf_ahsd.models.accelerator import device_name
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
+_FEWEST_RUNS = 4  # for an interval
+
+#: The "tokens" and the "seconds" of each run.
+Runs = dict[str, list[float]]
 
 
 def parser(
@@ -54,45 +59,63 @@ def spec_bench(path: Path, tokenizer: Any) -> dict[str, list[list[int]]]:
     return groups
 
 
+def rotated(names: Sequence[str], turn: int) -> list[str]:
+    """Each turn starts with another contender, so that drift in the machine favours none."""
+    return [*names[turn % len(names) :], *names[: turn % len(names)]]
+
+
+def speed_line(runs: Runs, baseline: Runs) -> str:
+    """Tokens a second, and their ratio with a paired 95% bootstrap interval over the runs."""
+
+    def rate(each: Runs, chosen: Any = ...) -> Any:
+        tokens, seconds = (np.array(each[key])[chosen].sum(-1) for key in ("tokens", "seconds"))
+        return tokens / seconds
+
+    line = f"{rate(runs):7.2f} tokens/s {rate(runs) / rate(baseline):5.2f}x"
+    if (count := len(runs["tokens"])) != len(baseline["tokens"]) or count < _FEWEST_RUNS:
+        return line
+    draws = np.random.default_rng(0).integers(count, size=(2000, count))
+    low, high = np.quantile(rate(runs, draws) / rate(baseline, draws), [0.025, 0.975])
+    return f"{line} [{low:.2f}, {high:.2f}]"
+
+
 class Tally:
-    """Adds up each contender's time and tokens, and saves them after every run, to resume from."""
+    """Keeps each contender's times and tokens, and saves them after every run, to resume from."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._output = options.output
         self._header = {
             "format": "hf-ahsd-benchmark",
-            "version": 1,
-            "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path)},
+            "version": 2,
+            "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path | None)},
             "versions": {name: version(name) for name in ("hf_ahsd", "torch", "transformers")},
             "hardware": {"device": device_name(DEVICE), "threads": torch.get_num_threads()},
         }
-        self.results: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+        self.results: dict[str, dict[str, Any]] = defaultdict(dict)
         self._turns: Counter[tuple[str, str]] = Counter()
         if self._output.exists():
             saved = json.loads(self._output.read_text())
-            if saved["settings"] != self._header["settings"]:
-                raise SystemExit(f"{self._output} has other settings. Choose another --output.")
+            if changed := [key for key, value in self._header.items() if saved[key] != value]:
+                raise SystemExit(f"{self._output} has other {changed[0]}. Choose another --output.")
             self.results.update(saved["results"])
 
     def time(self, case: str, contender: str, run: Callable[[], int]) -> None:
         """`run` returns how many tokens it wrote, which also waits for the device."""
-        total = self.results[case].get(contender, {"seconds": 0.0, "tokens": 0, "runs": 0})
+        runs = self.results[case].setdefault(contender, {"tokens": [], "seconds": []})
         self._turns[case, contender] += 1
-        if self._turns[case, contender] <= total["runs"]:
+        if self._turns[case, contender] <= len(runs["tokens"]):
             return
         start = time.perf_counter()
-        this = {"tokens": run(), "seconds": time.perf_counter() - start, "runs": 1}
-        self.results[case][contender] = {key: total[key] + this[key] for key in total}
-        print(
-            f"{case}, {contender}: {this['tokens']} tokens in {this['seconds']:.1f} s", flush=True
-        )
+        runs["tokens"].append(tokens := run())
+        runs["seconds"].append(seconds := round(time.perf_counter() - start, 3))
+        print(f"{case}, {contender}: {tokens} tokens in {seconds:.1f} s", flush=True)
         self.save()
 
     def save(self) -> None:
         self._output.parent.mkdir(parents=True, exist_ok=True)
-        self._output.write_text(
-            json.dumps({**self._header, "results": self.results}, indent=1) + "\n"
-        )
+        draft = self._output.with_suffix(".part")  # so that a kill cannot tear the file
+        draft.write_text(json.dumps({**self._header, "results": self.results}, indent=1) + "\n")
+        draft.replace(self._output)
 
     def report(self) -> None:
         """Each contender against the first of its case."""
@@ -100,7 +123,5 @@ class Tally:
             if not all(isinstance(each, dict) for each in contenders.values()):  # counts
                 print(case, contenders)
                 continue
-            rates = {name: each["tokens"] / each["seconds"] for name, each in contenders.items()}
-            baseline = next(iter(rates.values()))
-            for name, rate in rates.items():
-                print(f"{case:<24}{name:<36}{rate:8.2f} tokens/s {rate / baseline:6.2f}x")
+            for name, runs in contenders.items():
+                print(f"{case:<24}{name:<32}{speed_line(runs, next(iter(contenders.values())))}")

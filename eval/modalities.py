@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from common import Tally
+from common import Tally, rotated
 from PIL import Image, ImageDraw, ImageFont
 from scipy.io import wavfile
 from scipy.signal import resample_poly
@@ -46,7 +46,8 @@ def speech(articles: list[str]) -> Iterator[Case]:
         features = processor(
             batch, sampling_rate=SAMPLING_RATE, return_tensors="pt", return_attention_mask=True
         )
-        inputs = {**features, "language": "en", "task": "transcribe"}
+        # With no limit, stock assisted generation can run past the last position and raise.
+        inputs = {**features, "language": "en", "task": "transcribe", "max_new_tokens": 128}
         yield f"whisper, batch {len(batch)}", model, {"assistant_model": draft}, inputs
 
 
@@ -112,8 +113,7 @@ def main() -> None:
                 - ("pixel_values" in inputs) * inputs["attention_mask"].numel()
             )
 
-        names = list(contenders)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in rotated(list(contenders), turn):
             tally.time(case, name, functools.partial(run, name, contenders[name]))
         if {"plain", "exact"} <= outputs.keys() and not torch.equal(
             outputs["plain"], outputs["exact"]

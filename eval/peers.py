@@ -14,9 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from common import Tally, load, parser, spec_bench
+from common import Tally, load, parser, rotated, spec_bench, speed_line
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
@@ -26,7 +25,7 @@ from hf_ahsd.evaluation.recount import recount
 #: Writes up to so many tokens after a prompt, and returns what to record.
 Contender = Callable[[list[int], int], dict[str, Any]]
 
-OURS = ("plain", "assisted", "exact", "self", "self-allowance-32", "int8-plain", "int8-exact")
+MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "self-allowance-32")
 BLOCKS = (2, 3, 4, 6)  # the draft lengths from which OpenVINO gets its best
 TUNING_TOKENS = 40
 WARM_UP_TOKENS = 6
@@ -34,19 +33,22 @@ WARM_UP_TOKENS = 6
 
 def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]:
     model, draft, _ = load(options)
-    has_int8 = any(name.startswith("int8") for name in options.contenders)
-    int8 = build_twin(model, "int8") if has_int8 else model
-    exact = {"assistant_model": draft, "max_divergence": 0}
-    itself = functools.partial(hf_ahsd.generate, model, assistant_model="self")
-    calls = {
-        "plain": model.generate,
-        "assisted": functools.partial(model.generate, assistant_model=draft),
-        "exact": functools.partial(hf_ahsd.generate, model, **exact),
-        "self": itself,
-        "self-allowance-32": functools.partial(itself, ahsd_config={"allowance": 32}),
-        "int8-plain": int8.generate,
-        "int8-exact": functools.partial(hf_ahsd.generate, int8, **exact),
-    }
+    twins = {name.partition(":")[2] for name in options.contenders}
+    targets = {twin: build_twin(model, twin or None) for twin in twins}
+
+    def bind(name: str) -> Callable[..., Any]:
+        mode, _, twin = name.partition(":")
+        stock, ours = targets[twin].generate, functools.partial(hf_ahsd.generate, targets[twin])
+        itself = functools.partial(ours, assistant_model="self")
+        return {
+            "plain": stock,
+            "assisted": functools.partial(stock, assistant_model=draft),
+            "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
+            "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
+            "default": functools.partial(ours, assistant_model=draft),
+            "self": itself,
+            "self-allowance-32": functools.partial(itself, ahsd_config={"allowance": 32}),
+        }[mode]
 
     def write(generate: Any, prompt: list[int], limit: int) -> dict[str, Any]:
         ids = torch.tensor([prompt])
@@ -55,7 +57,7 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         stats = output.ahsd_stats.to_dict(seconds=True) if hasattr(output, "ahsd_stats") else None
         return {"tokens": output.sequences[0, len(prompt) :].tolist(), "stats": stats}
 
-    return {name: functools.partial(write, calls[name]) for name in options.contenders}
+    return {name: functools.partial(write, bind(name)) for name in options.contenders}
 
 
 def openvino_contenders(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
@@ -94,29 +96,24 @@ def timed(contender: Contender, prompt: list[int], limit: int) -> dict[str, Any]
 
 
 def report(cases: list[dict[str, Any]]) -> None:
-    """Each contender against the first, with a paired bootstrap interval over the prompts."""
-    draws = np.random.default_rng(0).integers(len(cases), size=(2000, len(cases)))
+    """Each contender against the first."""
     baseline = None
     for name in cases[0]:
         runs = [case[name] for case in cases]
-        tokens, seconds = np.array([[len(run["tokens"]), run["seconds"]] for run in runs]).T
-        rates = np.append(
-            tokens.sum() / seconds.sum(), tokens[draws].sum(1) / seconds[draws].sum(1)
-        )
-        baseline = rates if baseline is None else baseline
-        low, high = np.quantile((rates / baseline)[1:], [0.025, 0.975])
-        line = f"{name:<20}{rates[0]:6.2f} tokens/s {rates[0] / baseline[0]:5.2f}x"
-        line += f" [{low:.2f}, {high:.2f}]"
+        tokens = [len(run["tokens"]) for run in runs]
+        timings = {"tokens": tokens, "seconds": [run["seconds"] for run in runs]}
+        line = f"{name:<20}{speed_line(timings, baseline := baseline or timings)}"
         for key in ("diverged", "regret"):
             if all(key in run for run in runs):
-                line += f"  {key} {sum(run[key] for run in runs) / tokens.sum():.4f}"
+                line += f"  {key} {sum(run[key] for run in runs) / sum(tokens):.4f}"
         print(line)
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("action", choices=("time", "recount"))
-    arguments.add_argument("--contenders", nargs="+", choices=OURS, required=True)
+    names = [mode + twin for mode in MODES for twin in ("", ":widened", ":packed", ":int8")]
+    arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
     arguments.add_argument("--per-group", type=int, default=2)
@@ -138,10 +135,8 @@ def main() -> None:
             contenders |= openvino_contenders(folder, groups["chat"][-1], results["openvino"])
         for contender in contenders.values():
             contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
-        names = list(contenders)
         for turn, (case, prompt) in enumerate(prompts.items()):
-            # Each prompt starts with another contender, so that drift favours none.
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            for name in rotated(list(contenders), turn):
                 if name not in results[case]:
                     results[case][name] = timed(contenders[name], prompt, options.max_new_tokens)
                     tally.save()

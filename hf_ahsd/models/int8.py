@@ -82,7 +82,8 @@ class Int8Matrix:
         count = torch.get_num_threads() if LAYOUTS[plan.products[0]] is PanelWeights else 1
         # Workers that silence a warning at the same time could leave it silenced.
         with warnings.catch_warnings(), ThreadPoolExecutor(count) as workers:
-            return list(workers.map(lambda each: cls(*each, plan, rotated=True), quantized))
+            jobs = [workers.submit(cls, rows, scales, plan, True) for rows, scales in quantized]
+        return [job.result() for job in jobs]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.multiply(*quantize_tokens(rotate(inputs) if self._rotated else inputs))
