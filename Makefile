@@ -3,11 +3,12 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 SPEC_BENCH ?= question.jsonl
+GSM8K ?= test.jsonl
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 
 # The shell gets these through its environment, so that quotes and $$ in them stay text.
 override PROMPT := $(value PROMPT)
-export MODEL DRAFT PROMPT SPEC_BENCH OPENVINO
+export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO
 
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -29,8 +30,8 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/.dev
-	$(VENV)/bin/python eval/bench.py --data "$$SPEC_BENCH" --output bench $(PARTS) \
-		$${OPENVINO:+--openvino "$$OPENVINO"}
+	$(VENV)/bin/python eval/bench.py --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
+		--output bench $(PARTS) $${OPENVINO:+--openvino "$$OPENVINO"}
 
 # It installs nothing: it runs on the torch, transformers and pytest that the machine has.
 gpu-check:

@@ -11,20 +11,34 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
+PLAIN_SCORES = HERE / "results/quality-plain.json"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
-_LONG = "--contenders assisted exact plain:int8 exact:int8"
-_SHORT = (
-    "--groups translation math_reasoning qa chat --per-group 1 --contenders plain plain:widened "
-    "exact self self-allowance-32 exact:int8"
+_PEERS = "--contenders assisted exact plain:int8 exact:int8"
+_LEVERS = (
+    "--groups translation math_reasoning qa chat --per-group 1 --contenders plain exact default "
+    "self self-allowance-32 exact:int8 plain:packed exact:packed"
 )
+_SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
+_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted default"
+_GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
-    "peers": [f"peers.py {action} {{data}} {{openvino}} {_LONG}" for action in ("time", "recount")],
-    "short-prompts": [f"peers.py {action} {{data}} {_SHORT}" for action in ("time", "recount")],
     "int8": ["int8.py"],
+    "peers": [f"peers.py {step} {{data}} {{openvino}} {_PEERS}" for step in ("time", "recount")],
+    "short-prompts": [f"peers.py {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
     "modalities": [f"modalities.py {kind} {{data}}" for kind in ("speech", "summaries", "images")],
     "calls": [f"calls.py {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")],
+    "batches": ["batches.py single {data}"],
+    "data-set": [f"batches.py data-set {{data}} {_SMALL}"],
+    "costly-draft": [f"peers.py time {{data}} {_GPT2} {_FEW}"],
+    "useless-draft": [f"peers.py time {{data}} {_SMALL} {_FEW} --random-draft"],
+    "peak-memory": ["resources.py peak {data}"],
+    "growth": [f"resources.py lengths prompts calls {{data}} {_SMALL}"],
+    "quality": [
+        f"quality.py {task} {{{data}}} {{kept}}"
+        for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
+    ],
 }
 
 
@@ -41,13 +55,18 @@ def run_in_pieces(command: list[str], output: Path) -> None:
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    arguments.add_argument(
+        "parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but quality)"
+    )
     arguments.add_argument("--data", required=True, type=Path, help="Spec-Bench's question.jsonl")
+    arguments.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, for the part `quality`")
     arguments.add_argument("--output", required=True, type=Path, help="the folder to write")
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     options = arguments.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         arguments.error(f"there is no part {unknown.pop()!r}")
+    if "quality" in options.parts and not options.gsm8k:
+        arguments.error("the part `quality` needs --gsm8k")
 
     with tempfile.TemporaryDirectory() as scratch:
         lines = options.data.read_text(encoding="utf-8").splitlines()
@@ -56,10 +75,12 @@ def main() -> None:
         zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
         fields = {
             "data": shlex.quote(f"--data={data}"),
+            "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
+            "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),
             "openvino": shlex.quote(f"--openvino={options.openvino}") if options.openvino else "",
         }
-        for part in options.parts or PARTS:
+        for part in options.parts or [name for name in PARTS if name != "quality"]:
             if (done := options.output / f"{part}.done").exists():
                 continue
             print(f"== {part} ==", flush=True)

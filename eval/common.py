@@ -82,7 +82,8 @@ def speed_line(runs: Runs, baseline: Runs) -> str:
 class Tally:
     """Keeps each contender's times and tokens, and saves them after every run, to resume from."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, timed: bool = True) -> None:
+        """Results that are not `timed` hold on another machine, and with other releases."""
         self._output = options.output
         self._header = {
             "format": "hf-ahsd-benchmark",
@@ -95,8 +96,10 @@ class Tally:
         self._turns: Counter[tuple[str, str]] = Counter()
         if self._output.exists():
             saved = json.loads(self._output.read_text())
-            if changed := [key for key, value in self._header.items() if saved[key] != value]:
-                raise SystemExit(f"{self._output} has other {changed[0]}. Choose another --output.")
+            for key in self._header if timed else ("format", "version", "settings"):
+                if saved[key] != self._header[key]:
+                    raise SystemExit(f"{self._output} has other {key}. Choose another file.")
+            self._header = {key: saved[key] for key in self._header}
             self.results.update(saved["results"])
 
     def time(self, case: str, contender: str, run: Callable[[], int]) -> None:

@@ -18,11 +18,12 @@ from hf_ahsd.models.estimate import estimate_cost
 from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.packing import return_freed_memory
+from hf_ahsd.models.quantizing import plan_for
 from hf_ahsd.models.stock import StockForward
 
 CACHED_TOKENS = 64
 WIDTHS = (1, 8, 32)
-ROUNDS = 4  # the first warms up
+ROUNDS = 6  # the first warms up
 
 
 def resident_mib() -> float:
@@ -60,6 +61,7 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     record("bfloat16", passes(model, {"milliseconds": best_forward(model)}))
+    plan_for(model)  # which times the kernels, once for each machine
     before, start = resident_mib(), time.perf_counter()
     hf_ahsd.pack_weights(model, precision="int8")
     seconds = time.perf_counter() - start

@@ -27,18 +27,25 @@ Contender = Callable[[list[int], int], dict[str, Any]]
 
 MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "self-allowance-32")
 BLOCKS = (2, 3, 4, 6)  # the draft lengths from which OpenVINO gets its best
+COUNTS = ("target_passes", "bypassed")
+PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 TUNING_TOKENS = 40
 WARM_UP_TOKENS = 6
 
 
 def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]:
     model, draft, _ = load(options)
+    if options.random_draft:
+        torch.manual_seed(0)
+        draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
     twins = {name.partition(":")[2] for name in options.contenders}
     targets = {twin: build_twin(model, twin or None) for twin in twins}
 
     def bind(name: str) -> Callable[..., Any]:
         mode, _, twin = name.partition(":")
-        stock, ours = targets[twin].generate, functools.partial(hf_ahsd.generate, targets[twin])
+        stock = targets[twin].generate
+        # The dict is wanted for its statistics alone, so no cache is built to be returned in it.
+        ours = functools.partial(hf_ahsd.generate, targets[twin], use_cache=False)
         itself = functools.partial(ours, assistant_model="self")
         return {
             "plain": stock,
@@ -106,6 +113,13 @@ def report(cases: list[dict[str, Any]]) -> None:
         for key in ("diverged", "regret"):
             if all(key in run for run in runs):
                 line += f"  {key} {sum(run[key] for run in runs) / sum(tokens):.4f}"
+        if all(run.get("stats") for run in runs):
+            totals = {key: sum(run["stats"][key] for run in runs) for key in (*COUNTS, *PHASES)}
+            line += f"  {sum(tokens) / totals['target_passes']:.2f} tokens a pass"
+            line += f"  bypassed {totals['bypassed'] / sum(tokens):.3f}"
+            line += "".join(
+                f"  {key} {totals[key] / sum(timings['seconds']):.0%}" for key in PHASES
+            )
         print(line)
 
 
@@ -116,6 +130,7 @@ def main() -> None:
     arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
+    arguments.add_argument("--random-draft", action="store_true", help="one that cannot help")
     arguments.add_argument("--per-group", type=int, default=2)
     arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()

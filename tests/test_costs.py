@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_ahsd.models import estimate, machine
+from hf_ahsd.models import estimate, int8, machine
 from hf_ahsd.models.costs import PassCost
 from hf_ahsd.models.kernel_timing import WIDTHS
 from hf_ahsd.models.workload import Workload, is_toy
@@ -98,3 +98,17 @@ def test_a_pass_pays_only_for_the_experts_that_its_tokens_reach(products):
     )
     assert sparse(1) < dense(1) / 15
     assert 4 * sparse(1) < sparse(8) < dense(8) / 3
+
+
+def test_one_slow_width_does_not_raise_the_widths_after_it():
+    curve = PassCost((1, 2, 3, 4, 8, 16), (10, 20, 40, 20, 18, 30)).rising()
+    assert curve.milliseconds == pytest.approx((10, 20, 26, 26, 26, 30), rel=0.02)
+    assert list(curve.milliseconds) == sorted(set(curve.milliseconds))
+
+
+@pytest.mark.parametrize(("panels", "chosen"), [(0.8, "onednn"), (0.25, "panels")])
+def test_deprecated_tensors_are_used_only_for_a_clear_gain(monkeypatch, panels, chosen):
+    times = {"onednn": 1, "panels": panels}
+    monkeypatch.setattr(int8, "works", lambda product, *_: product in times)
+    monkeypatch.setattr(int8, "_cost_of", lambda name, _: PassCost((1, 2), (times[name],) * 2))
+    assert set(int8.choose_int8_plan("large").products) == {chosen}

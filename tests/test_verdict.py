@@ -35,7 +35,7 @@ def strict_passes(count, lost, gained, trials):
             {"index": n, "outputs": {"plain": output(a), "ahsd 0.1": output(b)}}
             for n, (a, b) in enumerate(pairs)
         ]
-        task = summary._compare_task("accuracy", "ahsd 0.1", entries)
+        task = summary.compare_task("accuracy", "ahsd 0.1", entries)
         figures = {"perplexity": {"worst_loss": 0}, "tasks": {"accuracy": task}, "examples": count}
         figures |= {"fallback": None, "quality_loss": task["loss"]}
         passes += not failures({"overall": {"ahsd 0.1": figures}}, 0.01, strict=True)

@@ -81,7 +81,7 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
         key: _compare(measure, name, entries) for key, measure in _MEASURES.items()
     }
     figures["tasks"] = {
-        key: _compare_task(key, name, entries)
+        key: compare_task(key, name, entries)
         for key in dict.fromkeys(key for output in outputs for key in output["scores"])
     }
     # A relative figure, so that one limit serves metrics of any scale.
@@ -104,7 +104,7 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
+def compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     measure = _Measure(
         lambda out, _: (out["scores"][key], 1),
         key.partition(".")[0] not in LOWER_IS_BETTER,

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 
 _LEAST_RISE = 1.005  # so that no token is ever free
 _LOOKAHEADS = (1, 12, 24)  # far enough to span a kernel's jumps, which come up to 16 tokens apart
@@ -33,8 +34,18 @@ class PassCost:
         return sum(passes * self(width) for width, passes in passes_by_width.items())
 
     def rising(self) -> "PassCost":
-        """Noise can make a wider pass look cheaper, and the planner would believe it."""
-        times = itertools.accumulate(self.milliseconds, lambda a, b: max(b, _LEAST_RISE * a))
+        """The planner needs a curve that never falls. Noise and a kernel's odd widths make dips.
+
+        Points out of order share their mean, as in isotonic regression, so that one slow width
+        does not raise all those after it.
+        """
+        pools: list[list[float]] = []
+        for time in self.milliseconds:
+            pools.append([time])
+            while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
+                pools[-2:] = [pools[-2] + pools[-1]]
+        means = (fmean(pool) for pool in pools for _ in pool)
+        times = itertools.accumulate(means, lambda a, b: max(b, _LEAST_RISE * a))
         return PassCost(self.tokens, tuple(times), self.per_cached_token)
 
     def over(self, cached_tokens: int) -> "PassCost":

@@ -20,6 +20,8 @@ _LARGEST_ROTATION = 32  # larger blocks cost more, and were no more accurate
 _WEIGHTS_PER_TILE = 2**18  # quantized at a time, so that the steps stay in the cache
 # The passes of a usual call, by width: lone tokens, blocks, and a prompt.
 _USUAL_CALL = {1: 8, 8: 24, 128: 2}
+# FBGEMM's layout needs deprecated tensors, so it has to win by more than a noisy timing could.
+_DEPRECATED_HANDICAP = 1.5
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,12 @@ def choose_int8_plan(size: Size) -> Int8Plan | None:
         best = tuple(min(own, key=lambda product: costs[product](n)) for n in WIDTHS)
         has_full_range = all(works(product, 2 * 127) for product in set(best))
         plans.append(Int8Plan(best, 2 * 127 if has_full_range else LARGEST_PAIR))
-    return min(plans, key=lambda plan: plan.cost(size).total(_USUAL_CALL))
+
+    def usual_time(plan: Int8Plan) -> float:
+        handicap = _DEPRECATED_HANDICAP if LAYOUTS[plan.products[0]] is PanelWeights else 1
+        return handicap * plan.cost(size).total(_USUAL_CALL)
+
+    return min(plans, key=usual_time)
 
 
 def _cost_of(product: str, size: Size) -> PassCost:
@@ -107,10 +114,13 @@ def quantize_tokens(inputs: Tensor) -> tuple[Tensor, Tensor]:
     """fp32 [n, in] as unsigned bytes, and each token's largest size, for which 127 stands."""
     sizes = inputs.abs().amax(-1, keepdim=True)
     # The cast rounds down, hence the half. A token of zeros gives any bytes, times a size of 0.
-    return torch.addcdiv(_ROUNDING_OFFSET, inputs, sizes, value=127).to(torch.uint8), sizes
+    shifted = (inputs * (_LARGEST_BYTE / sizes)).add_(_ROUNDING_OFFSET)
+    return shifted.to(torch.int16).to(torch.uint8), sizes  # a direct cast is three times as slow
 
 
-_ROUNDING_OFFSET = torch.tensor(ZERO_POINT + 0.5, dtype=torch.float32, device="cpu")
+_LARGEST_BYTE, _ROUNDING_OFFSET = torch.tensor(
+    [127, ZERO_POINT + 0.5], dtype=torch.float32, device="cpu"
+)
 
 
 def _quantize_rows(weight: Tensor, plan: Int8Plan, rotated: bool) -> tuple[Tensor, Tensor]:

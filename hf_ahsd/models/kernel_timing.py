@@ -22,6 +22,7 @@ _WEIGHTS = 24_000_000  # for each timing, which then takes a millisecond or more
 _COMPUTE_BOUND = 32  # from this width on it does not matter where the weights come from
 _EVICTION_BYTES = 2**27  # a pass finds its weights in memory, so the caches are swept first
 _ROUNDS = 3  # one to warm up, and two chances of a quiet moment
+_LONG_MS = 60  # such a timing evens out its own noise, and is taken once
 _HOPELESS_MS = 2000  # a billion weights at one token; torch has fallen back on reference code
 _SMALL_OPS = 200
 
@@ -73,9 +74,11 @@ def _time_kernel(size: Size, dtype: torch.dtype, build: Callable[[Tensor], Linea
     times = dict.fromkeys(WIDTHS, float("inf"))
     # The fastest round counts: the first sets kernels up, and other work only ever adds time.
     for _, width in itertools.product(range(_ROUNDS), WIDTHS):
+        count = len(products) if width <= _COMPUTE_BOUND else len(products) // 3
+        if _LONG_MS < times[width] * count * weight.numel() / 1e9 < float("inf"):
+            continue
         if width < _COMPUTE_BOUND:
             sweep.sum()
-        count = len(products) if width <= _COMPUTE_BOUND else len(products) // 3
         times[width] = min(times[width], time_products(width, count))
     return list(times.values())
 
