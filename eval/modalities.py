@@ -46,7 +46,6 @@ def speech(articles: list[str]) -> Iterator[Case]:
         features = processor(
             batch, sampling_rate=SAMPLING_RATE, return_tensors="pt", return_attention_mask=True
         )
-        # With no limit, stock assisted generation can run past the last position and raise.
         inputs = {**features, "language": "en", "task": "transcribe", "max_new_tokens": 128}
         yield f"whisper, batch {len(batch)}", model, {"assistant_model": draft}, inputs
 
@@ -99,8 +98,8 @@ def main() -> None:
             "stock": functools.partial(model.generate, **drafting),
             "exact": functools.partial(hf_ahsd.generate, model, **drafting, max_divergence=0),
         }
-        if len(inputs["attention_mask"]) > 1:
-            del contenders["stock"]  # it takes one row
+        if len(inputs["attention_mask"]) > 1 or case in tally.results.get("stock raised", ()):
+            del contenders["stock"]  # it takes only one row
         if turn == 0:
             for generate in contenders.values():
                 generate(**inputs | {"max_new_tokens": 8})
@@ -114,7 +113,13 @@ def main() -> None:
             )
 
         for name in rotated(list(contenders), turn):
-            tally.time(case, name, functools.partial(run, name, contenders[name]))
+            try:
+                tally.time(case, name, functools.partial(run, name, contenders[name]))
+            except IndexError as error:  # its Whisper draft can run past the last position
+                if name != "stock":
+                    raise
+                tally.results["stock raised"][case] = repr(error)
+                del tally.results[case][name]
         if {"plain", "exact"} <= outputs.keys() and not torch.equal(
             outputs["plain"], outputs["exact"]
         ):
