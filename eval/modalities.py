@@ -4,6 +4,7 @@ Speech needs `espeak-ng`. Every contender's tokens are compared with plain decod
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import subprocess
@@ -77,6 +78,18 @@ def images(articles: list[str]) -> Iterator[Case]:
         yield "smolvlm", model, {"prompt_lookup_num_tokens": 10}, {**inputs, "max_new_tokens": 96}
 
 
+@contextlib.contextmanager
+def noting_stock_errors(tally: Tally, case: str, contender: str) -> Iterator[None]:
+    """Stock's Whisper draft can pass its last position, and its lookup can guess image tokens."""
+    try:
+        yield
+    except (IndexError, ValueError) as error:
+        if contender != "stock":
+            raise
+        tally.results["stock raised"][case] = repr(error)
+        tally.results[case].pop(contender, None)
+
+
 def main() -> None:
     kinds = {"speech": speech, "summaries": summaries, "images": images}
     arguments = argparse.ArgumentParser(description=__doc__)
@@ -98,11 +111,13 @@ def main() -> None:
             "stock": functools.partial(model.generate, **drafting),
             "exact": functools.partial(hf_ahsd.generate, model, **drafting, max_divergence=0),
         }
-        if len(inputs["attention_mask"]) > 1 or case in tally.results.get("stock raised", ()):
-            del contenders["stock"]  # it takes only one row
         if turn == 0:
-            for generate in contenders.values():
-                generate(**inputs | {"max_new_tokens": 8})
+            for name, generate in contenders.items():
+                with noting_stock_errors(tally, case, name):
+                    generate(**inputs | {"max_new_tokens": 8})
+        # Stock takes only one row.
+        if len(inputs["attention_mask"]) > 1 or case in tally.results["stock raised"]:
+            del contenders["stock"]
         outputs: dict[str, torch.Tensor] = {}
 
         def run(name: str, generate: Any, inputs: Any = inputs, outputs: Any = outputs) -> int:
@@ -113,13 +128,8 @@ def main() -> None:
             )
 
         for name in rotated(list(contenders), turn):
-            try:
+            with noting_stock_errors(tally, case, name):
                 tally.time(case, name, functools.partial(run, name, contenders[name]))
-            except IndexError as error:  # its Whisper draft can run past the last position
-                if name != "stock":
-                    raise
-                tally.results["stock raised"][case] = repr(error)
-                del tally.results[case][name]
         if {"plain", "exact"} <= outputs.keys() and not torch.equal(
             outputs["plain"], outputs["exact"]
         ):
