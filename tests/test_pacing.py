@@ -1,10 +1,11 @@
 """Whether a draft is tried at all, given what passes cost."""
 
 import copy
+import dataclasses
 
 import pytest
 
-from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.method.trust import DraftTrust, LookupTrust
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.profile import Profile
 from tests import tiny
@@ -34,3 +35,12 @@ def test_a_middling_draft_keeps_working_where_a_poor_one_rests(
     )
     stats = stats_at_steep_costs(model, tiny.noised(model, 0.2), draft_cost=0.07)
     assert (stats.draft_passes < stats.target_passes / 2) == rests
+
+
+def test_short_matches_that_keep_failing_lose_trust_and_long_ones_keep_it():
+    trust, short, long = LookupTrust(), 0.32, 0.76
+    for _ in range(8):
+        trust.observe(short, 0)
+    assert trust.acceptance_prob(short) < 0.12
+    assert trust.acceptance_prob(long) > 0.7
+    assert dataclasses.replace(trust).acceptance_prob(short) > 0.3  # rows share no records

@@ -32,7 +32,7 @@ from hf_ahsd.method.proposer import Proposer
 from hf_ahsd.method.row import Row
 from hf_ahsd.method.sampling import SamplingPolicy
 from hf_ahsd.method.scheduler import Scheduler
-from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.method.trust import DraftTrust, LookupTrust
 from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
 from hf_ahsd.models.draft import check_graphs, draft_precision
@@ -90,7 +90,7 @@ def build_engine(
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
         whole_blocks = dataclasses.replace(config, adaptive_blocks=False, lookup=True)
         scheduler = Scheduler(target, costs.target, whole_blocks, horizon)
-    elif settings.draft is None and not settings.self_draft:
+    elif _has_only_lookup(settings):
         proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
         scheduler = Scheduler(target, costs.target, config, horizon)
     else:
@@ -141,7 +141,7 @@ def _sharing_states(target: Any, generator: Any) -> ChainAdapter:
 
 
 def _policy(settings: Settings, sampling: bool, route: Route) -> AcceptancePolicy:
-    config, prior = settings.config, DraftTrust.for_copy() if settings.self_draft else DraftTrust()
+    config, (prior, chain_prior) = settings.config, _priors(settings)
     takes_trees = "chain" not in (route.target, route.draft) and settings.generator is None
     branches = takes_trees and config.siblings and config.adaptive_blocks
     choices = _SIBLINGS if branches else 1
@@ -153,9 +153,20 @@ def _policy(settings: Settings, sampling: bool, route: Route) -> AcceptancePolic
     wants_chain = settings.self_draft or _favours_bypass(settings)
     if route.keeps_state or (branches and not wants_chain):
         return CoupledPolicy(choices, prior)
-    return SamplingPolicy(
-        DraftTrust.for_copy(0.9) if settings.self_draft else DraftTrust.for_sampling()
-    )
+    return SamplingPolicy(chain_prior)
+
+
+def _priors(settings: Settings) -> tuple[DraftTrust, DraftTrust]:
+    """The trust that a row starts with: for picked tokens, and for drawn chains."""
+    if _has_only_lookup(settings):
+        return LookupTrust(), LookupTrust()
+    if settings.self_draft:
+        return DraftTrust.for_copy(), DraftTrust.for_copy(0.9)
+    return DraftTrust(), DraftTrust.for_sampling()
+
+
+def _has_only_lookup(settings: Settings) -> bool:
+    return settings.generator is None and settings.draft is None and not settings.self_draft
 
 
 def _favours_bypass(settings: Settings) -> bool:

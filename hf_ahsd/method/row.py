@@ -12,7 +12,7 @@ from hf_ahsd.method.budget import Budget
 from hf_ahsd.method.grammar import Guide
 from hf_ahsd.method.lookup import NgramIndex
 from hf_ahsd.method.noise import GumbelNoise
-from hf_ahsd.method.trust import DraftTrust
+from hf_ahsd.method.trust import DraftTrust, LookupTrust
 from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
 
 
@@ -60,7 +60,7 @@ class Row:
     trust: DraftTrust
     gate_trust: DraftTrust
     #: The same for lookup, in the rounds in which it stands in for a resting draft.
-    lookup_trust: DraftTrust = field(default_factory=DraftTrust)
+    lookup_trust: DraftTrust = field(default_factory=LookupTrust)
     lookup: NgramIndex = field(default_factory=NgramIndex)
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.

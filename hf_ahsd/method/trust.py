@@ -1,9 +1,10 @@
 """Learns, from the target's verdicts, how far one row's draft can be trusted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _MEMORY = 0.96  # about the last 25 verdicts count
 _PRIOR_VERDICTS = 8.0  # so that one early verdict moves the belief, but does not decide it
+_PRIOR_GUESSES = 3.0  # for each length of match
 _FLOOR = 0.002  # keeps every explanation alive
 
 
@@ -55,3 +56,24 @@ class DraftTrust:
         self.right += (credited - self.right) / self._evidence
         self.acceptance += (agreement - self.acceptance) / self._evidence
         self.verdicts += 1
+
+
+@dataclass
+class LookupTrust(DraftTrust):
+    """Also keeps a record for each length of match, which a guess's probability stands for.
+
+    Short matches are nearly worthless in some texts, and the mixture learns little from those.
+    """
+
+    #: Recent hits and guesses, by the probability that they claimed.
+    _records: dict[float, tuple[float, float]] = field(default_factory=dict, init=False)
+
+    def acceptance_prob(self, probability: float, first_choice: bool = True) -> float:
+        hits, guesses = self._records.get(probability, (0, 0))
+        expected = super().acceptance_prob(probability, first_choice)
+        return (hits + _PRIOR_GUESSES * expected) / (guesses + _PRIOR_GUESSES)
+
+    def observe(self, confidence: float, agreement: float) -> None:
+        super().observe(confidence, agreement)
+        hits, guesses = self._records.get(confidence, (0, 0))
+        self._records[confidence] = (_MEMORY * hits + agreement, _MEMORY * guesses + 1)

@@ -70,6 +70,8 @@ class PlainWeights:
         return self._weight
 
     def int_mm(self, tokens: Tensor) -> Tensor:
+        if tokens.shape[1] == 1:  # its kernel misreads the strides of such a weight
+            return self.widened(tokens)
         signed = (tokens ^ ZERO_POINT).view(torch.int8)
         return torch._int_mm(signed, self._weight.T) * self._scales
 
