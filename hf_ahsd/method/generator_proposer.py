@@ -140,7 +140,7 @@ def forget_text(generator: Any) -> None:
     """transformers builds its generators for one prompt, and here one may serve many."""
     if isinstance(generator, AssistedCandidateGenerator):
         for name in _TEXT_INPUTS:
-            generator.assistant_kwargs.pop(name, None)
+            getattr(generator, "assistant_kwargs", {}).pop(name, None)
         # `generate` fills this in before it builds a generator, but a user's own config has None.
         generator.main_model_min_length = getattr(generator, "main_model_min_length", 0) or 0
         vars(generator).update({k: v for k, v in _TEXT_STATE.items() if k in vars(generator)})

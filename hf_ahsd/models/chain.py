@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from hf_ahsd.models.adapter import ForwardRequest
-from hf_ahsd.models.compat import CACHE_ARGUMENT, record_past
+from hf_ahsd.models.compat import CACHE_ARGUMENT, READS_ON_UNCROPPED, record_past
 from hf_ahsd.models.prompt import Prompt, self_attention
 from hf_ahsd.models.widening import widener
 
@@ -147,11 +147,11 @@ class ChainAdapter:
 
     def _roll_back(self, columns: int) -> None:
         committed = self._committed_columns()
-        if columns >= self._columns > committed:
-            return  # a draft goes on from its own guesses
-        layers = self_attention(self._cache).layers
         # Sliding and recurrent layers forget their past at a crop, so no later one can go deeper.
-        if any(hasattr(layer, "record_past") for layer in layers):
+        forgets = any(hasattr(layer, "record_past") for layer in self_attention(self._cache).layers)
+        if columns >= self._columns > committed and (READS_ON_UNCROPPED or not forgets):
+            return  # a draft goes on from its own guesses
+        if forgets:
             columns = min(columns, committed)
         self._cache.crop(columns - self._columns)
         self._columns, self._settled = columns, min(columns, committed)

@@ -17,6 +17,9 @@ CACHE_ALIASES = ("cache", "past_key_values")
 #: Whether recurrent layers can keep past states, and static layers can be cropped.
 RECORDS_STATES = hasattr(Cache, "get_recurrent_states_to_keep")
 
+#: Whether a sliding layer that records its past can take a second pass before it is cropped.
+READS_ON_UNCROPPED = RECORDS_STATES
+
 
 def record_past(cache: Cache) -> None:
     """Have sliding and recurrent layers keep what a rollback needs."""
