@@ -34,7 +34,7 @@ PARTS = {
     "costly-draft": [f"peers.py time {{data}} {_GPT2} {_FEW}"],
     "useless-draft": [f"peers.py time {{data}} {_SMALL} {_FEW} --random-draft"],
     "peak-memory": ["resources.py peak {data}"],
-    "growth": [f"resources.py lengths prompts calls {{data}} {_SMALL}"],
+    "growth": [f"resources.py lengths prompts calls {{data}} {_SMALL} --dtype float32"],
     "quality": [
         f"quality.py {task} {{{data}}} {{kept}}"
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))

@@ -70,7 +70,7 @@ def images(articles: list[str]) -> Iterator[Case]:
     chat = processor.apply_chat_template(
         [{"role": "user", "content": parts}], add_generation_prompt=True
     )
-    for text in articles[:4]:
+    for text in articles[:10]:
         page = Image.new("RGB", (512, 512), "white")
         lines = "\n".join(textwrap.wrap(text, 36)[:12])
         ImageDraw.Draw(page).text((16, 16), lines, "black", ImageFont.load_default(26), spacing=12)
