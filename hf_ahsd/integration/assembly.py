@@ -141,7 +141,8 @@ def _sharing_states(target: Any, generator: Any) -> ChainAdapter:
 
 
 def _policy(settings: Settings, sampling: bool, route: Route) -> AcceptancePolicy:
-    config, (prior, chain_prior) = settings.config, _priors(settings)
+    config = settings.config
+    prior, chain_prior = _priors(settings)
     takes_trees = "chain" not in (route.target, route.draft) and settings.generator is None
     branches = takes_trees and config.siblings and config.adaptive_blocks
     choices = _SIBLINGS if branches else 1

@@ -32,6 +32,10 @@ class Int8Plan:
     #: How far neighbouring weights may add up before a product's sums saturate.
     largest_pair: int = LARGEST_PAIR
 
+    @property
+    def layout(self) -> type:
+        return LAYOUTS[self.products[0]]
+
     def product(self, width: int) -> str:
         return self.products[bisect.bisect_right(WIDTHS, width) - 1]
 
@@ -56,7 +60,7 @@ def choose_int8_plan(size: Size) -> Int8Plan | None:
         plans.append(Int8Plan(best, 2 * 127 if has_full_range else LARGEST_PAIR))
 
     def usual_time(plan: Int8Plan) -> float:
-        handicap = _DEPRECATED_HANDICAP if LAYOUTS[plan.products[0]] is PanelWeights else 1
+        handicap = _DEPRECATED_HANDICAP if plan.layout is PanelWeights else 1
         return handicap * plan.cost(size).total(_USUAL_CALL)
 
     return min(plans, key=usual_time)
@@ -75,7 +79,7 @@ class Int8Matrix:
         self.plan = plan
         self._scales = scales
         self._rotated = rotated
-        self._weights = LAYOUTS[plan.products[0]](weight, scales / 127)
+        self._weights = plan.layout(weight, scales / 127)
 
     @classmethod
     def of(cls, weight: Tensor, plan: Int8Plan, rotated: bool = True) -> "Int8Matrix":
@@ -86,7 +90,7 @@ class Int8Matrix:
     def of_each(cls, weights: Iterable[Tensor], plan: Int8Plan) -> list["Int8Matrix"]:
         """Rounding uses every core, and so comes first. A layout that uses one gets workers."""
         quantized = [_quantize_rows(weight, plan, rotated=True) for weight in weights]
-        count = torch.get_num_threads() if LAYOUTS[plan.products[0]] is PanelWeights else 1
+        count = torch.get_num_threads() if plan.layout is PanelWeights else 1
         # Workers that silence a warning at the same time could leave it silenced.
         with warnings.catch_warnings(), ThreadPoolExecutor(count) as workers:
             jobs = [workers.submit(cls, rows, scales, plan, True) for rows, scales in quantized]
