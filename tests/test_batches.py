@@ -6,6 +6,7 @@ import random
 import pytest
 
 from hf_ahsd.method.buckets import TokenDemand, plan_buckets
+from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs, PassCost
 from hf_ahsd.profile import Profile
 from tests import tiny
@@ -138,3 +139,16 @@ def test_a_jump_in_cost_is_paid_only_by_a_block_that_earns_it(model):
         model, tiny.noised(model, 0.03), tiny.batch([5]), profile=profile, max_new_tokens=200
     )
     assert output.ahsd_stats.tokens_per_target_pass > 2.5
+
+
+def test_the_cache_is_not_copied_while_prompts_are_read(model, monkeypatch):
+    sizes, store = set(), LaneCache.store
+
+    def recording(cache, index, *arguments):
+        visible = store(cache, index, *arguments)
+        sizes.add(cache.buffers[index].shape[2])
+        return visible
+
+    monkeypatch.setattr(LaneCache, "store", recording)
+    tiny.ahsd(model, None, tiny.batch([5, 120, 40]), max_new_tokens=2, prefill_chunk_size=8)
+    assert len(sizes) == 1

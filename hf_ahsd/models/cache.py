@@ -77,6 +77,8 @@ class LaneCache:
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
+        #: Buffers get room for it at once, or they would be copied after each piece that is read.
+        self.longest_prompt = 0
         self._lanes: dict[Hashable, Lane] = {}
         self.buffers: dict[int, Tensor] = {}
         #: What else belongs to a row and never changes, as [slots, ...].
@@ -209,6 +211,7 @@ class LaneCache:
         if old is not None and span < old.shape[2] and (old.dtype == like.dtype or not retype):
             return old
         # Sized by use, since a limit on new tokens is often far above what a call reaches.
+        span = max(span, self.longest_prompt)
         cells = max(span + span // 8 + _SPARE_CELLS, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
         with torch.inference_mode(False):  # so that it can be written in either mode

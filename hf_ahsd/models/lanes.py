@@ -52,7 +52,7 @@ class LaneAdapter:
         self._fills_gaps = audio is not None
 
     def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
-        pass
+        self._cache.longest_prompt = max((len(prompt) for _, prompt in prompts), default=0)
 
     def length(self, row: Hashable) -> int:
         return self._cache.length(row)

@@ -66,6 +66,7 @@ class SharingLanes(LaneAdapter):
         self._spared: dict[Hashable, int] = {}
 
     def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        super().admit(prompts := list(prompts))
         # The last token is always read, since logits have to follow it.
         new = {row: list(prompt[:-1]) for row, prompt in prompts if not self.length(row)}
         rows = sorted(new, key=new.__getitem__)
