@@ -7,26 +7,43 @@ import argparse
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from common import Tally, load, parser
+from transformers import DynamicCache
 
 import hf_ahsd
 from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.data.reader import Source
+from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.evaluation.summary import compare_task
+from hf_ahsd.models.costs import Costs, PassCost
+from hf_ahsd.models.widening import can_widen
+from hf_ahsd.profile import Profile
 from hf_ahsd.tokens import as_token_set, up_to_end
 
-#: The examples, the most new tokens, the score, and the budgets.
+
+class Task(NamedTuple):
+    examples: int
+    #: How many are saved together. They are one batch for plain, whose cache has to fit.
+    piece: int
+    max_new_tokens: int
+    score: str
+    budgets: tuple[float, ...]
+
+
 TASKS = {
-    "gsm8k": (200, 256, "accuracy", (0, 0.02, 0.1)),
-    "translation": (40, 96, "chrf", (0, 0.02)),
-    "summarization": (40, 96, "rougeL", (0, 0.02)),
+    "gsm8k": Task(200, 40, 256, "accuracy", (0, 0.02, 0.1)),
+    "translation": Task(40, 40, 96, "chrf", (0, 0.02)),
+    "summarization": Task(40, 10, 96, "rougeL", (0, 0.02)),
 }
-SAVED_TOGETHER = 40
-PLAIN_BATCH_CELLS = 20_000  # of the cache, which is 4 GB for the 1.7B model
+# On a slow CPU a batch does not draft, and then no budget is spent. So blocks are sized by fixed
+# costs, which are about those of the default pair in int8 on two cores with VNNI.
+COSTS = Costs(PassCost((1, 8, 32), (80, 100, 203)), PassCost((1, 8, 32), (8, 11, 22)))
+TOKENS_PER_STAGE = 16
 COUNTS = ("target_passes", "bypassed", "diverged", "regret")
 
 #: For each prompt, the new tokens and the counts to keep.
@@ -35,21 +52,34 @@ Answers = list[tuple[list[int], dict[str, float]]]
 Columns = dict[str, list[float]]
 
 
+@functools.cache
+def quickened(model: Any) -> Any:
+    """The same bf16 weights and fp32 sums, on faster kernels."""
+    return build_twin(build_twin(model, "packed"), "widened") if can_widen(model) else model
+
+
 def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers:
-    """It is not timed, so it takes batches as large as fit."""
-    size, rows = PLAIN_BATCH_CELLS // (max(map(len, prompts)) + limit), []
-    for start in range(0, len(prompts), size):
-        ids, mask = (part.to(model.device) for part in left_pad(prompts[start : start + size], end))
-        cache = {"cache_implementation": "static", "disable_compile": True}
-        output = model.generate(
-            ids, attention_mask=mask, max_new_tokens=limit, do_sample=False, **cache
-        )
-        rows += output[:, ids.shape[1] :].tolist()
-    return [(up_to_end(row, as_token_set(end)), {}) for row in rows]
+    """Stock `generate` as one batch. It is not timed, so finished rows leave between stages."""
+    ids, mask = (part.to(model.device) for part in left_pad(prompts, end))
+    rows, cache = torch.arange(len(prompts), device=model.device), DynamicCache()
+    answers: list[list[int]] = [[] for _ in prompts]
+    for written in range(0, limit, TOKENS_PER_STAGE):
+        stage = {"max_new_tokens": min(TOKENS_PER_STAGE, limit - written), "do_sample": False}
+        ids = quickened(model).generate(ids, attention_mask=mask, cache=cache, **stage)
+        new = ids[:, mask.shape[1] :]
+        for row, tokens in zip(rows.tolist(), new.tolist(), strict=True):
+            answers[row] += up_to_end(tokens, as_token_set(end))
+        if not len(going := (new != end).all(1).nonzero()[:, 0]):
+            break
+        mask = torch.cat([mask, torch.ones_like(new)], 1)
+        rows, ids, mask = rows[going], ids[going], mask[going]
+        cache.batch_select_indices(going)
+    return [(tokens, {}) for tokens in answers]
 
 
 def ahsd(model: Any, draft: Any, budget: float, prompts: list[list[int]], limit: int) -> Answers:
-    arguments = {"assistant_model": draft, "max_divergence": budget, "max_new_tokens": limit}
+    profile = Profile(COSTS, budget, acceptance=0.75)
+    arguments = {"assistant_model": draft, "profile": profile, "max_new_tokens": limit}
     results = hf_ahsd.generate_batch(model, prompts, progress=False, do_sample=False, **arguments)
     return [(each.tokens, {key: getattr(each.stats, key) for key in COUNTS}) for each in results]
 
@@ -78,7 +108,7 @@ def main() -> None:
     )
     options = arguments.parse_args()
     task = vars(options).pop("task")
-    count, limit, score, budgets = TASKS[task]
+    count, piece, limit, score, budgets = TASKS[task]
     model, draft, tokenizer = load(options)
     examples = read_suite(task, Source(str(options.data), limit=count))
     chats = [[{"role": "user", "content": example.prompt}] for example in examples]
@@ -88,7 +118,7 @@ def main() -> None:
 
     def complete(tally: Tally, name: str, answer: Callable[..., Answers]) -> Columns:
         columns = tally.results[task].setdefault(name, {"example": []})
-        while todo := order[len(columns["example"]) :][:SAVED_TOGETHER]:
+        while todo := order[len(columns["example"]) :][:piece]:
             answers = answer([prompts[at] for at in todo], limit)
             for at, (tokens, counts) in zip(todo, answers, strict=True):
                 text = tokenizer.decode(tokens, skip_special_tokens=True)
@@ -101,6 +131,7 @@ def main() -> None:
 
     kept = Tally(argparse.Namespace(**vars(options) | {"output": options.baseline}), timed=False)
     baseline = complete(kept, "plain", functools.partial(plain, model, tokenizer.eos_token_id))
+    quickened.cache_clear()
     hf_ahsd.pack_weights(model, precision="int8")
     tally = Tally(options)
     for budget in budgets:
