@@ -133,7 +133,7 @@ def main() -> None:
     baseline = complete(kept, "plain", functools.partial(plain, model, tokenizer.eos_token_id))
     quickened.cache_clear()
     hf_ahsd.pack_weights(model, precision="int8")
-    tally = Tally(options, timed=False)
+    tally = Tally(options)
     for budget in budgets:
         complete(tally, f"{budget:g}", functools.partial(ahsd, model, draft, budget))
     report(task, baseline, tally.results[task])
