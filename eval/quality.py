@@ -21,7 +21,7 @@ from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.evaluation.summary import compare_task
 from hf_ahsd.models.costs import Costs, PassCost
-from hf_ahsd.models.widening import can_widen
+from hf_ahsd.models.float_products import takes_our_products
 from hf_ahsd.profile import Profile
 from hf_ahsd.tokens import as_token_set, up_to_end
 
@@ -55,7 +55,7 @@ Columns = dict[str, list[float]]
 @functools.cache
 def quickened(model: Any) -> Any:
     """The same bf16 weights and fp32 sums, on faster kernels."""
-    return build_twin(build_twin(model, "packed"), "widened") if can_widen(model) else model
+    return build_twin(build_twin(model, "packed"), "widened") if takes_our_products(model) else model
 
 
 def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers:

@@ -36,6 +36,9 @@ class Engine:
     horizon: Horizon
     #: Where scores are processed.
     device: torch.device
+    #: What runs the target, as the statistics name it.
+    kernels: str = "torch"
+    core_forward: bool = False
 
     def run(
         self, rows: Iterable[Row], on_commit: Callable[[], None] = lambda: None

@@ -72,6 +72,10 @@ class AHSDStats:
     prefill_seconds: float = field(default=0.0, compare=False)
     draft_seconds: float = field(default=0.0, compare=False)
     verify_seconds: float = field(default=0.0, compare=False)
+    #: The instruction set on which the compiled core ran the target's products, or else "torch".
+    kernels: str | None = None
+    #: Whether the core ran the target's whole passes, so that no draft or batch moved its logits.
+    core_forward: bool = False
 
     @property
     def acceptance_rate(self) -> float:
@@ -116,6 +120,7 @@ class AHSDStats:
                 ("new tokens", str(self.new_tokens)),
                 *((origin, str(getattr(self, origin))) for origin in COLOURS),
                 ("target passes", f"{self.target_passes} ({per_pass})"),
+                ("target ran on", describe_kernels(self)),
                 ("draft passes", str(self.draft_passes)),
                 *([("draft unused, because", self.draft_unused)] if self.draft_unused else []),
                 ("acceptance rate", f"{self.acceptance_rate:.0%}"),
@@ -126,6 +131,14 @@ class AHSDStats:
                 ("regret", f"{self.regret:.2f} nats"),
             ]
         )
+
+
+def describe_kernels(stats: AHSDStats) -> str:
+    if stats.kernels in (None, "torch"):
+        return "torch's kernels"
+    return (
+        f"the compiled core's {'forward' if stats.core_forward else 'products'} ({stats.kernels})"
+    )
 
 
 def summarize(
@@ -154,6 +167,7 @@ def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHS
     stats = AHSDStats(rows=rows, **totals)
     stats.target_passes, stats.draft_passes = target_passes, draft_passes
     stats.draft_unused = None if draft_passes else rows[0].draft_unused
+    stats.kernels, stats.core_forward = rows[0].kernels, rows[0].core_forward
     if rows[0].trace is not None:
         stats.trace = [token for row in rows for token in row.trace or ()]
     return stats

@@ -171,7 +171,7 @@ class BatchJob:
             return row
 
         for row in engine.run(itertools.starmap(admit, window)):
-            [stats] = self._call.report([row])
+            [stats] = self._call.report(engine, [row])
             self._archive.add(row.tokens, row.new_tokens)
             yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
 

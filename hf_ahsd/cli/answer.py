@@ -15,7 +15,7 @@ from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.integration.entry import generate
 from hf_ahsd.models.packing import pack_weights
-from hf_ahsd.stats import AHSDStats
+from hf_ahsd.stats import AHSDStats, describe_kernels
 
 _WARM_UP_TOKENS = 8
 
@@ -83,6 +83,7 @@ def _describe(stats: AHSDStats) -> str:
         f"{stats.diverged:.3g} diverged ({stats.divergence:.1%}), regret {stats.regret:.2f} nats\n"
         f"{stats.prefill_seconds:.2f} s reading {stats.prompt_tokens} prompt tokens, "
         f"{stats.draft_seconds:.2f} s drafting, {stats.verify_seconds:.2f} s verifying\n"
+        f"The target ran on {describe_kernels(stats)}.\n"
     ) + (
         f"The draft never ran, because {stats.draft_unused}."
         if stats.draft_unused

@@ -9,9 +9,9 @@ from typing import Any
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.integration.entry import generate, stock_generate
+from hf_ahsd.models.float_products import FloatProducts, takes_our_products
 from hf_ahsd.models.packing import pack_weights
-from hf_ahsd.models.quantizing import int8_copy, plan_for
-from hf_ahsd.models.widening import Widening, can_widen
+from hf_ahsd.models.quantizing import int8_copy
 from hf_ahsd.models.workload import Workload
 from hf_ahsd.results.file import PLAIN
 
@@ -107,21 +107,21 @@ def choose_contenders(
 
 
 def build_twin(model: Any, kind: str | None) -> Any:
-    """The target with packed or int8 weights, or with the widened products of AHSD's passes."""
+    """The target with packed or int8 weights, or with the float products of AHSD's passes."""
     if kind is None:
         return model
     if kind == "packed":
         pack_weights(twin := copy.deepcopy(model))
         return twin
     if kind == "int8":
-        return int8_copy(model, plan_for(model))
-    if not can_widen(model):
-        raise ValueError("'widened' is for a bf16 model on a CPU.")
-    widening = Widening(Workload.of(model).size)
+        return int8_copy(model)
+    if not takes_our_products(model):
+        raise ValueError("'widened' is for a model in fp32, bf16 or fp16 on a CPU.")
+    products = FloatProducts(Workload.of(model).size, model.dtype)
 
     @functools.wraps(model.forward)
     def forward(**arguments: Any) -> Any:
-        with widening.applied(arguments["input_ids"].numel()):
+        with products.applied(arguments["input_ids"].numel()):
             return model.forward(**arguments)
 
     twin = copy.copy(model)

@@ -12,7 +12,7 @@ from hf_ahsd.integration.abilities import adapter_obstacle, unwrap
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.costs import Costs, PassCost
 from hf_ahsd.models.draft import DraftForward, draft_precision
-from hf_ahsd.models.estimate import estimate_cost
+from hf_ahsd.models.estimate import estimate_cost, estimate_draft_cost
 from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import Forward, LaneAdapter
 from hf_ahsd.models.traits import hears_encoder, read_traits
@@ -30,7 +30,7 @@ def measure_costs(pair: Pair) -> Costs:
     if pair.second_model:
         precision = draft_precision(source, "auto", True)
     if any(hears_encoder(each) or adapter_obstacle(each, "lanes") for each in (model, source)):
-        return Costs(estimate_cost(model), estimate_cost(source, precision))
+        return Costs(estimate_cost(model), estimate_draft_cost(source, precision))
     target, draft = read_traits(model), read_traits(source)
     forwards: list[Forward] = [best_forward(model)]
     forwards += [DraftForward(source, precision, target.vocabulary)] if pair.draft else []

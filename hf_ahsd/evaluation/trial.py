@@ -19,6 +19,7 @@ from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.integration.abilities import unwrap
 from hf_ahsd.models.draft import draft_precision
+from hf_ahsd.models.forwards import suits_core
 from hf_ahsd.models.traits import read_traits
 from hf_ahsd.models.workload import Workload
 from hf_ahsd.tokens import as_token_set, up_to_end
@@ -190,7 +191,9 @@ class Trial:
             size += _weight_bytes(draft)
             wanted = contender.config.draft_precision if contender.config else "stock"
             precision, lean = draft_precision(draft, wanted, True), Workload.of(draft)
-            size += {"stock": 0, "native": lean.bytes}.get(precision, lean.weights)
+            size += {"stock": 0, "native": 0 if suits_core(draft) else lean.bytes}.get(
+                precision, lean.weights
+            )
         elif contender.uses_draft and self._pair.draft is not None:
             size += Workload.of(model).weights  # its own int8 copy
         return size

@@ -7,7 +7,8 @@ from transformers import GenerationMixin
 
 from hf_ahsd.models.adapter import AdapterKind
 from hf_ahsd.models.compat import CACHE_ARGUMENT, RECORDS_STATES
-from hf_ahsd.models.probe import probe_failure
+from hf_ahsd.models.forwards import stock_forward
+from hf_ahsd.models.probe import passes_on_replica, probe_failure
 from hf_ahsd.models.traits import is_multimodal, is_tested
 
 _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -41,14 +42,15 @@ def model_obstacle(wrapped: Any) -> str | None:
 
 
 def adapter_obstacle(model: Any, kind: AdapterKind) -> str | None:
-    """Runs a trial of a few short passes, unless the test suite vouches for the model."""
+    """Runs a trial of a few short passes: on a tiny replica, for a tested architecture."""
     if kind != "chain" and not _takes_masks_and_positions(model):
         return "cannot run in lanes"
     own_inputs = type(model).prepare_inputs_for_generation.__module__.startswith("transformers.")
     attention = model.config.get_text_config(decoder=True)._attn_implementation
-    if is_tested(model) and own_inputs and attention in _MASKED_ATTENTION:
+    is_known = is_tested(model) and own_inputs and attention in _MASKED_ATTENTION
+    if is_known and passes_on_replica(model, kind, stock_forward):
         return None
-    if failure := probe_failure(model, kind):
+    if failure := probe_failure(model, kind, stock_forward):
         advice = ", perhaps through dropout (call `.eval()`)" if model.training else ""
         return f"failed a trial{advice}: {failure}"
     return None

@@ -11,6 +11,7 @@ from hf_ahsd.integration.support import Route
 from hf_ahsd.models.adapter import ModelAdapter
 from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.models.compat import CACHE_ARGUMENT
+from hf_ahsd.models.core_forward import CoreForward
 from hf_ahsd.models.draft import DraftForward, kept_int8_copy
 from hf_ahsd.models.forwards import best_forward
 from hf_ahsd.models.lanes import LaneAdapter, TwinAdapter
@@ -39,6 +40,10 @@ def build_target(model: Any, config: Any, route: Route, slots: int, rows: int) -
 
 def holder_of_cache(target: ModelAdapter) -> Any:
     return target.inner if isinstance(target, PrefillAdapter) else target
+
+
+def runs_in_core(target: ModelAdapter) -> bool:
+    return isinstance(getattr(holder_of_cache(target), "runner", None), CoreForward)
 
 
 def build_draft(

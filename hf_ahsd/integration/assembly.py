@@ -9,13 +9,20 @@ from transformers import LogitsProcessorList
 
 from hf_ahsd.engine import Engine
 from hf_ahsd.integration.abilities import unwrap
-from hf_ahsd.integration.adapters import build_draft, build_target, holder_of_cache, returns_scores
+from hf_ahsd.integration.adapters import (
+    build_draft,
+    build_target,
+    holder_of_cache,
+    returns_scores,
+    runs_in_core,
+)
 from hf_ahsd.integration.cohort import BatchCohort
 from hf_ahsd.integration.processors import RowScorer, is_stateless
 from hf_ahsd.integration.request import source_rows, token_rows
 from hf_ahsd.integration.settings import Settings
 from hf_ahsd.integration.stopping import Stopping
 from hf_ahsd.integration.support import Route
+from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.method.budget import Budget
 from hf_ahsd.method.coupled import CoupledPolicy
 from hf_ahsd.method.draft_scheduler import DraftScheduler
@@ -36,7 +43,8 @@ from hf_ahsd.method.trust import DraftTrust, LookupTrust
 from hf_ahsd.models.chain import ChainAdapter
 from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
 from hf_ahsd.models.draft import check_graphs, draft_precision
-from hf_ahsd.models.estimate import estimate_cost
+from hf_ahsd.models.estimate import estimate_cost, estimate_draft_cost
+from hf_ahsd.models.forwards import uses_our_products
 from hf_ahsd.models.lanes import TwinAdapter
 from hf_ahsd.models.prompt import Prompt
 from hf_ahsd.models.retelling import RetoldAdapter
@@ -72,7 +80,8 @@ def build_engine(
     policy = _policy(settings, sampling, route)
     default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
     gate = Gatekeeper(settings.gate or default_gate, config.bypass)
-    precision, costs = _precision_and_costs(model, settings)
+    in_core = runs_in_core(target)
+    precision, costs = _precision_and_costs(model, settings, in_core)
 
     proposer: Proposer
     if settings.generator is not None:
@@ -109,7 +118,10 @@ def build_engine(
             usual_acceptance=policy.initial_trust().acceptance,
             waits_for_target=isinstance(draft, TwinAdapter),
         )
-    return Engine(scheduler, proposer, gate, target, policy, slots, horizon, device)
+    kernels = core_name() if in_core or uses_our_products(model) else NO_CORE
+    return Engine(
+        scheduler, proposer, gate, target, policy, slots, horizon, device, kernels, in_core
+    )
 
 
 def _horizon(traits: Traits, settings: Settings, route: Route) -> Horizon:
@@ -177,7 +189,7 @@ def _favours_bypass(settings: Settings) -> bool:
     return config.bypass and config.budget > 0 and (has_own_gate or config.budget >= _LARGE_BUDGET)
 
 
-def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
+def _precision_and_costs(model: Any, settings: Settings, in_core: bool) -> tuple[str, Costs]:
     config, draft = settings.config, unwrap(settings.draft)
     # Users try the method out on toy models, or on a model as its own draft. Such a pair has no
     # time to gain, and by its true costs it would show nothing of the method.
@@ -191,10 +203,12 @@ def _precision_and_costs(model: Any, settings: Settings) -> tuple[str, Costs]:
         return precision, settings.profile.costs
     if tryout:
         return precision, NOMINAL_COSTS
-    target = estimate_cost(model)
+    target = estimate_cost(model, in_core=in_core)
     if draft is None and not settings.self_draft:
         return precision, Costs(target, target)
-    return precision, Costs(target, estimate_cost(draft or model, precision, config.cuda_graphs))
+    return precision, Costs(
+        target, estimate_draft_cost(draft or model, precision, config.cuda_graphs)
+    )
 
 
 def draw_seed() -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_ahsd.engine import Engine
 from hf_ahsd.integration.abilities import hands_arguments_on, has_own_generate
 from hf_ahsd.integration.fallback import plan_fallback
 from hf_ahsd.integration.request import (
@@ -19,6 +20,7 @@ from hf_ahsd.integration.support import Route, call_obstacle, choose_route
 from hf_ahsd.method.gatekeeper import record_decisions
 from hf_ahsd.method.row import Row
 from hf_ahsd.models.attention import is_compiled
+from hf_ahsd.models.machine import has_disturbed_timings
 from hf_ahsd.models.prompt import Prompt, intercept
 from hf_ahsd.models.workload import Workload
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats
@@ -97,19 +99,30 @@ class Call:
         self._warn_once(cause, message)
         return run()
 
-    def report(self, rows: Sequence[Row]) -> list[AHSDStats]:
+    def report(self, engine: Engine, rows: Sequence[Row]) -> list[AHSDStats]:
         """The statistics of rows that the engine has finished."""
         if self.settings.gate is not None:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
+        for each in stats:
+            each.kernels, each.core_forward = engine.kernels, engine.core_forward
         reason = stats[0].draft_unused or ""
         if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]):
-            advice = "Use a smaller draft, and check that target and draft are not swapped."
+            advice = self._advice_on_costly_draft()
             self._warn_once("draft", f"AHSD did not use the draft, because {reason}. {advice}")
         return stats
 
     def warn_unreached(self, cause: str) -> None:
         self._warn_once(cause, f"AHSD cannot run this call because {cause}.")
+
+    def _advice_on_costly_draft(self) -> str:
+        if self.settings.profile is not None:
+            return "Those are the profile's costs. Calibrate again if it is for other models."
+        if has_disturbed_timings():
+            return "The machine was busy when it was timed, and is timed again once it is quiet."
+        if self.settings.self_draft:
+            return "Int8 gains too little on this CPU, so pass a small draft model, or none."
+        return "Use a smaller draft, and check that target and draft are not swapped."
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

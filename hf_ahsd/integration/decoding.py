@@ -75,7 +75,7 @@ def decode(
             mask = torch.nn.functional.pad(prompt.mask, (0, length - 1), value=True)
             extend_cache(cache, [states[row] for row in rows], mask)
 
-    stats = combine(call.report(rows), engine.target.passes, engine.proposer.passes)
+    stats = combine(call.report(engine, rows), engine.target.passes, engine.proposer.passes)
     if not config.return_dict_in_generate:
         return columns.sequences(), stats
     fields = {"sequences": columns.sequences(), CACHE_ARGUMENT: cache if has_cache else None}

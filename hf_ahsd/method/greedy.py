@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_ahsd.kernels.products import best_few
 from hf_ahsd.method.budget import Loss
 from hf_ahsd.method.policy import Candidates, Place, Verdict
 from hf_ahsd.method.proposal import Proposal
@@ -35,8 +36,7 @@ class GreedyPolicy:
 
     def pick(self, places: Sequence[Place], scores: Scores) -> Candidates:
         final = scores.final if self.temperature == 1 else scores.final / self.temperature
-        best = final.softmax(-1).topk(min(self.choices, final.shape[-1]))
-        return Candidates(best.indices, best.values)
+        return Candidates(*best_few(final, self.choices))
 
     def choose(self, places: Sequence[Place], scores: Tensor) -> list[int]:
         return scores.argmax(-1).tolist()

@@ -28,7 +28,9 @@ class Speeds(NamedTuple):
 
 def accelerator_speeds(device: torch.device, dtype: torch.dtype) -> Speeds:
     name = re.sub(r"\W+", "-", f"{device_name(device)} {dtype}")
-    return Speeds(*measured(name, len(Speeds._fields), lambda: _measure(device, dtype)))
+    return Speeds(
+        *measured(name, len(Speeds._fields), lambda: _measure(device, dtype), on_cpu=False)
+    )
 
 
 def device_name(device: torch.device) -> str:

@@ -107,6 +107,10 @@ class LaneCache:
             buffer[slots[:, None], :, cells] = states.transpose(1, 2)
         return visible
 
+    def all_buffers(self, count: int, like: Tensor, span: int) -> list[Tensor]:
+        """For a forward that writes them itself: with room for `span` cells, and in that dtype."""
+        return [self._buffer(index, like, span, retype=True) for index in range(count)]
+
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
         if name not in self._attached:
             self._attached[name] = value.new_empty(self.slots, *value.shape)
@@ -117,6 +121,9 @@ class LaneCache:
 
     def attached(self, name: Hashable, at: Placement) -> Tensor:
         return at.gather(self._attached[name][at.cover])
+
+    def attached_to(self, lane: Lane, name: Hashable) -> Tensor:
+        return self._attached[name][lane.slot]
 
     def between(self, lanes: Sequence[Lane]) -> list[Lane]:
         """The lanes that keep these from being neighbours."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.compat import CACHE_ARGUMENT, READS_ON_UNCROPPED, record_past
 from hf_ahsd.models.prompt import Prompt, self_attention
-from hf_ahsd.models.widening import widener
+from hf_ahsd.models.float_products import faster_products
 
 # A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
 # text, such as a draft has to catch up on, is read in pieces.
@@ -60,7 +60,7 @@ class ChainAdapter:
         self.outputs = outputs
         self._prompt, self._cache = prompt, prompt.cache
         self._inputs = {0: prompt.inputs}
-        self._widened = widener(prompt.model)
+        self._products = faster_products(prompt.model)
         self._pad_token = prompt.pad_token
         self._chains = {row: _Chain(length) for row, length in rows.items()}
         is_recurrent = any(getattr(self._cache, "is_linear", ()))
@@ -171,7 +171,7 @@ class ChainAdapter:
         )
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = outputs
-        with self._widened(len(lines) * width):
+        with self._products(len(lines) * width):
             self.outputs = model(**{**inputs, **self.overrides}, return_dict=True)
         if (cache := self.outputs[CACHE_ARGUMENT]) is not self._cache:  # Phi-3 starts a new one
             self._cache = cache

@@ -1,32 +1,34 @@
-"""Chooses how a draft runs: on its own forward, as a lean copy, or as an int8 copy."""
+"""Chooses how a draft runs: in the core, as a lean copy, as an int8 copy, or on its own forward."""
 
-import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_ahsd.kernels.library import load_core
 from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.copies import kept_copy
-from hf_ahsd.models.draft_kernels import USUAL_DRAFTING, choose_draft_kernel
 from hf_ahsd.models.estimate import estimate_cost
-from hf_ahsd.models.forwards import best_forward
+from hf_ahsd.models.forwards import core_forward, stock_forward, suits_core
 from hf_ahsd.models.graphs import GraphedForward
-from hf_ahsd.models.int8 import choose_int8_plan
-from hf_ahsd.models.int8_kernels import retry_kernels
 from hf_ahsd.models.int8_layers import int8_layers
 from hf_ahsd.models.lanes import Forward
-from hf_ahsd.models.layout import Block
-from hf_ahsd.models.lean import LeanForward
-from hf_ahsd.models.lean_whisper import LeanWhisperForward
-from hf_ahsd.models.llama_family import foreign_hooks, has_stock_code, is_llama_family
+from hf_ahsd.models.layout import Line
+from hf_ahsd.models.lean import LeanForward, suits_lean
+from hf_ahsd.models.lean_whisper import LeanWhisperForward, suits_lean_whisper
+from hf_ahsd.models.packed_layers import packed_layers
+from hf_ahsd.models.probe import passes_on_replica
 from hf_ahsd.models.prompt import input_device
-from hf_ahsd.models.quantizing import int8_copy, plan_for, quantizable_layers
-from hf_ahsd.models.widening import stock_cost
-from hf_ahsd.models.workload import Workload, is_toy
+from hf_ahsd.models.quantizing import check_quantizable, int8_copy, quantizable_layers
+from hf_ahsd.models.stock_code import is_unmodified
+from hf_ahsd.models.workload import is_toy
 
+# A draft's passes in a usual call, by width: lone tokens, branches, and a prompt.
+_USUAL_DRAFTING = {1: 50, 4: 50, 128: 2}
 _WORTH_A_COPY = 1.25  # it costs memory and some acceptance, and costs are only estimates
 
 
@@ -36,7 +38,7 @@ def check_self_draft(model: PreTrainedModel, wanted: str) -> None:
             raise ValueError("The model is int8 already, so its copy would be no faster.")
         if wanted not in ("auto", "int8"):
             raise ValueError(f"It cannot run with draft_precision={wanted!r}.")
-        plan_for(model)
+        check_quantizable(model)
     except ValueError as error:
         raise ValueError(
             f'assistant_model="self" drafts with an int8 copy of the model. {error} '
@@ -45,11 +47,11 @@ def check_self_draft(model: PreTrainedModel, wanted: str) -> None:
 
 
 def kept_int8_copy(model: PreTrainedModel) -> Any:
-    return kept_copy(model, "copy", lambda: int8_copy(model, plan_for(model)))
+    return kept_copy(model, "copy", lambda: int8_copy(model))
 
 
 def check_graphs(draft: PreTrainedModel, precision: str) -> None:
-    if draft.device.type != "cuda" or precision != "native" or not is_llama_family(draft):
+    if draft.device.type != "cuda" or precision != "native" or not suits_lean(draft):
         raise ValueError(
             "cuda_graphs=True needs an unmodified Llama, Mistral, Qwen2 or Qwen3 draft on one "
             "CUDA device, with draft_precision 'auto' or 'native'."
@@ -57,27 +59,32 @@ def check_graphs(draft: PreTrainedModel, precision: str) -> None:
 
 
 def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool) -> str:
-    """Resolve the `draft_precision` setting to "int8", "native", "copy" or "stock"."""
-    if wanted == "stock" or not has_lean_form(draft):
+    """Resolve the `draft_precision` setting to "int8", "native", "copy" or "stock".
+
+    A "copy" is the whole model in int8. Only Whisper has a lean forward in "int8".
+    """
+    if wanted == "stock" or not (suits_core(draft) or has_lean_form(draft)):
         if wanted not in ("auto", "stock"):
             raise ValueError(
                 f"draft_precision={wanted!r} needs an unmodified Llama, Mistral, Qwen2, Qwen3 or "
                 "Whisper draft on one device, with no adapters or hooks. Use 'auto'."
             )
         return "copy" if wanted == "auto" and worth_quantizing and _copy_pays(draft) else "stock"
-    if wanted == "native" or (wanted == "auto" and not worth_quantizing):
-        return "native"
-    size = Workload.of(draft).size
-    kernel = choose_draft_kernel(size) if draft.device.type == "cpu" else None
-    if kernel is None:
-        if wanted == "int8":
-            raise ValueError(
-                "draft_precision='int8' needs a CPU on which torch's int8 kernels work. Use 'auto'."
-            )
-        return "native"
-    own = stock_cost(size, draft.dtype)
-    is_faster = kernel.cost.total(USUAL_DRAFTING) < own.total(USUAL_DRAFTING)
-    return "int8" if wanted == "int8" or is_faster else "native"
+    is_on_cpu = draft.device.type == "cpu"
+    if wanted == "int8" and not is_on_cpu:
+        raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
+    gains = wanted == "auto" and worth_quantizing and is_on_cpu and load_core() is not None
+    if (wanted == "int8" or gains) and quantizable_layers(draft) and not int8_layers(draft):
+        return "int8" if suits_lean_whisper(draft) else "copy"
+    return "native"
+
+
+def has_lean_form(draft: Any) -> bool:
+    """Whether a hand-written torch forward runs it, and has matched its architecture's own."""
+    if suits_lean(draft):
+        return _is_plain(draft) and passes_on_replica(draft, "lanes", LeanForward)
+    is_whisper = suits_lean_whisper(draft) and _is_plain(draft)
+    return is_whisper and passes_on_replica(draft, "prefilled lanes", LeanWhisperForward)
 
 
 class DraftForward:
@@ -91,60 +98,51 @@ class DraftForward:
         self._precision = precision
         self._vocabulary = vocabulary
         self._own_vocabulary = draft.config.get_text_config(decoder=True).vocab_size
-        self._forward: Forward | None = None
         self.device = input_device(draft)
 
-    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        if self._precision not in ("int8", "copy"):
-            return self._run(block, cache, outputs)
-        with torch.autocast("cpu", enabled=False):  # the int8 kernels take fp32 only
-            return self._run(block, cache, outputs)
-
-    def _run(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        if self._forward is None:
-            self._forward = self._set_up()
+    def __call__(self, lines: Sequence[Line], cache: LaneCache) -> Sequence[Tensor]:
+        if self._precision in ("int8", "copy") and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # it would only slow them down
+                return self(lines, cache)
         missing = self._vocabulary - self._own_vocabulary
         if missing <= 0:
-            return self._forward(block, cache, outputs)[..., : self._vocabulary]
-        known = block.tokens.clamp(max=self._own_vocabulary - 1)
-        logits = self._forward(dataclasses.replace(block, tokens=known), cache, outputs)
-        return nn.functional.pad(logits, (0, missing), value=-math.inf)
+            return [each[:, : self._vocabulary] for each in self._forward(lines, cache)]
+        known = [line.with_tokens_below(self._own_vocabulary) for line in lines]
+        logits = self._forward(known, cache)
+        return [nn.functional.pad(each, (0, missing), value=-math.inf) for each in logits]
 
-    def _set_up(self) -> Forward:
-        if self._precision == "stock":
-            return best_forward(self._draft)
-        if self._precision == "copy":
-            return best_forward(kept_int8_copy(self._draft))
-        lean = kept_copy(self._draft, self._precision, self._lean_copy)
+    @functools.cached_property
+    def _forward(self) -> Forward:
+        draft, precision = self._draft, self._precision
+        if precision == "copy":
+            twin = kept_int8_copy(draft)
+            return core_forward(twin, cache_dtype=draft.dtype) or stock_forward(twin)
+        if precision == "native" and not self._graphed and (in_core := core_forward(draft)):
+            return in_core
+        if precision == "stock" or not has_lean_form(draft):
+            return stock_forward(draft)
+        if suits_lean_whisper(draft):
+            return kept_copy(
+                draft, precision, lambda: LeanWhisperForward(draft, precision == "int8")
+            )
+        lean = kept_copy(draft, precision, lambda: LeanForward(draft))
         return GraphedForward(lean) if self._graphed else lean
-
-    def _lean_copy(self) -> Any:
-        draft = self._draft
-        lean = LeanForward if is_llama_family(draft) else LeanWhisperForward
-        retry_kernels()
-        # Some int8 kernels raise on NaN, where a broken draft should only cost speed.
-        if self._precision == "int8" and all(each.sum().isfinite() for each in draft.parameters()):
-            return lean(draft, choose_draft_kernel(Workload.of(draft).size))
-        return lean(draft, None)
 
 
 def _copy_pays(draft: Any) -> bool:
-    if is_toy(draft) or draft.device.type != "cpu" or not _is_unmodified(draft):
+    if is_toy(draft) or draft.device.type != "cpu" or not _is_plain(draft):
         return False
-    if not quantizable_layers(draft) or not choose_int8_plan(Workload.of(draft).size):
+    if not quantizable_layers(draft):
         return False
-    own, copied = (estimate_cost(draft, each).total(USUAL_DRAFTING) for each in ("stock", "copy"))
+    own, copied = (estimate_cost(draft, each).total(_USUAL_DRAFTING) for each in ("stock", "copy"))
     return _WORTH_A_COPY * copied < own
 
 
-def has_lean_form(draft: Any) -> bool:
-    is_whisper = draft.config.model_type == "whisper" and draft.config.activation_function == "gelu"
-    return (is_llama_family(draft) or is_whisper) and _is_unmodified(draft)
-
-
-def _is_unmodified(draft: Any) -> bool:
+def _is_plain(draft: Any) -> bool:
+    """Whether all its weights are there to be copied."""
     return (
-        all(has_stock_code(each) and not foreign_hooks(each) for each in draft.modules())
+        is_unmodified(draft)
+        and not (int8_layers(draft) or packed_layers(draft))
         and len({(weight.device, weight.dtype) for weight in draft.parameters()}) == 1
         and all(type(weight) is nn.Parameter for weight in draft.parameters())
     )

@@ -1,7 +1,6 @@
 """Estimates a model's pass from what it multiplies, and from how fast this machine does that."""
 
 import dataclasses
-import functools
 import math
 from collections import Counter
 from typing import Any
@@ -10,34 +9,40 @@ import torch
 
 from hf_ahsd.models.accelerator import Speeds, accelerator_speeds
 from hf_ahsd.models.costs import PassCost
-from hf_ahsd.models.draft_kernels import choose_draft_kernel
-from hf_ahsd.models.fused import can_fuse
-from hf_ahsd.models.int8 import choose_int8_plan
-from hf_ahsd.models.kernel_timing import WIDTHS, Size, dispatch_cost, kernel_cost
-from hf_ahsd.models.packed_matrix import pack
+from hf_ahsd.models.float_products import FloatProducts, own_cost, takes_our_products
+from hf_ahsd.models.forwards import suits_core
+from hf_ahsd.models.kernel_timing import WIDTHS, Size, dispatch_cost, int8_cost, stock_cost
 from hf_ahsd.models.traits import hears_encoder
-from hf_ahsd.models.widening import Widening, can_widen, stock_cost
 from hf_ahsd.models.workload import Matrices, Workload
 
 _WIDTHS = (*WIDTHS, 512)
 # What a layer costs apart from its products, in small torch operations. Each runs on caches that
 # the products have just swept, so these are several times the counts in the code.
-_STOCK_OPS, _FUSED_OPS, _LEAN_OPS = 450, 250, 150
+_STOCK_OPS, _LEAN_OPS = 450, 150
 _WITH_CROSS_ATTENTION = 1.6
 _LAYERS_AROUND = 2  # embedding, masks and the choice of a token cost about this many layers more
 _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for this many channels
+# The same for the core, and the Python around each of its passes.
+_CORE_OPS, _CORE_ACTIVATIONS_PER_OP, _AROUND_CORE_OPS = 5, 500, 500
 # The same on an accelerator, in launches. They are counted from the code, and not yet measured.
 _STOCK_LAUNCHES, _LEAN_LAUNCHES, _GRAPHED_LAUNCHES = 100, 40, 10
 
 
-def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -> PassCost:
-    """`precision` says how it runs: "stock", lean in "native" or "int8", or as an int8 "copy"."""
+def estimate_draft_cost(draft: Any, precision: str, graphed: bool = False) -> PassCost:
+    in_core = precision != "stock" and suits_core(draft)
+    return estimate_cost(draft, precision, graphed, in_core)
+
+
+def estimate_cost(
+    model: Any, precision: str = "stock", graphed: bool = False, in_core: bool = False
+) -> PassCost:
+    """`precision` is "stock", or a draft's: "native", "int8" or "copy"."""
     config = model.config.get_text_config(decoder=True)
     layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
     heads = getattr(config, "num_attention_heads", None) or 0
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     key_size = config.hidden_size * key_heads / heads if heads else 0  # a recurrent model has none
-    dtype = torch.float32 if precision in ("int8", "copy") else model.dtype
+    dtype = torch.float32 if precision in ("int8", "copy") and not in_core else model.dtype
     cached_bytes = 2 * layers * key_size * dtype.itemsize
     workload = Workload.of(model)
     groups = _grouped(workload)
@@ -49,23 +54,30 @@ def estimate_cost(model: Any, precision: str = "stock", graphed: bool = False) -
         curve = [_on_accelerator(groups, launches, tokens, speeds) for tokens in _WIDTHS]
         return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
 
-    if precision in ("native", "int8"):
-        operations = _LEAN_OPS
-    else:
-        operations = _FUSED_OPS if can_fuse(model, once_copied=precision == "copy") else _STOCK_OPS
-    if hears_encoder(model):
-        operations = round(operations * _WITH_CROSS_ATTENTION)
-    kernels = {each: _cpu_kernel(model, precision, each, workload.size) for each in groups}
-    curve = []
-    for tokens in _WIDTHS:
-        overhead = operations + (tokens - 1) * config.hidden_size / _ACTIVATIONS_PER_OP
-        products = sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
-        curve.append((layers + _LAYERS_AROUND) * overhead * dispatch_cost() + products)
+    kernels = {each: _cpu_kernel(model, precision, each, workload.size, in_core) for each in groups}
+    curve = [
+        _overhead(model, precision, in_core, layers, tokens) * dispatch_cost()
+        + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
+        for tokens in _WIDTHS
+    ]
     # Attention streams the cache, at about half the speed at which a lone token streams weights.
-    per_byte = stock_cost(workload.size, torch.float32)(1) / 4e9
+    per_byte = (
+        int8_cost("large")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
+    ) / 1e9
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)
+
+
+def _overhead(model: Any, precision: str, in_core: bool, layers: int, tokens: int) -> float:
+    """All but the products, in small torch operations."""
+    channels = (tokens - 1) * model.config.get_text_config(decoder=True).hidden_size
+    if in_core:
+        return _AROUND_CORE_OPS + layers * (_CORE_OPS + channels / _CORE_ACTIVATIONS_PER_OP)
+    operations = _LEAN_OPS if precision in ("native", "int8") else _STOCK_OPS
+    if hears_encoder(model):
+        operations = round(operations * _WITH_CROSS_ATTENTION)
+    return float((layers + _LAYERS_AROUND) * (operations + channels / _ACTIVATIONS_PER_OP))
 
 
 def _grouped(workload: Workload) -> list[Matrices]:
@@ -93,22 +105,18 @@ def _on_accelerator(groups: list[Matrices], launches: int, tokens: int, speeds: 
     return math.hypot(launches / speeds.launches, streaming, arithmetic)
 
 
-def _cpu_kernel(model: Any, precision: str, matrices: Matrices, size: Size) -> PassCost:
+def _cpu_kernel(
+    model: Any, precision: str, matrices: Matrices, size: Size, in_core: bool
+) -> PassCost:
     """Milliseconds for a billion of these weights."""
     dtype = model.dtype
-    if precision == "int8" or matrices.storage == "dynamic int8":
-        if kernel := choose_draft_kernel(size):
-            return kernel.cost
-    elif precision == "copy" or matrices.storage == "int8":
-        if plan := choose_int8_plan(size):
-            return plan.cost(size)
-    elif matrices.storage == "packed":
-        name = f"{str(dtype).removeprefix('torch.')}-packed"
-        return kernel_cost(
-            name, size, dtype, lambda w: functools.partial(pack(w).multiply, bias=None)
-        )
-    widens = precision == "stock" and can_widen(model)
-    cost = Widening(size).cost() if widens else stock_cost(size, dtype)
+    size = "large" if in_core else size  # there, no call from Python weighs on a small matrix
+    if precision in ("int8", "copy") or matrices.storage in ("int8", "dynamic int8"):
+        return int8_cost(size)
+    if in_core:
+        return own_cost(size, dtype)
+    is_ours = matrices.storage == "packed" or (precision == "stock" and takes_our_products(model))
+    cost = FloatProducts(size, dtype).cost() if is_ours else stock_cost(size, dtype)
     # Weights stored in fewer bits stream faster, and take the same arithmetic.
     saving = cost(1) * max(1 - matrices.bytes / (matrices.weights * dtype.itemsize), 0)
     return PassCost(cost.tokens, tuple(time - saving for time in cost.rising().milliseconds))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.models.cache import LaneCache, Placement
-from hf_ahsd.models.layout import Block
+from hf_ahsd.models.layout import Block, PaddedForward
 from hf_ahsd.models.lean import LeanForward
 
 Step = Callable[[], Tensor]
@@ -41,7 +41,7 @@ class _Workspace:
 _idle: weakref.WeakKeyDictionary[LeanForward, list[_Workspace]] = weakref.WeakKeyDictionary()
 
 
-class GraphedForward:
+class GraphedForward(PaddedForward):
     def __init__(self, lean: LeanForward) -> None:
         self.device = lean.device
         self._lean = lean
@@ -53,11 +53,11 @@ class GraphedForward:
         weakref.finalize(self, idle.__setitem__, slice(None), self._held)
 
     @torch.inference_mode()
-    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+    def run_block(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         at, used = block.placement, block.tokens.shape[1]
         span = max(_SHORTEST_SPAN, 1 << (at.span - 1).bit_length())
         if used > _WIDTHS[-1] or not cache.reserve(span):
-            return self._lean(block, cache, outputs)
+            return self._lean.run_block(block, cache, outputs)
         workspace, width = self._workspace(cache), next(w for w in _WIDTHS if w >= used)
         masks = self._lean.masks(block)
         if (width, span) not in workspace.graphs:

@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.models.int8 import Int8Matrix
-
-_RESCORED = 8  # tokens; int8 rounding does not lift a ninth to the top
+from hf_ahsd.kernels.int8_format import dequantize
+from hf_ahsd.kernels.products import linear, quantize_weight
+from hf_ahsd.kernels.weights import Weights
 
 
 def refuse(action: str) -> NoReturn:
@@ -21,20 +21,39 @@ def refuse(action: str) -> NoReturn:
     )
 
 
+class Int8Weight:
+    def __init__(self, weight: Tensor) -> None:
+        """From floats, as [outputs, inputs]."""
+        self.shape = weight.shape
+        self._panels = quantize_weight(weight)
+
+    def weights(self, bias: Tensor | None = None, exact_rows: Tensor | None = None) -> Weights:
+        return Weights(self._panels, self.shape[0], self.shape[1], bias, exact_rows)
+
+    def dequantize(self) -> Tensor:
+        return dequantize(self._panels, *self.shape)
+
+
 class Int8Layer(nn.Module):
-    int8: Int8Matrix
+    int8: Int8Weight
     bias: Tensor | None
     #: For an output head: its weights as they were, with which the best tokens are scored again.
     #: Nothing after the head averages its rounding out, and it would cause a third of the flips.
-    exact_rows: Tensor | None
+    exact_rows: Tensor | None = None
 
     @staticmethod
-    def take_over(layer: Any, matrix: Int8Matrix, exact_rows: Tensor | None) -> None:
+    def take_over(layer: Any, matrix: Int8Weight, exact_rows: Tensor | None) -> None:
         # An empty parameter stays, and follows the model's dtype.
         stand_in = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)
-        vars(layer).update(int8=matrix, exact_rows=exact_rows)
+        layer.int8 = matrix
+        if exact_rows is not None:
+            vars(layer)["exact_rows"] = exact_rows
         layer.__class__ = _Int8Conv1D if isinstance(layer, Conv1D) else _Int8Linear
         layer._parameters["weight"] = stand_in
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older exported folder takes a model for its own format if every layer has this entry.
+        super().__setstate__({k: v for k, v in state.items() if k != "exact_rows" or v is not None})
 
     @property
     def weight(self) -> Any:
@@ -46,18 +65,7 @@ class Int8Layer(nn.Module):
             refuse("trained")
         if (torch.is_grad_enabled() and inputs.requires_grad) or not inputs.numel():
             return functional.linear(inputs, self.int8.dequantize().to(inputs.dtype), self.bias)
-        if torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):
-                return self.forward(inputs)
-        tokens = inputs.reshape(-1, inputs.shape[-1]).float()
-        outputs = self.int8(tokens)
-        if self.exact_rows is not None:
-            best = outputs if self.bias is None else outputs + self.bias
-            best = best.topk(min(_RESCORED, outputs.shape[1]), sorted=False).indices
-            outputs.scatter_(1, best, (self.exact_rows[best] * tokens[:, None]).sum(-1))
-        if self.bias is not None:
-            outputs += self.bias
-        return outputs.view(*inputs.shape[:-1], -1).to(inputs.dtype)
+        return linear(inputs, self.int8.weights(self.bias, self.exact_rows))
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         refuse("saved")
@@ -82,11 +90,11 @@ class _Int8Conv1D(Int8Layer, Conv1D):
 class _ReadOnlyWeight(Tensor):
     """Some models ask a layer's weight for its dtype, or multiply by it. Only the latter costs."""
 
-    _matrix: Int8Matrix
+    _matrix: Int8Weight
     _transposed: bool
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, matrix: Int8Matrix, transposed: bool, dtype: torch.dtype) -> "_ReadOnlyWeight":
+    def __new__(cls, matrix: Int8Weight, transposed: bool, dtype: torch.dtype) -> "_ReadOnlyWeight":
         shape = matrix.shape[::-1] if transposed else matrix.shape
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         weight._matrix, weight._transposed = matrix, transposed
@@ -108,6 +116,10 @@ class _ReadOnlyWeight(Tensor):
         return weight.T.contiguous() if self._transposed else weight
 
 
-def int8_layers(model: nn.Module) -> list[Any]:
+def is_int8(layer: nn.Module) -> bool:
     # Not by class, since an exported folder has classes of its own.
-    return [layer for layer in model.modules() if "exact_rows" in vars(layer)]
+    return "int8" in vars(layer) and hasattr(type(layer), "exact_rows")
+
+
+def int8_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if is_int8(layer)]

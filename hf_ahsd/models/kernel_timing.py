@@ -1,5 +1,6 @@
 """Times a kind of matrix product on this CPU, on made-up weights."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -7,15 +8,18 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from hf_ahsd.kernels.products import linear
 from hf_ahsd.models.costs import PassCost
+from hf_ahsd.models.int8_layers import Int8Weight
 from hf_ahsd.models.machine import measured
 
 Linear = Callable[[Tensor], Tensor]
 #: The fixed cost of a call weighs more on a small matrix, so there is a curve for each size.
 Size = Literal["small", "large"]
 
-WIDTHS = (1, 2, 3, 4, 8, 16, 32, 128)
+WIDTHS = (1, 2, 4, 6, 8, 12, 16, 32, 128)
 _SHAPES: dict[Size, tuple[int, int]] = {"small": (1536, 768), "large": (4096, 2048)}
 _LARGE_FROM = 3_000_000  # weights; halfway between the two shapes on a log scale
 _WEIGHTS = 24_000_000  # for each timing, which then takes a millisecond or more
@@ -37,6 +41,19 @@ def kernel_cost(
     """Milliseconds for a billion weights. `build` turns a weight of `dtype` into its product."""
     times = measured(f"{name}-{size}", len(WIDTHS), lambda: _time_kernel(size, dtype, build))
     return PassCost(WIDTHS, tuple(times))
+
+
+def stock_cost(size: Size, dtype: torch.dtype) -> PassCost:
+    """What torch's own product costs."""
+    name = str(dtype).removeprefix("torch.")
+    return kernel_cost(name, size, dtype, lambda w: functools.partial(functional.linear, weight=w))
+
+
+def int8_cost(size: Size) -> PassCost:
+    def build(weight: Tensor) -> Linear:
+        return functools.partial(linear, weights=Int8Weight(weight).weights())
+
+    return kernel_cost("int8", size, torch.float32, build)
 
 
 def dispatch_cost() -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.cache import LaneCache
-from hf_ahsd.models.layout import POSITION_SHIFT, Block, Entry, lay_out
+from hf_ahsd.models.layout import POSITION_SHIFT, Entry, Line, place_tokens
 from hf_ahsd.models.padded_caches import read_cached_row
 from hf_ahsd.models.prompt import Prompt
 
@@ -23,8 +23,8 @@ class Forward(Protocol):
 
     device: torch.device
 
-    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
-        """The logits of the block's last `outputs` columns: [rows, outputs, vocabulary]."""
+    def __call__(self, lines: Sequence[Line], cache: LaneCache) -> Sequence[Tensor]:
+        """Each line's logits: [its outputs, vocabulary]. The lines come in slot order."""
 
 
 class LaneAdapter:
@@ -33,7 +33,7 @@ class LaneAdapter:
     def __init__(self, forward: Forward, slots: int, chunk_size: int | None = None) -> None:
         self.passes = 0
         self._cache = LaneCache(slots)
-        self._forward = forward
+        self.runner = forward
         self.device = forward.device
         self._attached: dict[Hashable, dict[Hashable, Tensor]] = {}
         #: Whether idle rows join a pass, since gathering the others' states would cost more.
@@ -63,9 +63,7 @@ class LaneAdapter:
             lane = self._cache.lane(row)
             lane.tree = tree
             entries.append(Entry(lane, text[lane.length :], nodes))
-        counts = [bool(entry.committed) + len(entry.nodes) for entry in entries]
-        logits = self._run(self._read_long_prefixes(entries), max(counts))
-        return [rows[len(rows) - count :] for rows, count in zip(logits, counts, strict=True)]
+        return self._run(self._read_long_prefixes(entries), wants_logits=True)
 
     def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         self._cache.commit_accepted(texts)
@@ -93,18 +91,18 @@ class LaneAdapter:
                 for lane, committed, _ in entries
                 if len(committed) > left
             ]
-            self._run(pieces, outputs=1)
+            self._run(pieces, wants_logits=False)
             entries = [entry._replace(committed=entry.committed[-left:]) for entry in entries]
         return entries
 
-    def _run(self, entries: Sequence[Entry], outputs: int) -> list[Tensor]:
+    def _run(self, entries: Sequence[Entry], wants_logits: bool) -> list[Tensor]:
         idle = self._cache.between([each.lane for each in entries]) if self._fills_gaps else []
         members = [*entries, *(Entry(lane, (), ()) for lane in idle)]
         ordered = sorted(members, key=lambda entry: entry.lane.slot)
-        block = lay_out(ordered, self._cache, self.device)
+        lines = [place_tokens(entry, wants_logits) for entry in ordered]
         self.passes += 1
-        logits = self._forward(block, self._cache, outputs)
-        by_slot = dict(zip(block.placement.slots, logits, strict=True))
+        logits = self.runner(lines, self._cache)
+        by_slot = {line.lane.slot: each for line, each in zip(lines, logits, strict=True)}
         return [by_slot[entry.lane.slot] for entry in entries]
 
 

@@ -1,4 +1,4 @@
-"""Lays ragged rows and their draft trees out as one padded block under one mask."""
+"""Gives a pass's tokens their cells, and pads them into one block for a forward in torch."""
 
 import array
 import itertools
@@ -23,6 +23,32 @@ class Entry(NamedTuple):
     lane: Lane
     committed: Sequence[int]
     nodes: Sequence[int]
+
+
+class Place(NamedTuple):
+    token: int
+    position: int
+    cell: int
+    #: The token sees the committed cells before this one.
+    trunk_end: int
+    #: For a guess, as in `Guess`.
+    ancestry: bytes = b""
+
+
+# Padding attends to the first cell: a fully masked row would give NaN.
+_PADDING = Place(token=0, position=0, cell=-1, trunk_end=1)
+
+
+class Line(NamedTuple):
+    """One row's tokens in a pass. The last `outputs` of them need logits."""
+
+    lane: Lane
+    places: Sequence[Place]
+    outputs: int
+
+    def with_tokens_below(self, limit: int) -> "Line":
+        places = [place._replace(token=min(place.token, limit - 1)) for place in self.places]
+        return self._replace(places=places)
 
 
 class _Guesses(NamedTuple):
@@ -77,25 +103,53 @@ class Block:
         return mask.masked_fill_(hidden, torch.finfo(dtype).min)
 
 
-def lay_out(entries: Sequence[Entry], cache: LaneCache, device: torch.device) -> Block:
-    """Give each new token a cell in its lane, and build the block. Entries are in slot order."""
-    width = max(len(entry.committed) + len(entry.nodes) for entry in entries)
-    grid = [place for entry in entries for place in _place_tokens(entry, width)]
-    lanes = [entry.lane for entry in entries]
+class PaddedForward:
+    """The base of every forward in torch, whose passes are rectangles."""
+
+    device: torch.device
+
+    def __call__(self, lines: Sequence[Line], cache: LaneCache) -> Sequence[Tensor]:
+        outputs = max(1, *(line.outputs for line in lines))
+        logits = self.run_block(_pad(lines, cache, self.device), cache, outputs)
+        return [rows[outputs - line.outputs :] for rows, line in zip(logits, lines, strict=True)]
+
+    def run_block(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+        """The logits of the block's last `outputs` columns: [rows, outputs, vocabulary]."""
+        raise NotImplementedError
+
+
+def place_tokens(entry: Entry, wants_logits: bool) -> Line:
+    """Give each new token a cell in its lane."""
+    lane, committed, nodes = entry
+    places = [Place(token, at, at, at + 1) for at, token in enumerate(committed, lane.length)]
+    lane.length += len(committed)
+    for node in nodes:
+        parent, position = lane.tree.parents[node], lane.length + lane.tree.depths[node] - 1
+        above = b"" if parent == ROOT else lane.guesses[parent].ancestry
+        ancestry = above.ljust(len(lane.guesses), b"\0") + b"\1"
+        places.append(Place(lane.tree.tokens[node], position, lane.end, lane.length, ancestry))
+        lane.guesses[node] = Guess(lane.end, position, ancestry)
+    return Line(lane, places, bool(committed) + len(nodes) if wants_logits else 0)
+
+
+def _pad(lines: Sequence[Line], cache: LaneCache, device: torch.device) -> Block:
+    width = max(len(line.places) for line in lines)
+    grid = [at for _, places, _ in lines for at in (*[_PADDING] * (width - len(places)), *places)]
+    lanes = [line.lane for line in lines]
     end, count = max(lane.end for lane in lanes), max(len(lane.guesses) for lane in lanes)
     is_chain = len(lanes) == 1 and all(g.cell == g.position for g in lanes[0].guesses.values())
     is_causal = is_chain and width in (1, end)
     step = _CPU_SPAN_STEP if device.type == "cpu" else _ACCELERATOR_SPAN_STEP
     span = end if is_causal else -(-end // step) * step
 
-    places, seen = [], bytearray()
-    for lane, _, nodes in entries:
+    places = []
+    for lane in lanes:
         places += [number for guess in lane.guesses.values() for number in guess[:2]]
         places += (span, 0) * (count - len(lane.guesses))
-        seen += bytes(count * (width - len(nodes)))
-        seen += b"".join(lane.guesses[node].ancestry.ljust(count, b"\0") for node in nodes)
+    *columns, ancestries = zip(*grid, strict=True)
+    seen = bytearray().join(ancestry.ljust(count, b"\0") for ancestry in ancestries)
     slots = [lane.slot for lane in lanes]
-    numbers = [*zip(*grid, strict=True), slots, places, cache.take_moves()]
+    numbers = [*columns, slots, places, cache.take_moves()]
     *planes, slot_index, spots, moves, flags = _upload(numbers, seen, device)
     cache.move(moves)
 
@@ -106,23 +160,6 @@ def lay_out(entries: Sequence[Entry], cache: LaneCache, device: torch.device) ->
         by_row = spots.view(len(lanes), count, 2).unbind(2)
         guesses = _Guesses(by_row[0], by_row[1], flags.view(len(lanes), width, count))
     return Block(tokens, positions, placement, is_causal, trunk_end, guesses)
-
-
-def _place_tokens(entry: Entry, width: int) -> list[tuple[int, int, int, int]]:
-    """The token, position, cell and trunk end of each column."""
-    lane, committed, nodes = entry
-    # Padding attends to the first cell: a fully masked row would give NaN.
-    line = [(0, 0, -1, 1)] * (width - len(committed) - len(nodes))
-    line += [(token, at, at, at + 1) for at, token in enumerate(committed, lane.length)]
-    lane.length += len(committed)
-    for node in nodes:
-        parent, position = lane.tree.parents[node], lane.length + lane.tree.depths[node] - 1
-        line.append((lane.tree.tokens[node], position, lane.end, lane.length))
-        ancestry = b"" if parent == ROOT else lane.guesses[parent].ancestry
-        lane.guesses[node] = Guess(
-            lane.end, position, ancestry.ljust(len(lane.guesses), b"\0") + b"\1"
-        )
-    return line
 
 
 def _upload(

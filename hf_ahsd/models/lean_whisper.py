@@ -7,11 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_ahsd.kernels.products import linear
 from hf_ahsd.models.cache import LaneCache
-from hf_ahsd.models.draft_kernels import DraftKernel
-from hf_ahsd.models.int8 import rotate
+from hf_ahsd.models.int8_layers import Int8Weight
 from hf_ahsd.models.kernel_timing import Linear
-from hf_ahsd.models.layout import Block
+from hf_ahsd.models.layout import Block, PaddedForward
+
+
+def suits_lean_whisper(model: Any) -> bool:
+    return bool(model.config.model_type == "whisper" and model.config.activation_function == "gelu")
 
 
 @dataclass
@@ -26,13 +30,13 @@ class _Layer:
     down: Linear
 
 
-class LeanWhisperForward:
+class LeanWhisperForward(PaddedForward):
     """It keeps the stock forward's keys and values, so it can go on from them."""
 
     @torch.inference_mode()
-    def __init__(self, model: Any, int8: DraftKernel | None) -> None:
+    def __init__(self, model: Any, int8: bool = False) -> None:
         decoder = model.get_decoder()
-        self.device: torch.device = model.device
+        self.device = model.device
         self._int8 = int8
         self._dtype = torch.float32 if int8 else model.dtype
         self._heads = model.config.decoder_attention_heads
@@ -42,7 +46,7 @@ class LeanWhisperForward:
         self._head = self._linear([model.proj_out], decoder.layer_norm)
 
     @torch.inference_mode()
-    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+    def run_block(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         (rows, width), at = block.tokens.shape, block.placement
         positions = block.model_positions(cache).clamp(max=len(self._positions) - 1)
         hidden = (self._embedding[block.tokens] + self._positions[positions]).flatten(0, 1)
@@ -82,11 +86,11 @@ class LeanWhisperForward:
         ).float()
         if norm is not None:
             weight, bias = weight * norm.weight, bias + weight @ norm.bias.float()
-        if self._int8 is None:
+        if not self._int8:
             weight, bias = weight.to(self._dtype), bias.to(self._dtype)
             return lambda inputs: functional.linear(inputs, weight, bias)
-        product = self._int8.build(rotate(weight), bias)
-        return lambda inputs: product(rotate(inputs))
+        weights = Int8Weight(weight).weights(bias)
+        return lambda inputs: linear(inputs, weights)
 
 
 def _normalize(hidden: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class PackedLayer(nn.Module):
     @classmethod
     def take_over(cls, layer: Any) -> None:
         weight = layer.weight
-        matrix = pack((weight.T if cls._transposed else weight).detach().contiguous())
+        matrix = pack((weight.T if cls._transposed else weight).detach())
         with _swapping:
             layer.matrix, layer._trainable = matrix, weight.requires_grad
             layer.__class__ = cls

@@ -5,21 +5,18 @@ import ctypes
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_ahsd.models.int8_kernels import retry_kernels
+from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.models.float_products import faster_products
 from hf_ahsd.models.int8_layers import int8_layers, refuse
 from hf_ahsd.models.packed_layers import PACKED_CLASSES, PackedLayer, packed_layers
-from hf_ahsd.models.packed_matrix import can_pack
-from hf_ahsd.models.quantizing import plan_for, quantize
+from hf_ahsd.models.quantizing import check_quantizable, quantize
 from hf_ahsd.models.usage import changing
-from hf_ahsd.models.widening import widener
 
-_MOST_WORKERS = 4  # each holds a matrix in fp32 while it works
 _CHECKED_TOKENS = 12  # few, since the model reads them once before it is fast
 # Mean KL divergence, in nats. Models that take int8 well stay several times below it.
 _WORRYING_DIVERGENCE = 0.1
@@ -49,7 +46,7 @@ class Packed:
 def pack_weights(model: nn.Module, precision: str | None = None) -> Packed:
     """Speed up the linear layers of a model on a CPU, and free their old weights.
 
-    By default the values stay the same, in the layout that x86 kernels read fastest.
+    By default the values stay the same, and the compiled core multiplies by them.
     `precision="int8"` is much faster and slightly lossy, and cannot be undone. Plain decoding
     gains from both.
     """
@@ -73,24 +70,23 @@ def _pack_losslessly(model: nn.Module) -> None:
     layers = _packable_layers(model)
     if not layers and not packed_layers(model):
         raise ValueError(
-            "pack_weights found nothing to pack. It needs an x86 CPU with AVX2, and unquantized "
-            "linear layers in fp32, bf16 or fp16."
+            "pack_weights found nothing to pack. It needs unquantized linear layers "
+            "in fp32, bf16 or fp16."
         )
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS)) as workers:
-        list(workers.map(lambda layer: PACKED_CLASSES[type(layer)].take_over(layer), layers))
+    for layer in layers:
+        PACKED_CLASSES[type(layer)].take_over(layer)
     _free_old_copy(model)
 
 
 def _pack_to_int8(model: Any) -> None:
-    retry_kernels()
-    plan = plan_for(model)
+    check_quantizable(model)
     with changing(model):
         before = _sample_predictions(model)
         # Before the rest, since a tied head goes on using them.
         for table in model.modules():
             if isinstance(table, nn.Embedding):
                 table.weight.data = table.weight.data.clone()
-        quantize(model, plan)
+        quantize(model)
         _free_old_copy(model, keep=[each.exact_rows for each in int8_layers(model)])
         # It would write its config before it met an int8 layer.
         for module in model.modules():
@@ -124,7 +120,7 @@ def _sample_predictions(model: Any) -> Tensor | None:
     modes = {module: module.training for module in model.modules()}
     try:
         # The first position is an attention sink, whose own prediction is noise in any model.
-        with widener(model)(_CHECKED_TOKENS):
+        with faster_products(model)(_CHECKED_TOKENS):
             return model.eval()(input_ids=ids, **inputs).logits[0, 1:].float().log_softmax(-1)
     finally:
         for module, training in modes.items():
@@ -141,7 +137,7 @@ def _packable_layers(model: nn.Module) -> list[nn.Module]:
         and "forward" not in vars(layer)
         and type(layer.weight) is nn.Parameter
         and owners[layer.weight.data_ptr()] == 1
-        and can_pack(layer.weight.dtype)
+        and layer.weight.dtype in FLOATS
     ]
 
 

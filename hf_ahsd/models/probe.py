@@ -1,7 +1,7 @@
-"""Tries an adapter on an untested architecture, once, against plain decoding's own passes."""
+"""Tries a way of running a model, once, against plain decoding's own passes."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,40 +10,63 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.models.adapter import AdapterKind, ForwardRequest, ModelAdapter
 from hf_ahsd.models.chain import ChainAdapter
-from hf_ahsd.models.forwards import stock_forward
 from hf_ahsd.models.int8_layers import int8_layers
-from hf_ahsd.models.lanes import LaneAdapter
+from hf_ahsd.models.lanes import Forward, LaneAdapter
 from hf_ahsd.models.prefill import PrefillAdapter
 from hf_ahsd.models.prompt import Prompt, padded_inputs, prepare_prompt
+from hf_ahsd.models.replica import replica_of
+from hf_ahsd.models.stock_code import code_of
 from hf_ahsd.models.traits import hears_encoder, read_traits
 from hf_ahsd.tree import DraftTree
 
 _INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
 
 _results: weakref.WeakKeyDictionary[nn.Module, dict[Any, str | None]] = weakref.WeakKeyDictionary()
+_replica_results: dict[object, tuple[bool, object]] = {}
+
+Build = Callable[[Any], Forward]
 
 
-def probe_failure(model: Any, kind: AdapterKind) -> str | None:
+def probe_failure(model: Any, kind: AdapterKind, build: Build) -> str | None:
     """How the model fails under this adapter, or None if it gives plain decoding's logits."""
     known = _results.setdefault(model, {})
-    case = kind, model.config._attn_implementation, model.training  # dropout fails any trial
+    # Dropout fails any trial.
+    case = kind, model.config._attn_implementation, model.training, *map(id, code_of(model))
     if case not in known:
-        try:
-            known[case] = _compare(model, kind)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:  # whatever an unknown model raises, it means "cannot drive"
-            known[case] = f"{type(error).__name__}: {error}"
+        known[case] = _failure(lambda: _compare(model, kind, build))
     return known[case]
 
 
-@torch.no_grad()
-def _compare(model: Any, kind: AdapterKind) -> str | None:
+def passes_on_replica(model: Any, kind: AdapterKind, build: Build) -> bool:
+    """Whether the architecture's code, as it is now, gives plain decoding's logits in this way."""
+    case = type(model), kind, build, repr(vars(model.config)), *map(id, code := code_of(model))
+    if case not in _replica_results:
+        with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            failure = _failure(lambda: _compare(replica_of(model), kind, build))
+        _replica_results[case] = failure is None, code  # held, so that no other takes those ids
+    return _replica_results[case][0]
+
+
+def trial_tokens(model: Any, count: int) -> list[int]:
     size = read_traits(model).vocabulary
-    tokens = [(size // 3 + 3 * step) % size for step in range(14)]
+    return [(size // 3 + 3 * step) % size for step in range(count)]
+
+
+def _failure(trial: Callable[[], str | None]) -> str | None:
+    try:
+        return trial()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # whatever an unknown model raises, it means "cannot drive"
+        return f"{type(error).__name__}: {error}"
+
+
+@torch.no_grad()
+def _compare(model: Any, kind: AdapterKind, build: Build) -> str | None:
+    tokens = trial_tokens(model, 14)
     prompts, answer, decoy = [tokens[:7], tokens[7:9]], tokens[9:13], tokens[13]
 
-    adapter: ModelAdapter = LaneAdapter(stock_forward(model), slots=2)
+    adapter: ModelAdapter = LaneAdapter(build(model), slots=2)
     if kind != "lanes":
         inner: Any = ChainAdapter() if kind == "chain" else adapter
         adapter = PrefillAdapter(inner, lambda rows: _prepare(model, rows))

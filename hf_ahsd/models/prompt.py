@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
 from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.widening import widener
+from hf_ahsd.models.float_products import faster_products
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Prompt:
             own = self.cache if self.past_length else DynamicCache()
             self.inputs[CACHE_ARGUMENT] = EncoderDecoderCache(own, DynamicCache())
         self.inputs["use_cache"] = True
-        with widener(self.model)(self.mask.numel()):
+        with faster_products(self.model)(self.mask.numel()):
             return self.model._prefill(self.input_ids, self.config, self.inputs | overrides)
 
 

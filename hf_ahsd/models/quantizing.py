@@ -7,16 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.models.int8 import Int8Matrix, Int8Plan, choose_int8_plan
-from hf_ahsd.models.int8_layers import Int8Layer, int8_layers
-from hf_ahsd.models.kernel_timing import size_of
+from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.models.int8_layers import Int8Layer, Int8Weight, int8_layers
 from hf_ahsd.models.packed_layers import is_packed, packed_layers, weight_shape
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A layer with this many inputs to an output is a router or an adapter: small, and sensitive.
 _NARROW_LAYER = 16
 _MOST_WIDENED = 0.1  # of the int8 weights; past it, fp32 for the rest would undo the saving
-_LAYERS_AT_ONCE = 16  # each is held in three forms for a moment
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -25,7 +22,7 @@ def quantizable_layers(model: nn.Module) -> list[Any]:
         if not is_packed(layer):
             if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
                 return False
-            if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in _FLOATS:
+            if type(layer.weight) is not nn.Parameter or layer.weight.dtype not in FLOATS:
                 return False
         outputs, inputs = weight_shape(layer)
         return inputs < _NARROW_LAYER * outputs
@@ -33,44 +30,34 @@ def quantizable_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if qualifies(layer)]
 
 
-def plan_for(model: nn.Module) -> Int8Plan:
-    """Raises ValueError if the model cannot run in int8."""
+def check_quantizable(model: nn.Module) -> None:
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
         raise ValueError(f"Int8 is for CPU models, and this one has weights on {places}.")
-    if not (layers := quantizable_layers(model)):
+    if not quantizable_layers(model):
         raise ValueError("Int8 needs unquantized linear layers in fp32, bf16 or fp16.")
-    weights = sum(weight_shape(layer).numel() for layer in layers)
-    if (plan := choose_int8_plan(size_of(weights / len(layers)))) is None:
-        raise ValueError("None of torch's int8 kernels works on this CPU.")
-    return plan
 
 
-def quantize(model: Any, plan: Int8Plan) -> None:
+def quantize(model: Any) -> None:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     tied = {table.weight.data_ptr() for table in tables}
 
-    def weight_of(layer: Any) -> Tensor:
-        weight: Tensor = layer.weight.detach()  # this unpacks a packed layer
-        return weight.T if isinstance(layer, Conv1D) else weight
-
-    layers = quantizable_layers(model)
-    for start in range(0, len(layers), _LAYERS_AT_ONCE):
-        group = layers[start : start + _LAYERS_AT_ONCE]
-        matrices = Int8Matrix.of_each(map(weight_of, group), plan)
-        for layer, matrix in zip(group, matrices, strict=True):
-            exact_rows = weight_of(layer) if layer is head else None
-            if exact_rows is not None and exact_rows.data_ptr() not in tied:
-                exact_rows = exact_rows.to(torch.bfloat16, copy=True)
-            Int8Layer.take_over(layer, matrix, exact_rows)
+    for layer in quantizable_layers(model):
+        weight = layer.weight.detach()  # this unpacks a packed layer
+        weight = (weight.T if isinstance(layer, Conv1D) else weight).contiguous()
+        exact_rows = weight if layer is head else None
+        if exact_rows is not None and exact_rows.data_ptr() not in tied:
+            exact_rows = exact_rows.to(torch.bfloat16, copy=True)
+        Int8Layer.take_over(layer, Int8Weight(weight), exact_rows)
     with torch.inference_mode(False):
         _widen_the_rest(model, tables)
 
 
-def int8_copy(model: Any, plan: Int8Plan) -> Any:
+def int8_copy(model: Any) -> Any:
     """It has none of the model's hooks, and no change to it reaches the model."""
+    check_quantizable(model)
     twin = _copy_modules(model, {})
-    quantize(twin.eval(), plan)
+    quantize(twin.eval())
     return twin
 
 

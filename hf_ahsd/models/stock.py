@@ -9,10 +9,10 @@ from transformers import Cache, PreTrainedModel
 from hf_ahsd.models.attention import AttentionTwin
 from hf_ahsd.models.cache import LaneCache
 from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.layout import Block
+from hf_ahsd.models.float_products import faster_products
+from hf_ahsd.models.layout import Block, PaddedForward
 from hf_ahsd.models.prompt import input_device
 from hf_ahsd.models.traits import hears_encoder, is_tested, read_traits
-from hf_ahsd.models.widening import widener
 
 
 class _CacheView(Cache):
@@ -45,7 +45,7 @@ class _CacheView(Cache):
         return self._block.placement.span, 0
 
 
-class StockForward:
+class StockForward(PaddedForward):
     def __init__(self, model: PreTrainedModel) -> None:
         self.device = input_device(model)
         self._twin = AttentionTwin(model)
@@ -53,12 +53,12 @@ class StockForward:
         self._dtype = model.dtype
         self._traits = read_traits(model)
         self._trusted = is_tested(model)
-        self._widened = widener(model)
+        self._products = faster_products(model)
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
-    def __call__(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
+    def run_block(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         arguments = self.arguments(block, cache, outputs)
-        with self._widened(block.tokens.numel()):
+        with self._products(block.tokens.numel()):
             logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
         return logits[:, -outputs:]
 

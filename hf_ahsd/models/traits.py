@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 
 UNBOUNDED = sys.maxsize
 
-#: Architectures that the test suite compares with plain decoding. Others are probed first.
+#: Architectures that the test suite compares with plain decoding. A tiny replica stands in for
+#: them in their trial, where others are tried themselves.
 TESTED_ARCHITECTURES = frozenset(
     "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
 )

@@ -1,0 +1,103 @@
+// The entry points. setup.py compiles this file once for each instruction set.
+
+#include <string_view>
+
+#include "decoder.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+using namespace ahsd;
+
+namespace {
+
+template <class Run>
+int unless_out_of_memory(Run run) {
+  try {
+    run();
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+}  // namespace
+
+int ahsd_version() { return kVersion; }
+
+int ahsd_supports(const char* instruction_set) {
+  const std::string_view name = instruction_set;
+#if defined(__x86_64__)
+  unsigned extensions = 0, unused;  // older compilers have no names for these
+  __get_cpuid_count(7, 1, &extensions, &unused, &unused, &unused);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx2") return avx2;
+  if (name == "avx_vnni") return avx2 && extensions >> 4 & 1;
+  if (name == "avx512") return avx512;
+  if (name == "vnni") return vnni;
+  // Intel's cores have this instruction too, but their kernels are untimed.
+  if (name == "vnni_bf16") return vnni && extensions >> 5 & 1 && __builtin_cpu_is("amd");
+#elif defined(__APPLE__)
+  int has_dot = 0;
+  size_t size = sizeof has_dot;
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &size, nullptr, 0);
+  if (name == "neon") return has_dot;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (name == "neon") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
+  return name == "reference";
+}
+
+int ahsd_quantize(const Threads* threads, const Matrix* floats, uint8_t* panels) {
+  return unless_out_of_memory([&] {
+    const Rows<float> rows(threads->count, round_up(floats->inputs, kBlock));
+    in_parallel(*threads, [&](Worker& worker) {
+      worker.share(ceil_div(floats->outputs, kPanel),
+                   [&](int panel) { quantize_panel(*floats, panel, rows[worker.index], panels); });
+    });
+  });
+}
+
+int ahsd_linear(const Threads* threads, const Projection* projection, const void* inputs, Type type,
+                int32_t tokens, float* outputs) {
+  return unless_out_of_memory([&] {
+    const int size = projection->parts[0].inputs;
+    const int64_t stride = outputs_of(*projection);
+    const Split chunks(tokens, kChunk);
+    const Projector projector(threads->count, chunks.length(0), size);
+    in_parallel(*threads, [&](Worker& worker) {
+      for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
+        const int first = chunks.start(chunk);
+        auto fill = [&](int token, float* to) { read_row(inputs, type, first + token, size, to); };
+        projector.project(worker, *projection, chunks.length(chunk), fill, outputs + first * stride, stride);
+      }
+    });
+  });
+}
+
+int ahsd_decode(const Threads* threads, const Decoder* model, const Cache* cache,
+                const Batch* batch, float* logits) {
+  return unless_out_of_memory([&] {
+    const Pass pass(threads->count, *model, *cache, *batch);
+    in_parallel(*threads, [&](Worker& worker) { pass.run(worker, logits); });
+  });
+}
+
+int ahsd_best_few(const Threads* threads, const float* scores, int32_t rows, int32_t size,
+                  int32_t count, int64_t* tokens, float* probabilities) {
+  return unless_out_of_memory([&] {
+    in_parallel(*threads, [&](Worker& worker) {
+      worker.share(rows, [&](int64_t row) {
+        best_few(scores + row * size, size, count, tokens + row * count, probabilities + row * count);
+      });
+    });
+  });
+}

@@ -1,0 +1,145 @@
+// Rounds weights and tokens to int8. kernels/int8_format.py describes the format, and gives the
+// same bytes, so the order of every float operation here is part of it.
+#pragma once
+
+#include <numeric>
+
+#include "formats.h"
+
+namespace ahsd {
+
+constexpr int kStep = 4;           // inputs that one lane multiplies at once
+constexpr int kBlock = 32;         // inputs whose products fit two 16-bit sums
+constexpr int kWidestGroup = 256;  // inputs that are rotated together, and share a scale
+constexpr int kPanel = 32;         // outputs whose weights are interleaved
+constexpr int kZeroPoint = 128;    // weights are stored unsigned
+
+// Half a block of a token and of a weight row is at most this long. Rounding adds up to 2 to
+// each, and 168 * 195 < 2^15, so by Cauchy-Schwarz their product fits in 16 bits.
+constexpr float kLongestTokenHalf = 166, kLongestWeightHalf = 193;
+
+struct Groups {
+  int size, count;
+
+  explicit Groups(int inputs)
+      : size(std::gcd(round_up(inputs, kBlock), kWidestGroup)), count(ceil_div(inputs, size)) {}
+  // One group of one panel: [size / kStep, kPanel, kStep] bytes, and then kPanel bf16 scales.
+  int64_t bytes() const { return kPanel * (size + sizeof(Bfloat16)); }
+};
+
+struct TokenGroup {
+  int8_t values[kWidestGroup];
+  // These take the weights' zero point back out: of each half block, modulo 2^16, and of the group.
+  uint16_t block_offsets[kWidestGroup / kBlock][2];
+  int32_t offset;
+  float scale;
+};
+
+template <int distance = 1>
+AHSD_INLINE Floats rotate_lanes(Floats values) {
+  if constexpr (distance == kLanes) {
+    return values;
+  } else {
+    const Floats partners = Partners<distance>::swap(values);
+    return rotate_lanes<2 * distance>(partners + Partners<distance>::blend(values, -values));
+  }
+}
+
+// The Walsh-Hadamard transform, which spreads an outlier over its whole group.
+inline void rotate(float* values, int size) {
+  for (int at = 0; at < size; at += kLanes) store(values + at, rotate_lanes(load(values + at)));
+  for (int distance = kLanes; distance < size; distance *= 2) {
+    for (int start = 0; start < size; start += 2 * distance) {
+      for (float* at = values + start; at < values + start + distance; at += kLanes) {
+        const Floats a = load(at), b = load(at + distance);
+        store(at, a + b);
+        store(at + distance, a - b);
+      }
+    }
+  }
+}
+
+// A half block is the first two inputs of each step, or the last two. Lanes 0 and 2 get their sums.
+template <class Term>
+AHSD_INLINE Floats half_block_sums(const float* block, Term term) {
+  Floats terms[kBlock / kLanes];
+  AHSD_UNROLL
+  for (int at = 0; at < kBlock / kLanes; ++at) terms[at] = term(load(block + at * kLanes));
+  AHSD_UNROLL
+  for (int distance = kBlock / kLanes / 2; distance > 0; distance /= 2) {
+    AHSD_UNROLL
+    for (int at = 0; at < distance; ++at) terms[at] += terms[at + distance];
+  }
+  const Floats steps = fold<kStep>(terms[0]);
+  return steps + Partners<1>::swap(steps);
+}
+
+// Rotates a group and rounds it, in place and into `bytes`. Returns its scale, a bf16 number.
+template <bool is_token>
+float round_group(float* values, int size, int8_t* bytes) {
+  rotate(values, size);
+  Floats peaks = broadcast(1e-30f), squares{};
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats each = load(values + at);
+    peaks = larger(peaks, absolute(each));
+    // x86 adds two neighbours' products with saturation, which 255 * 128 just escapes.
+    if (is_token) peaks = larger(peaks, absolute(each + Partners<1>::swap(each)));
+  }
+  const float peak = largest_lane(peaks), shrink = 1 / peak;
+  if (!(peak < 1e38f)) {
+    std::fill_n(values, size, 0);
+    std::fill_n(bytes, size, 0);
+    return NAN;
+  }
+  for (int at = 0; at < size; at += kBlock) {
+    auto square = [&](Floats each) { return (each * shrink) * (each * shrink); };
+    squares = larger(squares, half_block_sums(values + at, square));
+  }
+  const float length = std::sqrt(largest_lane(squares));
+  const float longest = is_token ? kLongestTokenHalf : kLongestWeightHalf;
+  const float least_scale = peak * std::max(length * (1 / longest), 1 / 127.f);
+  const uint32_t rounded_up = (load<uint32_t>(&least_scale) + 0xffff) & 0xffff0000;
+  const float scale = load<float>(&rounded_up), gain = 1 / scale;
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats shifted = load(values + at) * gain + kRounder;
+    store(values + at, shifted - kRounder);
+    store(bytes + at, __builtin_convertvector(Ints(shifted), Bytes));
+  }
+  return scale;
+}
+
+inline void quantize_token_group(float* values, int size, TokenGroup& to) {
+  // Both sides' rotations lengthen them by the root of `size`.
+  to.scale = round_group<true>(values, size, to.values) / size;
+  to.offset = 0;
+  for (int block = 0; block < size / kBlock; ++block) {
+    const Floats sums = half_block_sums(values + block * kBlock, [](Floats each) { return each; });
+    for (int half = 0; half < 2; ++half) {
+      const int32_t offset = -kZeroPoint * int32_t(sums[2 * half]);
+      to.block_offsets[block][half] = uint16_t(offset);
+      to.offset += offset;
+    }
+  }
+}
+
+// `row` is scratch for the inputs, padded to whole blocks.
+inline void quantize_panel(const Matrix& floats, int panel, float* row, uint8_t* panels) {
+  const Groups groups(floats.inputs);
+  for (int channel = 0; channel < kPanel; ++channel) {
+    std::fill_n(row, groups.count * groups.size, 0);
+    if (const int output = panel * kPanel + channel; output < floats.outputs) {
+      read_row(floats.weights, floats.type, output, floats.inputs, row);
+    }
+    for (int group = 0; group < groups.count; ++group) {
+      int8_t bytes[kWidestGroup];
+      const float scale = round_group<false>(row + group * groups.size, groups.size, bytes);
+      uint8_t* to = panels + (int64_t{panel} * groups.count + group) * groups.bytes();
+      for (int at = 0; at < groups.size; at += kStep) {
+        store(to + at * kPanel + channel * kStep, load<uint32_t>(bytes + at) ^ 0x80808080);
+      }
+      store(to + groups.size * kPanel + 2 * channel, uint16_t(load<uint32_t>(&scale) >> 16));
+    }
+  }
+}
+
+}  // namespace ahsd

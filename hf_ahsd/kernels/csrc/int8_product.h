@@ -1,0 +1,161 @@
+// Int8 tokens times int8 panels. The sums are exact, so every instruction set gives the same bits.
+#pragma once
+
+#include "int8_format.h"
+
+namespace ahsd {
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(AHSD_NEON) || defined(AHSD_REFERENCE)
+
+// With a dot product instruction, a block's products go straight into the 32-bit sums.
+struct Int8Dot {
+  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 12 : 6;
+  Ints sums;
+
+#if defined(AHSD_NEON)  // which multiplies signed bytes on both sides
+  static AHSD_INLINE Ints weights(const uint8_t* from) { return Ints(load<Words>(from) ^ 0x80808080); }
+  static AHSD_INLINE Ints start(const TokenGroup&) { return Ints{}; }
+#else
+  static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
+  static AHSD_INLINE Ints start(const TokenGroup& token) { return Ints{} + token.offset; }
+#endif
+  AHSD_INLINE void open(Ints so_far, const TokenGroup&, int) { sums = so_far; }
+  AHSD_INLINE Ints close(Ints) const { return sums; }
+
+  AHSD_INLINE void add(Ints weights, Ints inputs) {
+#if defined(AHSD_AVX512)
+    sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+#elif defined(AHSD_AVX2)
+    sums = Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
+#elif defined(AHSD_NEON)
+    sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(inputs)));
+#else
+    for (int shift = 0; shift < 32; shift += 8) {
+      sums += (weights >> shift & 0xff) * (Ints(Words(inputs) << (24 - shift)) >> 24);
+    }
+#endif
+  }
+};
+
+#else
+
+// Without one, x86 multiplies into 16-bit lanes. The format sees to it that a whole block's sum
+// fits there, so it may wrap around on the way, and is widened only once. That takes 18
+// instructions for a block, where widening each step would take 24.
+struct Int8Dot {
+  using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4;
+  Pairs sums;
+
+  static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
+  static AHSD_INLINE Ints start(const TokenGroup&) { return Ints{}; }
+  AHSD_INLINE void open(Ints, const TokenGroup& token, int block) {
+    sums = Pairs(Ints{} + load<int32_t>(token.block_offsets[block]));
+  }
+
+  AHSD_INLINE void add(Ints weights, Ints inputs) {
+#if defined(AHSD_AVX512)
+    sums += Pairs(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
+#else
+    sums += Pairs(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
+#endif
+    asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+  }
+
+  AHSD_INLINE Ints close(Ints so_far) const {
+#if defined(AHSD_AVX512)
+    return so_far + Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+#else
+    return so_far + Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+#endif
+  }
+};
+
+#endif
+
+constexpr int kTileOutputs = Int8Dot::kVectors * kLanes;
+constexpr int kBlockBytes = kBlock * kPanel;
+constexpr int kInt8Lookahead = 8192;  // bytes
+
+// The tiles that read a group take turns to prefetch, so that memory never idles.
+struct Turn {
+  int index, count;
+};
+
+// Adds one group's products to `totals`, for `width` tokens and the outputs from `channel` on.
+template <int width>
+__attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int channel,
+                                         const TokenGroup* tokens, Turn turn,
+                                         float (*totals)[kPanel]) {
+  constexpr int kVectors = Int8Dot::kVectors;
+  Ints sums[width][kVectors];
+  AHSD_UNROLL
+  for (int token = 0; token < width; ++token) {
+    AHSD_UNROLL
+    for (Ints& each : sums[token]) each = Int8Dot::start(tokens[token]);
+  }
+  for (int block = 0; block < size / kBlock; ++block) {
+    const uint8_t* steps = group + block * kBlockBytes;
+    for (int line = turn.index; line < kBlockBytes / kCacheLine; line += turn.count) {
+      prefetch(steps, kInt8Lookahead + line * kCacheLine);
+    }
+    Int8Dot dots[width][kVectors];
+    AHSD_UNROLL
+    for (int token = 0; token < width; ++token) {
+      AHSD_UNROLL
+      for (int at = 0; at < kVectors; ++at) dots[token][at].open(sums[token][at], tokens[token], block);
+    }
+    AHSD_UNROLL
+    for (int input = 0; input < kBlock; input += kStep) {
+      Ints weights[kVectors];
+      AHSD_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        weights[at] = Int8Dot::weights(steps + input * kPanel + (channel + at * kLanes) * kStep);
+      }
+      AHSD_UNROLL
+      for (int token = 0; token < width; ++token) {
+        const Ints inputs = Ints{} + load<int32_t>(tokens[token].values + block * kBlock + input);
+        AHSD_UNROLL
+        for (int at = 0; at < kVectors; ++at) dots[token][at].add(weights[at], inputs);
+      }
+    }
+    AHSD_UNROLL
+    for (int token = 0; token < width; ++token) {
+      AHSD_UNROLL
+      for (int at = 0; at < kVectors; ++at) sums[token][at] = dots[token][at].close(sums[token][at]);
+    }
+  }
+  const auto* scales = reinterpret_cast<const Bfloat16*>(group + size * kPanel) + channel;
+  prefetch(scales, kInt8Lookahead);
+  AHSD_UNROLL
+  for (int at = 0; at < kVectors; ++at) {
+    const Floats weight_scales = widen(scales + at * kLanes);
+    AHSD_UNROLL
+    for (int token = 0; token < width; ++token) {
+      float* total = totals[token] + channel + at * kLanes;
+      const Floats sum = __builtin_convertvector(sums[token][at], Floats);
+      store(total, load(total) + sum * (weight_scales * tokens[token].scale));
+    }
+  }
+}
+
+// `tokens` is [groups, count]. A group of weights stays in the L1 cache while all tokens pass.
+inline void int8_panel(const Matrix& matrix, int panel, const TokenGroup* tokens, int count,
+                       float (*totals)[kPanel]) {
+  const Groups groups(matrix.inputs);
+  const Split tiles(count, Int8Dot::kTokens);
+  const auto* group = static_cast<const uint8_t*>(matrix.weights) + panel * groups.bytes() * groups.count;
+  for (int left = groups.count; left > 0; --left, group += groups.bytes(), tokens += count) {
+    Turn turn{0, tiles.pieces * (kPanel / kTileOutputs)};
+    for (int tile = 0; tile < tiles.pieces; ++tile) {
+      const int first = tiles.start(tile);
+      for (int channel = 0; channel < kPanel; channel += kTileOutputs, ++turn.index) {
+        with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
+          int8_tile<width>(group, groups.size, channel, tokens + first, turn, totals + first);
+        });
+      }
+    }
+  }
+}
+
+}  // namespace ahsd

@@ -1,0 +1,101 @@
+// What is done to one token's row of numbers: norms, activations, RoPE and ranking.
+#pragma once
+
+#include "formats.h"
+
+namespace ahsd {
+
+// Good to about 1e-7. Anything below -87 gives 0.
+AHSD_INLINE Floats exponential(Floats x) {
+  const Floats bounded = smaller(broadcast(88), x);
+  const Floats shifted = multiply_add(bounded, broadcast(1.44269504f), broadcast(kRounder));
+  const Floats doublings = shifted - kRounder;
+  // ln 2 in two parts, of which the first multiplies exactly.
+  Floats rest = multiply_add(doublings, broadcast(-0.693359375f), bounded);
+  rest = multiply_add(doublings, broadcast(2.12194440e-4f), rest);
+  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+  Floats series = broadcast(1 / 5040.f);
+  AHSD_UNROLL
+  for (float coefficient : kTaylor) series = multiply_add(series, rest, broadcast(coefficient));
+  return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+template <class Number>
+float dot(const Number* a, const float* b, int size) {
+  Floats sums{};
+  for (int at = 0; at < size; at += kLanes) {
+    sums = multiply_add(widen(a + at, size - at), widen(b + at, size - at), sums);
+  }
+  return sum_of_lanes(sums);
+}
+
+// `to` may be `from`.
+inline void rms_norm(const Norm& norm, const float* from, int size, float* to) {
+  const float scale = 1 / std::sqrt(dot(from, from, size) / size + norm.epsilon);
+  for (int at = 0; at < size; ++at) to[at] = from[at] * scale * norm.gain[at];
+}
+
+// SiLU is x * sigmoid(x), and the tanh form of GELU is x * sigmoid(a cubic in x).
+inline void activate(const float* gate, const float* up, int size, bool uses_gelu, float* to) {
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats x = widen(gate + at, size - at);
+    const Floats logit = uses_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
+    narrow(x / (1 + exponential(-logit)) * widen(up + at, size - at), to + at, size - at);
+  }
+}
+
+// The cosines, and then the sines.
+inline void rope_angles(const Rope& rope, int position, float* to) {
+  for (int pair = 0; pair < rope.pairs; ++pair) {
+    const float angle = float(position) * rope.frequencies[pair];
+    to[pair] = std::cos(angle) * rope.scale;
+    to[rope.pairs + pair] = std::sin(angle) * rope.scale;
+  }
+}
+
+inline void apply_rope(const float* angles, int pairs, float* head) {
+  for (int pair = 0; pair < pairs; ++pair) {
+    const float a = head[pair], b = head[pairs + pair];
+    const float cosine = angles[pair], sine = angles[pairs + pair];
+    head[pair] = a * cosine - b * sine;
+    head[pairs + pair] = b * cosine + a * sine;
+  }
+}
+
+// The indices of the `count` highest scores, best first. Of equal scores the earlier wins.
+inline void rank(const float* scores, int size, int count, int64_t* best) {
+  auto insert = [&](int index, int place) {
+    for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
+      best[place] = best[place - 1];
+    }
+    best[place] = index;
+  };
+  for (int index = 0; index < count; ++index) insert(index, index);
+  constexpr int kStretch = 8 * kLanes;  // nearly all hold nothing good, which one test shows
+  for (int start = count; start < size; start += kStretch) {
+    if (start + kStretch <= size) {
+      Floats peaks = broadcast(-INFINITY);
+      AHSD_UNROLL
+      for (int at = 0; at < kStretch; at += kLanes) peaks = larger(load(scores + start + at), peaks);
+      if (largest_lane(peaks) <= scores[best[count - 1]]) continue;
+    }
+    for (int index = start; index < std::min(start + kStretch, size); ++index) {
+      if (scores[index] > scores[best[count - 1]]) insert(index, count - 1);
+    }
+  }
+}
+
+inline void best_few(const float* scores, int size, int count, int64_t* best, float* chances) {
+  rank(scores, size, count, best);
+  const float peak = scores[best[0]];
+  Floats sums{};
+  int at = 0;
+  for (; at + kLanes <= size; at += kLanes) sums += exponential(load(scores + at) - peak);
+  float total = sum_of_lanes(sums);
+  for (; at < size; ++at) total += std::exp(scores[at] - peak);
+  for (int place = 0; place < count; ++place) {
+    chances[place] = std::exp(scores[best[place]] - peak) / total;
+  }
+}
+
+}  // namespace ahsd

@@ -1,0 +1,168 @@
+"""The core's whole pass: what it needs to know of a model, and the checked call."""
+
+import array
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.kernels.library import Core
+from hf_ahsd.kernels.structs import TYPES, Batch, Cache, Decoder, Layer, Norm, Rope
+from hf_ahsd.kernels.weights import Binder, Weights, check_tensor
+
+
+class NormSpec(NamedTuple):
+    gain: Tensor
+    epsilon: float
+
+
+class RopeSpec(NamedTuple):
+    frequencies: Tensor
+    scale: float
+
+
+class LayerSpec(NamedTuple):
+    #: Each is one matrix, or several whose outputs follow one another.
+    qkv: Sequence[Weights]
+    out: Sequence[Weights]
+    gate_up: Sequence[Weights]
+    down: Sequence[Weights]
+    before_attention: NormSpec
+    query: NormSpec | None
+    key: NormSpec | None
+    after_attention: NormSpec | None
+    before_mlp: NormSpec
+    after_mlp: NormSpec | None
+    #: An index into the decoder's `ropes`.
+    rope: int | None
+    window: int | None
+    attention_scale: float
+    uses_gelu: bool
+
+
+class DecoderSpec(NamedTuple):
+    embedding: Tensor
+    embedding_scale: float
+    heads: int
+    kv_heads: int
+    head_size: int
+    layers: Sequence[LayerSpec]
+    ropes: Sequence[RopeSpec]
+    final_norm: NormSpec
+    head: Weights
+
+
+class Token(NamedTuple):
+    """It sees the cells before `trunk_end`, and those from there on that its `ancestry` flags."""
+
+    id: int
+    position: int
+    slot: int
+    cell: int
+    trunk_end: int
+    rope_position: int
+    ancestry: bytes
+    wants_logits: bool
+
+
+class BoundDecoder:
+    """Raises ValueError unless the shapes fit together. It reads the weights where they are."""
+
+    def __init__(self, core: Core, spec: DecoderSpec) -> None:
+        self._core, self._spec, self._binder = core, spec, Binder()
+        self._vocabulary, self._hidden = spec.embedding.shape
+        if min(spec.heads, spec.kv_heads, spec.head_size, len(spec.layers)) < 1:
+            raise ValueError("The core needs at least one layer, head and channel.")
+        if spec.heads % spec.kv_heads:
+            raise ValueError(f"{spec.heads} heads cannot share {spec.kv_heads} key heads evenly.")
+        table = check_tensor("the embedding", spec.embedding, spec.embedding.shape)
+        self._decoder = Decoder(
+            self._binder.matrix(Weights(table, self._vocabulary, self._hidden)),
+            spec.embedding_scale,
+            *(spec.heads, spec.kv_heads, spec.head_size, len(spec.layers), len(spec.ropes)),
+            (Layer * len(spec.layers))(*map(self._layer, spec.layers)),
+            (Rope * len(spec.ropes))(*map(self._rope, spec.ropes)),
+            self._norm(spec.final_norm, self._hidden),
+            self._binder.projection([spec.head], self._hidden, spec.head.outputs),
+        )
+
+    def __call__(
+        self, tokens: Sequence[Token], buffers: Sequence[Tensor], moves: Sequence[int] = ()
+    ) -> Tensor:
+        """The logits of the tokens that want them.
+
+        `buffers` are the keys and the values of each layer. `moves` are made in them first: the
+        slot, the source cell and the target cell of each.
+        """
+        cache, slots = self._cache(buffers)
+        limits = (slots, cache.cells, cache.cells) * (len(moves) // 3)
+        if len(limits) != len(moves) or not all(map(_is_index, moves, limits)):
+            raise ValueError(f"A move leaves {slots} slots of {cache.cells} cells: {moves}.")
+        numbers, flags = array.array("i"), array.array("B")
+        for token in tokens:
+            self._check(token, slots, cache.cells)
+            numbers.extend((*token[:-2], len(flags), bool(token.wants_logits)))
+            flags.frombytes(token.ancestry)
+        arrays = numbers, flags, array.array("i", moves)
+        batch = Batch(len(tokens), len(moves) // 3, *(each.buffer_info()[0] for each in arrays))
+        shape = sum(bool(token.wants_logits) for token in tokens), self._spec.head.outputs
+        logits = torch.empty(shape, dtype=torch.float32, device="cpu")
+        self._core.call("decode", self._decoder, cache, batch, logits)
+        return logits
+
+    def _check(self, token: Token, slots: int, cells: int) -> None:
+        if not 0 <= token.id < self._vocabulary:
+            raise IndexError(f"Token {token.id} is outside a vocabulary of {self._vocabulary}.")
+        fits = 0 <= token.slot < slots and 0 <= token.position <= token.cell < cells
+        if not fits or not 0 <= token.trunk_end == token.cell + 1 - len(token.ancestry):
+            raise ValueError(f"{token} does not fit {slots} slots of {cells} cells.")
+
+    def _cache(self, buffers: Sequence[Tensor]) -> tuple[Cache, int]:
+        spec = self._spec
+        if len(buffers) != 2 * len(spec.layers) or buffers[0].dim() != 4:
+            raise ValueError(f"The cache needs keys and values for {len(spec.layers)} layers.")
+        (slots, _, cells, _), dtype = buffers[0].shape, buffers[0].dtype
+        shape = slots, spec.kv_heads, cells, spec.head_size
+        check_tensor("the cache", buffers[0], shape)
+        starts = [check_tensor("the cache", each, shape, [dtype]).data_ptr() for each in buffers]
+        return Cache((ctypes.c_void_p * len(starts))(*starts), TYPES[dtype], cells), slots
+
+    def _layer(self, layer: LayerSpec) -> Layer:
+        spec, hidden, projection = self._spec, self._hidden, self._binder.projection
+        queries, inner = spec.heads * spec.head_size, layer.down[0].inputs
+        if layer.rope not in (None, *range(len(spec.ropes))) or (layer.window or 0) < 0:
+            raise ValueError(f"There is no RoPE {layer.rope}, or no window of {layer.window}.")
+        return Layer(
+            projection(layer.qkv, hidden, queries + 2 * spec.kv_heads * spec.head_size),
+            projection(layer.out, queries, hidden),
+            projection(layer.gate_up, hidden, 2 * inner),
+            projection(layer.down, inner, hidden),
+            self._norm(layer.before_attention, hidden),
+            self._optional_norm(layer.query, spec.head_size),
+            self._optional_norm(layer.key, spec.head_size),
+            self._optional_norm(layer.after_attention, hidden),
+            self._norm(layer.before_mlp, hidden),
+            self._optional_norm(layer.after_mlp, hidden),
+            -1 if layer.rope is None else layer.rope,
+            min(layer.window or 0, 2**31 - 1),
+            layer.attention_scale,
+            layer.uses_gelu,
+        )
+
+    def _norm(self, norm: NormSpec, size: int) -> Norm:
+        return Norm(self._binder.vector("a norm's gain", norm.gain, size), norm.epsilon)
+
+    def _optional_norm(self, norm: NormSpec | None, size: int) -> Norm:
+        return Norm() if norm is None else self._norm(norm, size)
+
+    def _rope(self, rope: RopeSpec) -> Rope:
+        pairs = min(len(rope.frequencies), self._spec.head_size // 2)
+        return Rope(
+            self._binder.vector("RoPE's frequencies", rope.frequencies, pairs), pairs, rope.scale
+        )
+
+
+def _is_index(value: int, limit: int) -> bool:
+    return 0 <= value < limit

@@ -1,0 +1,95 @@
+"""Single operations: in the core if there is one, and in torch if not."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_ahsd.kernels.int8_format import multiply_in_torch, panels_shape, quantize_in_torch
+from hf_ahsd.kernels.library import load_core
+from hf_ahsd.kernels.structs import FLOATS, TYPES
+from hf_ahsd.kernels.weights import Binder, Weights, check_tensor, is_readable
+
+_RESCORED = 8  # as in csrc/linear.h
+_HUGE_PAGE = 2**21
+_MANY_TOKENS = 16  # from here on BLAS repacks each tile, and larger tiles pay
+_TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in a CPU core's own cache
+
+
+def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """In huge pages where Linux grants them, since a pass reads every weight."""
+    size = math.prod(shape) * dtype.itemsize
+    with torch.inference_mode(False):
+        if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel that was built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(*shape)
+
+
+def quantize_weight(weight: Tensor) -> Tensor:
+    """Floats [outputs, inputs] to int8 panels."""
+    weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
+    panels = empty_weights(panels_shape(outputs, inputs), torch.uint8)
+    if core := load_core():
+        binder = Binder()
+        core.call("quantize", binder.matrix(Weights(weight, outputs, inputs)), panels)
+    else:
+        quantize_in_torch(weight, panels)
+    return panels
+
+
+def linear(inputs: Tensor, weights: Weights) -> Tensor:
+    """As `functional.linear`, with sums in fp32 and no gradient."""
+    tokens = inputs.detach().reshape(-1, inputs.shape[-1]).contiguous()
+    tokens = tokens if tokens.dtype in FLOATS else tokens.float()
+    check_tensor("a layer's input", tokens, (len(tokens), weights.inputs))
+    if core := load_core():
+        binder, sums = Binder(), tokens.new_empty(len(tokens), weights.outputs, dtype=torch.float32)
+        projection = binder.projection([weights], weights.inputs, weights.outputs)
+        core.call("linear", projection, tokens, TYPES[tokens.dtype], len(tokens), sums)
+    else:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            sums = _linear_in_torch(tokens.float(), weights)
+    return sums.to(inputs.dtype).view(*inputs.shape[:-1], -1)
+
+
+def best_few(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The best tokens of each row of scores, and their probabilities."""
+    (rows, size), count = scores.shape, min(count, scores.shape[1])
+    if count < 1 or not is_readable(scores, [torch.float32]) or not (core := load_core()):
+        probabilities, tokens = scores.softmax(-1).topk(count)
+        return tokens, probabilities
+    tokens = scores.new_empty(rows, count, dtype=torch.int64)
+    probabilities = scores.new_empty(rows, count)
+    core.call("best_few", scores, rows, size, count, tokens, probabilities, threaded=rows > 1)
+    return tokens, probabilities
+
+
+def _linear_in_torch(tokens: Tensor, weights: Weights) -> Tensor:
+    if weights.is_int8:
+        sums = multiply_in_torch(weights.data, tokens)[:, : weights.outputs].contiguous()
+    else:
+        sums = _widened_product(tokens, weights.data)
+    bias = sums.new_zeros(weights.outputs) if weights.bias is None else weights.bias
+    sums += bias
+    if weights.exact_rows is not None:
+        best = sums.topk(min(_RESCORED, weights.outputs), sorted=False).indices
+        sums.scatter_(1, best, (weights.exact_rows[best] * tokens[:, None]).sum(-1) + bias[best])
+    return sums
+
+
+def _widened_product(tokens: Tensor, weight: Tensor) -> Tensor:
+    """Most CPUs emulate 16-bit arithmetic, so the weights are widened, one tile at a time."""
+    if weight.dtype == torch.float32:
+        return functional.linear(tokens, weight)
+    size = _TILE_PER_THREAD * torch.get_num_threads() * (1 if len(tokens) < _MANY_TOKENS else 8)
+    rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))
+    tile = tokens.new_empty(rows, weight.shape[1])
+    widened = (tile[: len(piece)].copy_(piece) for piece in weight.split(rows))
+    return torch.cat([functional.linear(tokens, each) for each in widened], -1)

@@ -1,0 +1,58 @@
+"""Runs the passes of a Llama-family model in the compiled core, each as one call.
+
+A token's logits have the same bits whatever else the pass holds. Rows need no padding.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.kernels.decoder import BoundDecoder, Token
+from hf_ahsd.kernels.library import load_core
+from hf_ahsd.models.cache import LaneCache
+from hf_ahsd.models.layout import POSITION_SHIFT, Line
+from hf_ahsd.models.llama_family import read_decoder
+
+
+class CoreForward:
+    def __init__(self, model: Any, cache_dtype: torch.dtype | None = None) -> None:
+        """Raises ValueError or AttributeError if the core cannot run the model."""
+        if (core := load_core()) is None:
+            raise ValueError("There is no compiled core.")
+        spec = read_decoder(model)
+        self.device = torch.device("cpu")
+        self._decoder = BoundDecoder(core, spec)
+        self._buffer_count = 2 * len(spec.layers)
+        shape = 0, spec.kv_heads, 0, spec.head_size
+        self._states = torch.empty(shape, dtype=cache_dtype or model.dtype, device="cpu")
+
+    def __call__(self, lines: Sequence[Line], cache: LaneCache) -> Sequence[Tensor]:
+        tokens = [token for line in lines for token in _tokens(line, cache)]
+        span = max(line.lane.end for line in lines)
+        buffers = cache.all_buffers(self._buffer_count, self._states, span)
+        logits = self._decoder(tokens, buffers, cache.take_moves())
+        return logits.split_with_sizes([line.outputs for line in lines])
+
+
+def _tokens(line: Line, cache: LaneCache) -> list[Token]:
+    slot, first_output = line.lane.slot, len(line.places) - line.outputs
+    shift = (
+        int(cache.attached_to(line.lane, POSITION_SHIFT))
+        if cache.has_attached(POSITION_SHIFT)
+        else 0
+    )
+    return [
+        Token(
+            token,
+            position,
+            slot,
+            cell,
+            trunk_end,
+            max(position + shift, 0),
+            ancestry,
+            at >= first_output,
+        )
+        for at, (token, position, cell, trunk_end, ancestry) in enumerate(line.places)
+    ]
