@@ -35,6 +35,7 @@ def run_part(part: str, options: argparse.Namespace, device: str) -> dict[str, A
     environment = os.environ | {
         "AHSD_TEST_DEVICE": device,
         "AHSD_DIFFERENTIAL_CASES": "4" if options.rehearse else "60",
+        "HF_AHSD_ISA": "torch",  # so that a rehearsal takes an accelerator's paths
         "HF_HUB_OFFLINE": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",

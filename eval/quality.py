@@ -55,7 +55,9 @@ Columns = dict[str, list[float]]
 @functools.cache
 def quickened(model: Any) -> Any:
     """The same bf16 weights and fp32 sums, on faster kernels."""
-    return build_twin(build_twin(model, "packed"), "widened") if takes_our_products(model) else model
+    return (
+        build_twin(build_twin(model, "packed"), "widened") if takes_our_products(model) else model
+    )
 
 
 def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers:

@@ -5,11 +5,15 @@ import pytest
 import torch
 
 import hf_ahsd
+from hf_ahsd.kernels.library import NO_CORE, runnable_builds
 from tests import tiny
 
 # Tests neither read nor clear the timings that the user has cached.
 _timings = tempfile.TemporaryDirectory()
 os.environ["HF_AHSD_CACHE"] = _timings.name
+
+# The GPU check runs in a checkout that was never built. Elsewhere a missing core is a failure.
+_BUILDS = [] if "AHSD_TEST_DEVICE" in os.environ else runnable_builds()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -25,6 +29,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and "AHSD_TEST_DEVICE" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="runs in `make gpu-check`"))
+
+
+@pytest.fixture(params=[*_BUILDS, NO_CORE])
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("HF_AHSD_ISA", request.param)
+
+
+@pytest.fixture
+def without_core(monkeypatch):
+    """The paths that an accelerator takes, and a CPU that had no compiler."""
+    monkeypatch.setenv("HF_AHSD_ISA", NO_CORE)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

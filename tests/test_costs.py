@@ -1,10 +1,12 @@
 """Estimates of a pass, and the timings that they rest on."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
 
-from hf_ahsd.models import estimate, int8, machine
+from hf_ahsd.models import estimate, machine
 from hf_ahsd.models.costs import PassCost
 from hf_ahsd.models.kernel_timing import WIDTHS
 from hf_ahsd.models.workload import Workload, is_toy
@@ -15,6 +17,8 @@ from tests import tiny
 def measure(tmp_path, monkeypatch):
     """Asks for a figure as a new process would. Measuring it gives 1.01, then 2.02, and so on."""
     monkeypatch.setenv("HF_AHSD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(machine, "_disturbed", {})
+    monkeypatch.setattr(machine, "_QUIET_SHARE", 0)  # whatever else this machine is doing
     runs = []
 
     def ask(new_process=True):
@@ -48,6 +52,24 @@ def test_with_no_place_to_write_a_process_measures_once(measure, tmp_path):
     assert measure() == measure(new_process=False) == [1]
 
 
+def test_a_timing_from_a_busy_machine_serves_only_until_it_is_quiet(measure, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_SECONDS_BETWEEN_CHECKS", -1)
+    monkeypatch.setattr(machine, "_is_quiet", lambda: False)
+    assert measure() == measure(new_process=False) == [1]
+    assert machine.has_disturbed_timings()
+    assert not list(tmp_path.rglob("*.json"))
+    monkeypatch.setattr(machine, "_is_quiet", lambda: True)
+    assert measure(new_process=False) == measure() == [2]
+    assert not machine.has_disturbed_timings()
+
+
+def test_a_timing_whose_thread_had_to_wait_is_not_stored(measure, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_QUIET_SHARE", 0.75)
+    monkeypatch.setattr(machine, "_is_quiet", lambda: True)
+    assert machine.measured("kernel", 1, lambda: time.sleep(0.2) or [1.0]) == [1]
+    assert not list(tmp_path.rglob("*.json"))
+
+
 def test_measuring_leaves_the_random_stream_alone(measure):
     model = tiny.build()
     before = torch.get_rng_state()
@@ -60,6 +82,7 @@ def products(monkeypatch):
     """The estimate for products alone, with a kernel that streams for 100 ms and adds 1 a token."""
     curve = PassCost(WIDTHS, tuple(99.0 + width for width in WIDTHS))
     monkeypatch.setattr(estimate, "stock_cost", lambda *_: curve)
+    monkeypatch.setattr(estimate, "takes_our_products", lambda _: False)
     monkeypatch.setattr(estimate, "dispatch_cost", lambda: 0)
     return estimate.estimate_cost
 
@@ -104,11 +127,3 @@ def test_one_slow_width_does_not_raise_the_widths_after_it():
     curve = PassCost((1, 2, 3, 4, 8, 16), (10, 20, 40, 20, 18, 30)).rising()
     assert curve.milliseconds == pytest.approx((10, 20, 26, 26, 26, 30), rel=0.02)
     assert list(curve.milliseconds) == sorted(set(curve.milliseconds))
-
-
-@pytest.mark.parametrize(("panels", "chosen"), [(0.8, "onednn"), (0.25, "panels")])
-def test_deprecated_tensors_are_used_only_for_a_clear_gain(monkeypatch, panels, chosen):
-    times = {"onednn": 1, "panels": panels}
-    monkeypatch.setattr(int8, "works", lambda product, *_: product in times)
-    monkeypatch.setattr(int8, "_cost_of", lambda name, _: PassCost((1, 2), (times[name],) * 2))
-    assert set(int8.choose_int8_plan("large").products) == {chosen}

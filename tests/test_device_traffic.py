@@ -22,6 +22,8 @@ from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.stock import StockForward
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("without_core")
+
 READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "cpu", "nonzero"}
 UPLOADS = {"tensor", "new_tensor", "as_tensor"}
 DECODING = {

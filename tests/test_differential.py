@@ -120,7 +120,9 @@ def draw_family(rng, seed):
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
 @pytest.mark.parametrize("seed", range(CASES))
-def test_exact_mode_equals_plain(seed):
+def test_exact_mode_equals_plain(seed, monkeypatch):
+    if seed % 4 == 2:  # half of the tested pairs run as on an accelerator
+        monkeypatch.setenv("HF_AHSD_ISA", "torch")
     rng = random.Random(seed)
     model, draft, inputs, arguments = (draw_family if seed % 2 else draw_tested_pair)(rng, seed)
     inputs = tiny.on_device(inputs)

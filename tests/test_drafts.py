@@ -12,8 +12,6 @@ from accelerate import dispatch_model
 import hf_ahsd
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.draft import DraftForward, draft_precision
-from hf_ahsd.models.draft_kernels import choose_draft_kernel
-from hf_ahsd.models.int8_kernels import works
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.lean import LeanForward
 from hf_ahsd.models.stock import StockForward
@@ -21,7 +19,6 @@ from hf_ahsd.tree import DraftTree
 from tests import tiny
 
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
-needs_int8 = pytest.mark.skipif(not works("onednn"), reason="needs int8 kernels")
 
 
 @torch.no_grad()
@@ -37,9 +34,7 @@ def read_a_tree(forward):
     return torch.cat([*first, *adapter.forward([ForwardRequest(0, text)])])
 
 
-@pytest.mark.parametrize(
-    ("quantize", "error"), [(False, 1e-5), pytest.param(True, 0.08, marks=needs_int8)]
-)
+@pytest.mark.parametrize(("quantize", "error"), [(False, 1e-5), (True, 0.08)])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -50,15 +45,15 @@ def read_a_tree(forward):
         ("qwen3", {}),
     ],
 )
-def test_the_lean_forward_matches_the_stock_one(kind, settings, quantize, error):
+def test_a_drafts_fast_forward_matches_the_stock_one(kind, settings, quantize, error):
     model = tiny.build(kind, **settings)
     for weight in model.parameters():
         if weight.dim() == 1:  # gains start at 1 and biases at 0, which would hide mistakes
             weight.data += 0.2 * torch.randn_like(weight)
     before = copy.deepcopy(model.state_dict())
     expected = read_a_tree(StockForward(model))
-    kernel = choose_draft_kernel("small") if quantize else None
-    assert (read_a_tree(LeanForward(model, kernel)) - expected).norm() < error * expected.norm()
+    forward = DraftForward(model, "copy", tiny.VOCABULARY) if quantize else LeanForward(model)
+    assert (read_a_tree(forward) - expected).norm() < error * expected.norm()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -81,21 +76,22 @@ def test_hooks_adapters_and_other_families_use_the_stock_forward(model):
         lambda m: m.load_state_dict(tiny.build(seed=3).state_dict()),
     ],
 )
-def test_changed_weights_leave_no_stale_copy(model, edit):
+def test_changed_weights_leave_no_stale_copy(model, edit, without_core):
     read_a_tree(DraftForward(model, "native", tiny.VOCABULARY))
     edit(model)
     fresh = read_a_tree(DraftForward(model, "native", tiny.VOCABULARY))
     torch.testing.assert_close(fresh, read_a_tree(StockForward(model)), atol=1e-4, rtol=1e-4)
 
 
-def test_the_lean_copy_is_built_once_and_dies_with_its_draft(model, monkeypatch):
-    copies = []
+def test_the_lean_copy_is_built_once_and_dies_with_its_draft(model, monkeypatch, without_core):
+    copies, build = [], LeanForward.__init__
 
-    def counted(*arguments):
-        copies.append(weakref.ref(lean := LeanForward(*arguments)))
-        return lean
+    def counted(lean, source):
+        if source.config.hidden_size == model.config.hidden_size:  # and so not the replica
+            copies.append(weakref.ref(lean))
+        build(lean, source)
 
-    monkeypatch.setattr("hf_ahsd.models.draft.LeanForward", counted)
+    monkeypatch.setattr(LeanForward, "__init__", counted)
     draft = tiny.noised(model)
     for _ in range(3):
         tiny.ahsd(model, draft, tiny.batch([4]), max_new_tokens=5)
@@ -144,7 +140,7 @@ def test_a_draft_that_is_always_wrong_is_rested(model, inputs):
     assert 0 < sum(token.confidence is not None for token in late) < 0.05 * len(late)
 
 
-@pytest.mark.parametrize("precision", ["stock", "native", pytest.param("int8", marks=needs_int8)])
+@pytest.mark.parametrize("precision", ["stock", "native", "int8"])
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_nan_from_the_draft_only_costs_speed(model, draft, inputs, precision, do_sample):
     draft.model.layers[0].mlp.up_proj.weight.data[0, 0] = float("nan")
@@ -198,7 +194,6 @@ def test_a_lora_target(route, model, draft, inputs):
     assert torch.equal(ours, adapted.generate(**inputs, max_new_tokens=20))
 
 
-@needs_int8
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")
 def test_a_dynamically_quantized_target_is_warned_of(model, draft, inputs):
     quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
@@ -241,7 +236,7 @@ def test_calls_leave_no_tensors_behind(model, draft, inputs):
     assert counts[1] == counts[2]
 
 
-@pytest.mark.parametrize("precision", ["stock", "native", pytest.param("int8", marks=needs_int8)])
+@pytest.mark.parametrize("precision", ["stock", "native", "int8"])
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_callers_context_does_not_break_a_draft(model, draft, inputs, precision, context):
     config = {"draft_precision": precision}

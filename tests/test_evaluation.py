@@ -4,7 +4,6 @@ import json
 from html.parser import HTMLParser
 
 import pytest
-import torch
 
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
@@ -15,7 +14,6 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.report import render_report
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
-from hf_ahsd.models.packed_matrix import can_pack
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.tables import build_notes
 from tests import tiny
@@ -291,7 +289,6 @@ def test_a_damaged_profile_is_refused(tmp_path, change, message):
         Profile.load(write_rows(tmp_path / "bad.json", [content | change]))
 
 
-@pytest.mark.skipif(not can_pack(torch.bfloat16), reason="needs an x86 CPU")
 def test_gains_that_plain_decoding_can_have_get_their_own_lines(finished, tmp_path):
     options = finished[0] | {"max_divergence": 0, "limit": 2, "output": tmp_path / "a"}
     options |= {"compare": ["assisted", "packed", "widened"]}

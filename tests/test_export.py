@@ -40,7 +40,7 @@ def exported(tmp_path):
 
 
 def test_the_cards_example_gives_the_packages_tokens_without_the_package(
-    exported, saved_pair, tmp_path
+    exported, saved_pair, tmp_path, monkeypatch
 ):
     [code] = re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.DOTALL)
     for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
@@ -53,6 +53,7 @@ def test_the_cards_example_gives_the_packages_tokens_without_the_package(
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
+    monkeypatch.setenv("HF_AHSD_ISA", "torch")
     packaged, exact = {}, {}
     code = code.replace("'hub'", repr(hf_ahsd.STRATEGY))
     exec(code, packaged)
@@ -79,6 +80,7 @@ def test_the_folder_takes_settings_and_samples_like_the_package(exported, model,
     ours, theirs = sample(hf_ahsd.STRATEGY), sample(str(exported))
     assert torch.equal(ours.sequences, theirs.sequences)
     assert len(theirs.ahsd_stats.trace) == 36
+    assert theirs.ahsd_stats.core_forward
 
 
 def test_every_file_passes_the_import_check_for_hub_code(exported):

@@ -9,7 +9,7 @@ from tests import tiny
 
 
 @pytest.fixture
-def captures(monkeypatch):
+def captures(monkeypatch, without_core):
     steps = []
     monkeypatch.setattr(assembly, "check_graphs", lambda *_: None)
     monkeypatch.setattr(graphs, "capture", lambda step, *_: (steps.append(step) or step, None))

@@ -1,4 +1,4 @@
-"""A target packed to int8, and the kernels behind it."""
+"""A target packed to int8."""
 
 import copy
 import gc
@@ -12,56 +12,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 import hf_ahsd
-from hf_ahsd.models import int8_kernels
 from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.draft import draft_precision
-from hf_ahsd.models.fused import FusedForward, can_fuse
-from hf_ahsd.models.int8 import Int8Matrix, Int8Plan
 from hf_ahsd.models.int8_layers import int8_layers
-from hf_ahsd.models.kernel_timing import WIDTHS
-from hf_ahsd.models.stock import StockForward
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
-from tests.test_drafts import read_a_tree
-
-WORKING = [product for product in int8_kernels.LAYOUTS if int8_kernels.works(product)]
-pytestmark = pytest.mark.skipif(len(WORKING) < 2, reason="needs int8 kernels")
-
-
-@pytest.fixture(autouse=True)
-def _forget_broken_kernels():
-    yield
-    int8_kernels.retry_kernels()
+from tests.test_kernels import error
 
 
 def packed(model):
     hf_ahsd.pack_weights(model, precision="int8")
     return model
-
-
-def error(found, expected):
-    return (found.float() - expected.float()).norm() / expected.float().norm()
-
-
-@pytest.mark.parametrize("shape", [(64, 96), (7, 33), (5, 1)])
-@pytest.mark.parametrize("product", WORKING)
-def test_a_token_is_accurate_whatever_its_neighbours_and_its_outliers(product, shape):
-    weight, tokens = torch.randn(shape), torch.randn(6, shape[1])
-    tokens[1] *= 1e4
-    tokens[2] = 0
-    tokens[:, 0] *= 30
-    matrix = Int8Matrix.of(weight, Int8Plan((product,) * len(WIDTHS)))
-    together = matrix(tokens)
-    torch.testing.assert_close(together, torch.cat([matrix(token[None]) for token in tokens]))
-    assert not together[2].any()
-    assert all(error(together[at], weight @ tokens[at]) < 0.05 for at in (0, 1, 3))
-
-
-@pytest.mark.parametrize("product", WORKING)
-def test_sums_do_not_saturate(product):
-    weight, token = torch.ones(8, 64), torch.ones(1, 64)
-    matrix = Int8Matrix.of(weight, Int8Plan((product,) * len(WIDTHS)), rotated=False)
-    assert error(matrix(token), token @ weight.T) < 0.01
 
 
 def t5():
@@ -82,26 +42,6 @@ def test_any_architecture_keeps_its_logits(kind, dtype):
     assert model.generate(inputs["input_ids"], max_new_tokens=2).shape[1] > 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-        ("mistral", {}),
-        ("qwen2", {}),
-        ("qwen3", {}),
-    ],
-)
-def test_the_fused_forward_does_the_stock_ones_arithmetic(kind, settings, dtype):
-    model = tiny.build(kind, **settings)
-    for weight in model.parameters():
-        weight.data += 0.2 * torch.randn_like(weight) * (weight.dim() == 1)
-    assert can_fuse(packed(model.to(dtype)))
-    assert error(read_a_tree(FusedForward(model)), read_a_tree(StockForward(model))) < 0.005
-    with tiny.passes_of(model):
-        assert not can_fuse(model)
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma3_text"])
 def test_exact_mode_equals_plain_on_the_int8_model_and_its_cache_is_standard(kind, inputs):
     model = tiny.build(kind)
@@ -116,7 +56,7 @@ def test_exact_mode_equals_plain_on_the_int8_model_and_its_cache_is_standard(kin
 
 
 @torch.no_grad()
-def test_the_heads_best_tokens_keep_their_exact_scores():
+def test_the_heads_best_tokens_keep_their_exact_scores(instruction_set):
     model = tiny.build(tie_word_embeddings=True)
     hidden = torch.randn(5, 32)
     best = model.lm_head(hidden).topk(3)
@@ -175,25 +115,14 @@ def test_a_model_is_not_packed_under_a_running_call(model, draft):
     assert int8_layers(packed(model))
 
 
-def broken(*args, **kwargs):
-    raise RuntimeError("unsupported engine")
-
-
-def test_no_quantized_tensors_are_needed(model, draft, monkeypatch):
-    monkeypatch.delattr(torch, "_make_per_channel_quantized_tensor")
+@pytest.mark.usefixtures("without_core")
+def test_without_the_core_an_int8_target_and_an_int8_draft_still_run(model, draft):
     config = {"draft_precision": "int8"}
-    output = tiny.assert_equals_plain(model, draft, tiny.batch([5]), config, max_new_tokens=20)
+    output = tiny.assert_equals_plain(
+        packed(model), draft, tiny.batch([5]), config, max_new_tokens=20
+    )
     assert output.ahsd_stats.accepted > 0
-
-
-def test_kernels_that_raise_are_passed_over(model, draft, monkeypatch):
-    monkeypatch.setattr(torch.ops.onednn, "qlinear_prepack", broken)
-    assert "onednn" not in packed(copy.deepcopy(model)).lm_head.int8.plan.products
-    for name in ("_make_per_channel_quantized_tensor", "_int_mm", "_weight_int8pack_mm"):
-        monkeypatch.setattr(torch, name, broken)
-    with pytest.raises(ValueError, match="None of torch's int8 kernels works"):
-        packed(model)
-    assert draft_precision(draft, "auto", worth_quantizing=True) == "native"
+    assert output.ahsd_stats.kernels == "torch"
 
 
 def test_every_command_takes_an_int8_target(saved_pair, tmp_path):

@@ -1,4 +1,4 @@
-"""Packed weights and widened products: other kernels, the same numbers."""
+"""Packed weights and our float products: other kernels, the same numbers."""
 
 import copy
 import gc
@@ -11,15 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.models import widening
+from hf_ahsd.models import float_products, forwards
 from hf_ahsd.models.costs import PassCost
 from hf_ahsd.models.kernel_timing import WIDTHS
 from hf_ahsd.models.packed_layers import packed_layers
-from hf_ahsd.models.packed_matrix import HalfMatrix, can_pack
+from hf_ahsd.models.packed_matrix import PackedMatrix
 from hf_ahsd.models.workload import Workload
 from tests import tiny
-
-pytestmark = pytest.mark.skipif(not can_pack(torch.float32), reason="needs an x86 CPU")
 
 
 def same_bits(a, b):
@@ -54,7 +52,7 @@ def test_packing_keeps_the_logits_and_gives_the_weights_back(kind, dtype, inputs
 def test_every_half_precision_number_survives_packing(dtype, largest):
     numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     weight = torch.where(numbers.float().abs() <= largest, numbers, 0).view(256, 256)
-    assert same_bits(HalfMatrix(weight).unpack(), weight)
+    assert same_bits(PackedMatrix(weight).unpack(), weight)
 
 
 def test_exact_mode_on_a_packed_target(route, model, draft, inputs):
@@ -124,21 +122,6 @@ def test_what_cannot_be_packed_is_refused(model, change, cause):
         hf_ahsd.pack_weights(change(model))
 
 
-@pytest.mark.parametrize("tokens", [4, 8, 15, 40])
-@pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("product", [widening.tokens_by_weights, widening.weights_by_tokens])
-@torch.no_grad()
-def test_a_widened_product_is_the_rounded_exact_one(tokens, has_bias, product, monkeypatch):
-    monkeypatch.setattr(widening, "_TILE_PER_THREAD", 64)
-    # Small whole numbers make every sum exact, whatever its order.
-    inputs, weight, bias = (
-        torch.randint(-9, 9, shape).bfloat16() for shape in ((1, tokens, 24), (203, 24), (203,))
-    )
-    exact = inputs.double() @ weight.double().T + (bias if has_bias else 0)
-    found = widening.widened_linear(product, inputs, weight, bias if has_bias else None)
-    assert same_bits(found, exact.bfloat16())
-
-
 def test_packing_and_unpacking_are_safe_while_other_threads_generate(model, draft):
     inputs, found = {**tiny.batch([5]), "max_new_tokens": 30}, []
     expected = model.generate(**inputs).tolist()
@@ -157,21 +140,53 @@ def test_packing_and_unpacking_are_safe_while_other_threads_generate(model, draf
     assert found == [expected] * 6
 
 
-@pytest.mark.parametrize("fp32_wins_from", [3, 32, None])
-def test_passes_are_widened_only_where_that_was_faster(model, draft, fp32_wins_from, monkeypatch):
-    def timings(name, *_):
-        wins = [name != "bfloat16" and width >= (fp32_wins_from or 999) for width in WIDTHS]
-        return PassCost(WIDTHS, tuple(1.0 if each else 2.0 for each in wins))
+@pytest.fixture
+def ours_wins_from(monkeypatch):
+    """Sets the width from which our product was timed as the faster, on a model of any size."""
 
-    widths, product = [], widening.widened_linear
-    monkeypatch.setattr(widening, "kernel_cost", timings)
-    monkeypatch.setattr(widening, "is_toy", lambda _: False)
+    def set_timings(first):
+        ours = PassCost(WIDTHS, tuple(1.0 if width >= first else 4.0 for width in WIDTHS))
+        monkeypatch.setattr(float_products, "own_cost", lambda *_: ours)
+        monkeypatch.setattr(float_products, "stock_cost", lambda *_: PassCost((1, 2), (2.0, 2.0)))
+        monkeypatch.setattr(float_products, "is_toy", lambda _: False)
+
+    return set_timings
+
+
+@pytest.mark.parametrize("first", [2, 32, 999])
+def test_any_architecture_gets_our_products_where_they_were_faster(
+    first, ours_wins_from, monkeypatch
+):
+    widths, product = [], float_products.linear
+    ours_wins_from(first)
     monkeypatch.setattr(
-        widening, "widened_linear", lambda *args: widths.append(args[1].shape[1]) or product(*args)
+        float_products, "linear", lambda *args: widths.append(args[0].shape[1]) or product(*args)
     )
-    inputs = tiny.batch([40])
+    model, inputs = tiny.build("gpt_neox"), tiny.batch([40])
+    draft = tiny.noised(model)
     output = tiny.ahsd(model.bfloat16(), draft, inputs, max_new_tokens=20, num_assistant_tokens=5)
-    assert any(width >= 40 for width in widths) == (fp32_wins_from is not None)
-    assert any(width < 16 for width in widths) == (fp32_wins_from == 3)
+    assert any(width >= 40 for width in widths) == (first < 999)
+    assert any(width < 7 for width in widths) == (first == 2)
+    assert (output.ahsd_stats.kernels == "torch") == (first == 999)
     new_tokens = output.sequences[0, 40:].tolist()
     assert max(tiny.recount(model.float(), tiny.unpadded(inputs)[0], new_tokens)) < 0.15
+
+
+@pytest.mark.parametrize("first", [1, 999])
+def test_the_core_leaves_a_model_to_torch_where_that_is_far_faster(model, first, ours_wins_from):
+    ours_wins_from(first)
+    assert (forwards.core_forward(model) is None) == (first == 999)
+
+
+@pytest.mark.parametrize("when", ["timed", "used"])
+def test_torchs_product_serves_if_ours_raises(when, ours_wins_from, monkeypatch, without_core):
+    def broken(*_):
+        raise RuntimeError("no such kernel")
+
+    model, inputs = tiny.build().bfloat16(), tiny.batch([9])
+    expected = model(**inputs).logits
+    ours_wins_from(1)
+    monkeypatch.setattr(float_products, "own_cost" if when == "timed" else "linear", broken)
+    assert tiny.ahsd(model, None, inputs, max_new_tokens=5).sequences.shape[1] == 14
+    with hf_ahsd.pack_weights(model):
+        assert torch.equal(model(**inputs).logits, expected)

@@ -1,9 +1,13 @@
-"""Programs and files of the first release. It wrote all that is in tests/released."""
+"""Programs and files of the first release. It wrote all that is in tests/released,
+but for the pickles, which the second wrote.
+"""
 
 import dataclasses
 import inspect
 import json
+import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +16,8 @@ import torch
 import hf_ahsd
 from hf_ahsd.cli.options import build_parser
 from hf_ahsd.evaluation.plan import Plan
+from hf_ahsd.models.int8_layers import int8_layers
+from hf_ahsd.models.packed_layers import packed_layers
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
 
@@ -77,6 +83,17 @@ def test_a_profile_loads(model, draft):
     inputs = {**tiny.batch([5]), "max_new_tokens": 9}
     ours = hf_ahsd.generate(model, **inputs, assistant_model=draft, profile="profile.json")
     assert torch.equal(ours, model.generate(**inputs))  # its budget is 0
+
+
+@pytest.mark.parametrize("name", ["int8-llama", "int8-gpt2", "packed-llama", "packed-gpt2"])
+@torch.no_grad()
+def test_a_pickled_model_loads_and_runs(name):
+    with zipfile.ZipFile("pickles.zip") as samples:
+        model, logits = pickle.loads(samples.read(f"{name}.pickle"))
+    assert len((int8_layers if "int8" in name else packed_layers)(model)) >= 9
+    assert (model(**tiny.batch([9])).logits - logits).norm() < 0.12 * logits.norm()
+    stats = tiny.ahsd(model, None, tiny.batch([9]), max_new_tokens=9).ahsd_stats
+    assert (stats.new_tokens, stats.core_forward) == (9, "llama" in name)
 
 
 def test_an_exported_folder_runs_with_todays_config_and_can_be_updated(model, draft):

@@ -12,7 +12,6 @@ import hf_ahsd
 from hf_ahsd.models.draft import DraftForward, kept_int8_copy
 from tests import tiny
 from tests.commands import run, write_rows
-from tests.test_int8 import pytestmark  # noqa: F401
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -32,7 +31,9 @@ def test_any_architecture_drafts_for_itself_and_stays_untouched(kind, inputs):
 def test_the_prompt_is_read_once(route, kind, do_sample, monkeypatch):
     widths, forward = [], DraftForward.__call__
     monkeypatch.setattr(
-        DraftForward, "__call__", lambda *a: widths.append(a[1].tokens.shape[1]) or forward(*a)
+        DraftForward,
+        "__call__",
+        lambda *a: widths.extend(len(x.places) for x in a[1]) or forward(*a),
     )
     model = tiny.build(kind).bfloat16()
     arguments = {"max_new_tokens": 30, "do_sample": do_sample, "return_dict_in_generate": True}

@@ -6,7 +6,9 @@ import pytest
 from transformers import pipeline
 
 import hf_ahsd
+from hf_ahsd.integration import assembly, call
 from hf_ahsd.models.compat import CACHE_ARGUMENT
+from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
 from tests import tiny
 
 
@@ -43,7 +45,8 @@ def test_each_pass_is_booked_to_its_phase(model, draft, inputs, monkeypatch):
 
 
 @pytest.mark.parametrize("bulk", [False, True])
-def test_a_swapped_pair_is_explained_and_warned_of_once(model, bulk):
+def test_a_swapped_pair_is_explained_and_warned_of_once(model, bulk, monkeypatch):
+    monkeypatch.setattr(call, "has_disturbed_timings", lambda: False)
     large = tiny.build(hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
     arguments = {"assistant_model": large, "max_new_tokens": 12}
     with pytest.warns(UserWarning, match="did not use the draft.*swapped") as caught:
@@ -57,6 +60,16 @@ def test_a_swapped_pair_is_explained_and_warned_of_once(model, bulk):
     assert len(caught) == 1
     assert stats.draft_passes == 0
     assert "too costly" in stats.draft_unused
+
+
+@pytest.mark.parametrize(
+    ("was_busy", "advice"), [(False, "Int8 gains too little"), (True, "was busy")]
+)
+def test_the_advice_on_a_costly_copy_fits_the_case(model, was_busy, advice, monkeypatch):
+    monkeypatch.setattr(call, "has_disturbed_timings", lambda: was_busy)
+    monkeypatch.setattr(assembly, "NOMINAL_COSTS", Costs(*[NOMINAL_COSTS.target] * 2))
+    with pytest.warns(UserWarning, match=f"did not use the draft.*{advice}"):
+        tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=12)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from hf_ahsd.models.adapter import AdapterKind, ModelAdapter
 from hf_ahsd.models.attention import is_compiled
 from hf_ahsd.models.compat import CACHE_ARGUMENT
 from hf_ahsd.models.draft import has_lean_form
+from hf_ahsd.models.forwards import suits_core
 from hf_ahsd.models.prompt import Prompt, is_dynamic, self_attention
 from hf_ahsd.models.traits import hears_encoder, is_multimodal, read_traits
 
@@ -123,7 +124,7 @@ def choose_route(prompt: Prompt, settings: Settings, given: Mapping[str, Any]) -
     if (
         settings.config.draft_precision != "stock"
         and not settings.self_draft
-        and has_lean_form(draft)
+        and (suits_core(draft) or has_lean_form(draft))
     ):
         return Route(target, kind, prompt, given)  # whatever attention it was loaded with
     if adapter_obstacle(draft, kind) and (cause := adapter_obstacle(draft, kind := "chain")):

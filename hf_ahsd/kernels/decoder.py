@@ -67,6 +67,20 @@ class Token(NamedTuple):
     wants_logits: bool
 
 
+class BoundCache:
+    """The keys and the values of each layer, all [slots, heads, cells, head size]."""
+
+    def __init__(self, buffers: Sequence[Tensor]) -> None:
+        if not buffers or buffers[0].dim() != 4:
+            raise ValueError("The core needs a cache of buffers with four dimensions.")
+        self._binder, like = Binder(), check_tensor("the cache", buffers[0], buffers[0].shape)
+        self.shape = len(buffers), *like.shape
+        starts = [self._binder.address("the cache", b, like.shape, [like.dtype]) for b in buffers]
+        self.struct = Cache(
+            (ctypes.c_void_p * len(starts))(*starts), TYPES[like.dtype], like.shape[2]
+        )
+
+
 class BoundDecoder:
     """Raises ValueError unless the shapes fit together. It reads the weights where they are."""
 
@@ -89,27 +103,28 @@ class BoundDecoder:
         )
 
     def __call__(
-        self, tokens: Sequence[Token], buffers: Sequence[Tensor], moves: Sequence[int] = ()
+        self, tokens: Sequence[Token], cache: BoundCache, moves: Sequence[int] = ()
     ) -> Tensor:
         """The logits of the tokens that want them.
 
-        `buffers` are the keys and the values of each layer. `moves` are made in them first: the
-        slot, the source cell and the target cell of each.
+        `moves` are made in the cache first: the slot, the source cell and the target cell of each.
         """
-        cache, slots = self._cache(buffers)
-        limits = (slots, cache.cells, cache.cells) * (len(moves) // 3)
+        spec, (buffers, slots, heads, cells, size) = self._spec, cache.shape
+        if (buffers, heads, size) != (2 * len(spec.layers), spec.kv_heads, spec.head_size):
+            raise ValueError(f"A cache of shape {cache.shape} is another model's.")
+        limits = (slots, cells, cells) * (len(moves) // 3)
         if len(limits) != len(moves) or not all(map(_is_index, moves, limits)):
-            raise ValueError(f"A move leaves {slots} slots of {cache.cells} cells: {moves}.")
+            raise ValueError(f"A move leaves {slots} slots of {cells} cells: {moves}.")
         numbers, flags = array.array("i"), array.array("B")
         for token in tokens:
-            self._check(token, slots, cache.cells)
+            self._check(token, slots, cells)
             numbers.extend((*token[:-2], len(flags), bool(token.wants_logits)))
             flags.frombytes(token.ancestry)
         arrays = numbers, flags, array.array("i", moves)
         batch = Batch(len(tokens), len(moves) // 3, *(each.buffer_info()[0] for each in arrays))
-        shape = sum(bool(token.wants_logits) for token in tokens), self._spec.head.outputs
+        shape = sum(bool(token.wants_logits) for token in tokens), spec.head.outputs
         logits = torch.empty(shape, dtype=torch.float32, device="cpu")
-        self._core.call("decode", self._decoder, cache, batch, logits)
+        self._core.call("decode", self._decoder, cache.struct, batch, logits)
         return logits
 
     def _check(self, token: Token, slots: int, cells: int) -> None:
@@ -118,16 +133,6 @@ class BoundDecoder:
         fits = 0 <= token.slot < slots and 0 <= token.position <= token.cell < cells
         if not fits or not 0 <= token.trunk_end == token.cell + 1 - len(token.ancestry):
             raise ValueError(f"{token} does not fit {slots} slots of {cells} cells.")
-
-    def _cache(self, buffers: Sequence[Tensor]) -> tuple[Cache, int]:
-        spec = self._spec
-        if len(buffers) != 2 * len(spec.layers) or buffers[0].dim() != 4:
-            raise ValueError(f"The cache needs keys and values for {len(spec.layers)} layers.")
-        (slots, _, cells, _), dtype = buffers[0].shape, buffers[0].dtype
-        shape = slots, spec.kv_heads, cells, spec.head_size
-        check_tensor("the cache", buffers[0], shape)
-        starts = [check_tensor("the cache", each, shape, [dtype]).data_ptr() for each in buffers]
-        return Cache((ctypes.c_void_p * len(starts))(*starts), TYPES[dtype], cells), slots
 
     def _layer(self, layer: LayerSpec) -> Layer:
         spec, hidden, projection = self._spec, self._hidden, self._binder.projection

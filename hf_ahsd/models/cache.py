@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_ahsd.kernels.decoder import BoundCache
 from hf_ahsd.tree import ROOT, DraftTree
 
 _SPARE_CELLS = 64  # two blocks of the default size, so that short texts seldom grow their buffers
@@ -84,6 +85,8 @@ class LaneCache:
         #: What else belongs to a row and never changes, as [slots, ...].
         self._attached: dict[Hashable, Tensor] = {}
         self._moves: list[int] = []
+        #: The buffers as the core knows them, until one is replaced.
+        self._bound: BoundCache | None = None
 
     def lane(self, row: Hashable) -> Lane:
         """The row's lane, opened on first use."""
@@ -107,9 +110,14 @@ class LaneCache:
             buffer[slots[:, None], :, cells] = states.transpose(1, 2)
         return visible
 
-    def all_buffers(self, count: int, like: Tensor, span: int) -> list[Tensor]:
-        """For a forward that writes them itself: with room for `span` cells, and in that dtype."""
-        return [self._buffer(index, like, span, retype=True) for index in range(count)]
+    def for_core(self, count: int, like: Tensor, span: int) -> BoundCache:
+        """`count` buffers for the compiled core, in the dtype of `like` and with `span` cells."""
+        if self._bound is None or span >= self._bound.shape[3]:
+            self._bound = None  # which would keep the old buffers alive
+            self._bound = BoundCache(
+                [self._buffer(at, like, span, retype=True) for at in range(count)]
+            )
+        return self._bound
 
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
         if name not in self._attached:
@@ -182,6 +190,7 @@ class LaneCache:
             return
         if not self._lanes:
             self.buffers.clear()
+            self._bound = None
             self._attached.clear()
             self._moves.clear()
             return
@@ -225,5 +234,5 @@ class LaneCache:
             new = kind.new_zeros(self.slots, like.shape[1], cells, like.shape[3])
         if old is not None:
             new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
-        self.buffers[index] = new
+        self.buffers[index], self._bound = new, None
         return new

@@ -31,7 +31,7 @@ class CoreForward:
     def __call__(self, lines: Sequence[Line], cache: LaneCache) -> Sequence[Tensor]:
         tokens = [token for line in lines for token in _tokens(line, cache)]
         span = max(line.lane.end for line in lines)
-        buffers = cache.all_buffers(self._buffer_count, self._states, span)
+        buffers = cache.for_core(self._buffer_count, self._states, span)
         logits = self._decoder(tokens, buffers, cache.take_moves())
         return logits.split_with_sizes([line.outputs for line in lines])
 

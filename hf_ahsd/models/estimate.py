@@ -62,7 +62,7 @@ def estimate_cost(
     ]
     # Attention streams the cache, at about half the speed at which a lone token streams weights.
     per_byte = (
-        int8_cost("large")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
+        int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
     ) / 1e9
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
@@ -110,7 +110,7 @@ def _cpu_kernel(
 ) -> PassCost:
     """Milliseconds for a billion of these weights."""
     dtype = model.dtype
-    size = "large" if in_core else size  # there, no call from Python weighs on a small matrix
+    size = "huge" if in_core else size
     if precision in ("int8", "copy") or matrices.storage in ("int8", "dynamic int8"):
         return int8_cost(size)
     if in_core:

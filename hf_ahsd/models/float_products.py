@@ -63,11 +63,11 @@ def takes_our_products(model: Any) -> bool:
 
 def float_products(model: Any) -> FloatProducts | None:
     """For the model's own forward, unless it has no float matrices that are worth the trouble."""
-    if not takes_our_products(model) or is_toy(model):
+    if not takes_our_products(model):
         return None
     workload = Workload.of(model)
     has_floats = any(each.storage in ("stock", "packed") for each in workload.matrices)
-    return FloatProducts(workload.size, model.dtype) if has_floats else None
+    return FloatProducts(workload.size, model.dtype) if has_floats and not is_toy(model) else None
 
 
 def faster_products(model: Any) -> Callable[[int], contextlib.AbstractContextManager[Any]]:

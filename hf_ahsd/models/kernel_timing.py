@@ -16,17 +16,23 @@ from hf_ahsd.models.int8_layers import Int8Weight
 from hf_ahsd.models.machine import measured
 
 Linear = Callable[[Tensor], Tensor]
-#: The fixed cost of a call weighs more on a small matrix, so there is a curve for each size.
-Size = Literal["small", "large"]
+#: The fixed cost of a call weighs more on a small matrix, so there is a curve for each size. A
+#: "huge" one hides that cost, as a whole pass in the core does.
+Size = Literal["small", "large", "huge"]
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16, 32, 128)
-_SHAPES: dict[Size, tuple[int, int]] = {"small": (1536, 768), "large": (4096, 2048)}
+_SHAPES: dict[Size, tuple[int, int]] = {
+    "small": (1536, 768),
+    "large": (4096, 2048),
+    "huge": (16384, 2048),
+}
+_DISTINCT_ROWS = 512
 _LARGE_FROM = 3_000_000  # weights; halfway between the two shapes on a log scale
 _WEIGHTS = 24_000_000  # for each timing, which then takes a millisecond or more
 _COMPUTE_BOUND = 32  # from this width on it does not matter where the weights come from
 _EVICTION_BYTES = 2**27  # a pass finds its weights in memory, so the caches are swept first
-_ROUNDS = 3  # one to warm up, and two chances of a quiet moment
-_LONG_MS = 60  # such a timing evens out its own noise, and is taken once
+_ROUNDS = 5  # one to warm up, and four chances of a quiet moment
+_LONG_MS = 30  # such a timing evens out its own noise, and is taken once
 _HOPELESS_MS = 2000  # a billion weights at one token; torch has fallen back on reference code
 _SMALL_OPS = 200
 
@@ -53,7 +59,7 @@ def int8_cost(size: Size) -> PassCost:
     def build(weight: Tensor) -> Linear:
         return functools.partial(linear, weights=Int8Weight(weight).weights())
 
-    return kernel_cost("int8", size, torch.float32, build)
+    return kernel_cost("int8", size, torch.bfloat16, build)
 
 
 def dispatch_cost() -> float:
@@ -76,9 +82,10 @@ def made_up(rows: int, columns: int) -> Tensor:
 
 
 def _time_kernel(size: Size, dtype: torch.dtype, build: Callable[[Tensor], Linear]) -> list[float]:
-    weight = made_up(*_SHAPES[size]).to(dtype)
+    rows, columns = _SHAPES[size]
+    weight = made_up(_DISTINCT_ROWS, columns).to(dtype).repeat(rows // _DISTINCT_ROWS, 1)
     inputs = made_up(WIDTHS[-1], weight.shape[1]).to(dtype)
-    products = [build(weight.clone())]
+    products = [build(weight)]
 
     def time_products(width: int, count: int) -> float:
         spent = _milliseconds(lambda: [each(inputs[:width]) for each in products[:count]])
@@ -91,7 +98,7 @@ def _time_kernel(size: Size, dtype: torch.dtype, build: Callable[[Tensor], Linea
     times = dict.fromkeys(WIDTHS, float("inf"))
     # The fastest round counts: the first sets kernels up, and other work only ever adds time.
     for _, width in itertools.product(range(_ROUNDS), WIDTHS):
-        count = len(products) if width <= _COMPUTE_BOUND else len(products) // 3
+        count = len(products) if width <= _COMPUTE_BOUND else -(-len(products) // 3)
         if _LONG_MS < times[width] * count * weight.numel() / 1e9 < float("inf"):
             continue
         if width < _COMPUTE_BOUND:

@@ -17,39 +17,26 @@ _STOCK_CLASSES = (
     "transformers.models.",
     "transformers.pytorch_utils",
 )
+_METHODS = ("__call__", "forward", "_norm")
 # Where `kernels` is installed, transformers wraps some of its functions in that package's objects.
 _STOCK_PACKAGES = ("builtins", "kernels", "torch", "transformers")
 
 
 def is_unmodified(model: Any) -> bool:
     """Layers that `pack_weights` has taken over are no modification."""
+    modules = list(model.modules())
+    classes = _classes(modules)
     return (
         not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
-        and not any(map(_foreign_hooks, model.modules()))
-        and has_stock_code(model)
-    )
-
-
-def has_stock_code(model: Any) -> bool:
-    modules = list(model.modules())
-    return (
-        not any("forward" in vars(each) for each in modules)
-        and all(kind.__module__.startswith(_STOCK_CLASSES) for kind in _classes(modules))
-        and all(map(_is_stock, code_of(model)))
+        and not any("forward" in vars(each) or _foreign_hooks(each) for each in modules)
+        and all(kind.__module__.startswith(_STOCK_CLASSES) for kind in classes)
+        and all(map(_is_stock, _code(classes, model.config)))
     )
 
 
 def code_of(model: Any) -> tuple[Callable[..., Any], ...]:
     """The functions that a pass runs, down to the helpers in the model's own source file."""
-    found = {}
-    waiting = [each for kind in _classes(model.modules()) for each in (kind.forward, kind.__call__)]
-    waiting += [kind._norm for kind in _classes(model.modules()) if hasattr(kind, "_norm")]
-    waiting += filter(None, [ALL_ATTENTION_FUNCTIONS.get(model.config._attn_implementation)])
-    while waiting:
-        if id(function := waiting.pop()) not in found:
-            found[id(function)] = function
-            waiting += _callees(function)
-    return tuple(found.values())
+    return _code(_classes(model.modules()), model.config)
 
 
 def settings_of(model: nn.Module) -> list[object]:
@@ -66,11 +53,26 @@ def _classes(modules: Iterable[nn.Module]) -> list[Any]:
     return [kind for kind, each in layers.items() if not (is_int8(each) or is_packed(each))]
 
 
+def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
+    waiting = [getattr(kind, name) for kind in classes for name in _METHODS if hasattr(kind, name)]
+    waiting += filter(None, [ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)])
+    found = {}
+    while waiting:
+        if id(function := waiting.pop()) not in found:
+            found[id(function)] = function
+            waiting += _callees(function)
+    return tuple(found.values())
+
+
 def _callees(function: Any) -> Iterator[Callable[..., Any]]:
+    if isinstance(function, nn.Module):  # as `kernels` makes of a function
+        yield vars(function).get("forward", type(function).forward)
     if not inspect.isfunction(function):
         return
-    if hasattr(function, "__wrapped__"):
-        yield function.__wrapped__
+    # A decorator holds what it wraps in its closure.
+    yield from filter(
+        inspect.isfunction, (cell.cell_contents for cell in function.__closure__ or ())
+    )
     if function.__globals__.get("__name__", "").startswith("transformers.models."):
         named = (function.__globals__.get(name) for name in function.__code__.co_names)
         yield from (each for each in named if callable(each) and not inspect.isclass(each))

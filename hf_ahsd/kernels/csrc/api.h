@@ -76,7 +76,7 @@ struct Cache {
 struct Token {
   int32_t id, position, slot, cell, trunk_end;
   int32_t rope_position;  // the caller may have shifted it
-  int32_t ancestry;  // where its flags start in the batch's
+  int32_t ancestry;       // where its flags start in the batch's
   int32_t wants_logits;
 };
 

@@ -22,7 +22,8 @@ void add_strips(const float* factors, int64_t factor_stride, const float* strips
   AHSD_UNROLL
   for (int query = 0; query < width; ++query) {
     AHSD_UNROLL
-    for (int part = 0; part < kStripVectors; ++part) tile[query][part] = load(sums + query * sum_stride + part * kLanes);
+    for (int part = 0; part < kStripVectors; ++part)
+      tile[query][part] = load(sums + query * sum_stride + part * kLanes);
   }
   for (int at = 0; at < depth; ++at, strips += strip_stride) {
     AHSD_UNROLL
@@ -37,12 +38,14 @@ void add_strips(const float* factors, int64_t factor_stride, const float* strips
   AHSD_UNROLL
   for (int query = 0; query < width; ++query) {
     AHSD_UNROLL
-    for (int part = 0; part < kStripVectors; ++part) store(sums + query * sum_stride + part * kLanes, tile[query][part]);
+    for (int part = 0; part < kStripVectors; ++part)
+      store(sums + query * sum_stride + part * kLanes, tile[query][part]);
   }
 }
 
-inline void add_strips(int queries, const float* factors, int64_t factor_stride, const float* strips,
-                       int64_t strip_stride, int depth, float* sums, int64_t sum_stride) {
+inline void add_strips(int queries, const float* factors, int64_t factor_stride,
+                       const float* strips, int64_t strip_stride, int depth, float* sums,
+                       int64_t sum_stride) {
   const Split tiles(queries, kStripQueries);
   for (int tile = 0; tile < tiles.pieces; ++tile) {
     const int first = tiles.start(tile);
@@ -60,7 +63,8 @@ struct View {
   int earliest;  // position
 
   View(const Token& token, const uint8_t* flags, int window)
-      : token(token), ancestry(flags + token.ancestry),
+      : token(token),
+        ancestry(flags + token.ancestry),
         earliest(window ? std::max(token.position - window + 1, 0) : 0) {}
 
   int first_cell() const { return std::min(earliest, token.trunk_end); }
@@ -104,9 +108,12 @@ inline float softmax(const View& view, float* scores, int begin, int end) {
 class Attender {
  public:
   Attender(int most_queries, int head_size, int span)
-      : size_(head_size), padded_(round_up(head_size, kStrip)),
-        queries_(most_queries, head_size), scores_(most_queries, round_up(span, kStrip) + kLanes),
-        mixed_(most_queries, padded_), tile_(1, kStrip * padded_) {}
+      : size_(head_size),
+        padded_(round_up(head_size, kStrip)),
+        queries_(most_queries, head_size),
+        scores_(most_queries, span + kStrip),
+        mixed_(most_queries, padded_),
+        tile_(1, kStrip * padded_) {}
 
   float* query(int index) const { return queries_[index]; }
   const float* result(int index) const { return mixed_[index]; }
@@ -122,10 +129,12 @@ class Attender {
       end = std::max(end, token->cell + 1);
     }
     for (int cell = begin; cell < end; cell += kStrip) {
-      const Number* next = cell + kStrip < end ? keys + int64_t{cell + kStrip} * size_ : values + int64_t{begin} * size_;
+      const Number* next = cell + kStrip < end ? keys + int64_t{cell + kStrip} * size_
+                                               : values + int64_t{begin} * size_;
       transpose_keys(keys + int64_t{cell} * size_, std::min(kStrip, end - cell), next);
       for (int query = 0; query < queries; ++query) std::fill_n(scores_[query] + cell, kStrip, 0);
-      add_strips(queries, queries_[0], queries_.stride(), tile_[0], kStrip, size_, scores_[0] + cell, scores_.stride());
+      add_strips(queries, queries_[0], queries_.stride(), tile_[0], kStrip, size_,
+                 scores_[0] + cell, scores_.stride());
     }
     for (int query = 0; query < queries; ++query) {
       const View view(tokens[query / group], ancestry, window);
@@ -159,18 +168,21 @@ class Attender {
         AHSD_UNROLL
         for (int key = 0; key < kLanes; ++key) {
           const int at = (first + key) * size_ + channel;
-          square[key] = is_whole ? widen(keys + at) : edge(keys, at, first + key < count, size_ - channel);
-          prefetch(next, (first * size_ + (channel + key) * kLanes) * sizeof(Number));
+          square[key] =
+              is_whole ? widen(keys + at) : edge(keys, at, first + key < count, size_ - channel);
+          prefetch<kL2>(next, (first * size_ + (channel + key) * kLanes) * sizeof(Number));
         }
         transpose(square);
         AHSD_UNROLL
-        for (int at = 0; at < kLanes; ++at) store(tile_[0] + (channel + at) * kStrip + first, square[at]);
+        for (int at = 0; at < kLanes; ++at)
+          store(tile_[0] + (channel + at) * kStrip + first, square[at]);
       }
     }
   }
 
   template <class Number>
-  static __attribute__((noinline)) Floats edge(const Number* keys, int at, bool exists, int channels) {
+  static __attribute__((noinline)) Floats edge(const Number* keys, int at, bool exists,
+                                               int channels) {
     return exists ? widen(keys + at, channels) : Floats{};
   }
 
@@ -180,7 +192,7 @@ class Attender {
       float* row = tile_[0] + cell * padded_;
       int channel = 0;
       for (; channel < size_; channel += kLanes) {
-        prefetch(values + channel, kStrip * size_ * sizeof(Number));
+        prefetch<kL2>(values + channel, kStrip * size_ * sizeof(Number));
         store(row + channel, widen(values + channel, size_ - channel));
       }
       for (; channel < padded_; channel += kLanes) store(row + channel, Floats{});

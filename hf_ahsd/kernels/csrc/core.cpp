@@ -58,10 +58,9 @@ int ahsd_supports(const char* instruction_set) {
 
 int ahsd_quantize(const Threads* threads, const Matrix* floats, uint8_t* panels) {
   return unless_out_of_memory([&] {
-    const Rows<float> rows(threads->count, round_up(floats->inputs, kBlock));
     in_parallel(*threads, [&](Worker& worker) {
       worker.share(ceil_div(floats->outputs, kPanel),
-                   [&](int panel) { quantize_panel(*floats, panel, rows[worker.index], panels); });
+                   [&](int panel) { quantize_panel(*floats, panel, panels); });
     });
   });
 }
@@ -76,8 +75,11 @@ int ahsd_linear(const Threads* threads, const Projection* projection, const void
     in_parallel(*threads, [&](Worker& worker) {
       for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
         const int first = chunks.start(chunk);
-        auto fill = [&](int token, float* to) { read_row(inputs, type, first + token, size, to); };
-        projector.project(worker, *projection, chunks.length(chunk), fill, outputs + first * stride, stride);
+        auto fill = [&](int64_t token, float* to) {
+          read_floats(inputs, type, (first + token) * size, size, to);
+        };
+        projector.project(worker, *projection, chunks.length(chunk), fill, outputs + first * stride,
+                          stride);
       }
     });
   });
@@ -96,7 +98,8 @@ int ahsd_best_few(const Threads* threads, const float* scores, int32_t rows, int
   return unless_out_of_memory([&] {
     in_parallel(*threads, [&](Worker& worker) {
       worker.share(rows, [&](int64_t row) {
-        best_few(scores + row * size, size, count, tokens + row * count, probabilities + row * count);
+        best_few(scores + row * size, size, count, tokens + row * count,
+                 probabilities + row * count);
       });
     });
   });

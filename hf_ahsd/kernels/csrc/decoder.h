@@ -11,9 +11,14 @@ namespace ahsd {
 class Pass {
  public:
   Pass(int threads, const Decoder& model, const Cache& cache, const Batch& batch)
-      : model_(model), cache_(cache), batch_(batch), chunks_(batch.token_count, kChunk),
-        hidden_size_(model.embedding.inputs), group_(model.heads / model.kv_heads),
-        hidden_(chunks_.length(0), hidden_size_), update_(chunks_.length(0), hidden_size_),
+      : model_(model),
+        cache_(cache),
+        batch_(batch),
+        chunks_(batch.token_count, kChunk),
+        hidden_size_(model.embedding.inputs),
+        group_(model.heads / model.kv_heads),
+        hidden_(chunks_.length(0), hidden_size_),
+        update_(chunks_.length(0), hidden_size_),
         attended_(chunks_.length(0), model.heads * model.head_size),
         wide_(chunks_.length(0), widest_row(model)),
         angles_(chunks_.length(0), model.rope_count * model.head_size),
@@ -21,7 +26,8 @@ class Pass {
     int span = 0;
     for (int at = 0; at < batch.token_count; ++at) span = std::max(span, batch.tokens[at].cell + 1);
     const int queries = std::min(tokens_per_task(), chunks_.length(0)) * group_;
-    for (int thread = 0; thread < threads; ++thread) attenders_.emplace_back(queries, model.head_size, span);
+    for (int thread = 0; thread < threads; ++thread)
+      attenders_.emplace_back(queries, model.head_size, span);
   }
 
   void run(Worker& worker, float* logits) const {
@@ -30,7 +36,8 @@ class Pass {
     }
     for (int piece = 0; piece < chunks_.pieces; ++piece) {
       Chunk chunk;
-      for (int at = 0; at < chunks_.length(piece); ++at) chunk.add(batch_.tokens[chunks_.start(piece) + at], at);
+      for (int at = 0; at < chunks_.length(piece); ++at)
+        chunk.add(batch_.tokens[chunks_.start(piece) + at], at);
       embed(worker, chunk);
       for (int index = 0; index < model_.layer_count; ++index) {
         read_keys(worker, index, chunk);
@@ -86,7 +93,8 @@ class Pass {
       for (int head = 0; head < model_.kv_heads; ++head) {
         for (const Move* move = batch_.moves; move < batch_.moves + batch_.move_count; ++move) {
           std::memmove(cell<Number>(buffer, move->slot, head, move->target),
-                       cell<Number>(buffer, move->slot, head, move->source), model_.head_size * sizeof(Number));
+                       cell<Number>(buffer, move->slot, head, move->source),
+                       model_.head_size * sizeof(Number));
         }
       }
     });
@@ -95,10 +103,12 @@ class Pass {
   void embed(Worker& worker, const Chunk& chunk) const {
     worker.share(chunk.count, [&](int row) {
       const Token& token = chunk.tokens[row];
-      read_row(model_.embedding.weights, model_.embedding.type, token.id, hidden_size_, hidden_[row]);
+      read_floats(model_.embedding.weights, model_.embedding.type, int64_t{token.id} * hidden_size_,
+                  hidden_size_, hidden_[row]);
       for (int at = 0; at < hidden_size_; ++at) hidden_[row][at] *= model_.embedding_scale;
       for (int rope = 0; rope < model_.rope_count; ++rope) {
-        rope_angles(model_.ropes[rope], token.rope_position, angles_[row] + rope * model_.head_size);
+        rope_angles(model_.ropes[rope], token.rope_position,
+                    angles_[row] + rope * model_.head_size);
       }
     });
   }
@@ -113,7 +123,8 @@ class Pass {
         float* channels = wide_[row] + head * size;
         const Norm& norm = head < model_.heads ? layer.query : layer.key;
         if (norm.gain) rms_norm(norm, channels, size, channels);
-        if (layer.rope >= 0) apply_rope(angles_[row] + layer.rope * size, model_.ropes[layer.rope].pairs, channels);
+        if (layer.rope >= 0)
+          apply_rope(angles_[row] + layer.rope * size, model_.ropes[layer.rope].pairs, channels);
       }
       const Token& token = chunk.tokens[row];
       with_type(cache_.type, [&](auto number) {
@@ -139,22 +150,28 @@ class Pass {
       const int run = task % runs;
       attend_run(attenders_[worker.index], index, task / runs, chunk, starts[run], starts[run + 1]);
     });
-    auto fill = [&](int at, float* to) { std::copy_n(attended_[at], model_.heads * model_.head_size, to); };
+    auto fill = [&](int at, float* to) {
+      std::copy_n(attended_[at], model_.heads * model_.head_size, to);
+    };
     add_projected(worker, layer.out, layer.after_attention, chunk, fill);
   }
 
-  void attend_run(const Attender& attender, int index, int kv_head, const Chunk& chunk, int begin, int end) const {
+  void attend_run(const Attender& attender, int index, int kv_head, const Chunk& chunk, int begin,
+                  int end) const {
     const Layer& layer = model_.layers[index];
-    const int size = model_.head_size, queries = (end - begin) * group_, slot = chunk.tokens[begin].slot;
+    const int size = model_.head_size, queries = (end - begin) * group_,
+              slot = chunk.tokens[begin].slot;
     auto column = [&](int query) { return (kv_head * group_ + query % group_) * size; };
     for (int query = 0; query < queries; ++query) {
       const float* from = wide_[chunk.rows[begin + query / group_]] + column(query);
-      for (int at = 0; at < size; ++at) attender.query(query)[at] = from[at] * layer.attention_scale;
+      for (int at = 0; at < size; ++at)
+        attender.query(query)[at] = from[at] * layer.attention_scale;
     }
     with_type(cache_.type, [&](auto number) {
       using Number = decltype(number);
       attender.attend(chunk.tokens + begin, end - begin, group_, batch_.ancestry, layer.window,
-                      cell<Number>(2 * index, slot, kv_head, 0), cell<Number>(2 * index + 1, slot, kv_head, 0));
+                      cell<Number>(2 * index, slot, kv_head, 0),
+                      cell<Number>(2 * index + 1, slot, kv_head, 0));
     });
     for (int query = 0; query < queries; ++query) {
       std::copy_n(attender.result(query), size, attended_[begin + query / group_] + column(query));
@@ -164,13 +181,17 @@ class Pass {
   void feed_forward(Worker& worker, const Layer& layer, const Chunk& chunk) const {
     const int inner = layer.down.parts[0].inputs;
     project_normed(worker, layer.before_mlp, layer.gate_up, chunk, wide_[0], wide_.stride());
-    auto fill = [&](int at, float* to) { activate(wide_[at], wide_[at] + inner, inner, layer.uses_gelu, to); };
+    auto fill = [&](int at, float* to) {
+      activate(wide_[at], wide_[at] + inner, inner, layer.uses_gelu, to);
+    };
     add_projected(worker, layer.down, layer.after_mlp, chunk, fill);
   }
 
   void project_normed(Worker& worker, const Norm& norm, const Projection& projection,
                       const Chunk& chunk, float* outputs, int64_t stride) const {
-    auto fill = [&](int at, float* to) { rms_norm(norm, hidden_[chunk.rows[at]], hidden_size_, to); };
+    auto fill = [&](int at, float* to) {
+      rms_norm(norm, hidden_[chunk.rows[at]], hidden_size_, to);
+    };
     projector_.project(worker, projection, chunk.count, fill, outputs, stride);
   }
 

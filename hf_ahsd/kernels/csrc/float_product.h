@@ -2,14 +2,17 @@
 // of a row in order, whatever the tile, so a token's result does not depend on its neighbours.
 #pragma once
 
+#include <array>
+
 #include "formats.h"
+#include "panel.h"
 
 namespace ahsd {
 
 constexpr int kFloatStep = 2 * kLanes;  // inputs; a register of 16-bit weights
 constexpr int kFloatRows = kRegisters == 32 ? 4 : 2, kFloatTokens = 6;
-// A row is multiplied in slabs of this many inputs, so that the tokens stay in the L2 cache.
-constexpr int kSlab = 2048;
+// A row is multiplied in slabs of this many inputs, so that the tokens stay in the L1 cache.
+constexpr int kSlab = 1024;
 
 // How a step of weights meets a step of a token: in `kParts` registers of each.
 template <class Weight>
@@ -17,8 +20,12 @@ struct FloatDot {
   static constexpr int kParts = 2;
 
   static void arrange(const float* step, float* to) { std::copy_n(step, kFloatStep, to); }
-  static AHSD_INLINE Floats weights(const Weight* step, int part) { return widen(step + part * kLanes); }
-  static AHSD_INLINE Floats add(Floats a, Floats b, Floats sums) { return multiply_add(a, b, sums); }
+  static AHSD_INLINE Floats weights(const Weight* step, int part) {
+    return widen(step + part * kLanes);
+  }
+  static AHSD_INLINE Floats add(Floats a, Floats b, Floats sums) {
+    return multiply_add(a, b, sums);
+  }
 };
 
 #if defined(__AVX512BF16__)
@@ -55,26 +62,37 @@ struct FloatDot<Bfloat16> : FloatDot<float> {
 
 #endif
 
+// Tokens lie tile by tile, and within a tile step by step, so that a kernel reads one stream.
 // `values` are padded with zeros to whole steps.
 template <class Weight>
-void arrange_token(const float* values, int inputs, float* to) {
-  for (int at = 0; at < inputs; at += kFloatStep, to += FloatDot<Weight>::kParts * kLanes) {
+void arrange_token(const float* values, int inputs, int token, int count, float* tokens) {
+  constexpr int kStepFloats = FloatDot<Weight>::kParts * kLanes;
+  const Split tiles(count, kFloatTokens);
+  int tile = 0;
+  while (tiles.start(tile + 1) <= token) ++tile;
+  float* to = tokens + tiles.start(tile) * int64_t{round_up(inputs, kFloatStep)} +
+              (token - tiles.start(tile)) * kStepFloats;
+  for (int at = 0; at < inputs; at += kFloatStep, to += tiles.length(tile) * kStepFloats) {
     FloatDot<Weight>::arrange(values + at, to);
   }
 }
 
+template <class Weight>
+using TileRows = std::array<const Weight*, kFloatRows>;
+
 template <int width, class Weight>
-AHSD_INLINE void float_step(const Weight* const (&rows)[kFloatRows], int input, const float* tokens,
-                            int64_t stride, Floats (&sums)[width][kFloatRows]) {
+AHSD_INLINE void float_step(TileRows<Weight> rows, int input, const float* tokens,
+                            Floats (&sums)[width][kFloatRows]) {
   using Dot = FloatDot<Weight>;
   AHSD_UNROLL
   for (int part = 0; part < Dot::kParts; ++part) {
+    asm("" ::: "memory");  // or the compiler keeps the loaded weights, and spills the sums
     Floats weights[kFloatRows];
     AHSD_UNROLL
     for (int row = 0; row < kFloatRows; ++row) weights[row] = Dot::weights(rows[row] + input, part);
     AHSD_UNROLL
     for (int token = 0; token < width; ++token) {
-      const Floats values = load(tokens + token * stride + part * kLanes);
+      const Floats values = load(tokens + (token * Dot::kParts + part) * kLanes);
       AHSD_UNROLL
       for (int row = 0; row < kFloatRows; ++row) {
         sums[token][row] = Dot::add(weights[row], values, sums[token][row]);
@@ -83,65 +101,88 @@ AHSD_INLINE void float_step(const Weight* const (&rows)[kFloatRows], int input, 
   }
 }
 
-// Adds `length` inputs' products to `outputs`. Meanwhile it prefetches, `ahead` bytes on, the
-// steps from `first_fetched` to `end_fetched`.
+// Lane i gets the sum of the lanes of `rows[i]`.
+AHSD_INLINE Floats sum_each(const Floats (&rows)[kFloatRows]) {
+  auto merge = [](auto partners, Floats a, Floats b) {
+    return partners.lowers(a, b) + partners.uppers(a, b);
+  };
+  Floats merged = merge(Partners<1>{}, rows[0], rows[1]);
+  if constexpr (kFloatRows == 4) {
+    merged = merge(Partners<2>{}, merged,
+                   merge(Partners<1>{}, rows[kFloatRows - 2], rows[kFloatRows - 1]));
+  }
+  return fold<kFloatRows>(merged);
+}
+
+// The tiles that read the same rows take turns to prefetch, so that memory never idles.
+struct Turn {
+  int index, count;
+};
+
+// Adds the products of `length` inputs to `totals`, from `column` on. On its turns it prefetches
+// the rows that lie `ahead` bytes on.
 template <int width, class Weight>
-__attribute__((noinline)) void float_tile(const Weight* const (&rows)[kFloatRows], int row_count, int length,
-                const float* tokens, int64_t stride, float* outputs, int64_t output_stride,
-                int64_t ahead, int turn, int turns) {
+__attribute__((noinline)) void float_tile(const TileRows<Weight>& starts, int length,
+                                          const float* tokens, int64_t ahead, Turn turn,
+                                          Totals* totals, int column) {
+  const TileRows<Weight> rows = starts;
   Floats sums[width][kFloatRows] = {};
   int input = 0;
-  for (; input + kFloatStep <= length; input += kFloatStep) {
-    if (turn-- == 0) {
-      turn = turns - 1;
+  for (int wait = turn.index; input + kFloatStep <= length; input += kFloatStep) {
+    if (wait-- == 0) {
+      wait = turn.count - 1;
       AHSD_UNROLL
       for (const Weight* row : rows) {
-        for (size_t at = 0; at < kFloatStep * sizeof(Weight); at += kCacheLine) prefetch(row + input, ahead + at);
+        for (size_t at = 0; at < kFloatStep * sizeof(Weight); at += kCacheLine)
+          prefetch<kL2>(row + input, ahead + at);
       }
     }
-    float_step<width>(rows, input, tokens, stride, sums);
-    tokens += FloatDot<Weight>::kParts * kLanes;
+    float_step<width>(rows, input, tokens, sums);
+    tokens += width * FloatDot<Weight>::kParts * kLanes;
   }
   if (input < length) {
     Weight padded[kFloatRows][kFloatStep] = {};
-    const Weight* ends[kFloatRows];
+    TileRows<Weight> ends;
     for (int row = 0; row < kFloatRows; ++row) {
-      std::copy(rows[row] + input, rows[row] + length, padded[row]);
+      for (int at = 0; at < kFloatStep; ++at) {
+        if (input + at < length) padded[row][at] = starts[row][input + at];
+      }
       ends[row] = padded[row];
     }
-    float_step<width>(ends, 0, tokens, stride, sums);
+    float_step<width>(ends, 0, tokens, sums);
   }
   AHSD_UNROLL
   for (int token = 0; token < width; ++token) {
+    const Floats each = sum_each(sums[token]);
     AHSD_UNROLL
-    for (int row = 0; row < kFloatRows; ++row) {
-      if (row < row_count) outputs[token * output_stride + row] += sum_of_lanes(sums[token][row]);
-    }
+    for (int row = 0; row < kFloatRows; ++row) totals[token][column + row] += each[row];
   }
 }
 
-// Adds the products of the rows from `begin` to `end` to those columns of `outputs`.
+// A slab of a tile of tokens stays in the L1 cache while the panel's rows pass.
 template <class Weight>
-void float_rows(const Matrix& matrix, int begin, int end, const float* tokens, int64_t stride,
-                int count, float* outputs, int64_t output_stride) {
+void float_panel(const Matrix& matrix, int panel, const float* tokens, int count, Totals* totals) {
   const Split tiles(count, kFloatTokens);
-  const int64_t inputs = matrix.inputs, ahead = kFloatRows * inputs * sizeof(Weight);
+  const int64_t inputs = matrix.inputs, padded = round_up(matrix.inputs, kFloatStep);
+  const int first_row = panel * kPanel, last_row = std::min(first_row + kPanel, matrix.outputs) - 1;
   for (int slab = 0; slab < inputs; slab += kSlab) {
     const int length = std::min(kSlab, matrix.inputs - slab);
-    for (int first_row = begin; first_row < end; first_row += kFloatRows) {
-      const Weight* rows[kFloatRows];
-      for (int row = 0; row < kFloatRows; ++row) {
-        rows[row] = static_cast<const Weight*>(matrix.weights) + std::min(first_row + row, end - 1) * inputs + slab;
-      }
-      for (int tile = 0; tile < tiles.pieces; ++tile) {
-        const int first = tiles.start(tile);
-        with_width<kFloatTokens>(tiles.length(tile), [&](auto width) {
-          float_tile<width>(rows, end - first_row, length, tokens + first * stride, stride,
-                            outputs + first * output_stride + first_row, output_stride, ahead, tile, tiles.pieces);
+    const int64_t ahead = (slab + kSlab < inputs ? kSlab : kPanel * inputs - slab) * sizeof(Weight);
+    for (int tile = 0; tile < tiles.pieces; ++tile) {
+      const int first = tiles.start(tile), width = tiles.length(tile);
+      const float* own = tokens + first * padded + slab / 2 * FloatDot<Weight>::kParts * width;
+      for (int row = first_row; row <= last_row; row += kFloatRows) {
+        TileRows<Weight> rows;
+        for (int at = 0; at < kFloatRows; ++at) {
+          rows[at] = static_cast<const Weight*>(matrix.weights) +
+                     std::min(row + at, last_row) * inputs + slab;
+        }
+        with_width<kFloatTokens>(width, [&](auto known) {
+          float_tile<known>(rows, length, own, ahead, {tile, tiles.pieces}, totals + first,
+                            row - first_row);
         });
       }
     }
-    tokens += kSlab / 2 * FloatDot<Weight>::kParts;
   }
 }
 

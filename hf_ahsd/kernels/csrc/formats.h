@@ -95,9 +95,9 @@ AHSD_INLINE void convert(const From* from, int count, To* to) {
   }
 }
 
-inline void read_row(const void* table, Type type, int row, int size, float* to) {
+inline void read_floats(const void* from, Type type, int64_t first, int count, float* to) {
   with_type(type, [&](auto number) {
-    convert(static_cast<const decltype(number)*>(table) + int64_t{row} * size, size, to);
+    convert(static_cast<const decltype(number)*>(from) + first, count, to);
   });
 }
 

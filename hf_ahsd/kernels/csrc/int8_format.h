@@ -5,13 +5,13 @@
 #include <numeric>
 
 #include "formats.h"
+#include "panel.h"
 
 namespace ahsd {
 
 constexpr int kStep = 4;           // inputs that one lane multiplies at once
 constexpr int kBlock = 32;         // inputs whose products fit two 16-bit sums
 constexpr int kWidestGroup = 256;  // inputs that are rotated together, and share a scale
-constexpr int kPanel = 32;         // outputs whose weights are interleaved
 constexpr int kZeroPoint = 128;    // weights are stored unsigned
 
 // Half a block of a token and of a weight row is at most this long. Rounding adds up to 2 to
@@ -76,7 +76,7 @@ AHSD_INLINE Floats half_block_sums(const float* block, Term term) {
 
 // Rotates a group and rounds it, in place and into `bytes`. Returns its scale, a bf16 number.
 template <bool is_token>
-float round_group(float* values, int size, int8_t* bytes) {
+float round_group(float* values, int size, int8_t* __restrict bytes) {
   rotate(values, size);
   Floats peaks = broadcast(1e-30f), squares{};
   for (int at = 0; at < size; at += kLanes) {
@@ -101,10 +101,9 @@ float round_group(float* values, int size, int8_t* bytes) {
   const uint32_t rounded_up = (load<uint32_t>(&least_scale) + 0xffff) & 0xffff0000;
   const float scale = load<float>(&rounded_up), gain = 1 / scale;
   for (int at = 0; at < size; at += kLanes) {
-    const Floats shifted = load(values + at) * gain + kRounder;
-    store(values + at, shifted - kRounder);
-    store(bytes + at, __builtin_convertvector(Ints(shifted), Bytes));
+    store(values + at, load(values + at) * gain + kRounder - kRounder);
   }
+  for (int at = 0; at < size; ++at) bytes[at] = int8_t(int32_t(values[at]));
   return scale;
 }
 
@@ -122,18 +121,20 @@ inline void quantize_token_group(float* values, int size, TokenGroup& to) {
   }
 }
 
-// `row` is scratch for the inputs, padded to whole blocks.
-inline void quantize_panel(const Matrix& floats, int panel, float* row, uint8_t* panels) {
+inline void quantize_panel(const Matrix& floats, int panel, uint8_t* panels) {
   const Groups groups(floats.inputs);
-  for (int channel = 0; channel < kPanel; ++channel) {
-    std::fill_n(row, groups.count * groups.size, 0);
-    if (const int output = panel * kPanel + channel; output < floats.outputs) {
-      read_row(floats.weights, floats.type, output, floats.inputs, row);
-    }
-    for (int group = 0; group < groups.count; ++group) {
+  uint8_t* to = panels + panel * groups.bytes() * groups.count;
+  for (int first = 0; first < floats.inputs; first += groups.size, to += groups.bytes()) {
+    const int count = std::min(groups.size, floats.inputs - first);
+    for (int channel = 0; channel < kPanel; ++channel) {
+      alignas(kCacheLine) float values[kWidestGroup];
       int8_t bytes[kWidestGroup];
-      const float scale = round_group<false>(row + group * groups.size, groups.size, bytes);
-      uint8_t* to = panels + (int64_t{panel} * groups.count + group) * groups.bytes();
+      const int64_t output = panel * kPanel + channel;
+      const int known = output < floats.outputs ? count : 0;
+      if (known)
+        read_floats(floats.weights, floats.type, output * floats.inputs + first, known, values);
+      std::fill(values + known, values + groups.size, 0);
+      const float scale = round_group<false>(values, groups.size, bytes);
       for (int at = 0; at < groups.size; at += kStep) {
         store(to + at * kPanel + channel * kStep, load<uint32_t>(bytes + at) ^ 0x80808080);
       }

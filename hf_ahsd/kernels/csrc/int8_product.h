@@ -13,7 +13,9 @@ struct Int8Dot {
   Ints sums;
 
 #if defined(AHSD_NEON)  // which multiplies signed bytes on both sides
-  static AHSD_INLINE Ints weights(const uint8_t* from) { return Ints(load<Words>(from) ^ 0x80808080); }
+  static AHSD_INLINE Ints weights(const uint8_t* from) {
+    return Ints(load<Words>(from) ^ 0x80808080);
+  }
   static AHSD_INLINE Ints start(const TokenGroup&) { return Ints{}; }
 #else
   static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
@@ -44,7 +46,7 @@ struct Int8Dot {
 // instructions for a block, where widening each step would take 24.
 struct Int8Dot {
   using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
-  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4;
+  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 8 : 5;
   Pairs sums;
 
   static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
@@ -75,18 +77,17 @@ struct Int8Dot {
 
 constexpr int kTileOutputs = Int8Dot::kVectors * kLanes;
 constexpr int kBlockBytes = kBlock * kPanel;
-constexpr int kInt8Lookahead = 8192;  // bytes
+constexpr int kInt8Lookahead = 4096;  // bytes
 
-// The tiles that read a group take turns to prefetch, so that memory never idles.
-struct Turn {
-  int index, count;
+// The bytes from `next` to `end`, counted from a group's start, that a tile has to prefetch.
+struct Fetch {
+  int next, end, per_block;
 };
 
 // Adds one group's products to `totals`, for `width` tokens and the outputs from `channel` on.
 template <int width>
 __attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int channel,
-                                         const TokenGroup* tokens, Turn turn,
-                                         float (*totals)[kPanel]) {
+                                         const TokenGroup* tokens, Fetch fetch, Totals* totals) {
   constexpr int kVectors = Int8Dot::kVectors;
   Ints sums[width][kVectors];
   AHSD_UNROLL
@@ -96,14 +97,16 @@ __attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int cha
   }
   for (int block = 0; block < size / kBlock; ++block) {
     const uint8_t* steps = group + block * kBlockBytes;
-    for (int line = turn.index; line < kBlockBytes / kCacheLine; line += turn.count) {
-      prefetch(steps, kInt8Lookahead + line * kCacheLine);
+    for (const int stop = std::min(fetch.next + fetch.per_block, fetch.end); fetch.next < stop;
+         fetch.next += kCacheLine) {
+      prefetch<kL1>(group, fetch.next);
     }
     Int8Dot dots[width][kVectors];
     AHSD_UNROLL
     for (int token = 0; token < width; ++token) {
       AHSD_UNROLL
-      for (int at = 0; at < kVectors; ++at) dots[token][at].open(sums[token][at], tokens[token], block);
+      for (int at = 0; at < kVectors; ++at)
+        dots[token][at].open(sums[token][at], tokens[token], block);
     }
     AHSD_UNROLL
     for (int input = 0; input < kBlock; input += kStep) {
@@ -122,11 +125,11 @@ __attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int cha
     AHSD_UNROLL
     for (int token = 0; token < width; ++token) {
       AHSD_UNROLL
-      for (int at = 0; at < kVectors; ++at) sums[token][at] = dots[token][at].close(sums[token][at]);
+      for (int at = 0; at < kVectors; ++at)
+        sums[token][at] = dots[token][at].close(sums[token][at]);
     }
   }
   const auto* scales = reinterpret_cast<const Bfloat16*>(group + size * kPanel) + channel;
-  prefetch(scales, kInt8Lookahead);
   AHSD_UNROLL
   for (int at = 0; at < kVectors; ++at) {
     const Floats weight_scales = widen(scales + at * kLanes);
@@ -141,17 +144,24 @@ __attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int cha
 
 // `tokens` is [groups, count]. A group of weights stays in the L1 cache while all tokens pass.
 inline void int8_panel(const Matrix& matrix, int panel, const TokenGroup* tokens, int count,
-                       float (*totals)[kPanel]) {
+                       Totals* totals) {
   const Groups groups(matrix.inputs);
   const Split tiles(count, Int8Dot::kTokens);
-  const auto* group = static_cast<const uint8_t*>(matrix.weights) + panel * groups.bytes() * groups.count;
+  const auto* group =
+      static_cast<const uint8_t*>(matrix.weights) + panel * groups.bytes() * groups.count;
+  // The tiles that read a group each prefetch a share of a later one, so that memory never idles.
+  const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes();
+  const int ahead = turns == 1 ? kInt8Lookahead : std::max(kInt8Lookahead, bytes);
+  const int per_block = round_up(kBlockBytes / turns, kCacheLine),
+            per_tile = per_block * groups.size / kBlock;
   for (int left = groups.count; left > 0; --left, group += groups.bytes(), tokens += count) {
-    Turn turn{0, tiles.pieces * (kPanel / kTileOutputs)};
+    Fetch fetch{ahead, ahead + bytes, per_block};
+    prefetch<kL1>(group, fetch.end - kCacheLine);
     for (int tile = 0; tile < tiles.pieces; ++tile) {
       const int first = tiles.start(tile);
-      for (int channel = 0; channel < kPanel; channel += kTileOutputs, ++turn.index) {
+      for (int channel = 0; channel < kPanel; channel += kTileOutputs, fetch.next += per_tile) {
         with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
-          int8_tile<width>(group, groups.size, channel, tokens + first, turn, totals + first);
+          int8_tile<width>(group, groups.size, channel, tokens + first, fetch, totals + first);
         });
       }
     }

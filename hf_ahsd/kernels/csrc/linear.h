@@ -23,9 +23,7 @@ class Projector {
  public:
   Projector(int threads, int tokens, int widest_input)
       : rows_(threads, round_up(widest_input, kBlock)),
-        // The extra line keeps the tokens from falling into one set of the cache.
-        floats_(tokens, round_up(widest_input, kBlock) + kCacheLine / sizeof(float)),
-        bytes_(1, tokens * ceil_div(widest_input, kBlock) * sizeof(TokenGroup)) {}
+        tokens_(tokens, ceil_div(widest_input, kBlock) * sizeof(TokenGroup)) {}
 
   // `fill(token, row)` writes a token's inputs.
   template <class Fill>
@@ -47,18 +45,20 @@ class Projector {
   }
 
  private:
-  TokenGroup* token_groups() const { return reinterpret_cast<TokenGroup*>(bytes_[0]); }
+  TokenGroup* token_groups() const { return reinterpret_cast<TokenGroup*>(tokens_[0]); }
+  float* floats() const { return reinterpret_cast<float*>(tokens_[0]); }
 
   void prepare(const Matrix& matrix, float* row, int token, int tokens) const {
     std::fill(row + matrix.inputs, row + round_up(matrix.inputs, kBlock), 0);
     if (matrix.type != Type::kInt8) {
       return with_type(matrix.type, [&](auto weight) {
-        arrange_token<decltype(weight)>(row, matrix.inputs, floats_[token]);
+        arrange_token<decltype(weight)>(row, matrix.inputs, token, tokens, floats());
       });
     }
     const Groups groups(matrix.inputs);
     for (int group = 0; group < groups.count; ++group) {
-      quantize_token_group(row + group * groups.size, groups.size, token_groups()[group * tokens + token]);
+      quantize_token_group(row + group * groups.size, groups.size,
+                           token_groups()[group * tokens + token]);
     }
   }
 
@@ -68,41 +68,32 @@ class Projector {
     for (int part = 0; part < projection.count; ++part) {
       panels += ceil_div(projection.parts[part].outputs, kPanel);
     }
-    worker.share_ranges(panels, [&](int begin, int end) {
+    worker.share(panels, [&](int panel) {
+      const Matrix* matrix = projection.parts;
       float* columns = outputs;
-      for (const Matrix* matrix = projection.parts; end > 0; columns += matrix++->outputs) {
-        const int own = ceil_div(matrix->outputs, kPanel);
-        if (begin < own) {
-          multiply_panels(*matrix, std::max(begin, 0), std::min(end, own), tokens, columns, stride);
-        }
-        begin -= own, end -= own;
+      for (; panel * kPanel >= matrix->outputs; columns += matrix++->outputs) {
+        panel -= ceil_div(matrix->outputs, kPanel);
       }
+      multiply_panel(*matrix, panel, tokens, columns, stride);
     });
   }
 
-  void multiply_panels(const Matrix& matrix, int begin, int end, int tokens, float* outputs,
-                       int64_t stride) const {
-    const int first = begin * kPanel, last = std::min(end * kPanel, matrix.outputs);
+  void multiply_panel(const Matrix& matrix, int panel, int tokens, float* outputs,
+                      int64_t stride) const {
+    alignas(kCacheLine) Totals totals[kChunk];
+    std::memset(totals, 0, tokens * sizeof(Totals));
     if (matrix.type == Type::kInt8) {
-      for (int panel = begin; panel < end; ++panel) {
-        alignas(kCacheLine) float totals[kChunk][kPanel];
-        std::memset(totals, 0, tokens * sizeof totals[0]);
-        int8_panel(matrix, panel, token_groups(), tokens, totals);
-        const int column = panel * kPanel, count = std::min(kPanel, last - column);
-        for (int token = 0; token < tokens; ++token) {
-          convert(totals[token], count, outputs + token * stride + column);
-        }
-      }
+      int8_panel(matrix, panel, token_groups(), tokens, totals);
     } else {
-      for (int token = 0; token < tokens; ++token) {
-        std::fill_n(outputs + token * stride + first, last - first, 0);
-      }
       with_type(matrix.type, [&](auto weight) {
-        float_rows<decltype(weight)>(matrix, first, last, floats_[0], floats_.stride(), tokens, outputs, stride);
+        float_panel<decltype(weight)>(matrix, panel, floats(), tokens, totals);
       });
     }
-    for (int token = 0; matrix.bias && token < tokens; ++token) {
-      for (int at = first; at < last; ++at) outputs[token * stride + at] += matrix.bias[at];
+    const int first = panel * kPanel, count = std::min(kPanel, matrix.outputs - first);
+    for (int token = 0; token < tokens; ++token) {
+      for (int at = 0; matrix.bias && at < count; ++at)
+        totals[token][at] += matrix.bias[first + at];
+      convert(totals[token], count, outputs + token * stride + first);
     }
   }
 
@@ -113,13 +104,15 @@ class Projector {
     with_type(head.exact_type, [&](auto weight) {
       const auto* rows = static_cast<const decltype(weight)*>(head.exact_rows);
       for (const int64_t* at = best; at < best + count; ++at) {
-        scores[*at] = dot(rows + *at * head.inputs, inputs, head.inputs) + (head.bias ? head.bias[*at] : 0);
+        scores[*at] =
+            dot(rows + *at * head.inputs, inputs, head.inputs) + (head.bias ? head.bias[*at] : 0);
       }
     });
   }
 
-  Rows<float> rows_, floats_;
-  Rows<uint8_t> bytes_;
+  Rows<float> rows_;
+  Rows<uint8_t> tokens_;
+  static_assert(sizeof(TokenGroup) >= kBlock * sizeof(float), "Both forms must fit.");
 };
 
 }  // namespace ahsd

@@ -76,7 +76,8 @@ inline void rank(const float* scores, int size, int count, int64_t* best) {
     if (start + kStretch <= size) {
       Floats peaks = broadcast(-INFINITY);
       AHSD_UNROLL
-      for (int at = 0; at < kStretch; at += kLanes) peaks = larger(load(scores + start + at), peaks);
+      for (int at = 0; at < kStretch; at += kLanes)
+        peaks = larger(load(scores + start + at), peaks);
       if (largest_lane(peaks) <= scores[best[count - 1]]) continue;
     }
     for (int index = start; index < std::min(start + kStretch, size); ++index) {

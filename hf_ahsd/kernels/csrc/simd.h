@@ -51,7 +51,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halfwords = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -70,9 +69,13 @@ AHSD_INLINE void store(void* to, Value value) {
 
 AHSD_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
+enum Level { kL2 = 2, kL1 = 3 };
+
 // Past the end of an array, pointer arithmetic is undefined, where a prefetch is harmless.
+template <Level level>
 AHSD_INLINE void prefetch(const void* base, intptr_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + bytes), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + bytes), 0,
+                     level);
 }
 
 // The only fused operation: the build forbids the compiler to make others, which could round one
@@ -90,7 +93,15 @@ AHSD_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 }
 
 // Where either is NaN, these give `b`.
-AHSD_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+AHSD_INLINE Floats larger(Floats a, Floats b) {
+#if defined(AHSD_AVX512)
+  return _mm512_max_ps(a, b);
+#elif defined(AHSD_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 AHSD_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 AHSD_INLINE Floats absolute(Floats values) { return Floats(Words(values) & 0x7fffffff); }
 

@@ -47,17 +47,17 @@ class Worker {
 
   const int index;
 
-  // Calls `run(begin, end)` on ranges of tasks. They are long at first, so that weights stream,
-  // and short in the end, so that workers finish together.
+  // Calls `run(task)` for each. A worker claims many neighbours at first, so that weights stream,
+  // and few in the end, so that all finish together.
   template <class Run>
-  void share_ranges(int count, Run run) {
+  void share(int count, Run run) {
     const int64_t first = end_;
     end_ += count;
     int64_t next = progress_.claimed.load(std::memory_order_relaxed);
     while (next < end_) {
       const int64_t length = threads_ == 1 ? end_ - next : 1 + (end_ - next - 1) / (2 * threads_);
       if (progress_.claimed.compare_exchange_weak(next, next + length, std::memory_order_relaxed)) {
-        run(int(next - first), int(next - first + length));
+        for (int64_t task = next; task < next + length; ++task) run(int(task - first));
         progress_.finished.fetch_add(length, std::memory_order_release);
         next = progress_.claimed.load(std::memory_order_relaxed);
       }
@@ -66,13 +66,6 @@ class Worker {
       if (spins == kSpinsBeforeYield) std::this_thread::yield();
       else ++spins, pause();
     }
-  }
-
-  template <class Run>
-  void share(int count, Run run) {
-    share_ranges(count, [&](int begin, int end) {
-      for (int task = begin; task < end; ++task) run(task);
-    });
   }
 
  private:
