@@ -8,9 +8,13 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 # The shell gets these through its environment, so that quotes and $$ in them stay text.
 override PROMPT := $(value PROMPT)
-export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO
+export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO LLAMA_CPP RELEASE
 
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
+
+CORE = $(wildcard hf_ahsd/kernels/csrc/*.h hf_ahsd/kernels/csrc/*.cpp)
+# Installing compiles the core, so a change to it installs again.
+INSTALLED = pyproject.toml constraints.txt setup.py hf_ahsd/kernels/targets.py $(CORE)
 
 .PHONY: demo test lint bench gpu-check
 
@@ -28,10 +32,12 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/*
 
 bench: $(VENV)/.dev
 	$(VENV)/bin/python eval/bench.py --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
-		--output bench $(PARTS) $${OPENVINO:+--openvino "$$OPENVINO"}
+		--output bench $(PARTS) $${OPENVINO:+--openvino "$$OPENVINO"} \
+		$${LLAMA_CPP:+--llama-cpp "$$LLAMA_CPP"} $${RELEASE:+--release "$$RELEASE"}
 
 # It installs nothing: it runs on the torch, transformers and pytest that the machine has.
 gpu-check:
@@ -40,10 +46,10 @@ gpu-check:
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/bin/python
+$(VENV)/.base: $(INSTALLED) | $(VENV)/bin/python
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
+$(VENV)/.dev: $(INSTALLED) | $(VENV)/bin/python
 	$(INSTALL) '.[dev]'
 	touch $@

@@ -1,11 +1,14 @@
 """AHSD in exact mode against plain `generate`: on batches of 8, and on a whole data set."""
 
+import argparse
 import functools
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from common import Tally, load, parser, rotated, spec_bench
+from runtimes import Release
 
 import hf_ahsd
 from hf_ahsd.bulk.collator import left_pad
@@ -14,7 +17,7 @@ from hf_ahsd.tokens import as_token_set, up_to_end
 
 Prompts = list[list[int]]
 SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")
-BATCH_SIZE, BATCHES = 8, 5
+BATCH_SIZE = 8
 PER_GROUP = 3
 GREEDY = {"max_new_tokens": 64, "do_sample": False}
 
@@ -27,7 +30,13 @@ def one_batch(generate: Callable[..., Any], model: Any, prompts: Prompts, **argu
     return sum(len(up_to_end(row, as_token_set(end))) for row in output[:, ids.shape[1] :].tolist())
 
 
-def single(model: Any, exact: dict[str, Any], groups: dict[str, Prompts], tally: Tally) -> None:
+def single(
+    model: Any,
+    exact: dict[str, Any],
+    groups: dict[str, Prompts],
+    tally: Tally,
+    options: argparse.Namespace,
+) -> None:
     ways = {"plain": type(model).generate, "exact": functools.partial(hf_ahsd.generate, **exact)}
     targets = {"": model}
     if model.device.type == "cpu":
@@ -37,11 +46,17 @@ def single(model: Any, exact: dict[str, Any], groups: dict[str, Prompts], tally:
         for twin, target in targets.items()
         for way, generate in ways.items()
     }
+    contenders = {name: contenders[name] for name in options.contenders or contenders}
+    if options.release:
+        release = Release(options.release, options)
+        contenders["release-exact:int8"] = functools.partial(
+            one_batch, lambda _, **arguments: release.generate("int8", **arguments), model
+        )
     for contender in contenders.values():
         contender(groups["qa"][-2:], max_new_tokens=6)
     rows = zip(*(groups[name] for name in SHORT_GROUPS), strict=False)
     prompts = itertools.chain.from_iterable(rows)
-    for turn in range(BATCHES):
+    for turn in range(options.batches):
         batch = list(itertools.islice(prompts, BATCH_SIZE))
         for name in rotated(list(contenders), turn):
             tally.time(f"{BATCH_SIZE} rows", name, functools.partial(contenders[name], batch))
@@ -74,13 +89,22 @@ def data_set(model: Any, exact: dict[str, Any], groups: dict[str, Prompts], tall
 
 
 def main() -> None:
-    benchmarks = {"single": single, "data-set": data_set}
     arguments = parser(__doc__)
-    arguments.add_argument("benchmark", choices=benchmarks)
+    arguments.add_argument("benchmark", choices=("single", "data-set"))
+    only = arguments.add_argument_group("for `single`")
+    only.add_argument("--batches", type=int, default=5)
+    only.add_argument(
+        "--contenders", nargs="+", choices=("plain", "exact", "plain:int8", "exact:int8")
+    )
+    only.add_argument("--release", type=Path, help="a checkout whose int8 exact mode runs too")
     options = arguments.parse_args()
     model, draft, tokenizer = load(options)
     exact, tally = {"assistant_model": draft, "max_divergence": 0}, Tally(options)
-    benchmarks[options.benchmark](model, exact, spec_bench(options.data, tokenizer), tally)
+    groups = spec_bench(options.data, tokenizer)
+    if options.benchmark == "single":
+        single(model, exact, groups, tally, options)
+    else:
+        data_set(model, exact, groups, tally)
     tally.report()
 
 

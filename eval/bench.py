@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
 PLAIN_SCORES = HERE / "results/quality-plain.json"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
-_PEERS = "--contenders assisted exact plain:int8 exact:int8"
+_PEERS = "--per-group 1 --contenders exact:int8 exact"
 _LEVERS = (
     "--groups translation math_reasoning qa chat --per-group 1 --contenders plain exact default "
     "self self-allowance-32 exact:int8 plain:packed exact:packed"
@@ -24,12 +25,13 @@ _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain ass
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
-    "int8": ["int8.py"],
-    "peers": [f"peers.py {step} {{data}} {{openvino}} {_PEERS}" for step in ("time", "recount")],
+    "int8": ["int8.py {data}"],
+    "int8-loss": ["int8_loss.py {data}"],
+    "peers": [f"peers.py {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
     "short-prompts": [f"peers.py {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
     "modalities": [f"modalities.py {kind} {{data}}" for kind in ("speech", "summaries", "images")],
     "calls": [f"calls.py {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")],
-    "batches": ["batches.py single {data}"],
+    "batches": ["batches.py single {data} {checkout}"],
     "data-set": [f"batches.py data-set {{data}} {_SMALL}"],
     "costly-draft": [f"peers.py time {{data}} {_GPT2} {_FEW}"],
     "useless-draft": [f"peers.py time {{data}} {_SMALL} {_FEW} --random-draft"],
@@ -45,12 +47,21 @@ PARTS = {
 def run_in_pieces(command: list[str], output: Path) -> None:
     while True:
         before = output.exists() and output.read_bytes()
+        piece = subprocess.Popen([*command, "--output", output])
         try:
-            subprocess.run([*command, "--output", output], check=True, timeout=LONGEST_PIECE)
+            if status := piece.wait(LONGEST_PIECE):
+                raise subprocess.CalledProcessError(status, command)
             return
         except subprocess.TimeoutExpired:
+            piece.send_signal(signal.SIGINT)  # so that it ends the servers that it started
+            piece.wait()
             if before == (output.exists() and output.read_bytes()):
                 raise
+
+
+def handed_on(options: argparse.Namespace, *names: str) -> str:
+    given = {name.replace("_", "-"): getattr(options, name) for name in names}
+    return shlex.join(f"--{name}={value}" for name, value in given.items() if value)
 
 
 def main() -> None:
@@ -62,6 +73,10 @@ def main() -> None:
     arguments.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, for the part `quality`")
     arguments.add_argument("--output", required=True, type=Path, help="the folder to write")
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
+    arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument(
+        "--release", type=Path, help="a checkout of another release, to time too"
+    )
     options = arguments.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         arguments.error(f"there is no part {unknown.pop()!r}")
@@ -78,7 +93,8 @@ def main() -> None:
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),
-            "openvino": shlex.quote(f"--openvino={options.openvino}") if options.openvino else "",
+            "peers": handed_on(options, "openvino", "llama_cpp", "release"),
+            "checkout": handed_on(options, "release"),
         }
         for part in options.parts or [name for name in PARTS if name != "quality"]:
             if (done := options.output / f"{part}.done").exists():

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_ahsd.kernels.library import core_name
 from hf_ahsd.models.accelerator import device_name
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -90,7 +91,11 @@ class Tally:
             "version": 2,
             "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path | None)},
             "versions": {name: version(name) for name in ("hf_ahsd", "torch", "transformers")},
-            "hardware": {"device": device_name(DEVICE), "threads": torch.get_num_threads()},
+            "hardware": {
+                "device": device_name(DEVICE),
+                "threads": torch.get_num_threads(),
+                "kernels": core_name(),
+            },
         }
         self.results: dict[str, dict[str, Any]] = defaultdict(dict)
         self._turns: Counter[tuple[str, str]] = Counter()

@@ -1,6 +1,5 @@
-"""What packing to int8 takes and frees, and how close the cost model is to measured passes."""
+"""What packing to int8 takes and frees, and passes beside the cost model and the memory's speed."""
 
-import argparse
 import gc
 import re
 import statistics
@@ -9,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import Tally
-from transformers import AutoModelForCausalLM
+from common import Tally, load, parser, spec_bench
 
 import hf_ahsd
 from hf_ahsd.evaluation.timing import time_passes
+from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.models.estimate import estimate_cost
-from hf_ahsd.models.forwards import best_forward
+from hf_ahsd.models.forwards import core_forward
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.packing import return_freed_memory
-from hf_ahsd.models.quantizing import plan_for
-from hf_ahsd.models.stock import StockForward
+from hf_ahsd.models.workload import Workload
 
 CACHED_TOKENS = 64
-WIDTHS = (1, 8, 32)
+WIDTHS = (1, 4, 8, 32)
 ROUNDS = 6  # the first warms up
+STREAMED_BYTES = 2**30
 
 
 def resident_mib() -> float:
@@ -32,26 +31,50 @@ def resident_mib() -> float:
     return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def passes(model: Any, forwards: dict[str, Any]) -> dict[str, dict[str, float]]:
-    estimate = estimate_cost(model).over(CACHED_TOKENS)
-    adapters = {name: LaneAdapter(forward, slots=1) for name, forward in forwards.items()}
-    cases = [(CACHED_TOKENS, width) for width in WIDTHS]
-    times = time_passes(adapters.values(), cases, model.config.vocab_size, ROUNDS)
+def passes(model: Any) -> dict[str, dict[str, float]]:
+    estimate = estimate_cost(model, in_core=True).over(CACHED_TOKENS)
+    adapter, cases = LaneAdapter(core_forward(model), 1), [(CACHED_TOKENS, n) for n in WIDTHS]
+    times = time_passes([adapter], cases, model.config.vocab_size, ROUNDS)
     return {
-        f"{width} tokens": {"estimate": estimate(width)}
-        | {
-            name: statistics.median(times[each, length, width][1:])
-            for name, each in adapters.items()
+        f"{width} tokens": {
+            "milliseconds": statistics.median(times[adapter, length, width][1:]),
+            "estimate": estimate(width),
         }
         for length, width in cases
     }
 
 
+def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[str, float]:
+    """Medians over turns, each of which sums a gigabyte, times passes, and makes a real call."""
+    values = empty_weights([STREAMED_BYTES // 4], torch.float32).fill_(1)
+    adapter, turns = LaneAdapter(core_forward(model), 1), []
+
+    def bytes_per_millisecond() -> float:
+        start = time.perf_counter()
+        values.sum()
+        return values.nbytes / (1e3 * (time.perf_counter() - start))
+
+    for prompt in prompts:
+        bandwidth = max(bytes_per_millisecond() for _ in range(3))
+        [times] = time_passes([adapter], [(CACHED_TOKENS, 1)], model.config.vocab_size, 6).values()
+        arguments = {"max_divergence": 0, "max_new_tokens": 48, "progress": False}
+        [answer] = hf_ahsd.generate_batch(model, [prompt], assistant_model=draft, **arguments)
+        lone = statistics.median(times[1:])
+        step = 1e3 * answer.stats.draft_seconds / (answer.stats.draft_passes - 1)
+        turns.append(
+            {
+                "GB/s": bandwidth / 1e6,
+                "target ms": lone,
+                "target share": Workload.of(model).weights / lone / bandwidth,  # a byte each
+                "draft step ms": step,
+                "draft share": Workload.of(draft).weights / step / bandwidth,
+            }
+        )
+    return {key: statistics.median(turn[key] for turn in turns[1:]) for key in turns[0]}
+
+
 def main() -> None:
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--output", required=True, type=Path, help="the JSON file to write")
-    arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    options = arguments.parse_args()
+    options = parser(__doc__).parse_args()
     tally = Tally(options)
 
     def record(name: str, figures: dict[str, Any]) -> None:
@@ -59,18 +82,15 @@ def main() -> None:
         tally.save()
         print(name, figures, flush=True)
 
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    record("bfloat16", passes(model, {"milliseconds": best_forward(model)}))
-    plan_for(model)  # which times the kernels, once for each machine
+    model, draft, tokenizer = load(options)
+    record(options.dtype, passes(model))
     before, start = resident_mib(), time.perf_counter()
     hf_ahsd.pack_weights(model, precision="int8")
     seconds = time.perf_counter() - start
-    record(
-        "int8", passes(model, {"milliseconds": best_forward(model), "unfused": StockForward(model)})
-    )
+    record("int8", passes(model))
     record("packing", {"seconds": seconds, "MiB before": before, "MiB after": resident_mib()})
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    record("float32", passes(model, {"milliseconds": best_forward(model)}))
+    prompts = spec_bench(options.data, tokenizer)["chat"][:ROUNDS]
+    record("bandwidth", against_bandwidth(model, draft, prompts))
 
 
 if __name__ == "__main__":

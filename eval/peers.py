@@ -1,36 +1,27 @@
-"""AHSD in turns with stock transformers and OpenVINO GenAI, one prompt at a time.
+"""AHSD in turns with stock transformers and other runtimes, one prompt at a time.
 
 `time` runs the contenders, and resumes. `recount` then judges their texts with the fp32 target.
-OpenVINO runs in an environment of its own, which docs/performance.md sets up.
+docs/performance.md sets up the other runtimes.
 """
 
 import argparse
 import functools
-import json
-import os
-import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import Tally, load, parser, rotated, spec_bench, speed_line
+from runtimes import WARM_UP_TOKENS, Contender, Release, llama_cpp, openvino, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
 
-#: Writes up to so many tokens after a prompt, and returns what to record.
-Contender = Callable[[list[int], int], dict[str, Any]]
-
 MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "self-allowance-32")
-BLOCKS = (2, 3, 4, 6)  # the draft lengths from which OpenVINO gets its best
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
-TUNING_TOKENS = 40
-WARM_UP_TOKENS = 6
 
 
 def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]:
@@ -67,39 +58,19 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
     return {name: functools.partial(write, bind(name)) for name in options.contenders}
 
 
-def openvino_contenders(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
-    script = Path(__file__).with_name("openvino_worker.py")
-    command = [folder / "bin/python", script, folder / "model", folder / "draft"]
-    worker: Any = subprocess.Popen(
-        [*command, str(torch.get_num_threads())],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"CI": "true"},  # which turns its telemetry off
-    )
-    notes["version"] = json.loads(worker.stdout.readline())
+def release_contenders(options: argparse.Namespace) -> dict[str, Contender]:
+    release = Release(options.release, options)
 
-    def write(block: int, prompt: list[int], limit: int) -> dict[str, Any]:
-        print(json.dumps([prompt, limit, block]), file=worker.stdin, flush=True)
-        return {"tokens": json.loads(worker.stdout.readline())}
+    def write(precision: str | None, prompt: list[int], limit: int) -> dict[str, Any]:
+        ids, arguments = torch.tensor([prompt]), {"max_new_tokens": limit, "do_sample": False}
+        output = release.generate(
+            precision, input_ids=ids, attention_mask=torch.ones_like(ids), **arguments
+        )
+        return {"tokens": output[0, len(prompt) :].tolist()}
 
-    if "tokens a second by block" not in notes:
-        write(BLOCKS[0], tuning_prompt, WARM_UP_TOKENS)
-        runs = [timed(functools.partial(write, n), tuning_prompt, TUNING_TOKENS) for n in BLOCKS]
-        notes["tokens a second by block"] = [
-            [block, len(run["tokens"]) / run["seconds"]]
-            for block, run in zip(BLOCKS, runs, strict=True)
-        ]
-    best, _ = max(notes["tokens a second by block"], key=lambda each: each[1])
-    return {
-        "openvino": functools.partial(write, 0),
-        "openvino-draft": functools.partial(write, best),
-    }
-
-
-def timed(contender: Contender, prompt: list[int], limit: int) -> dict[str, Any]:
-    start = time.perf_counter()
-    return contender(prompt, limit) | {"seconds": time.perf_counter() - start}
+    precisions = {"exact": None, "exact:int8": "int8"}
+    wanted = [name for name in precisions if name in options.contenders]
+    return {f"release-{name}": functools.partial(write, precisions[name]) for name in wanted}
 
 
 def report(cases: list[dict[str, Any]]) -> None:
@@ -109,7 +80,7 @@ def report(cases: list[dict[str, Any]]) -> None:
         runs = [case[name] for case in cases]
         tokens = [len(run["tokens"]) for run in runs]
         timings = {"tokens": tokens, "seconds": [run["seconds"] for run in runs]}
-        line = f"{name:<20}{speed_line(timings, baseline := baseline or timings)}"
+        line = f"{name:<22}{speed_line(timings, baseline := baseline or timings)}"
         for key in ("diverged", "regret"):
             if all(key in run for run in runs):
                 line += f"  {key} {sum(run[key] for run in runs) / sum(tokens):.4f}"
@@ -129,12 +100,14 @@ def main() -> None:
     names = [mode + twin for mode in MODES for twin in ("", ":widened", ":packed", ":int8")]
     arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
+    arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--release", type=Path, help="a checkout whose exact mode runs too")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
     arguments.add_argument("--random-draft", action="store_true", help="one that cannot help")
     arguments.add_argument("--per-group", type=int, default=2)
     arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()
-    action, folder = vars(options).pop("action"), vars(options).pop("openvino")
+    action = vars(options).pop("action")
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
     prompts = {
         f"{name} {at + 1}": groups[name][at]
@@ -146,8 +119,12 @@ def main() -> None:
 
     if action == "time":
         contenders = transformers_contenders(options)
-        if folder:
-            contenders |= openvino_contenders(folder, groups["chat"][-1], results["openvino"])
+        if options.release:
+            contenders |= release_contenders(options)
+        for name, start in (("openvino", openvino), ("llama_cpp", llama_cpp)):
+            if folder := getattr(options, name):
+                contenders |= start(folder, groups["chat"][-1], results[name])
+                tally.save()
         for contender in contenders.values():
             contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
         for turn, (case, prompt) in enumerate(prompts.items()):

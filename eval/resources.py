@@ -26,6 +26,8 @@ def peak_mib() -> float:
 class Bench:
     def __init__(self, options: argparse.Namespace, mode: str) -> None:
         self.model, self.draft, tokenizer = load(options)
+        if mode == "AHSD int8":
+            hf_ahsd.pack_weights(self.model, precision="int8")
         self.groups = spec_bench(options.data, tokenizer)
         self.generate: Callable[..., Any] = {
             "plain": self.model.generate,
@@ -33,7 +35,7 @@ class Bench:
             "AHSD": functools.partial(
                 hf_ahsd.generate, self.model, assistant_model=self.draft, max_divergence=0
             ),
-        }[mode]
+        }[mode.removesuffix(" int8")]
         self.call(self.groups["qa"][0], 8)
         self.set_up_peak_mib = peak_mib()
         self._memory = PeakMemory(self.model.device)  # or the peak of loading would hide growth
@@ -79,7 +81,7 @@ class Bench:
 
 
 CASES = {
-    "peak": [("one_summary", 128, mode) for mode in ("stock assisted", "AHSD")],
+    "peak": [("one_summary", 128, mode) for mode in ("stock assisted", "AHSD", "AHSD int8")],
     "lengths": [("one_text", scale, mode) for scale in (1, 10) for mode in ("plain", "AHSD")],
     "prompts": [("many_prompts", scale, "AHSD") for scale in (1, 10)],
     "calls": [("many_calls", 200, "AHSD")],

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -26,6 +27,7 @@ def _seed():
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # the libraries are loaded by now, and would slow every collection down
     for item in items:
         if item.get_closest_marker("gpu") and "AHSD_TEST_DEVICE" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="runs in `make gpu-check`"))

@@ -142,13 +142,12 @@ def test_a_jump_in_cost_is_paid_only_by_a_block_that_earns_it(model):
 
 
 def test_the_cache_is_not_copied_while_prompts_are_read(model, monkeypatch):
-    sizes, store = set(), LaneCache.store
+    sizes, provide = set(), LaneCache._buffer
 
-    def recording(cache, index, *arguments):
-        visible = store(cache, index, *arguments)
-        sizes.add(cache.buffers[index].shape[2])
-        return visible
+    def recording(*arguments, **options):
+        sizes.add((buffer := provide(*arguments, **options)).shape[2])
+        return buffer
 
-    monkeypatch.setattr(LaneCache, "store", recording)
+    monkeypatch.setattr(LaneCache, "_buffer", recording)
     tiny.ahsd(model, None, tiny.batch([5, 120, 40]), max_new_tokens=2, prefill_chunk_size=8)
     assert len(sizes) == 1

@@ -8,7 +8,7 @@ import pytest
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
-from hf_ahsd.evaluation.contenders import choose_contenders
+from hf_ahsd.evaluation.contenders import build_twin, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.report import render_report
@@ -303,4 +303,4 @@ def test_gains_that_plain_decoding_can_have_get_their_own_lines(finished, tmp_pa
     assert figures["plain widened"]["tokens_per_target_pass"] == 1
     assert figures["assisted widened"]["tokens_per_target_pass"] > 1
     with pytest.raises(ValueError, match="bf16"):
-        evaluate(**options | {"output": tmp_path / "b"})
+        build_twin(tiny.build().double(), "widened")

@@ -34,7 +34,9 @@ def is_readable(tensor: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> bool:
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and tensor.is_contiguous()
-        and 0 < tensor.nbytes <= tensor.untyped_storage().nbytes()
+        and 0
+        < tensor.nbytes
+        <= tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hf_ahsd.models.adapter import ForwardRequest
 from hf_ahsd.models.compat import CACHE_ARGUMENT, READS_ON_UNCROPPED, record_past
-from hf_ahsd.models.prompt import Prompt, self_attention
 from hf_ahsd.models.float_products import faster_products
+from hf_ahsd.models.prompt import Prompt, self_attention
 
 # A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
 # text, such as a draft has to catch up on, is read in pieces.

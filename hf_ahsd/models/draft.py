@@ -63,17 +63,20 @@ def draft_precision(draft: PreTrainedModel, wanted: str, worth_quantizing: bool)
 
     A "copy" is the whole model in int8. Only Whisper has a lean forward in "int8".
     """
-    if wanted == "stock" or not (suits_core(draft) or has_lean_form(draft)):
+    in_core = suits_core(draft)
+    if wanted == "stock" or not (in_core or has_lean_form(draft)):
         if wanted not in ("auto", "stock"):
             raise ValueError(
                 f"draft_precision={wanted!r} needs an unmodified Llama, Mistral, Qwen2, Qwen3 or "
-                "Whisper draft on one device, with no adapters or hooks. Use 'auto'."
+                "Whisper draft on one device, or one that the compiled core runs, with no "
+                "adapters or hooks. Use 'auto'."
             )
         return "copy" if wanted == "auto" and worth_quantizing and _copy_pays(draft) else "stock"
     is_on_cpu = draft.device.type == "cpu"
     if wanted == "int8" and not is_on_cpu:
         raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
-    gains = wanted == "auto" and worth_quantizing and is_on_cpu and load_core() is not None
+    is_int8_fast = in_core or (suits_lean_whisper(draft) and is_on_cpu and load_core() is not None)
+    gains = wanted == "auto" and worth_quantizing and is_int8_fast
     if (wanted == "int8" or gains) and quantizable_layers(draft) and not int8_layers(draft):
         return "int8" if suits_lean_whisper(draft) else "copy"
     return "native"

@@ -115,7 +115,7 @@ def _cpu_kernel(
         return int8_cost(size)
     if in_core:
         return own_cost(size, dtype)
-    is_ours = matrices.storage == "packed" or (precision == "stock" and takes_our_products(model))
+    is_ours = matrices.storage == "packed" or takes_our_products(model)
     cost = FloatProducts(size, dtype).cost() if is_ours else stock_cost(size, dtype)
     # Weights stored in fewer bits stream faster, and take the same arithmetic.
     saving = cost(1) * max(1 - matrices.bytes / (matrices.weights * dtype.itemsize), 0)

@@ -54,7 +54,9 @@ def core_forward(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForw
 def suits_core(model: Any) -> bool:
     """As far as can be seen without a pass."""
     is_candidate = is_llama_family(model) and model.device.type == "cpu"
-    return is_candidate and load_core() is not None and is_unmodified(model)
+    if not is_candidate or model.config._attn_implementation not in ("eager", "sdpa"):
+        return False
+    return load_core() is not None and is_unmodified(model)
 
 
 def uses_our_products(model: Any) -> bool:

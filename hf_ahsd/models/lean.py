@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from hf_ahsd.models.attention import attend
 from hf_ahsd.models.cache import LaneCache, Placement
+from hf_ahsd.models.float_products import float_products
 from hf_ahsd.models.kernel_timing import Linear
 from hf_ahsd.models.layout import Block, PaddedForward
 from hf_ahsd.models.llama_family import is_llama_family, layer_windows
@@ -48,6 +49,8 @@ class LeanForward(PaddedForward):
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._head_size = body.layers[0].self_attn.head_dim
         self._epsilon = config.rms_norm_eps
+        products = float_products(model)
+        self._product = products.linear if products else functional.linear
         self._embedding = body.embed_tokens.weight.detach()
 
         # One product serves the whole QKV output: V's heads turn by an angle of zero.
@@ -59,7 +62,7 @@ class LeanForward(PaddedForward):
         layers = zip(body.layers, layer_windows(model), strict=False)
         self._layers = [self._copy_layer(layer, window) for layer, window in layers]
         self._windows = list({layer.window for layer in self._layers})
-        self._head = _linear(*_join([model.lm_head]), body.norm)
+        self._head = self._linear(*_join([model.lm_head]), body.norm)
 
     def run_block(self, block: Block, cache: LaneCache, outputs: int) -> Tensor:
         masks = [block.folded_mask(self._dtype, window, self.groups) for window in self._windows]
@@ -131,21 +134,22 @@ class LeanForward(PaddedForward):
             key_gain = attention.k_norm.weight.expand(self._kv_heads, -1)
             qk_gain = torch.cat([query_gain, key_gain])[:, pairs]
         return _Layer(
-            qkv=_linear(arrange(qkv), qkv_bias, layer.input_layernorm),
-            out=_linear(*_join([attention.o_proj])),
-            gate_up=_linear(*_join([mlp.gate_proj, mlp.up_proj]), layer.post_attention_layernorm),
-            down=_linear(*_join([mlp.down_proj])),
+            qkv=self._linear(arrange(qkv), qkv_bias, layer.input_layernorm),
+            out=self._linear(*_join([attention.o_proj])),
+            gate_up=self._linear(
+                *_join([mlp.gate_proj, mlp.up_proj]), layer.post_attention_layernorm
+            ),
+            down=self._linear(*_join([mlp.down_proj])),
             qk_gain=qk_gain,
             window=window,
         )
+
+    def _linear(self, weight: Tensor, bias: Tensor | None, norm: Any = None) -> Linear:
+        """With a `norm`, its gain is folded into the weight, in place."""
+        weight = weight if norm is None else weight.mul_(norm.weight)
+        return functools.partial(self._product, weight=weight, bias=bias)
 
 
 def _join(parts: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
     weight = torch.cat([part.weight for part in parts])
     return weight, None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-
-
-def _linear(weight: Tensor, bias: Tensor | None, norm: Any = None) -> Linear:
-    """With a `norm`, its gain is folded into the weight, in place."""
-    weight = weight if norm is None else weight.mul_(norm.weight)
-    return functools.partial(functional.linear, weight=weight, bias=bias)

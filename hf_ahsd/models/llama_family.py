@@ -35,7 +35,7 @@ class _Reader:
         self._model, self._body = model, model.model
         self._is_gemma = model.config.model_type == "gemma3_text"
         # Gemma has a RoPE for each type of layer.
-        self._ropes = sorted(set(_layer_types(model))) if self._is_gemma else [None]
+        self._ropes = list(dict.fromkeys(_layer_types(model))) if self._is_gemma else [None]
 
     def decoder(self) -> DecoderSpec:
         model, config, table = self._model, self._model.config, self._body.embed_tokens
@@ -44,7 +44,6 @@ class _Reader:
             self._own(table, "Embedding")
         _require(self._is_gemma or type(table) is nn.Embedding, "another embedding")
         _require(table.max_norm is None and not model.training, "a forward that changes state")
-        _require(config._attn_implementation in ("eager", "sdpa"), "another kind of attention")
         _require(getattr(config, "final_logit_softcapping", None) is None, "capped logits")
         layers = zip(self._body.layers, _layer_types(model), layer_windows(model), strict=False)
         return DecoderSpec(

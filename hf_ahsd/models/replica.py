@@ -55,6 +55,8 @@ def _shrunk(original: Any) -> Any:
             settings[name] = changes[name]
         elif value and name in _DEPTHS:
             settings[name] = min(value, _MOST_LAYERS)
+        elif value and name.endswith(("_positions", "_position_embeddings")):
+            settings[name] = max(value, _SIZE)  # room for a trial
         elif value and name in _BY_LAYER:
             settings[name] = value[:_MOST_LAYERS]
         elif value and name.endswith("_token_id"):

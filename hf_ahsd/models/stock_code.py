@@ -67,7 +67,7 @@ def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
 def _callees(function: Any) -> Iterator[Callable[..., Any]]:
     if isinstance(function, nn.Module):  # as `kernels` makes of a function
         yield vars(function).get("forward", type(function).forward)
-    if not inspect.isfunction(function):
+    if not (inspect.isfunction(function) and _is_stock(function)):
         return
     # A decorator holds what it wraps in its closure.
     yield from filter(

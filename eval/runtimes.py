@@ -1,0 +1,158 @@
+"""Contenders that run in processes of their own: OpenVINO, llama.cpp and another release."""
+
+import argparse
+import atexit
+import contextlib
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+#: Writes up to so many tokens after a prompt, and returns what to record.
+Contender = Callable[[list[int], int], dict[str, Any]]
+
+HERE = Path(__file__).parent
+WARM_UP_TOKENS = 6
+_TUNING_TOKENS = 32
+_OPENVINO_BLOCKS = (2, 3, 4, 6)
+_LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
+_LLAMA_ATTENTION = ("--flash-attn on", "--flash-attn off")
+_LLAMA_BLOCKS = (
+    "--spec-draft-n-max 2",
+    "--spec-draft-n-max 3",
+    "--spec-draft-n-max 7 --spec-draft-p-min 0.6",
+)
+_LLAMA_START_SECONDS = 120
+
+
+def timed(contender: Contender, prompt: list[int], limit: int) -> dict[str, Any]:
+    start = time.perf_counter()
+    return contender(prompt, limit) | {"seconds": time.perf_counter() - start}
+
+
+class Worker:
+    """A script that answers each line of JSON with another, after a first line about itself."""
+
+    def __init__(self, *command: Any, **environment: str) -> None:
+        self._process: Any = subprocess.Popen(
+            [*command, str(torch.get_num_threads())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | environment,
+        )
+        self.about = json.loads(self._process.stdout.readline())
+
+    def ask(self, *request: Any) -> Any:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
+class Release:
+    """Exact mode, as the checkout in `folder` runs it."""
+
+    def __init__(self, folder: Path, options: argparse.Namespace) -> None:
+        script, models = HERE / "release_worker.py", (options.model, options.draft, options.dtype)
+        self._worker = Worker(sys.executable, script, *models, PYTHONPATH=str(folder))
+        if folder.resolve() not in Path(self._worker.about).resolve().parents:
+            raise SystemExit(f"{folder} is no checkout of hf_ahsd.")
+
+    def generate(self, precision: str | None, **arguments: Any) -> torch.Tensor:
+        inputs = {name: arguments.pop(name).tolist() for name in ("input_ids", "attention_mask")}
+        return torch.tensor(self._worker.ask(precision, inputs, arguments))
+
+
+def openvino(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
+    command = folder / "bin/python", HERE / "openvino_worker.py", folder / "model", folder / "draft"
+    worker = Worker(*command, CI="true")  # which turns its telemetry off
+    notes["version"] = worker.about
+
+    def write(block: int, prompt: list[int], limit: int) -> dict[str, Any]:
+        return {"tokens": worker.ask(prompt, limit, block)}
+
+    def rate(block: str) -> float:
+        return _rate(functools.partial(write, int(block)), tuning_prompt)
+
+    best = _fastest(notes, "block", list(map(str, _OPENVINO_BLOCKS)), rate)
+    return {
+        "openvino": functools.partial(write, 0),
+        "openvino-draft": functools.partial(write, int(best)),
+    }
+
+
+class LlamaServer:
+    """`folder` holds llama-server, model-FORMAT.gguf and draft-Q8_0.gguf."""
+
+    def __init__(self, folder: Path, weights: str, flags: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._address = f"http://127.0.0.1:{port}"
+        settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} {flags}"
+        settings += " --parallel 1 --ctx-size 2048 --cache-ram 0 --log-disable"
+        command = [folder / "llama-server", "--model", folder / f"model-{weights}.gguf"]
+        if "--spec-draft" in flags:
+            command += ["--spec-type", "draft-simple", "--model-draft", folder / "draft-Q8_0.gguf"]
+        self._process = subprocess.Popen([*command, *settings.split()])
+        atexit.register(self.close)
+        deadline = time.monotonic() + _LLAMA_START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.version = self._ask("props")["build_info"]
+                return
+            time.sleep(0.2)
+        raise SystemExit(f"llama-server did not start, with {settings}.")
+
+    def __call__(self, prompt: list[int], limit: int) -> dict[str, Any]:
+        greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
+        request = {"prompt": prompt, "n_predict": limit, "cache_prompt": False, **greedy}
+        answer = self._ask("completion", request | {"return_tokens": True})
+        return {"tokens": answer["tokens"], "drafted": answer["timings"].get("draft_n", 0)}
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def _ask(self, path: str, content: Any = None) -> Any:
+        body = content and json.dumps(content).encode()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self._address}/{path}", body) as response:
+            return json.load(response)
+
+
+def llama_cpp(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {}
+    for weights in _LLAMA_FORMATS:
+
+        def rate(flags: str, weights: str = weights) -> float:
+            with contextlib.closing(LlamaServer(folder, weights, flags)) as server:
+                return _rate(server, tuning_prompt)
+
+        alone = _fastest(notes, weights, list(_LLAMA_ATTENTION), rate)
+        blocks = [f"{alone} {block}" for block in _LLAMA_BLOCKS]
+        drafting = _fastest(notes, f"{weights} with the draft", blocks, rate)
+        for suffix, flags in (("", alone), ("-draft", drafting)):
+            contenders[f"llama-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
+            notes["version"] = server.version
+    return contenders
+
+
+def _fastest(notes: Any, topic: str, settings: list[str], rate: Callable[[str], float]) -> str:
+    """The rates are noted, so that a resumed run keeps its settings."""
+    if (key := f"tokens a second by {topic}") not in notes:
+        notes[key] = {setting: rate(setting) for setting in settings}
+    return max(notes[key], key=notes[key].get)
+
+
+def _rate(contender: Contender, prompt: list[int]) -> float:
+    contender(prompt[-4:], 2)
+    run = timed(contender, prompt, _TUNING_TOKENS)
+    return len(run["tokens"]) / run["seconds"]
