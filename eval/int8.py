@@ -17,7 +17,8 @@ from hf_ahsd.models.estimate import estimate_cost
 from hf_ahsd.models.forwards import core_forward
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.packing import return_freed_memory
-from hf_ahsd.models.workload import Workload
+from hf_ahsd.models.draft import kept_int8_copy
+from hf_ahsd.models.int8_layers import int8_layers
 
 CACHED_TOKENS = 64
 WIDTHS = (1, 4, 8, 32)
@@ -44,6 +45,10 @@ def passes(model: Any) -> dict[str, dict[str, float]]:
     }
 
 
+def int8_bytes(model: Any) -> int:
+    return sum(layer.int8.weights().data.nbytes for layer in int8_layers(model))
+
+
 def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[str, float]:
     """Medians over turns, each of which sums a gigabyte, times passes, and makes a real call."""
     values = empty_weights([STREAMED_BYTES // 4], torch.float32).fill_(1)
@@ -65,9 +70,9 @@ def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[
             {
                 "GB/s": bandwidth / 1e6,
                 "target ms": lone,
-                "target share": Workload.of(model).weights / lone / bandwidth,  # a byte each
+                "target share": int8_bytes(model) / lone / bandwidth,
                 "draft step ms": step,
-                "draft share": Workload.of(draft).weights / step / bandwidth,
+                "draft share": int8_bytes(kept_int8_copy(draft)) / step / bandwidth,
             }
         )
     return {key: statistics.median(turn[key] for turn in turns[1:]) for key in turns[0]}

@@ -50,7 +50,7 @@ class ModelProposer(Proposer):
             for proposal, nodes in draft_pass.frontiers.items()
         }
         read = self._draft.forward([proposal.request(nodes) for proposal, nodes in reads.items()])
-        logits = torch.cat(read).to(self._device, torch.float32)
+        logits = (torch.cat(read) if len(read) > 1 else read[0]).to(self._device, torch.float32)
         record_predictions(reads, logits, self._policy, self._confidence)
         for proposal in reads:
             proposal.row.draft_passes += 1

@@ -25,8 +25,12 @@ def record_predictions(
 
     A position where the draft has nothing usable to say, such as NaN, gets none.
     """
-    usable = logits.amax(-1, keepdim=True).isfinite()
-    pieces = torch.where(usable, logits, 0.0).split([len(nodes) for nodes in reads.values()])
+    # Drawing and processors may raise on NaN. Otherwise it just ends up in the probabilities.
+    is_delicate = any(p.row.generator or p.row.scorer or p.row.guide for p in reads)
+    if is_delicate:
+        usable = logits.amax(-1, keepdim=True).isfinite()
+        logits = torch.where(usable, logits, 0.0)
+    pieces = logits.split_with_sizes([len(nodes) for nodes in reads.values()])
     by_row = [score(*read, piece) for read, piece in zip(reads.items(), pieces, strict=True)]
     scores = by_row[0]
     if len(by_row) > 1:
@@ -34,9 +38,11 @@ def record_predictions(
     places = [(proposal, node) for proposal, nodes in reads.items() for node in nodes]
     tokens, probabilities, drawn_from, confidences, gated = policy.pick(places, scores)
     sureness = probabilities[:, :1] if confidences is None else confidences[:, None]
+    if is_delicate:
+        probabilities = torch.where(usable, probabilities, math.nan)
 
     # Ids are exact in fp32 up to 16 million, so one transfer carries all.
-    table = torch.cat([sureness, tokens.float(), torch.where(usable, probabilities, math.nan)], 1)
+    table = torch.cat([sureness, tokens.float(), probabilities], 1)
     for at, ((proposal, node), (sure, *line)) in enumerate(
         zip(places, table.tolist(), strict=True)
     ):

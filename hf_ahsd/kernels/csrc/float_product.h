@@ -137,6 +137,9 @@ __attribute__((noinline)) void float_tile(const TileRows<Weight>& starts, int le
           prefetch<kL2>(row + input, ahead + at);
       }
     }
+    // A checkpoint's rows are seldom aligned, and a load that spans two lines misses slowly.
+    AHSD_UNROLL
+    for (const Weight* row : rows) prefetch<kL1>(row + input, 4 * kCacheLine);
     float_step<width>(rows, input, tokens, sums);
     tokens += width * FloatDot<Weight>::kParts * kLanes;
   }

@@ -2,8 +2,6 @@
 // same bytes, so the order of every float operation here is part of it.
 #pragma once
 
-#include <numeric>
-
 #include "formats.h"
 #include "panel.h"
 
@@ -21,8 +19,12 @@ constexpr float kLongestTokenHalf = 166, kLongestWeightHalf = 193;
 struct Groups {
   int size, count;
 
-  explicit Groups(int inputs)
-      : size(std::gcd(round_up(inputs, kBlock), kWidestGroup)), count(ceil_div(inputs, size)) {}
+  // The size is the largest power of two that divides the padded inputs.
+  explicit Groups(int inputs) {
+    const int padded = round_up(inputs, kBlock), doublings = __builtin_ctz(padded | kWidestGroup);
+    size = 1 << doublings;
+    count = padded >> doublings;
+  }
   // One group of one panel: [size / kStep, kPanel, kStep] bytes, and then kPanel bf16 scales.
   int64_t bytes() const { return kPanel * (size + sizeof(Bfloat16)); }
 };

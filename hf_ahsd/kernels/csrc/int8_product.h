@@ -86,8 +86,8 @@ struct Fetch {
 
 // Adds one group's products to `totals`, for `width` tokens and the outputs from `channel` on.
 template <int width>
-__attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int channel,
-                                         const TokenGroup* tokens, Fetch fetch, Totals* totals) {
+AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const TokenGroup* tokens,
+                           Fetch fetch, Totals* totals) {
   constexpr int kVectors = Int8Dot::kVectors;
   Ints sums[width][kVectors];
   AHSD_UNROLL
@@ -142,27 +142,40 @@ __attribute__((noinline)) void int8_tile(const uint8_t* group, int size, int cha
   }
 }
 
-// `tokens` is [groups, count]. A group of weights stays in the L1 cache while all tokens pass.
+// `tokens` is [groups, stride]. Adds the products of `groups.count` groups, from `group` on.
+template <int width>
+__attribute__((noinline)) void int8_tiles(const uint8_t* group, Groups groups, int channel,
+                                          const TokenGroup* tokens, int stride, Fetch fetch,
+                                          Totals* totals) {
+  for (int left = groups.count; left > 0; --left, group += groups.bytes(), tokens += stride) {
+    prefetch<kL1>(group, fetch.end - kCacheLine);
+    int8_tile<width>(group, groups.size, channel, tokens, fetch, totals);
+  }
+}
+
+// A group of weights stays in the L1 cache while all the tiles pass. A lone tile runs straight on.
 inline void int8_panel(const Matrix& matrix, int panel, const TokenGroup* tokens, int count,
                        Totals* totals) {
   const Groups groups(matrix.inputs);
   const Split tiles(count, Int8Dot::kTokens);
-  const auto* group =
-      static_cast<const uint8_t*>(matrix.weights) + panel * groups.bytes() * groups.count;
   // The tiles that read a group each prefetch a share of a later one, so that memory never idles.
   const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes();
   const int ahead = turns == 1 ? kInt8Lookahead : std::max(kInt8Lookahead, bytes);
-  const int per_block = round_up(kBlockBytes / turns, kCacheLine),
-            per_tile = per_block * groups.size / kBlock;
-  for (int left = groups.count; left > 0; --left, group += groups.bytes(), tokens += count) {
+  const int per_block = round_up(kBlockBytes / turns, kCacheLine);
+  Groups at_once = groups;
+  if (turns > 1) at_once.count = 1;
+  for (int group = 0; group < groups.count; group += at_once.count) {
+    const int64_t offset = (int64_t{panel} * groups.count + group) * bytes;
+    const uint8_t* weights = static_cast<const uint8_t*>(matrix.weights) + offset;
     Fetch fetch{ahead, ahead + bytes, per_block};
-    prefetch<kL1>(group, fetch.end - kCacheLine);
     for (int tile = 0; tile < tiles.pieces; ++tile) {
       const int first = tiles.start(tile);
-      for (int channel = 0; channel < kPanel; channel += kTileOutputs, fetch.next += per_tile) {
+      for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
         with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
-          int8_tile<width>(group, groups.size, channel, tokens + first, fetch, totals + first);
+          int8_tiles<width>(weights, at_once, channel, tokens + group * count + first, count, fetch,
+                            totals + first);
         });
+        fetch.next += per_block * groups.size / kBlock;
       }
     }
   }
