@@ -42,7 +42,7 @@ class AHSDConfig:
     siblings: bool = True
     #: Use n-gram matches in the context: to help the draft, or in its place if there is none.
     lookup: bool = True
-    #: "int8" and "native" run a lean copy of the draft, and "stock" its own `forward`.
+    #: "int8" and "native" run the draft on a fast path, and "stock" on its own `forward`.
     draft_precision: str = "auto"
     #: Replay a lean draft's steps as CUDA graphs. Not yet run or measured on a GPU.
     cuda_graphs: bool = False

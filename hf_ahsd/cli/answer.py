@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
 
     def race(suffix: str) -> Iterator[tuple[str, float]]:
         for name, decode in ((f"Plain{suffix}", pair.model.generate), (f"AHSD{suffix}", with_ahsd)):
-            # Each is timed warm: weights paged in, and the draft's lean copy built.
+            # Each is timed warm: weights paged in, and the draft's copy built.
             short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
             decode(**pair.decoding_arguments | short)
             print(f"== {name} ==", flush=True)

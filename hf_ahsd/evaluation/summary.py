@@ -14,6 +14,7 @@ from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
 from hf_ahsd.results.verdict import budget_of
 
 _RESAMPLES = 2000
+_DRAWS_AT_ONCE = 2**18
 _Z = 1.96
 _ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
 
@@ -147,8 +148,10 @@ def _compare(
 ) -> dict[str, Any]:
     parts = _samples(measure, name, entries, baseline)
     rng = np.random.default_rng(0)
-    resampled = [parts[rng.integers(len(parts), size=len(parts))].sum(0) for _ in range(_RESAMPLES)]
-    sums = np.stack([parts.sum(0), *resampled])
+    size, at_once = len(parts), max(_DRAWS_AT_ONCE // len(parts), 1)
+    counts = [min(at_once, _RESAMPLES - done) for done in range(0, _RESAMPLES, at_once)]
+    resampled = [parts[rng.integers(size, size=(count, size))].sum(1) for count in counts]
+    sums = np.concatenate([parts.sum(0)[None], *resampled])
     values = measure.finish(sums[..., 0] / sums[..., 1])
     value, plain = values[0].tolist()
     low, high = np.quantile(values[1:, 0] - values[1:, 1], [0.025, 0.975]).tolist()

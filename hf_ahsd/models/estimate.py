@@ -61,9 +61,8 @@ def estimate_cost(
         for tokens in _WIDTHS
     ]
     # Attention streams the cache, at about half the speed at which a lone token streams weights.
-    per_byte = (
-        int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
-    ) / 1e9
+    gigabyte = int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
+    per_byte = gigabyte / 1e9
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)

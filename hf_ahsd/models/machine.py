@@ -93,11 +93,9 @@ def _take(path: Path, measure: Callable[[], list[float]], on_cpu: bool) -> list[
     start, own_start = time.perf_counter(), time.thread_time()
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
         figures = [_rounded(figure) for figure in measure()]
+    share = (time.thread_time() - own_start) / max(time.perf_counter() - start, 1e-9)
     # A thread that waits for an accelerator sleeps on a quiet machine too.
-    was_held_up = on_cpu and time.thread_time() - own_start < _QUIET_SHARE * (
-        time.perf_counter() - start
-    )
-    if was_held_up or not _is_quiet():
+    if (on_cpu and share < _QUIET_SHARE) or not _is_quiet():
         _disturbed[path] = time.monotonic()
     else:
         _write(path, figures)

@@ -70,9 +70,8 @@ def _callees(function: Any) -> Iterator[Callable[..., Any]]:
     if not (inspect.isfunction(function) and _is_stock(function)):
         return
     # A decorator holds what it wraps in its closure.
-    yield from filter(
-        inspect.isfunction, (cell.cell_contents for cell in function.__closure__ or ())
-    )
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield from filter(inspect.isfunction, held)
     if function.__globals__.get("__name__", "").startswith("transformers.models."):
         named = (function.__globals__.get(name) for name in function.__code__.co_names)
         yield from (each for each in named if callable(each) and not inspect.isclass(each))
@@ -91,6 +90,6 @@ def _foreign_hooks(module: nn.Module) -> list[Any]:
     return [
         hook
         for hook in hooks
-        if not getattr(hook, "__module__", "").startswith("transformers.")
+        if not getattr(hook, "__module__", "").startswith("transformers.utils.")
         and getattr(hook, "__name__", None) != "widen_embedding"
     ]
