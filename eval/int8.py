@@ -13,12 +13,12 @@ from common import Tally, load, parser, spec_bench
 import hf_ahsd
 from hf_ahsd.evaluation.timing import time_passes
 from hf_ahsd.kernels.products import empty_weights
+from hf_ahsd.models.draft import kept_int8_copy
 from hf_ahsd.models.estimate import estimate_cost
 from hf_ahsd.models.forwards import core_forward
+from hf_ahsd.models.int8_layers import int8_layers
 from hf_ahsd.models.lanes import LaneAdapter
 from hf_ahsd.models.packing import return_freed_memory
-from hf_ahsd.models.draft import kept_int8_copy
-from hf_ahsd.models.int8_layers import int8_layers
 
 CACHED_TOKENS = 64
 WIDTHS = (1, 4, 8, 32)
