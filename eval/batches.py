@@ -11,9 +11,8 @@ from common import Tally, load, parser, rotated, spec_bench
 from runtimes import Release
 
 import hf_ahsd
-from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.evaluation.contenders import build_twin
-from hf_ahsd.tokens import as_token_set, up_to_end
+from hf_ahsd.tokens import as_token_set, left_pad, up_to_end
 
 Prompts = list[list[int]]
 SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")

@@ -11,12 +11,12 @@ import torch
 from common import Tally, load, parser, rotated, spec_bench
 
 import hf_ahsd
-from hf_ahsd.bulk.collator import left_pad
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.schema import schema_processors
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.profile import Profile
+from hf_ahsd.tokens import left_pad
 
 FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string"}
 SCHEMA = {

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_ahsd.costs.timing import device_name
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.models.accelerator import device_name
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")

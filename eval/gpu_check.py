@@ -24,7 +24,7 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
     pytest = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-o", "addopts="]
     pytest += ["-p", "no:cacheprovider"]
     if part == "tests":
-        return [*pytest, "tests/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
+        return [*pytest, "tests/forward/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]
     pair = "tiny" if options.rehearse else options.pair

@@ -14,14 +14,14 @@ import transformers
 from random_pair import random_pair
 
 import hf_ahsd
+from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.costs.timing import device_name
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.integration import assembly
-from hf_ahsd.models import graphs
-from hf_ahsd.models.accelerator import device_name
-from hf_ahsd.models.draft import DraftForward
-from hf_ahsd.models.estimate import estimate_cost
-from hf_ahsd.models.lanes import LaneAdapter
-from hf_ahsd.models.stock import StockForward
+from hf_ahsd.forward import draft as drafts
+from hf_ahsd.forward import graphs
+from hf_ahsd.forward.draft import DraftForward
+from hf_ahsd.forward.stock import StockForward
+from hf_ahsd.runner.slots import SlotRunner
 
 DEVICE = torch.device(os.environ["AHSD_TEST_DEVICE"])
 IS_REHEARSAL = DEVICE.type == "cpu"
@@ -38,17 +38,15 @@ def report(**figures: Any) -> None:
 def passes(model: Any, draft: Any) -> None:
     """The median milliseconds of a pass by its width, beside the cost model's estimate."""
     vocabulary = model.config.vocab_size
-    ways = {"stock draft": ("stock", False), "lean draft": ("native", False)}
-    ways |= {"graphed draft": ("native", True)} if HAS_GRAPHS else {}
+    methods = [Method("stock"), Method("lean"), *[Method("graphed")] * HAS_GRAPHS]
     runners: dict[str, Any] = {"target": (StockForward(model), estimate_cost(model))}
-    for name, (precision, graphed) in ways.items():
-        forward = DraftForward(draft, precision, vocabulary, graphed)
-        runners[name] = forward, estimate_cost(draft, precision, graphed)
+    for each in methods:
+        runners[f"{each.forward} draft"] = DraftForward(draft, each), estimate_cost(draft, each)
     for name, (forward, estimate) in runners.items():
-        adapter, cases = LaneAdapter(forward, slots=1), [(PROMPT_TOKENS, n) for n in WIDTHS]
-        times = time_passes([adapter], cases, vocabulary, 2 + 3 * REPEATS)  # two warm up
+        runner, cases = SlotRunner(forward, slots=1), [(PROMPT_TOKENS, n) for n in WIDTHS]
+        times = time_passes([runner], cases, vocabulary, 2 + 3 * REPEATS)  # two warm up
         for length, width in cases:
-            measured = statistics.median(times[adapter, length, width][2:])
+            measured = statistics.median(times[runner, length, width][2:])
             report(model=name, tokens=width, milliseconds=measured, estimate=estimate(width))
 
 
@@ -118,7 +116,7 @@ def main() -> None:
     part, pair, agreement = sys.argv[1:]
     if IS_REHEARSAL:  # a replay then runs the captured step again
         graphs.capture = lambda step, *_: (step, None)
-        assembly.check_graphs = lambda *_: None
+        drafts.check_graphs = lambda *_: None
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     dtype = "float32" if IS_REHEARSAL else "bfloat16"
     report(device=device_name(DEVICE), pair=pair, dtype=dtype, **versions)

@@ -11,14 +11,14 @@ import torch
 from common import Tally, load, parser, spec_bench
 
 import hf_ahsd
+from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.evaluation.timing import time_passes
+from hf_ahsd.forward.choice import core_forward
+from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.kernels.products import empty_weights
-from hf_ahsd.models.draft import kept_int8_copy
-from hf_ahsd.models.estimate import estimate_cost
-from hf_ahsd.models.forwards import core_forward
-from hf_ahsd.models.int8_layers import int8_layers
-from hf_ahsd.models.lanes import LaneAdapter
-from hf_ahsd.models.packing import return_freed_memory
+from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.packing import return_freed_memory
+from hf_ahsd.runner.slots import SlotRunner
 
 CACHED_TOKENS = 64
 WIDTHS = (1, 4, 8, 32)
@@ -33,12 +33,12 @@ def resident_mib() -> float:
 
 
 def passes(model: Any) -> dict[str, dict[str, float]]:
-    estimate = estimate_cost(model, in_core=True).over(CACHED_TOKENS)
-    adapter, cases = LaneAdapter(core_forward(model), 1), [(CACHED_TOKENS, n) for n in WIDTHS]
-    times = time_passes([adapter], cases, model.config.vocab_size, ROUNDS)
+    estimate = estimate_cost(model, Method("core")).over(CACHED_TOKENS)
+    runner, cases = SlotRunner(core_forward(model), 1), [(CACHED_TOKENS, n) for n in WIDTHS]
+    times = time_passes([runner], cases, model.config.vocab_size, ROUNDS)
     return {
         f"{width} tokens": {
-            "milliseconds": statistics.median(times[adapter, length, width][1:]),
+            "milliseconds": statistics.median(times[runner, length, width][1:]),
             "estimate": estimate(width),
         }
         for length, width in cases
@@ -52,7 +52,7 @@ def int8_bytes(model: Any) -> int:
 def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[str, float]:
     """Medians over turns, each of which sums a gigabyte, times passes, and makes a real call."""
     values = empty_weights([STREAMED_BYTES // 4], torch.float32).fill_(1)
-    adapter, turns = LaneAdapter(core_forward(model), 1), []
+    runner, turns = SlotRunner(core_forward(model), 1), []
 
     def bytes_per_millisecond() -> float:
         start = time.perf_counter()
@@ -61,7 +61,7 @@ def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[
 
     for prompt in prompts:
         bandwidth = max(bytes_per_millisecond() for _ in range(3))
-        [times] = time_passes([adapter], [(CACHED_TOKENS, 1)], model.config.vocab_size, 6).values()
+        [times] = time_passes([runner], [(CACHED_TOKENS, 1)], model.config.vocab_size, 6).values()
         arguments = {"max_divergence": 0, "max_new_tokens": 48, "progress": False}
         [answer] = hf_ahsd.generate_batch(model, [prompt], assistant_model=draft, **arguments)
         lone = statistics.median(times[1:])

@@ -12,11 +12,11 @@ from common import Tally, parser, spec_bench
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
+from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.kernels.library import runnable_builds
 from hf_ahsd.kernels.targets import REFERENCE
-from hf_ahsd.models.adapter import ForwardRequest
-from hf_ahsd.models.core_forward import CoreForward
-from hf_ahsd.models.lanes import LaneAdapter
+from hf_ahsd.runner.base import ForwardRequest
+from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.tree import DraftTree
 
 GROUPS = ("chat", "math_reasoning", "qa", "translation")
@@ -26,7 +26,7 @@ FEWEST_TOKENS, MOST_PER_ANSWER = 2000, 256
 def choices(model: Any, prompt: list[int], text: list[int]) -> torch.Tensor:
     tree = DraftTree()
     request = ForwardRequest(0, prompt, tree, tree.add_chain(text[:-1]))
-    return LaneAdapter(CoreForward(model), slots=1).forward([request])[0].argmax(-1, keepdim=True)
+    return SlotRunner(CoreForward(model), slots=1).forward([request])[0].argmax(-1, keepdim=True)
 
 
 @torch.no_grad()

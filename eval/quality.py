@@ -14,16 +14,15 @@ from common import Tally, load, parser
 from transformers import DynamicCache
 
 import hf_ahsd
-from hf_ahsd.bulk.collator import left_pad
+from hf_ahsd.costs.curves import Costs, PassCost
+from hf_ahsd.costs.float_products import takes_our_products
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.evaluation.summary import compare_task
-from hf_ahsd.models.costs import Costs, PassCost
-from hf_ahsd.models.float_products import takes_our_products
 from hf_ahsd.profile import Profile
-from hf_ahsd.tokens import as_token_set, up_to_end
+from hf_ahsd.tokens import as_token_set, left_pad, up_to_end
 
 
 class Task(NamedTuple):

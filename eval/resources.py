@@ -14,7 +14,7 @@ import torch
 from common import DEVICE, Tally, load, parser, spec_bench
 
 import hf_ahsd
-from hf_ahsd.evaluation.memory import PeakMemory, peak_bytes
+from hf_ahsd.evaluation.environment import PeakMemory, peak_bytes
 
 Figures = dict[str, float]
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_ahsd.bulk.collator import LengthBucketCollator
-    from hf_ahsd.bulk.generate_batch import generate_batch
-    from hf_ahsd.config import AHSDConfig
-    from hf_ahsd.integration.candidate_generator import AHSDCandidateGenerator
-    from hf_ahsd.integration.enable import enable
-    from hf_ahsd.integration.entry import generate
-    from hf_ahsd.method.gate import ConfidenceGate
-    from hf_ahsd.models.packing import pack_weights
-    from hf_ahsd.stats import AHSDStats
+    from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
+    from hf_ahsd.bulk.collator import LengthBucketCollator as LengthBucketCollator
+    from hf_ahsd.bulk.generate_batch import generate_batch as generate_batch
+    from hf_ahsd.config import AHSDConfig as AHSDConfig
+    from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
+    from hf_ahsd.hf.enable import enable as enable
+    from hf_ahsd.hf.entry import generate as generate
+    from hf_ahsd.quantize.packing import pack_weights as pack_weights
+    from hf_ahsd.stats import AHSDStats as AHSDStats
 
 __version__ = "0.1.0"
 
@@ -22,29 +22,18 @@ STRATEGY = str(Path(__file__).parent / "strategy")
 
 # Imported on first use, so that the command line starts without loading torch.
 _MODULES = {
-    "AHSDCandidateGenerator": "integration.candidate_generator",
+    "AHSDCandidateGenerator": "hf.candidate_generator",
     "AHSDConfig": "config",
     "AHSDStats": "stats",
-    "ConfidenceGate": "method.gate",
+    "ConfidenceGate": "accept.gate",
     "LengthBucketCollator": "bulk.collator",
-    "enable": "integration.enable",
-    "generate": "integration.entry",
+    "enable": "hf.enable",
+    "generate": "hf.entry",
     "generate_batch": "bulk.generate_batch",
-    "pack_weights": "models.packing",
+    "pack_weights": "quantize.packing",
 }
 
-__all__ = [
-    "STRATEGY",
-    "AHSDCandidateGenerator",
-    "AHSDConfig",
-    "AHSDStats",
-    "ConfidenceGate",
-    "LengthBucketCollator",
-    "enable",
-    "generate",
-    "generate_batch",
-    "pack_weights",
-]
+__all__ = ["STRATEGY", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

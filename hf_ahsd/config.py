@@ -58,10 +58,8 @@ class AHSDConfig:
             del vars(self)["max_regret"]  # folders exported by 0.1 refuse a field that they lack
         else:
             check_number("max_regret", self.max_regret)
-        if self.draft_precision not in _PRECISIONS:
-            raise ValueError(
-                f"draft_precision must be one of {_PRECISIONS}, not {self.draft_precision!r}."
-            )
+        if (precision := self.draft_precision) not in _PRECISIONS:
+            raise ValueError(f"draft_precision must be one of {_PRECISIONS}, not {precision!r}.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is bool and not isinstance(value, bool):

@@ -7,20 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from hf_ahsd.method.commit import commit_verdicts
-from hf_ahsd.method.gatekeeper import Gatekeeper
-from hf_ahsd.method.horizon import Horizon
-from hf_ahsd.method.in_order import by_cohort, commit_in_order, propose_padding
-from hf_ahsd.method.policy import AcceptancePolicy
-from hf_ahsd.method.proposal import Proposal
-from hf_ahsd.method.proposer import Proposer
-from hf_ahsd.method.row import Row
-from hf_ahsd.method.scheduler import Scheduler
-from hf_ahsd.method.scoring import score
-from hf_ahsd.models.adapter import ModelAdapter
-from hf_ahsd.tree import ROOT
+from hf_ahsd.accept.commit import commit, judge_at_once, judge_in_order, propose_padding
+from hf_ahsd.accept.gate import Gatekeeper
+from hf_ahsd.accept.policy import AcceptancePolicy
+from hf_ahsd.propose.proposer import Proposer
+from hf_ahsd.runner.base import ModelRunner
+from hf_ahsd.schedule.horizon import Horizon
+from hf_ahsd.schedule.scheduler import Scheduler
+from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.row import Row
 
 
 @dataclass
@@ -30,28 +26,21 @@ class Engine:
     scheduler: Scheduler
     proposer: Proposer
     gate: Gatekeeper
-    target: ModelAdapter
+    target: ModelRunner
     policy: AcceptancePolicy
     slots: int
     horizon: Horizon
     #: Where scores are processed.
     device: torch.device
-    #: What runs the target, as the statistics name it.
-    kernels: str = "torch"
-    core_forward: bool = False
 
-    def run(
-        self, rows: Iterable[Row], on_commit: Callable[[], None] = lambda: None
-    ) -> Iterator[Row]:
+    def run(self, rows: Iterable[Row], on_commit: Callable[[], None]) -> Iterator[Row]:
         """Yield each row when it is done, while its states are still in the target's cache.
 
         `on_commit` is called whenever rows have new tokens, and may stop rows.
         """
         waiting = iter(rows)
         active: list[Row] = []
-        while active := active + self._admit(
-            [*itertools.islice(waiting, self.slots - len(active))]
-        ):
+        while active := active + self._admit(itertools.islice(waiting, self.slots - len(active))):
             self._round(active, on_commit)
             for row in active:
                 if row.done:
@@ -66,50 +55,53 @@ class Engine:
         depths = self.horizon.depths(rows)
         proposals = [Proposal(row, list(row.tokens), depth) for row, depth in depths.items()]
 
-        step = self.scheduler.start_round(proposals)
-        while step:
-            for draft_pass in step:
-                with _timed(draft_pass.frontiers, "draft"):
-                    self.proposer.propose(draft_pass)
+        for _ in self.draft(proposals):
             # After every step, so that a confident token streams as soon as it is written.
             for proposal in proposals:
                 while bypassed := self.gate.admit(proposal):
                     proposal.row.commit(bypassed)
                     on_commit()
-            step = self.scheduler.next_step(step)
 
         for bucket in self.scheduler.buckets(proposals):
             with _timed(bucket, "verify"):
-                scores = self._verify(bucket, on_commit)
-            self.proposer.observe(bucket, scores)
+                self._verify(bucket, on_commit)
+            self.proposer.observe(bucket)
         on_commit()
         self.target.commit_accepted((row, row.tokens) for row in rows)
 
-    def _admit(self, rows: list[Row]) -> list[Row]:
+    def draft(self, proposals: Sequence[Proposal]) -> Iterator[None]:
+        """Grow the trees for as long as that pays. It pauses after each step."""
+        step = self.scheduler.start_round(proposals)
+        while step:
+            for draft_pass in step:
+                with _timed(draft_pass.frontiers, "draft"):
+                    (draft_pass.proposer or self.proposer).propose(draft_pass)
+            yield
+            step = self.scheduler.next_step(step)
+
+    def _admit(self, new: Iterable[Row]) -> list[Row]:
+        rows = list(new)
         self.target.admit((row, row.tokens) for row in rows)
         self.proposer.admit(rows)
         for row in rows:
             row.prompt_tokens = len(row.tokens) - self.target.length(row)
         return rows
 
-    def _verify(self, bucket: Sequence[Proposal], on_commit: Callable[[], None]) -> list[Tensor]:
-        """One target pass. Returns each row's scores: [1 + its block, vocabulary]."""
-        cohorts = by_cohort(bucket)
-        for cohort, members in cohorts.items():
-            propose_padding(cohort, members)
+    def _verify(self, bucket: Sequence[Proposal], on_commit: Callable[[], None]) -> None:
+        """One target pass, and the commit of what it accepts."""
+        propose_padding(bucket)
         read = self.target.forward([proposal.request(proposal.block) for proposal in bucket])
-        logits = {p: x.to(self.device, torch.float32) for p, x in zip(bucket, read, strict=True)}
-        if cohorts:
-            for cohort, members in cohorts.items():
-                own = {proposal: logits[proposal] for proposal in members}
-                commit_in_order(cohort, own, self.policy, self.gate, on_commit)
-            return list(logits.values())
-
-        scores = [score(each, [ROOT, *each.block], logits[each]).final for each in bucket]
-        verdicts = self.policy.accept(bucket, scores)
-        for at, proposal in enumerate(bucket):
-            commit_verdicts(proposal, verdicts[at], self.gate, logits[proposal], scores[at])
-        return scores
+        for proposal, logits in zip(bucket, read, strict=True):
+            proposal.logits = proposal.scores = logits.to(self.device, torch.float32)
+            proposal.row.target_passes += not proposal.is_padding
+        for cohort in dict.fromkeys(proposal.row.cohort for proposal in bucket):
+            own = [proposal for proposal in bucket if proposal.row.cohort is cohort]
+            for outcome in (
+                judge_at_once(own, self.policy)
+                if cohort is None
+                else judge_in_order(cohort, own, self.policy, on_commit)
+            ):
+                commit(outcome, self.gate)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd.config import check_count, check_number
-from hf_ahsd.models.costs import Costs, PassCost
+from hf_ahsd.costs.curves import Costs, PassCost
 
 _FORMAT = "hf-ahsd-profile"
 _VERSION = 1

@@ -1,8 +1,6 @@
 """What a call reports about itself."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -136,28 +134,8 @@ class AHSDStats:
 def describe_kernels(stats: AHSDStats) -> str:
     if stats.kernels in (None, "torch"):
         return "torch's kernels"
-    return (
-        f"the compiled core's {'forward' if stats.core_forward else 'products'} ({stats.kernels})"
-    )
-
-
-def summarize(
-    trace: Sequence[TokenTrace], target_passes: int, draft_passes: int, keep_trace: bool
-) -> AHSDStats:
-    origins = Counter(token.origin for token in trace)
-    return AHSDStats(
-        new_tokens=len(trace),
-        target_passes=target_passes,
-        draft_passes=draft_passes,
-        bypassed=origins["bypassed"],
-        accepted=origins["accepted"],
-        relaxed=origins["relaxed"],
-        corrected=origins["corrected"],
-        decoded=origins["decoded"],
-        diverged=sum(token.divergence for token in trace),
-        regret=sum(token.regret for token in trace),
-        trace=list(trace) if keep_trace else None,
-    )
+    part = "forward" if stats.core_forward else "products"
+    return f"the compiled core's {part} ({stats.kernels})"
 
 
 def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHSDStats:

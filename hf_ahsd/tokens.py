@@ -1,17 +1,34 @@
-"""End tokens, in the forms that `generate` takes them."""
+"""Small helpers for lists of token ids."""
 
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 
-def as_token_set(eos_token_id: Any) -> frozenset[int]:
-    """The setting may be None, an id, a list or a tensor."""
-    return frozenset(
-        [] if eos_token_id is None else torch.as_tensor(eos_token_id).view(-1).tolist()
-    )
+def as_token_set(ids: Any) -> frozenset[int]:
+    """End tokens as `generate` takes them: None, an id, a list or a tensor."""
+    return frozenset([] if ids is None else torch.as_tensor(ids).view(-1).tolist())
 
 
 def up_to_end(tokens: list[int], end_tokens: frozenset[int]) -> list[int]:
     """A row of new tokens without the padding that follows its end token."""
     return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in end_tokens), None)]
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+def left_pad(rows: Sequence[Any], pad_token_id: int) -> tuple[Tensor, Tensor]:
+    """The padded ids and their attention mask."""
+    ids = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+    return (
+        pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side="left"),
+        pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
+    )

@@ -1,4 +1,4 @@
-"""Tiny random models of today's families, with the adapter that each should get."""
+"""Tiny random models of today's families, with the runner that each should get."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from hf_ahsd.models.compat import RECORDS_STATES
+from hf_ahsd.compat import RECORDS_STATES
 from tests import tiny
 
 IMAGE = 45  # this id and the next two mark images, and prompts stay below them
@@ -90,26 +90,26 @@ AUDIO = {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens":
 class Family(NamedTuple):
     #: As the compatibility page shows it.
     title: str
-    adapter: str
+    runner: str
     kind: str
     settings: dict
     auto_class: str = "AutoModelForCausalLM"
     is_recurrent: bool = False
 
 
-def text(title, adapter, kind, **settings):
-    return Family(title, adapter, kind, DECODER | settings)
+def text(title, runner, kind, **settings):
+    return Family(title, runner, kind, DECODER | settings)
 
 
 def recurrent(title, kind, **settings):
     return text(title, "chain", kind, **settings)._replace(is_recurrent=True)
 
 
-def multimodal(title, adapter, kind, decoder, tower, **settings):
+def multimodal(title, runner, kind, decoder, tower, **settings):
     parts = {"text_config": DECODER | decoder, "vision_config": tower, "tie_word_embeddings": False}
     is_recurrent = "linear_key_head_dim" in decoder
     return Family(
-        title, adapter, kind, parts | settings, "AutoModelForImageTextToText", is_recurrent
+        title, runner, kind, parts | settings, "AutoModelForImageTextToText", is_recurrent
     )
 
 
@@ -120,16 +120,16 @@ def seq2seq(title, kind, settings):
 def gemma4(title, decoder):
     tower = TOWER | HEADS | {"num_key_value_heads": 2, "position_embedding_size": 16}
     tower |= {"patch_size": 2, "pooling_kernel_size": 2}
-    return multimodal(title, "lanes", "gemma4", decoder, tower, image_token_id=IMAGE)
+    return multimodal(title, "slots", "gemma4", decoder, tower, image_token_id=IMAGE)
 
 
 FAMILIES = {
-    "gemma4_text": text("Gemma 4 (text)", "lanes", "gemma4_text", **GEMMA4),
-    "olmo2": text("OLMo 2", "lanes", "olmo2"),
-    "granite": text("Granite", "lanes", "granite"),
-    "cohere": text("Cohere", "lanes", "cohere"),
-    "qwen3_moe": text("Qwen3 MoE", "lanes", "qwen3_moe", **EXPERTS),
-    "smollm3": text("SmolLM3", "lanes", "smollm3"),
+    "gemma4_text": text("Gemma 4 (text)", "slots", "gemma4_text", **GEMMA4),
+    "olmo2": text("OLMo 2", "slots", "olmo2"),
+    "granite": text("Granite", "slots", "granite"),
+    "cohere": text("Cohere", "slots", "cohere"),
+    "qwen3_moe": text("Qwen3 MoE", "slots", "qwen3_moe", **EXPERTS),
+    "smollm3": text("SmolLM3", "slots", "smollm3"),
     "llama4_text": text(
         "Llama 4",
         "chain",
@@ -165,7 +165,7 @@ FAMILIES = {
     "qwen3_5": multimodal("Qwen3.5", "chain", "qwen3_5", QWEN3_5, QWEN_TOWER, **QWEN_MARKS),
     "qwen2_5_vl": multimodal(
         "Qwen2.5-VL",
-        "lanes",
+        "slots",
         "qwen2_5_vl",
         {"rope_parameters": THREE_AXES},
         QWEN_TOWER,
@@ -173,20 +173,20 @@ FAMILIES = {
     ),
     "qwen3_vl": multimodal(
         "Qwen3-VL",
-        "lanes",
+        "slots",
         "qwen3_vl",
         HEADS | {"rope_parameters": THREE_AXES},
         QWEN_TOWER | {"deepstack_visual_indexes": [0]},
         **QWEN_MARKS,
     ),
     "gemma3": multimodal(
-        "Gemma 3", "lanes", "gemma3", MIXED, PATCHES, mm_tokens_per_image=4, image_token_index=IMAGE
+        "Gemma 3", "slots", "gemma3", MIXED, PATCHES, mm_tokens_per_image=4, image_token_index=IMAGE
     ),
     "gemma4": gemma4("Gemma 4", GEMMA4),
     "gemma4_large": gemma4("Gemma 4 (the larger sizes)", GEMMA4_LARGE),
     "mistral3": multimodal(
         "Mistral 3",
-        "lanes",
+        "slots",
         "mistral3",
         HEADS | {"model_type": "mistral", "sliding_window": None},
         PATCHES | HEADS | {"model_type": "pixtral"},
@@ -194,15 +194,15 @@ FAMILIES = {
         spatial_merge_size=1,
     ),
     "smolvlm": multimodal(
-        "SmolVLM", "lanes", "idefics3", {}, PATCHES, image_token_id=IMAGE, scale_factor=1
+        "SmolVLM", "slots", "idefics3", {}, PATCHES, image_token_id=IMAGE, scale_factor=1
     ),
     "llava": multimodal(
-        "LLaVA", "lanes", "llava", {}, PATCHES, image_token_index=IMAGE, vision_feature_layer=-1
+        "LLaVA", "slots", "llava", {}, PATCHES, image_token_index=IMAGE, vision_feature_layer=-1
     ),
     "t5": seq2seq("T5", "t5", T5),
     "bart": seq2seq("BART", "bart", SEQ2SEQ),
     "pegasus": seq2seq("Pegasus", "pegasus", SEQ2SEQ),
-    "whisper": Family("Whisper", "lanes", "whisper", SEQ2SEQ | AUDIO, "AutoModelForSpeechSeq2Seq"),
+    "whisper": Family("Whisper", "slots", "whisper", SEQ2SEQ | AUDIO, "AutoModelForSpeechSeq2Seq"),
 }
 _KINDS = {
     "AutoModelForCausalLM": "text",
@@ -271,20 +271,20 @@ def with_images(name, lengths, seed=0):
 
 def table():
     """The compatibility page's list. `python -m tests.families` prints it."""
-    groups = {(adapter, kind): [] for kind in _KINDS.values() for adapter in ("lanes", "chain")}
-    groups["lanes", "text"] += tiny.TITLES.values()
+    groups = {(runner, kind): [] for kind in _KINDS.values() for runner in ("slots", "chain")}
+    groups["slots", "text"] += tiny.TITLES.values()
     for family in FAMILIES.values():
         kind = "recurrent or hybrid" if family.is_recurrent else _KINDS[family.auto_class]
         title = family.title + " (with images)" * (
             family.is_recurrent and "vision_config" in family.settings
         )
-        groups.setdefault((family.adapter, kind), []).append(title)
+        groups.setdefault((family.runner, kind), []).append(title)
     rows = [
-        f"| {kind} | {adapter} | {', '.join(titles)} |"
-        for (adapter, kind), titles in groups.items()
+        f"| {kind} | {runner} | {', '.join(titles)} |"
+        for (runner, kind), titles in groups.items()
         if titles
     ]
-    return "\n".join(["| kind | adapter | families |", "| --- | --- | --- |", *rows])
+    return "\n".join(["| kind | runner | families |", "| --- | --- | --- |", *rows])
 
 
 if __name__ == "__main__":

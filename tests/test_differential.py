@@ -7,6 +7,8 @@ import random
 import pytest
 import torch
 
+from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.hf import assembly
 from tests import families, tiny
 
 CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
@@ -139,3 +141,34 @@ def test_exact_mode_equals_plain(seed, monkeypatch):
         torch.testing.assert_close(
             ours.get(name), plain.get(name), atol=2e-3, rtol=1e-3, equal_nan=True
         )
+
+
+@functools.cache
+def large_pair():
+    """No toy. The draft is the target's first layer, to which the others add little."""
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "initializer_range": 0.07}
+    model, draft = (tiny.build(num_hidden_layers=count, **shape) for count in (8, 1))
+    for layer in model.model.layers[1:]:
+        layer.self_attn.o_proj.weight.data *= 0.02
+        layer.mlp.down_proj.weight.data *= 0.02
+    draft.load_state_dict(model.state_dict(), strict=False)
+    return model, draft
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length", "ignore:AHSD did not use the draft")
+@pytest.mark.skipif("AHSD_TEST_DEVICE" in os.environ, reason="these are a CPU's defaults")
+@pytest.mark.parametrize("seed", range(CASES // 10))
+def test_with_an_int8_draft_measured_costs_and_the_core(seed, monkeypatch):
+    rng, (model, draft), methods = random.Random(seed), large_pair(), []
+    monkeypatch.setattr(
+        assembly, "estimate_cost", lambda *a: methods.append(a[1]) or estimate_cost(*a)
+    )
+    inputs = tiny.batch(lengths := draw_lengths(rng), seed)
+    arguments = draw_arguments(rng, max(lengths))
+    # Whatever was measured, fixed blocks make the draft run.
+    config = {"adaptive_blocks": seed % 2 == 0}
+    ours = tiny.ahsd(model, draft, inputs, 0, config, profile=None, **arguments)
+    assert ours.sequences.tolist() == model.generate(**inputs, **arguments).tolist()
+    stats = ours.ahsd_stats
+    assert methods == [Method("core"), Method("core", int8_copy=True)]
+    assert stats.accepted or config["adaptive_blocks"] or stats.new_tokens < 8 * len(lengths)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from hf_ahsd.display import COLOURS, token_texts
-from hf_ahsd.stats import AHSDStats, TokenTrace, summarize
+from hf_ahsd.stats import AHSDStats, TokenTrace
 from tests import tiny
 
 TEXT = "<script>alert(1)</script> costs $5 or 5 €"
@@ -24,7 +24,7 @@ def parsed(markup):
 def test_a_trace_shows_its_text_as_text():
     tokenizer = tiny.byte_tokenizer()
     trace = [TokenTrace(token, "bypassed", 0.9, 0.8) for token in tokenizer(TEXT)["input_ids"]]
-    markup = summarize(trace, 1, 1, keep_trace=True).to_html(tokenizer)._repr_html_()
+    markup = AHSDStats(trace=trace).to_html(tokenizer)._repr_html_()
     tags, text = parsed(markup)
     assert tags == {"p", "span", "img"}
     assert text.endswith(TEXT)

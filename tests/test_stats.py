@@ -6,9 +6,11 @@ import pytest
 from transformers import pipeline
 
 import hf_ahsd
-from hf_ahsd.integration import assembly, call
-from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.costs import NOMINAL_COSTS, Costs
+from hf_ahsd.compat import CACHE_ARGUMENT
+from hf_ahsd.costs.curves import Costs
+from hf_ahsd.hf import call
+from hf_ahsd.hf.planning import tryout
+from hf_ahsd.hf.planning.tryout import NOMINAL_COSTS
 from tests import tiny
 
 
@@ -67,9 +69,9 @@ def test_a_swapped_pair_is_explained_and_warned_of_once(model, bulk, monkeypatch
 )
 def test_the_advice_on_a_costly_copy_fits_the_case(model, was_busy, advice, monkeypatch):
     monkeypatch.setattr(call, "has_disturbed_timings", lambda: was_busy)
-    monkeypatch.setattr(assembly, "NOMINAL_COSTS", Costs(*[NOMINAL_COSTS.target] * 2))
+    monkeypatch.setattr(tryout, "NOMINAL_COSTS", Costs(*[NOMINAL_COSTS.target] * 2))
     with pytest.warns(UserWarning, match=f"did not use the draft.*{advice}"):
-        tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=12)
+        tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=12, profile=None)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import random
 
@@ -15,12 +16,17 @@ from transformers import (
 )
 
 import hf_ahsd
+from hf_ahsd.costs.curves import Costs, PassCost
+from hf_ahsd.profile import Profile
 
 #: For the GPU tests and the differential test.
 DEVICE = torch.device(os.environ.get("AHSD_TEST_DEVICE", "cpu"))
 VOCABULARY = 48
 PAD = 0
 WINDOW = 4
+#: Passes that cost what those of a large target and a small draft do.
+PROFILE = Profile(Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 0.1))), 0, 0.75)
+SELF_PROFILE = dataclasses.replace(PROFILE, acceptance=0.96)
 
 _SHARED = {
     "hidden_size": 32,
@@ -109,7 +115,8 @@ def unpadded(inputs):
 
 
 def ahsd(model, draft, inputs, max_divergence=0, config=None, **arguments):
-    """The full output of a call, with its trace."""
+    """The full output of a call, with its trace. No timing of this machine decides its blocks."""
+    arguments.setdefault("profile", SELF_PROFILE if draft == "self" else PROFILE)
     return hf_ahsd.generate(
         model,
         **inputs,

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from hf_ahsd.config import check_count
-from hf_ahsd.models.prompt import input_device
+from hf_ahsd.runner.prompt import input_device
+from hf_ahsd.tokens import left_pad
 
 T = TypeVar("T")
 
@@ -23,15 +23,6 @@ def pad_prompts(model: Any, prompts: Sequence[Sequence[int]], pad_token: int) ->
         "input_ids": ids.to(input_device(model)),
         "attention_mask": mask.to(input_device(model)),
     }
-
-
-def left_pad(rows: Sequence[Any], pad_token_id: int) -> tuple[Tensor, Tensor]:
-    """The padded ids and their attention mask."""
-    ids = [torch.as_tensor(row, dtype=torch.long) for row in rows]
-    return (
-        pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side="left"),
-        pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
-    )
 
 
 class LengthBucketCollator:
@@ -65,16 +56,14 @@ class LengthBucketCollator:
         lengths = [len(_prompt(example)) for example in dataset]
         batches: list[list[int]] = []
         room = 0
-        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            if lengths[index] == 0:
+        for index, length in sorted(enumerate(lengths), key=lambda item: -item[1]):
+            if length == 0:
                 raise ValueError(f"Row {index} has no tokens.")
             if room == 0:  # the first row of a batch is its longest
-                fitting = (
-                    self._max_tokens // lengths[index] if self._max_tokens else self._batch_size
-                )
+                fitting = self._max_tokens // length if self._max_tokens else self._batch_size
                 if fitting == 0:
                     raise ValueError(
-                        f"Row {index} has {lengths[index]} tokens, more than "
+                        f"Row {index} has {length} tokens, more than "
                         f"max_tokens={self._max_tokens}. Raise the cap or shorten the row."
                     )
                 room = min(self._batch_size, fitting)
@@ -91,17 +80,13 @@ class LengthBucketSampler(list[list[int]]):
         """Put one result per row, given in the loader's order, back in the data set's order."""
         order, found = [index for batch in self for index in batch], list(results)
         if len(found) != len(order):
-            raise ValueError(
-                f"Expected one result for each of {len(order)} rows, got {len(found)}."
-            )
+            raise ValueError(f"Expected one result for each of {len(order)} rows: {len(found)}.")
         return [found[at] for at in sorted(range(len(order)), key=order.__getitem__)]
 
 
 def _prompt(example: Mapping[str, Any]) -> Tensor:
     if "input_ids" not in example:
-        raise ValueError(
-            f"The rows have no `input_ids`, only {list(example)}. Tokenize them first."
-        )
+        raise ValueError(f"The rows have no `input_ids`, only {list(example)}. Tokenize them.")
     ids = torch.as_tensor(example["input_ids"], dtype=torch.long)
     mask = example.get("attention_mask")
     return ids if mask is None else ids[torch.as_tensor(mask, dtype=torch.bool)]

@@ -1,5 +1,6 @@
 """Any number of prompts through a fixed number of slots."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -11,31 +12,30 @@ import torch
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import pad_prompts
+from hf_ahsd.compat import CACHE_ALIASES
 from hf_ahsd.config import check_count
-from hf_ahsd.integration.abilities import unwrap
-from hf_ahsd.integration.assembly import build_engine, build_rows, draw_seed
-from hf_ahsd.integration.call import Call
-from hf_ahsd.integration.copying import processor_factory
-from hf_ahsd.integration.entry import stock_generate
-from hf_ahsd.integration.execution import execute
-from hf_ahsd.integration.request import check_prompt
-from hf_ahsd.integration.settings import Settings, generation_setting
-from hf_ahsd.integration.stopping import Stopping
-from hf_ahsd.integration.support import Route
-from hf_ahsd.method.generator_proposer import copy_generator
-from hf_ahsd.method.lookup import Archive
-from hf_ahsd.method.row import Row
-from hf_ahsd.models.compat import CACHE_ALIASES
-from hf_ahsd.models.prompt import Prompt, input_device
-from hf_ahsd.models.traits import read_traits
-from hf_ahsd.models.usage import generating
+from hf_ahsd.hf.assembly import build_engine, draw_seed
+from hf_ahsd.hf.call import Call
+from hf_ahsd.hf.callbacks.stateful import processor_factory
+from hf_ahsd.hf.callbacks.stopping import Stopping
+from hf_ahsd.hf.entry import stock_generate
+from hf_ahsd.hf.inputs import check_prompt
+from hf_ahsd.hf.planning.abilities import Unsupported
+from hf_ahsd.hf.planning.plan import ExecutionPlan
+from hf_ahsd.hf.planning.settings import Settings, generation_setting
+from hf_ahsd.hf.request import Request, run_requests
+from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.propose.generator import copy_generator
+from hf_ahsd.quantize.usage import generating
+from hf_ahsd.runner.prompt import Prompt
+from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.tokens import as_token_set, up_to_end
 
 #: A prompt with its place in the input.
 Numbered = tuple[int, list[int]]
 
-_BATCHES_SORTED_TOGETHER = 128  # enough for neighbours of like length, and it bounds the memory
+_SORTED_BATCHES = 128  # enough for neighbours of like length, and it bounds the memory
 _ONLY_FOR_GENERATE = (
     *CACHE_ALIASES,
     *"attention_mask input_ids inputs inputs_embeds position_ids streamer".split(),
@@ -57,6 +57,10 @@ class BatchResult:
     stats: AHSDStats
 
 
+#: Each with the number of its prompt.
+Results = Iterator[tuple[int, BatchResult]]
+
+
 def generate_batch(
     model: Any,
     prompts: Iterable[Iterable[int]],
@@ -72,9 +76,7 @@ def generate_batch(
     apply to each prompt as if it were alone.
     """
     job = BatchJob(model, batch_size, arguments, sort_by_length)
-    numbered = [
-        (index, job.checked(prompt, f"Prompt {index}")) for index, prompt in enumerate(prompts)
-    ]
+    numbered = [(at, job.checked(prompt, f"Prompt {at}")) for at, prompt in enumerate(prompts)]
     finished = tqdm(job.run(numbered), total=len(numbered), unit="prompt", disable=not progress)
     with generating(model):
         return [result for _, result in sorted(finished, key=operator.itemgetter(0))]
@@ -91,9 +93,7 @@ class BatchJob:
             if arguments.get(name) is not None and arguments[name] is not False:
                 raise ValueError(f"generate_batch does not take `{name}`. Use hf_ahsd.generate.")
         if (generation_setting(model, arguments, "num_return_sequences") or 1) > 1:
-            raise ValueError(
-                "generate_batch does not take `num_return_sequences`. Repeat the prompt."
-            )
+            raise ValueError("generate_batch takes no `num_return_sequences`. Repeat the prompt.")
         self._new_processors = None
         if (given := arguments.get("logits_processor")) is not None:
             self._new_processors = processor_factory(given)
@@ -105,7 +105,6 @@ class BatchJob:
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
         self._traits = read_traits(unwrap(model))
-        self._device = input_device(model)
 
     def checked(self, prompt: Iterable[int], name: str) -> list[int]:
         try:
@@ -113,30 +112,21 @@ class BatchJob:
         except TypeError as error:
             raise ValueError(f"{name} is not a list of token ids. Tokenize it first.") from error
         check_prompt(unwrap(self._model), len(tokens), name)
-        if not 0 <= min(tokens) <= max(tokens) < self._traits.vocabulary:
-            raise ValueError(
-                f"{name} has an id outside the vocabulary of {self._traits.vocabulary}."
-            )
+        if not 0 <= min(tokens) <= max(tokens) < (size := self._traits.vocabulary):
+            raise ValueError(f"{name} has an id outside the vocabulary of {size}.")
         return tokens
 
-    def run(
-        self, prompts: Iterable[Numbered], seed: int | None = None
-    ) -> Iterator[tuple[int, BatchResult]]:
+    def run(self, prompts: Iterable[Numbered], seed: int | None = None) -> Results:
         """Results as they finish. A prompt's random stream depends on `seed` and its number."""
         if seed is None:
             seed = draw_seed() if self._setting("do_sample") else 0
         waiting = iter(prompts)
-        while window := list(
-            itertools.islice(waiting, _BATCHES_SORTED_TOGETHER * self._batch_size)
-        ):
+        while window := list(itertools.islice(waiting, _SORTED_BATCHES * self._batch_size)):
             longest = max(window, key=lambda item: len(item[1]))
             if self._sort_by_length:  # longest first, so that a lack of memory shows at once
                 window.sort(key=lambda item: -len(item[1]))
-            prepared = None
-            if not (self._call.obstacle() or self._call.runs_own_generate):
-                prepared = self._prepare(longest)
-            if prepared and (route := self._open_route(prepared)):
-                yield from self._run_in_slots(window, prepared, route, seed)
+            if (plan := self._plan_for_slots(longest)) is not None:
+                yield from self._run_in_slots(window, plan, seed)
             else:
                 yield from self._run_in_batches(window, seed)
 
@@ -144,40 +134,36 @@ class BatchJob:
         prompt: Prompt = self._call.intercept(self._inputs([item]), lambda prepared: prepared)
         return prompt
 
-    def _open_route(self, longest: Prompt) -> Route | None:
-        """The route, if on it a freed slot can take the next prompt."""
-        route = self._call.route(longest, {})
-        if isinstance(route, str) or Stopping.sort(longest.criteria, rows=1).whole_batch:
-            return None
-        return route if route.admits_any_time else None
+    def _plan_for_slots(self, longest: Numbered) -> ExecutionPlan | None:
+        """The plan, if under it a freed slot can take the next prompt."""
+        with contextlib.suppress(Unsupported):
+            if not self._call.runs_own_generate:
+                plan = self._call.plan(prompt := self._prepare(longest))
+                if plan.admits_any_time and not Stopping.sort(prompt.criteria, 1).whole_batch:
+                    return plan
+        return None
 
-    def _run_in_slots(
-        self, window: list[Numbered], longest: Prompt, route: Route, seed: int
-    ) -> Iterator[tuple[int, BatchResult]]:
+    def _run_in_slots(self, window: list[Numbered], plan: ExecutionPlan, seed: int) -> Results:
+        """One engine, and a request for each prompt."""
         settings, slots = self._fresh_settings(), min(self._batch_size, len(window))
-        engine = build_engine(
-            longest.model, settings, longest.config, self._device, route, slots, len(window)
-        )
-        numbers: dict[Row, int] = {}
+        engine = build_engine(dataclasses.replace(plan, settings=settings), slots, len(window))
+        numbers: dict[Request, int] = {}
 
-        def admit(number: int, tokens: list[int]) -> Row:
+        def start(number: int, tokens: list[int]) -> Request:
             prompt = self._prepare((number, tokens))
-            stopping = Stopping.sort(prompt.criteria, rows=1)
-            [row] = build_rows(prompt, settings, engine, stopping, [seed + number], self._archive)
+            prompt.config.return_dict_in_generate = False
+            request = Request(prompt, settings, engine, [seed + number], archive=self._archive)
+            [row], numbers[request] = request.rows, number
             # One row at the end of the context must not bring the others down.
             row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(tokens) + 1)
-            row.outputs = None
-            numbers[row] = number
-            return row
+            return request
 
-        for row in engine.run(itertools.starmap(admit, window)):
-            [stats] = self._call.report(engine, [row])
+        for request in run_requests(engine, itertools.starmap(start, window)):
+            [row], [stats] = request.rows, self._call.report(engine, request.rows)
             self._archive.add(row.tokens, row.new_tokens)
-            yield numbers.pop(row), BatchResult([entry.token for entry in row.trace], stats)
+            yield numbers.pop(request), BatchResult([entry.token for entry in row.trace], stats)
 
-    def _run_in_batches(
-        self, window: list[Numbered], seed: int
-    ) -> Iterator[tuple[int, BatchResult]]:
+    def _run_in_batches(self, window: list[Numbered], seed: int) -> Results:
         """One `generate` call for each batch, which AHSD or transformers decodes."""
         limit = min(self._traits.stepwise.start - 1, self._traits.context)
         alone = (
@@ -191,12 +177,11 @@ class BatchJob:
         for start in range(0, len(window), size):
             batch = window[start : start + size]
             inputs, seeds = self._inputs(batch), [seed + number for number, _ in batch]
+            inputs["return_dict_in_generate"] = True
             self._call.settings = self._fresh_settings()
             with torch.random.fork_rng():
                 torch.manual_seed(seeds[0])
-                output, stats = execute(
-                    self._call, inputs | {"return_dict_in_generate": True}, seeds
-                )
+                output, stats = self._call.execute(inputs, seeds)
             skipped = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             for at, tokens in enumerate(output.sequences[:, skipped:].tolist()):
                 own = stats.rows[at] if stats.rows else AHSDStats(fallback=stats.fallback)
@@ -204,11 +189,9 @@ class BatchJob:
 
     def _fresh_settings(self) -> Settings:
         """A candidate generator follows one text, so the user's own is never used up."""
-        if self._settings.generator is None:
+        if (generator := self._settings.generator) is None:
             return self._settings
-        return dataclasses.replace(
-            self._settings, generator=copy_generator(self._settings.generator)
-        )
+        return dataclasses.replace(self._settings, generator=copy_generator(generator))
 
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
         prompts, pad = [prompt for _, prompt in batch], self._setting("pad_token_id") or 0

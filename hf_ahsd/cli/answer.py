@@ -13,8 +13,8 @@ from transformers import TextStreamer
 from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
 from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
-from hf_ahsd.integration.entry import generate
-from hf_ahsd.models.packing import pack_weights
+from hf_ahsd.hf.entry import generate
+from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.stats import AHSDStats, describe_kernels
 
 _WARM_UP_TOKENS = 8

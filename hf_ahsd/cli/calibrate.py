@@ -24,28 +24,15 @@ def run(options: argparse.Namespace) -> int:
     about = profile.about
     if ranking := about["ranking"]:
         rows = [[name, f"{speedup:.2f}x", f"{per_pass:.2f}"] for name, speedup, per_pass in ranking]
-        print(
-            Table("Predicted for exact mode", ["draft", "speed", "tokens/pass"], rows), end="\n\n"
-        )
+        print(Table("Predicted for exact mode", ["draft", "speed", "tokens/pass"], rows), "\n")
     runs = [("tuning", budget, each) for budget, each in about["tuning"].items()]
     runs.append(("held out", f"{profile.max_divergence:g}", about["confirmation"]))
     rows = [
-        [
-            stage,
-            budget,
-            str(each["examples"]),
-            f"{each['speedup']:.2f}x",
-            f"{each['quality_loss']:.2%}",
-        ]
-        for stage, budget, each in runs
+        [stage, budget, str(f["examples"]), f"{f['speedup']:.2f}x", f"{f['quality_loss']:.2%}"]
+        for stage, budget, f in runs
     ]
-    print(
-        Table(
-            f"With --draft {about['draft'] or NO_DRAFT}, against plain decoding",
-            ["prompts", "budget", "examples", "speed", "quality loss"],
-            rows,
-        )
-    )
+    title = f"With --draft {about['draft'] or NO_DRAFT}, against plain decoding"
+    print(Table(title, ["prompts", "budget", "examples", "speed", "quality loss"], rows))
     if about["confirmation"]["examples"] < FEWEST_EXAMPLES:
         print(f"The sample is too small to trust. Use {2 * FEWEST_EXAMPLES} prompts or more.")
     if not about["worth_using"]:

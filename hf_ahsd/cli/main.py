@@ -46,9 +46,8 @@ def _generate_module(options: argparse.Namespace) -> str:
     def refuse(names: Sequence[str], needed: str) -> None:
         for name in names:
             if getattr(options, name) is not None:
-                raise ValueError(
-                    f"{'-' * min(len(name), 2)}{name.replace('_', '-')} needs {needed}."
-                )
+                flag = "-" * min(len(name), 2) + name.replace("_", "-")
+                raise ValueError(f"{flag} needs {needed}.")
 
     if (options.prompt is None) == (options.data is None):
         raise ValueError("Give either a prompt or --data.")

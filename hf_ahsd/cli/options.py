@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from hf_ahsd import __version__
 from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, check_number
@@ -27,46 +28,44 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="the prompt, unless --data is given")
+    add = parser.add_argument
+    add("prompt", nargs="?", help="the prompt, unless --data is given")
     _add_models(parser)
-    parser.add_argument(
+    add(
         "--max-divergence",
         type=_share,
         help="share of tokens that may differ from the target's choice; 0 is exact "
         f"(default {DEFAULT_MAX_DIVERGENCE})",
     )
-    parser.add_argument("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
-    parser.add_argument("--json-schema", type=Path, help="a file; every answer follows this schema")
-    parser.add_argument("--compare", action="store_true", help="also run plain decoding")
+    add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
+    add("--json-schema", type=Path, help="a file; every answer follows this schema")
+    add("--compare", action="store_true", help="also run plain decoding")
     data = _add_data(parser)
     data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
     data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
-    data.add_argument(
-        "--keep-columns", type=_names, help="copy these to the output, such as id,label"
-    )
+    data.add_argument("--keep-columns", type=_names, help="to copy to the output, such as id,label")
     data.add_argument("-n", type=_count, help="samples for each prompt (default 1)")
 
 
 def _add_eval(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     _add_models(parser)
     _add_measurement(parser, budgets=[0, DEFAULT_MAX_DIVERGENCE])
-    parser.add_argument("--output", type=Path, required=True, help="the folder to write or resume")
-    parser.add_argument(
+    add("--output", type=Path, required=True, help="the folder to write or resume")
+    add(
         "--compare",
         type=_names,
         help="any of assisted, lookup, ensemble, draft; packed, int8, widened; and the ablations "
         "bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
     )
-    parser.add_argument("--profile", type=Path, help="take pass costs from this profile")
-    parser.add_argument("--recount-dtype", choices=_DTYPES, help="judge with a second copy")
-    parser.add_argument(
+    add("--profile", type=Path, help="take pass costs from this profile")
+    add("--recount-dtype", choices=_DTYPES, help="judge with a second copy")
+    add(
         "--max-quality-loss",
         type=_share,
         help="exit with 1 if perplexity or a task score is worse than plain's by this share",
     )
-    parser.add_argument(
-        "--strict", action="store_true", help="hold the whole interval to that limit"
-    )
+    add("--strict", action="store_true", help="hold the whole interval to that limit")
 
 
 def _add_calibrate(parser: argparse.ArgumentParser) -> None:
@@ -88,19 +87,20 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--max-divergence",
         type=lambda text: [_share(each) for each in text.split(",")],
         default=budgets,
         help=f"the budgets to try (default {','.join(map(str, budgets))})",
     )
-    parser.add_argument("--batch-size", type=_count, help="default 1")
-    parser.add_argument(
+    add("--batch-size", type=_count, help="default 1")
+    add(
         "--metric",
         type=_names,
         help="accuracy, exact_match, label, rouge, chrf, or any of evaluate's",
     )
-    parser.add_argument("--parses", type=_names, help="count outputs that parse as json or python")
+    add("--parses", type=_names, help="count outputs that parse as json or python")
     data = _add_data(parser)
     data.add_argument("--suite", help="gsm8k, summarization, translation or spec-bench")
     data.add_argument("--reference-column", help="the expected answers")
@@ -108,24 +108,23 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
 
 
 def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
-    parser.add_argument("--model", required=True, help="the target: a Hub id or a folder")
+    add = parser.add_argument
+    add("--model", required=True, help="the target: a Hub id or a folder")
     draft = "a smaller model, best of the same family, or `self` for the target's int8 copy"
     if needs_draft:
         several = f"{draft}, or `none` for lookup; several are ranked, and the best is calibrated"
-        parser.add_argument("--draft", required=True, nargs="+", action="extend", help=several)
+        add("--draft", required=True, nargs="+", action="extend", help=several)
     else:
-        parser.add_argument("--draft", help=f"{draft} (default: lookup)")
-    parser.add_argument("--revision", help="the target's branch, tag or commit on the Hub")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the models' own code")
-    parser.add_argument("--tokenizer", help="a Hub id or a folder (default: the target's)")
-    parser.add_argument("--adapter", help="a PEFT adapter for the target: a Hub id or a folder")
-    parser.add_argument("--dtype", default="auto", choices=["auto", *_DTYPES])
-    parser.add_argument(
-        "--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy"
-    )
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
+        add("--draft", help=f"{draft} (default: lookup)")
+    add("--revision", help="the target's branch, tag or commit on the Hub")
+    add("--trust-remote-code", action="store_true", help="run the models' own code")
+    add("--tokenizer", help="a Hub id or a folder (default: the target's)")
+    add("--adapter", help="a PEFT adapter for the target: a Hub id or a folder")
+    add("--dtype", default="auto", choices=["auto", *_DTYPES])
+    add("--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy")
+    add("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
     _add_decoding(parser)
-    parser.add_argument(
+    add(
         "--max-regret",
         type=_not_negative,
         help="nats a token that greedy decoding may lose (default: 0.15 times the budget)",
@@ -146,11 +145,9 @@ def _add_decoding(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="with --temperature (default 0)")
 
 
-def _add_data(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def _add_data(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("data set")
-    group.add_argument(
-        "--data", help="a JSONL, JSON, CSV, Excel, Parquet or text file, or a Hub id"
-    )
+    group.add_argument("--data", help="a Hub id, or a JSON(L), CSV, Excel, Parquet or text file")
     group.add_argument("--prompt-column", help="default: prompt, question, messages, text, ...")
     group.add_argument("--template", help="the prompt from any columns: '{title}: {body}'")
     group.add_argument("--limit", type=_count, help="read only the first rows")

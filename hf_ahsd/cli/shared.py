@@ -36,9 +36,7 @@ def read_json_schema(options: argparse.Namespace) -> str | None:
 
 
 def new_processors(schema: str | None, pair: Pair) -> Callable[[], list[Any]] | None:
-    return (
-        None if schema is None else _schemas().schema_processors(schema, pair.model, pair.tokenizer)
-    )
+    return _schemas().schema_processors(schema, pair.model, pair.tokenizer) if schema else None
 
 
 def _schemas() -> Any:

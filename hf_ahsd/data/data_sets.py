@@ -23,9 +23,7 @@ def read_data_set(name: str, subset: str | None, split: str | None) -> Iterator[
 def rows_of(data: Any, split: str | None) -> Iterator[Record]:
     """Of a data set, a dict of splits or a list. `split` may have slices, as in `test[:100]`."""
     splits = data if isinstance(data, Mapping) else {"train": data}
-    preferred = next(
-        (name for name in ("test", "validation") if name in splits), next(iter(splits))
-    )
+    preferred = next(name for name in ("test", "validation", *splits) if name in splits)
     for name in re.findall(r"(?:^|\+)\s*([^\[+\s]+)", split or ""):
         if name not in splits:
             raise ValueError(f"it has no split {name!r}, only {', '.join(map(str, splits))}")

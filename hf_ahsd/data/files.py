@@ -2,9 +2,9 @@
 
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
@@ -39,9 +39,8 @@ def read_file(
         text = _decode(raw, encoding)
         if kind == ".txt" or not text.strip():
             return [{"text": line} for line in text.split("\n") if line.strip()]
-        return (
-            parse_csv(text, wanted) if kind in (".csv", ".tsv") else parse_json(text, wanted, part)
-        )
+        is_table = kind in (".csv", ".tsv")
+        return parse_csv(text, wanted) if is_table else parse_json(text, wanted, part)
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}.") from error
 
@@ -52,19 +51,14 @@ def _read_bytes(path: Path) -> bytes:
     options: dict[str, Any] = {"filename": _only_member(path)} if codec == "zip" else {}
     try:
         with path.open("rb") as packed:
-            unpacked: IO[bytes] = compr[codec](packed, mode="rb", **options)
-            pieces = list(_pieces(unpacked))
+            unpacked, raw = compr[codec](packed, mode="rb", **options), bytearray()
+            while piece := unpacked.read(2**24):
+                raw += piece
+                if len(raw) > _MOST_UNPACKED_BYTES:
+                    raise ValueError("it holds more than 2 GiB, so split it")
     except Exception as error:  # each codec has error types of its own
         raise ValueError(f"{path} cannot be unpacked: {error}.") from error
-    return b"".join(pieces)
-
-
-def _pieces(file: IO[bytes], size: int = 2**24) -> Iterator[bytes]:
-    for _ in range(_MOST_UNPACKED_BYTES // size):
-        if not (piece := file.read(size)):
-            return
-        yield piece
-    raise ValueError("it holds more than 2 GiB, so split it")
+    return bytes(raw)
 
 
 def _only_member(path: Path) -> str:

@@ -31,10 +31,8 @@ def join_processes(device: str | None) -> PartialState:
 
 def shortened(prompt: Any) -> Any:
     """For the entry of a row that failed, perhaps through its size."""
-    is_long = (
-        len(text := prompt if isinstance(prompt, str) else repr(prompt)) > _LONGEST_FAILED_PROMPT
-    )
-    return f"{text[:_LONGEST_FAILED_PROMPT]} ..." if is_long else prompt
+    text = prompt if isinstance(prompt, str) else repr(prompt)
+    return f"{text[:_LONGEST_FAILED_PROMPT]} ..." if len(text) > _LONGEST_FAILED_PROMPT else prompt
 
 
 class Journal:
@@ -99,10 +97,7 @@ class Journal:
         return list(self._path.parent.glob(f"{glob.escape(self._path.name)}.part-*[0-9]"))
 
     def _check_header(self) -> None:
-        has_entries = any(
-            path.exists() and path.stat().st_size for path in [self._path, *self._parts()]
-        )
-        if has_entries:
+        if any(path.exists() and path.stat().st_size for path in [self._path, *self._parts()]):
             self._compare(self._read_header())
         elif self._header_path.exists():
             self._read_header()  # only one of ours may be replaced
@@ -113,19 +108,15 @@ class Journal:
     def _read_header(self) -> Entry:
         try:
             header: Entry = json.loads(self._header_path.read_bytes())
-            if header["format"] != self._header["format"] or not isinstance(
-                header["settings"], dict
-            ):
+            if header["format"] != self._header["format"] or type(header["settings"]) is not dict:
                 raise ValueError("another command wrote it")
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(
                 f"{self._path} or {self._header_path.name} exists, and the latter does not say "
                 "that this command wrote it. Choose another --output."
             ) from error
-        if header.get("version") != _VERSION:
-            raise ValueError(
-                f"{self._path} has format version {header.get('version')}. Upgrade hf_ahsd."
-            )
+        if (version := header.get("version")) != _VERSION:
+            raise ValueError(f"{self._path} has format version {version}. Upgrade hf_ahsd.")
         return header
 
     def _compare(self, header: Entry) -> None:

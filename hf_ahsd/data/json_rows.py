@@ -24,9 +24,7 @@ def parse_json(text: str, wanted: Sequence[str], key: str | None) -> list[Record
         document = records
     else:
         document = _rows_in(document, wanted, key) if isinstance(document, dict) else document
-        document = [
-            _as_record(each) for each in (document if isinstance(document, list) else [document])
-        ]
+        document = list(map(_as_record, document if isinstance(document, list) else [document]))
         key = None if text.lstrip().startswith("{") else key
     if key is not None:
         raise ValueError("--split picks a key of one JSON object, and this is a list of rows")

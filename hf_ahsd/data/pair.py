@@ -10,13 +10,13 @@ from torch import Tensor
 
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.config import SELF_DRAFT
-from hf_ahsd.data.messages import Chat
 from hf_ahsd.data.prompting import Prompting
+from hf_ahsd.data.records import Chat
 from hf_ahsd.data.setup import Setup
-from hf_ahsd.integration.request import check_prompt
-from hf_ahsd.models.packing import pack_weights
-from hf_ahsd.models.prompt import input_device
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.hf.inputs import check_prompt
+from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.quantize.packing import pack_weights
+from hf_ahsd.runner.prompt import input_device
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import StopStringCriteria
 
-from hf_ahsd.data.messages import Chat
+from hf_ahsd.data.records import Chat
 from hf_ahsd.data.setup import Setup
 
 _MOST_CHARACTERS = 4_000_000
@@ -33,9 +33,8 @@ class Prompting:
 
     def encode(self, prompt: str | Chat) -> list[int]:
         """Raises ValueError for a prompt that cannot be tokenized."""
-        self._check_text(
-            prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-        )
+        text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+        self._check_text(text)
         if self._has_template:
             text = self._render(prompt, self._options)
         elif isinstance(prompt, str):
@@ -47,10 +46,8 @@ class Prompting:
 
     def decode(self, tokens: list[int]) -> str:
         """Up to the first stop string, and without it."""
-        text = self._text(tokens)
-        return text[
-            : min((text.index(s) for s in self._setup.stop or () if s in text), default=None)
-        ]
+        text, stops = self._text(tokens), self._setup.stop or ()
+        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
     def up_to_stop(self, tokens: list[int]) -> list[int]:
         """A row without what a batch, or a block of stock's, added after its stop string."""
@@ -93,9 +90,7 @@ class Prompting:
                 raise ValueError("The prompt has a system message of its own, beside --system.")
             chat = [{"role": "system", "content": system}, *chat]
         if self._takes_parts:
-            chat = [
-                each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat
-            ]
+            chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
         try:
             settings = {"add_generation_prompt": True, **options, "tokenize": False}
             return str(self._tokenizer.apply_chat_template(chat, **settings))

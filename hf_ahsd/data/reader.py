@@ -15,8 +15,16 @@ from typing import Any
 
 from hf_ahsd.data.data_sets import read_data_set, rows_of
 from hf_ahsd.data.files import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_file
-from hf_ahsd.data.messages import Chat, as_prompt
-from hf_ahsd.data.records import TOO_DEEP, Record, cell, is_too_deep, normalized, with_numbers
+from hf_ahsd.data.records import (
+    TOO_DEEP,
+    Chat,
+    Record,
+    as_prompt,
+    cell,
+    is_too_deep,
+    normalized,
+    with_numbers,
+)
 
 _USUAL_COLUMNS = ("prompt", "question", "messages", "turns", "instruction", "text", "input")
 _SECOND_HALVES = ("input", "context")  # of an instruction, in the Alpaca and Dolly formats
@@ -123,9 +131,7 @@ def _read_records(source: Source, wanted: Sequence[str]) -> Iterable[Record]:
     if not isinstance(source.data, str):
         refuse("in memory", "subset", "encoding")
         if not isinstance(source.data, Iterable) or hasattr(source.data, "iloc"):
-            raise ValueError(
-                "data must be a path, a Hub id, a `datasets.Dataset` or a list of rows."
-            )
+            raise ValueError("data must be a path, a Hub id, a `datasets.Dataset` or a list.")
         return rows_of(source.data, source.split)
     path = Path(source.data)
     if not path.is_file():

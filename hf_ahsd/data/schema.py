@@ -8,7 +8,7 @@ from typing import Any
 import xgrammar
 from xgrammar.contrib.hf import LogitsProcessor
 
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.tokens import as_token_set
 
 

@@ -92,9 +92,8 @@ class Setup:
     def sampling(self) -> dict[str, Any]:
         """As `generate` takes it."""
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
-        return {"do_sample": bool(self.temperature)} | {
-            k: v for k, v in given.items() if v is not None
-        }
+        given["do_sample"] = bool(self.temperature)
+        return {k: v for k, v in given.items() if v is not None}
 
     def described(self) -> dict[str, Any]:
         """What a resumed run must keep, as JSON. A loaded model is known by its weights."""

@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from python_calamine import CalamineError, CalamineWorkbook
@@ -38,9 +38,8 @@ def parse_csv(text: str, wanted: Sequence[str]) -> list[Record]:
         is_regular = all(len(row) == len(header.cells) for _, row in rows if any(row))
         if header.delimiter != "\t" or not is_regular:
             raise ValueError(str(error)) from error
-    return _as_records(
-        header.cells, rows, f"; put quotes around text that contains {header.delimiter!r}"
-    )
+    advice = f"; put quotes around text that contains {header.delimiter!r}"
+    return _as_records(header.cells, rows, advice)
 
 
 def parse_workbook(raw: bytes, wanted: Sequence[str], sheet: str | None) -> list[Record]:
@@ -68,9 +67,7 @@ def _as_text(value: Any) -> str:
     return value.isoformat() if type(value) is datetime.date else str(value)
 
 
-def _as_records(
-    header: list[str], rows: Iterable[tuple[int, list[str]]], advice: str
-) -> list[Record]:
+def _as_records(header: list[str], rows: list[tuple[int, list[str]]], advice: str) -> list[Record]:
     names = [normalized(name) for name in header if name.strip()]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"the column {repeated.pop()!r} appears twice")

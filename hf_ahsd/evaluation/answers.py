@@ -23,10 +23,6 @@ def is_answered(prediction: str, reference: str) -> bool:
     return bool(found) and _value(found[-1]) == _value(answer)
 
 
-def is_exact_match(prediction: str, reference: str) -> bool:
-    return plain_form(prediction) == plain_form(reference)
-
-
 def stated_labels(prediction: str, labels: Iterable[str]) -> set[str]:
     """The longest label wins where several match, so that "not spam" can be one."""
     choices = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
@@ -18,14 +19,12 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial, plain_settings
-from hf_ahsd.integration.abilities import unwrap
-from hf_ahsd.method.trust import DraftTrust
-from hf_ahsd.models.draft import kept_int8_copy
-from hf_ahsd.models.machine import forget_measurements
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.forward.draft import kept_int8_copy
+from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, shows_gain
+from hf_ahsd.sequence.estimator import AcceptanceEstimator
 
 _RANKED_TEXTS = 8
 _FEWEST_PROMPTS = 4
@@ -37,9 +36,7 @@ def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Pro
     """With several `drafts`, the best is found first."""
     examples = [item for item in enumerate(plan.examples()) if not item[1].error]
     if len(examples) < _FEWEST_PROMPTS:
-        raise ValueError(
-            f"Calibration needs {_FEWEST_PROMPTS} prompts or more, and has {len(examples)}."
-        )
+        raise ValueError(f"Calibration needs {_FEWEST_PROMPTS} prompts or more: {len(examples)}.")
     scorer = plan.scorer([example for _, example in examples])
     random.Random(0).shuffle(examples)
 
@@ -68,20 +65,14 @@ def _tune(
     max_quality_loss: float,
 ) -> Profile:
     tuning, held_out = examples[::2], examples[1::2]
-    profile = Profile(measure_costs(pair), 0, DraftTrust().acceptance)
+    profile = Profile(measure_costs(pair), 0, AcceptanceEstimator().acceptance)
 
-    def run(
-        numbered: Sequence[tuple[int, Example]], budgets: Sequence[float]
-    ) -> tuple[Figures, list[Entry]]:
+    def run(numbered: Any, budgets: Sequence[float]) -> tuple[Figures, list[Entry]]:
         contenders = choose_contenders(budgets, (), True, profile, plan.max_regret)
         batches, failures = trial.prepare(numbered, plan.batch_size)
-        entries = [
-            entry for batch in tqdm(batches, unit="batch") for entry in trial.run(contenders, batch)
-        ]
+        entries = [e for each in tqdm(batches, unit="batch") for e in trial.run(contenders, each)]
         overall = summarize(entries + failures)["overall"]
-        return {
-            b: overall[each.name] for b, each in zip(budgets, contenders[1:], strict=True)
-        }, entries
+        return {budget: overall[f"ahsd {budget:g}"] for budget in budgets}, entries
 
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
     if reason := tuned[0]["fallback"]:
@@ -99,15 +90,12 @@ def _tune(
         if regrets:
             profile = dataclasses.replace(profile, acceptance=regrets.count(0) / len(regrets))
 
-    budget, confirmed = choose_budget(
-        tuned, lambda budget: run(held_out, [budget])[0][budget], max_quality_loss
-    )
+    budget, confirmed = choose_budget(tuned, lambda b: run(held_out, [b])[0][b], max_quality_loss)
     about = {
         "model": plan.model,
         "draft": plan.draft,
         "target_precision": plan.target_precision,
-        "versions": environment.versions(),
-        "hardware": environment.hardware(pair.model),
+        **environment.described(pair.model),
         "max_regret": plan.max_regret,
         "max_quality_loss": max_quality_loss,
         "tuning": {f"{budget:g}": _headline(figures) for budget, figures in tuned.items()},

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers.pytorch_utils import Conv1D
+
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.integration.entry import generate, stock_generate
-from hf_ahsd.models.float_products import FloatProducts, takes_our_products
-from hf_ahsd.models.packing import pack_weights
-from hf_ahsd.models.quantizing import int8_copy
-from hf_ahsd.models.workload import Workload
+from hf_ahsd.costs.float_products import takes_our_products
+from hf_ahsd.hf.entry import generate, stock_generate
+from hf_ahsd.introspect.twins import twin_of
+from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
+from hf_ahsd.quantize.packing import pack_weights
+from hf_ahsd.quantize.quantizing import int8_copy
 from hf_ahsd.results.file import PLAIN
 
 _PEERS: dict[str, dict[str, Any]] = {
@@ -110,20 +113,14 @@ def build_twin(model: Any, kind: str | None) -> Any:
     """The target with packed or int8 weights, or with the float products of AHSD's passes."""
     if kind is None:
         return model
+    if kind == "int8":
+        return int8_copy(model)
     if kind == "packed":
         pack_weights(twin := copy.deepcopy(model))
         return twin
-    if kind == "int8":
-        return int8_copy(model)
     if not takes_our_products(model):
         raise ValueError("'widened' is for a model in fp32, bf16 or fp16 on a CPU.")
-    products = FloatProducts(Workload.of(model).size, model.dtype)
-
-    @functools.wraps(model.forward)
-    def forward(**arguments: Any) -> Any:
-        with products.applied(arguments["input_ids"].numel()):
-            return model.forward(**arguments)
-
-    twin = copy.copy(model)
-    twin.forward, twin._forward_pre_hooks = forward, model._forward_pre_hooks.copy()
+    twin = twin_of(model, lambda _: True)
+    for layer in float_layers(twin):
+        swap_class(layer, PackedLinear, Conv1D)
     return twin

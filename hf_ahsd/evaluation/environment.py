@@ -1,27 +1,57 @@
-"""What a result was measured on."""
+"""What a result was measured on, and how much of that machine's memory it took."""
 
 import contextlib
+import gc
 import platform
+import re
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_ahsd import __version__
-from hf_ahsd.models.accelerator import device_name
-from hf_ahsd.models.int8_layers import int8_layers
+from hf_ahsd.costs.timing import device_name
+from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.packing import return_freed_memory
+
+_STATUS = Path("/proc/self/status")
 
 
-def versions() -> dict[str, str | None]:
+def described(model: Any) -> dict[str, Any]:
     found: dict[str, str | None] = {"hf_ahsd": __version__, "python": platform.python_version()}
     # Stock assisted generation adapts its threshold only if scikit-learn is installed.
     for name in ("torch", "transformers", "scikit-learn"):
         found[name] = None
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-    return found
-
-
-def hardware(model: Any) -> dict[str, Any]:
     dtype = "int8" if int8_layers(model) else str(model.dtype).removeprefix("torch.")
-    return {"device": device_name(model.device), "threads": torch.get_num_threads(), "dtype": dtype}
+    device, threads = device_name(model.device), torch.get_num_threads()
+    return {"versions": found, "hardware": {"device": device, "threads": threads, "dtype": dtype}}
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory in use since the process began, or since the last `PeakMemory` was made."""
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_allocated(device))
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", _STATUS.read_text())
+    return 1024 * int(kilobytes)
+
+
+class PeakMemory:
+    """Starts to watch when it is made. It works on accelerators and on Linux."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._before: int | None = None
+        gc.collect()
+        with contextlib.suppress(OSError, AttributeError, RuntimeError):
+            if device.type == "cpu":
+                return_freed_memory()  # or it would hide new use
+                Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            else:
+                torch.get_device_module(device).reset_peak_memory_stats(device)
+            self._before = peak_bytes(device)
+
+    def added_bytes(self) -> int | None:
+        return None if self._before is None else peak_bytes(self._device) - self._before

@@ -1,6 +1,7 @@
 """A whole evaluation: run what is left to run, then write the results and the report."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -54,14 +55,10 @@ def evaluate(
     state = join_processes(plan.device)
     journal = Journal(folder / "examples.jsonl", "hf-ahsd-examples", settings, state)
     with journal.open():
-        if todo := journal.share_of(
-            [item for item in enumerate(examples) if item[0] not in journal.entries]
-        ):
+        missing = [item for item in enumerate(examples) if item[0] not in journal.entries]
+        if todo := journal.share_of(missing):
             pair = Pair.load(plan, str(state.device))
-            where = {
-                "versions": environment.versions(),
-                "hardware": environment.hardware(pair.model),
-            }
+            where = environment.described(pair.model)
             with plain_settings(pair):
                 twins = [contender.twin for contender in contenders]
                 trial = Trial(pair, scorer, plan.load_judge(pair.model), twins)
@@ -88,10 +85,8 @@ def evaluate(
         missed = failures(results, max_quality_loss, strict)
         results["check"] = {"limit": max_quality_loss, "strict": strict, "failures": missed}
     if state.is_main_process:
-        tokenizer = load_tokenizer(plan)
-        report = render_report(
-            results, entries, lambda ids: tokenizer.decode(ids, skip_special_tokens=True)
-        )
+        decode = functools.partial(load_tokenizer(plan).decode, skip_special_tokens=True)
+        report = render_report(results, entries, decode)
         (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         (folder / "report.html").write_text(report, encoding="utf-8")
         (folder / "plot.svg").write_text(render_plot(results), encoding="utf-8")

@@ -16,81 +16,53 @@ import evaluate
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import CHRF
 
-from hf_ahsd.evaluation.answers import is_answered, is_exact_match, plain_form, stated_labels
+from hf_ahsd.evaluation.answers import is_answered, plain_form, stated_labels
 
 #: Scores of `evaluate`'s own metrics that count errors.
 LOWER_IS_BETTER = ("wer", "cer", "ter", "character")
 
+_ROUGE = RougeScorer(["rougeL", "rougeLsum", "rouge2"], use_stemmer=True)
 _SENTENCE_END = re.compile(r"(?<=[.!?]) +(?=[A-Z\"])")
 _CODE_FENCE = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
 class _MeanOverExamples(evaluate.Metric):
+    def __init__(self, score: Callable[[str, list[str]], dict[str, float]]) -> None:
+        self._score = score
+        super().__init__(keep_in_memory=True)
+
     def _info(self) -> evaluate.MetricInfo:
         text = datasets.Value("string")
         features = datasets.Features({"predictions": text, "references": datasets.Sequence(text)})
-        return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=features)
+        return evaluate.MetricInfo(description="", citation="", features=features)
 
     def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, float]:
         scores = [self._score(*pair) for pair in zip(predictions, references, strict=True)]
         return {key: statistics.fmean(score[key] for score in scores) for key in scores[0]}
 
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        raise NotImplementedError
+
+def _rouge(prediction: str, references: list[str]) -> dict[str, float]:
+    # ROUGE-Lsum takes each line for a sentence.
+    prediction, *references = (_SENTENCE_END.sub("\n", text) for text in (prediction, *references))
+    return {key: each.fmeasure for key, each in _ROUGE.score_multi(references, prediction).items()}
 
 
-class AnswerAccuracy(_MeanOverExamples):
-    """A numeric answer must be the output's last number. Any other must be stated in the output."""
+def shipped_metrics(labels: Collection[str] = ()) -> dict[str, Callable[..., dict[str, float]]]:
+    """Each scores a text against its references. `labels` are all those that the data has."""
 
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        return {"accuracy": float(any(is_answered(prediction, each) for each in references))}
+    def label(text: str, references: list[str]) -> dict[str, float]:
+        stated = stated_labels(text, {*labels, *references})
+        return {"label": bool(stated) and stated <= set(map(plain_form, references))}
 
-
-class ExactMatch(_MeanOverExamples):
-    """The output is the reference, but for letter case, spaces, quotes and a full stop."""
-
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        return {"exact_match": float(any(is_exact_match(prediction, each) for each in references))}
-
-
-class LabelAccuracy(_MeanOverExamples):
-    """Of all the data's labels, the output states a right one and no other."""
-
-    labels: Collection[str] = ()
-
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        stated = stated_labels(prediction, {*self.labels, *references})
-        return {"label": float(bool(stated) and stated <= set(map(plain_form, references)))}
-
-
-class Rouge(_MeanOverExamples):
-    """The ROUGE-L, ROUGE-Lsum and ROUGE-2 F-measures, with stemming."""
-
-    _scorer = RougeScorer(["rougeL", "rougeLsum", "rouge2"], use_stemmer=True)
-
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        # ROUGE-Lsum takes each line for a sentence.
-        prediction, *references = (
-            _SENTENCE_END.sub("\n", text) for text in (prediction, *references)
-        )
-        scores = self._scorer.score_multi(references, prediction)
-        return {key: float(score.fmeasure) for key, score in scores.items()}
-
-
-class Chrf(_MeanOverExamples):
-    """Sentence-level chrF, from 0 to 100."""
-
-    def _score(self, prediction: str, references: list[str]) -> dict[str, float]:
-        return {"chrf": CHRF().sentence_score(prediction, references).score}
-
-
-_SHIPPED = {
-    "accuracy": AnswerAccuracy,
-    "exact_match": ExactMatch,
-    "label": LabelAccuracy,
-    "rouge": Rouge,
-    "chrf": Chrf,
-}
+    return {
+        "accuracy": lambda text, refs: {"accuracy": any(is_answered(text, each) for each in refs)},
+        "exact_match": lambda text, refs: {
+            "exact_match": plain_form(text) in map(plain_form, refs)
+        },
+        "label": label,
+        "rouge": _rouge,
+        "chrf": lambda text, refs: {"chrf": CHRF().sentence_score(text, refs).score},
+    }
 
 
 class TaskScorer:
@@ -104,33 +76,23 @@ class TaskScorer:
     ) -> None:
         """A metric is a name, an `evaluate` module or a function. `references` are the data's."""
         if unknown := set(formats) - set(_PARSERS):
-            raise ValueError(
-                f"Unknown format {unknown.pop()!r}. Choose from {', '.join(_PARSERS)}."
-            )
+            raise ValueError(f"Unknown format {unknown.pop()!r}. Use {' or '.join(_PARSERS)}.")
         self._formats = formats
         self._metrics = [_as_metric(each, references or ()) for each in metrics]
         if len({each.name for each in self._metrics}) < len(self._metrics):
-            raise ValueError(
-                "Two metrics have the same name. Give each function a name of its own."
-            )
+            raise ValueError("Two metrics have the same name. Give each function its own.")
         trial = min(references or ["A trial text."])
         for metric in self._metrics:
             if metric.needs_references and references is not None and not references:
-                raise ValueError(
-                    f"The metric {metric.name!r} needs references. Give --reference-column."
-                )
+                raise ValueError(f"{metric.name!r} needs references. Give --reference-column.")
             try:
                 if not metric.score(trial, [trial]):
                     raise ValueError("it returns no number")
             except Exception as error:  # metrics are other people's code
-                raise ValueError(
-                    f"The metric {metric.name!r} cannot score text: {error}"
-                ) from error
+                raise ValueError(f"Metric {metric.name!r} cannot score text: {error}") from error
 
     def __call__(self, text: str, references: list[str]) -> dict[str, float]:
-        scores = {
-            f"parses as {name}": float(_parses(text, _PARSERS[name])) for name in self._formats
-        }
+        scores = {f"parses as {k}": float(_parses(text, _PARSERS[k])) for k in self._formats}
         for metric in self._metrics:
             if references or not metric.needs_references:
                 scores |= metric.score(text, references)
@@ -144,9 +106,7 @@ class _Metric(NamedTuple):
 
 
 def _as_metric(given: Any, references: Collection[str]) -> _Metric:
-    module = _load(given) if isinstance(given, str) else given
-    if isinstance(module, LabelAccuracy):
-        module.labels = references
+    module = _load(given, references) if isinstance(given, str) else given
     if hasattr(module, "compute"):
         name = given if isinstance(given, str) else module.name
         return _Metric(name, functools.partial(_compute, module))
@@ -157,9 +117,7 @@ def _as_metric(given: Any, references: Collection[str]) -> _Metric:
     _, *second = [each.name for each in parameters if each.default is each.empty] or [""]
 
     def score(text: str, expected: list[str]) -> dict[str, float]:
-        found = given(
-            text, *(expected if each == "references" else expected[0] for each in second[:1])
-        )
+        found = given(text, *(expected if n == "references" else expected[0] for n in second[:1]))
         if isinstance(found, dict):
             return {f"{name}.{key}": float(value) for key, value in found.items()}
         return {name: float(found)}
@@ -170,9 +128,8 @@ def _as_metric(given: Any, references: Collection[str]) -> _Metric:
 def _compute(metric: Any, text: str, references: list[str]) -> dict[str, float]:
     forms = metric.features if isinstance(metric.features, list) else [metric.features]
     takes_many = any(not isinstance(form["references"], datasets.Value) for form in forms)
-    found = metric.compute(
-        predictions=[text], references=[references if takes_many else references[0]]
-    )
+    expected = references if takes_many else references[0]
+    found = metric.compute(predictions=[text], references=[expected])
     scores, is_ours = {}, isinstance(metric, _MeanOverExamples)
     for key, value in (found if isinstance(found, dict) else {metric.name: found}).items():
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -183,14 +140,14 @@ def _compute(metric: Any, text: str, references: list[str]) -> dict[str, float]:
     return scores
 
 
-def _load(name: str) -> evaluate.Metric:
-    if name in _SHIPPED:
-        return _SHIPPED[name](keep_in_memory=True)
+def _load(name: str, references: Collection[str]) -> evaluate.Metric:
+    if name in (shipped := shipped_metrics(references)):
+        return _MeanOverExamples(shipped[name])
     try:
         return evaluate.load(name, keep_in_memory=True)
     except Exception as error:
         raise ValueError(
-            f"Unknown metric {name!r}: it is not one of {', '.join(_SHIPPED)}, and "
+            f"Unknown metric {name!r}: it is not one of {', '.join(shipped)}, and "
             f"evaluate.load failed ({error})"
         ) from error
 

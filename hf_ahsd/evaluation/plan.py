@@ -61,9 +61,7 @@ class Plan(Setup):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         if self.target_precision and (twins := {"int8", "packed", "widened"} & set(self.compare)):
-            raise ValueError(
-                f"Comparing with {min(twins)!r} needs the target in its own precision."
-            )
+            raise ValueError(f"Comparing with {min(twins)!r} needs the target's own precision.")
         if self.draft == SELF_DRAFT and (names := _NEED_A_SECOND_MODEL & set(self.compare)):
             raise ValueError(f"Comparing with {min(names)!r} needs a draft other than `self`.")
         if self.suite is not None and self.suite not in SUITES:
@@ -80,16 +78,13 @@ class Plan(Setup):
             raise ValueError(f"No row of the data can be run. In the first, {examples[0].error}.")
         seen: dict[str | None, itertools.count[int]] = defaultdict(itertools.count)
         most = self.per_category or len(examples)
-        return [example for example in examples if next(seen[example.category]) < most][
-            : self.limit
-        ]
+        return [each for each in examples if next(seen[each.category]) < most][: self.limit]
 
     def scorer(self, examples: Sequence[Example]) -> TaskScorer:
         references = {each for example in examples for each in example.references}
         metrics = self.metric or (SUITES[self.suite].metrics if self.suite else ())
-        return TaskScorer(
-            metrics or (("rouge", "chrf") if references else ()), self.parses, references
-        )
+        usual = ("rouge", "chrf") if references else ()
+        return TaskScorer(metrics or usual, self.parses, references)
 
     def load_judge(self, model: Any) -> Any:
         """A second copy with the original weights, if the target itself is not to judge."""

@@ -1,22 +1,23 @@
 """Ranks drafts on one set of the target's texts, which each draft then tries to foretell."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.setup import NO_DRAFT
-from hf_ahsd.integration.call import Call
-from hf_ahsd.integration.decoding import decode
-from hf_ahsd.integration.entry import run, stock_generate
-from hf_ahsd.models.adapter import ForwardRequest
-from hf_ahsd.models.costs import PassCost
-from hf_ahsd.models.prompt import Prompt
-from hf_ahsd.models.traits import read_traits
+from hf_ahsd.hf.call import Call
+from hf_ahsd.hf.entry import generate, stock_generate
+from hf_ahsd.hf.planning.abilities import Unsupported
+from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
+from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.tree import ROOT
 
 #: A prompt, and what the target wrote after it.
 Text = tuple[list[int], list[int]]
@@ -31,15 +32,15 @@ class Rank(NamedTuple):
     tokens_per_target_pass: float
 
 
-class _Replay:
-    """A `ModelAdapter` in the target's place, on a text that it has written, and adds up costs."""
+class _Replay(ModelRunner):
+    """Stands in the target's place, on a text that it has written, and adds up costs."""
 
     def __init__(self, output: list[int], cost: PassCost, vocabulary: int) -> None:
         self.passes, self.milliseconds = 0, 0.0
         self._output, self._cost, self._vocabulary = output, cost, vocabulary
         self._start = self._read = 0
 
-    def admit(self, prompts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+    def admit(self, prompts: Texts) -> None:
         for _, prompt in prompts:
             self._start = len(prompt)
 
@@ -50,47 +51,33 @@ class _Replay:
         [(_, text, tree, nodes)] = requests
         self.passes += 1
         self.milliseconds += self._cost(len(text) - self._read + len(nodes))
-        places = [
-            len(text) - self._start + depth for depth in (0, *(tree.depths[n] for n in nodes))
-        ]
+        places = [len(text) - self._start + tree.depths[node] for node in (ROOT, *nodes)]
         tokens = torch.tensor([self._output[at] for at in places])
         return [torch.nn.functional.one_hot(tokens, self._vocabulary).float()]
 
-    def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+    def commit_accepted(self, texts: Texts) -> None:
         for _, text in texts:
             self._read = len(text) - 1
-
-    def release(self, row: Hashable) -> None:
-        pass
 
 
 def write_texts(pair: Pair, prompts: list[list[int]]) -> list[Text]:
     """The target's greedy answers, which is all the writing that it has to do."""
     texts = []
     for prompt in prompts:
-        inputs = pair.inputs([prompt])
-        arguments = {
-            **inputs,
-            **pair.prompting.stopping,
-            "max_new_tokens": pair.setup.max_new_tokens,
-        }
-        output, _ = run(pair.model, stock_generate(pair.model), arguments)
+        inputs, limit = pair.inputs([prompt]), pair.setup.max_new_tokens
+        output = generate(pair.model, **inputs, **pair.prompting.stopping, max_new_tokens=limit)
         texts.append((prompt, pair.new_tokens(output, inputs)[0]))
     return texts
 
 
-def rank_drafts(
-    target: Pair, drafts: Sequence[str], texts: list[Text], cost: PassCost
-) -> list[Rank]:
+def rank_drafts(pair: Pair, drafts: Sequence[str], texts: list[Text], cost: PassCost) -> list[Rank]:
     """Best first. The draft runs and is timed. The target's passes are counted at their cost."""
     ranks = []
     for name in drafts:
-        pair = target.with_draft(None if name == NO_DRAFT else name)
+        pair = pair.with_draft(None if name == NO_DRAFT else name)
         _replay(pair, (texts[0][0], texts[0][1][:_WARM_UP_TOKENS]), cost)
         runs = [_replay(pair, text, cost) for text in texts]
-        plain = sum(
-            cost(stats.prompt_tokens) + (stats.new_tokens - 1) * cost(1) for stats, _ in runs
-        )
+        plain = sum(cost(each.prompt_tokens) + (each.new_tokens - 1) * cost(1) for each, _ in runs)
         tokens = sum(stats.new_tokens for stats, _ in runs)
         passes = sum(stats.target_passes for stats, _ in runs)
         ranks.append(Rank(name, plain / sum(spent for _, spent in runs), tokens / passes))
@@ -105,9 +92,10 @@ def _replay(pair: Pair, text: Text, cost: PassCost) -> tuple[AHSDStats, float]:
     call = Call(pair.model, stock_generate(pair.model), arguments | {"max_new_tokens": len(output)})
 
     def loop(prepared: Prompt) -> Any:
-        if isinstance(route := call.obstacle() or call.route(prepared, {}), str):
-            raise ValueError(f"AHSD cannot run a draft here, because {route}.")
-        return decode(call, prepared, dataclasses.replace(route, stand_in=replay))[1]
+        return call.decode(dataclasses.replace(call.plan(prepared), stand_in=replay))[1]
 
-    stats: AHSDStats = call.intercept({}, loop)
+    try:
+        stats: AHSDStats = call.intercept({}, loop)
+    except Unsupported as error:
+        raise ValueError(f"AHSD cannot run a draft here, because {error}.") from error
     return stats, replay.milliseconds + 1e3 * (stats.prefill_seconds + stats.draft_seconds)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.models.compat import CACHE_ARGUMENT
-from hf_ahsd.models.prompt import decoder_input, input_device
+from hf_ahsd.compat import CACHE_ARGUMENT, is_recurrent
+from hf_ahsd.runner.prompt import decoder_input, input_device
 
 _TOKENS_PER_PASS = 256
 
@@ -34,26 +34,21 @@ def recount(model: Any, prompt: list[int], outputs: Iterable[list[int]]) -> list
             read = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
             shared[CACHE_ARGUMENT] = read.get(CACHE_ARGUMENT)
     # A recurrent cache cannot always be continued by several tokens, and some models have none.
-    if not shared.get(CACHE_ARGUMENT, True) or getattr(model, "_is_stateful", False):
+    if not shared.get(CACHE_ARGUMENT, True) or is_recurrent(model):
         found = {text: _recount_whole(model, ids, text) for text in set(texts)}
     else:
-        found = {
-            text: _recount_on(model, copy.deepcopy(shared), first, text) for text in set(texts)
-        }
+        found = {text: _recount_on(model, shared, first, text) for text in set(texts)}
     return [found[text] for text in texts]
 
 
 def _recount_on(model: Any, state: dict[str, Any], first: int, output: tuple[int, ...]) -> Recount:
     ids, pieces = torch.tensor([first, *output], device=input_device(model)), []
-    for inputs, targets in zip(
-        ids[:-1].split(_TOKENS_PER_PASS), ids[1:].split(_TOKENS_PER_PASS), strict=True
-    ):
+    state = copy.deepcopy(state)
+    for inputs, targets in torch.stack([ids[:-1], ids[1:]]).split(_TOKENS_PER_PASS, 1):
         result = model(**{decoder_input(model, "input_ids"): inputs[None]}, **state, use_cache=True)
         state[CACHE_ARGUMENT] = result[CACHE_ARGUMENT]
         pieces.append(_judge(result.logits[0], targets))
-    return Recount(
-        [r for each in pieces for r in each.regrets], sum(each.surprise for each in pieces)
-    )
+    return Recount([r for each in pieces for r in each.regrets], sum(p.surprise for p in pieces))
 
 
 def _recount_whole(model: Any, prompt: Tensor, output: tuple[int, ...]) -> Recount:

@@ -36,12 +36,8 @@ def render_plot(results: dict[str, Any]) -> str:
     """Speed against quality, as SVG."""
     overall = results["overall"]
     speeds = [figures["speedup"] for figures in overall.values()]
-    scores = [
-        key for key in overall[PLAIN]["tasks"] if all(key in f["tasks"] for f in overall.values())
-    ]
-    measure = next(
-        (key for key in scores if not key.startswith("parses")), next(iter(scores), None)
-    )
+    scores = [k for k in overall[PLAIN]["tasks"] if all(k in f["tasks"] for f in overall.values())]
+    measure = min(scores, key=lambda key: key.startswith("parses"), default=None)
     losses = [100 * f["tasks"].get(measure, f["perplexity"])["loss"] for f in overall.values()]
     x, x_ticks = _axis([*losses, 1], _LEFT, _RIGHT)
     y, y_ticks = _axis([*speeds, 0], _BOTTOM, _TOP)

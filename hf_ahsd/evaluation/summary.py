@@ -40,18 +40,12 @@ def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tup
 
 
 _MEASURES = {
-    "tokens_per_second": _Measure(
-        lambda out, _: (len(out["tokens"]), out["seconds"]), True, timed=True
-    ),
-    "first_token_seconds": _Measure(
-        lambda out, _: (out["first_token_seconds"], 1), False, timed=True
-    ),
+    "tokens_per_second": _Measure(lambda o, _: (len(o["tokens"]), o["seconds"]), True, timed=True),
+    "first_token_seconds": _Measure(lambda o, _: (o["first_token_seconds"], 1), False, timed=True),
     "identical": _Measure(lambda out, plain: (out["tokens"] == plain["tokens"], 1), True),
     "divergence": _Measure(_per_token(lambda out: sum(r > 0 for r in out["regrets"])), False),
     "regret": _Measure(_per_token(lambda out: sum(out["regrets"])), False),
-    "perplexity": _Measure(
-        _per_token(lambda out: out["surprise"]), False, np.exp, is_perplexity=True
-    ),
+    "perplexity": _Measure(_per_token(lambda o: o["surprise"]), False, np.exp, is_perplexity=True),
 }
 
 
@@ -78,9 +72,7 @@ def _pool(entries: Sequence[Entry]) -> dict[str, Any]:
 
 def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     outputs = [entry["outputs"][name] for entry in entries]
-    figures: dict[str, Any] = {
-        key: _compare(measure, name, entries) for key, measure in _MEASURES.items()
-    }
+    figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in _MEASURES.items()}
     figures["tasks"] = {
         key: compare_task(key, name, entries)
         for key in dict.fromkeys(key for output in outputs for key in output["scores"])
@@ -156,9 +148,8 @@ def _compare(
     value, plain = values[0].tolist()
     low, high = np.quantile(values[1:, 0] - values[1:, 1], [0.025, 0.975]).tolist()
     if name != baseline and measure.may_change_rarely(name):
-        if wider := _allowing_for_rare_changes(
-            measure.finish(parts[..., 0] / parts[..., 1]), measure
-        ):
+        pairs = measure.finish(parts[..., 0] / parts[..., 1])
+        if wider := _allowing_for_rare_changes(pairs, measure):
             low, high = min(low, wider[0]), max(high, wider[1])
 
     if len(parts) < FEWEST_EXAMPLES:

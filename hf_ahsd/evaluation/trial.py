@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
+from hf_ahsd.costs.estimate import STOCK
 from hf_ahsd.data.journal import Entry, shortened
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
 from hf_ahsd.evaluation.contenders import Contender, build_twin
-from hf_ahsd.evaluation.memory import PeakMemory
+from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.recount import recount
-from hf_ahsd.integration.abilities import unwrap
-from hf_ahsd.models.draft import draft_precision
-from hf_ahsd.models.forwards import suits_core
-from hf_ahsd.models.traits import read_traits
-from hf_ahsd.models.workload import Workload
+from hf_ahsd.forward.draft import draft_method
+from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.tokens import as_token_set, up_to_end
 
 _WARM_UP_TOKENS = 8
@@ -90,15 +89,11 @@ class Trial:
                 if example.error:
                     raise ValueError(example.error)
                 if len(prompt := self._pair.encode(example.prompt)) > room:
-                    raise ValueError(
-                        "The prompt and max_new_tokens together pass the model's context."
-                    )
+                    raise ValueError("The prompt and max_new_tokens pass the model's context.")
                 by_category[example.category].append(Case(number, example, prompt))
             except ValueError as error:
-                failures.append(
-                    _entry(number, example)
-                    | {"prompt": shortened(example.prompt), "error": str(error)}
-                )
+                failure = {"prompt": shortened(example.prompt), "error": str(error)}
+                failures.append(_entry(number, example) | failure)
         batches = []
         for cases in by_category.values():
             cases.sort(key=lambda case: len(case.prompt))
@@ -109,9 +104,8 @@ class Trial:
         prompts = [case.prompt for case in batch]
         for contender in contenders:
             if contender.name not in self._warm:
-                self._generate(
-                    contender, [prompts[0][-16:]], min(_WARM_UP_TOKENS, self._max_new_tokens)
-                )
+                limit = min(_WARM_UP_TOKENS, self._max_new_tokens)
+                self._generate(contender, [prompts[0][-16:]], limit)
                 self._warm.add(contender.name)
         # Each batch starts with another contender, so that drift in the machine favours none.
         self._turn = (self._turn + 1) % len(contenders)
@@ -130,11 +124,8 @@ class Trial:
     def _measure(self, contender: Contender, prompts: list[list[int]]) -> list[Entry]:
         groups = [prompts] if contender.takes_batches else [[prompt] for prompt in prompts]
         memory = PeakMemory(self._pair.model.device)
-        outputs = [
-            each
-            for group in groups
-            for each in self._generate(contender, group, self._max_new_tokens)
-        ]
+        limit = self._max_new_tokens
+        outputs = [each for group in groups for each in self._generate(contender, group, limit)]
         added = memory.added_bytes()
         peak = None if added is None else added + self._resident_bytes(contender)
         return [output | {"peak_bytes": peak} for output in outputs]
@@ -144,7 +135,7 @@ class Trial:
         inputs = pair.inputs(prompts, pair.model.generation_config.pad_token_id)
         arguments = {**inputs, **pair.decoding_arguments, "max_new_tokens": limit}
         with contextlib.ExitStack() as undo:
-            # AHSD counts its own passes, and a hook would keep it from its fused forward.
+            # AHSD counts its own passes, and a hook would keep it from the compiled core.
             if contender.config is None:
                 undo.enter_context(unwrap(target).register_forward_pre_hook(self._count_pass))
             if pair.setup.temperature:  # by the prompts, so that a resumed run draws the same
@@ -187,23 +178,24 @@ class Trial:
         """The weights that this contender needs. The process holds those of all contenders."""
         model, draft = unwrap(self._targets[contender.twin]), unwrap(self._pair.second_model)
         size = 0 if contender.mode == "draft" else _weight_bytes(model)
-        if contender.uses_draft and draft is not None:
-            size += _weight_bytes(draft)
-            wanted = contender.config.draft_precision if contender.config else "stock"
-            precision, lean = draft_precision(draft, wanted, True), Workload.of(draft)
-            size += {"stock": 0, "native": 0 if suits_core(draft) else lean.bytes}.get(
-                precision, lean.weights
-            )
-        elif contender.uses_draft and self._pair.draft is not None:
-            size += Workload.of(model).weights  # its own int8 copy
-        return size
+        if not contender.uses_draft or self._pair.draft is None:
+            return size
+        if draft is None:
+            return size + Workload.of(model).weights  # its own int8 copy
+        method = draft_method(draft, contender.config) if contender.config else STOCK
+        copied = Workload.of(draft).bytes * (method.forward == "lean")
+        return (
+            size
+            + _weight_bytes(draft)
+            + (Workload.of(draft).weights if method.int8_copy else copied)
+        )
 
     def _count_pass(self, *_: Any) -> None:
         self._target_passes += 1
 
 
 def _weight_bytes(model: Any) -> int:
-    packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "stock")
+    packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "float")
     return int(model.get_memory_footprint()) + sum(packed)
 
 

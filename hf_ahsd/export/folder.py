@@ -2,16 +2,19 @@
 
 import hashlib
 import json
+import re
+from importlib import resources
 from pathlib import Path
 
 from hf_ahsd import __version__
 from hf_ahsd.export.card import render_card
-from hf_ahsd.export.flatten import flattened_sources
 from hf_ahsd.results.file import load_results
 
 _MANIFEST = "hf_ahsd_export.json"
 _HEADER = {"format": "hf-ahsd-export", "version": 1}
 _REQUIREMENTS = "torch>=2.7\ntransformers>=5.17\n"
+_ENTRY = "strategy.custom_generate.generate"
+_OWN_IMPORT = re.compile(r"^from hf_ahsd\.([\w.]+) import ", re.MULTILINE)
 
 
 def export(folder: Path, results: Path | None = None, repo_id: str | None = None) -> None:
@@ -61,3 +64,21 @@ def _unchanged_files(folder: Path) -> set[Path]:
 def _digest(file: Path) -> str:
     # A checkout on Windows changes the line ends, which is no edit.
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def flattened_sources() -> dict[str, str]:
+    """The modules that `generate` needs, by file name. The Hub loads only flat siblings."""
+    sources: dict[str, str] = {}
+    waiting = [_ENTRY]
+    while waiting:
+        module = waiting.pop()
+        if (name := f"{_flat_name(module)}.py") not in sources:
+            file = resources.files("hf_ahsd").joinpath(f"{module.replace('.', '/')}.py")
+            source = file.read_text(encoding="utf-8")
+            waiting += _OWN_IMPORT.findall(source)
+            sources[name] = _OWN_IMPORT.sub(lambda at: f"from .{_flat_name(at[1])} import ", source)
+    return sources
+
+
+def _flat_name(module: str) -> str:
+    return "generate" if module == _ENTRY else module.replace(".", "_")

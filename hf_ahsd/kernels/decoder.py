@@ -9,8 +9,18 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.kernels.library import Core
-from hf_ahsd.kernels.structs import TYPES, Batch, Cache, Decoder, Layer, Norm, Rope
-from hf_ahsd.kernels.weights import Binder, Weights, check_tensor
+from hf_ahsd.kernels.structs import (
+    TYPES,
+    Batch,
+    Binder,
+    Cache,
+    Decoder,
+    Layer,
+    Norm,
+    Rope,
+    Weights,
+    check_tensor,
+)
 
 
 class NormSpec(NamedTuple):
@@ -76,9 +86,8 @@ class BoundCache:
         self._binder, like = Binder(), check_tensor("the cache", buffers[0], buffers[0].shape)
         self.shape = len(buffers), *like.shape
         starts = [self._binder.address("the cache", b, like.shape, [like.dtype]) for b in buffers]
-        self.struct = Cache(
-            (ctypes.c_void_p * len(starts))(*starts), TYPES[like.dtype], like.shape[2]
-        )
+        pointers = (ctypes.c_void_p * len(starts))(*starts)
+        self.struct = Cache(pointers, TYPES[like.dtype], like.shape[2])
 
 
 class BoundDecoder:
@@ -164,9 +173,7 @@ class BoundDecoder:
 
     def _rope(self, rope: RopeSpec) -> Rope:
         pairs = min(len(rope.frequencies), self._spec.head_size // 2)
-        return Rope(
-            self._binder.vector("RoPE's frequencies", rope.frequencies, pairs), pairs, rope.scale
-        )
+        return Rope(self._binder.vector("RoPE's table", rope.frequencies, pairs), pairs, rope.scale)
 
 
 def _is_index(value: int, limit: int) -> bool:

@@ -33,9 +33,7 @@ def quantize_in_torch(weight: Tensor, panels: Tensor) -> None:
     for rows, own in zip(pieces, panels.split(_PANELS_AT_ONCE), strict=True):
         padded = functional.pad(rows, (0, 0, 0, -len(rows) % _PANEL))
         values, scales = _round_groups(padded, is_token=False)
-        steps = (
-            (values + _ZERO_POINT).to(torch.uint8).view(len(own), _PANEL, own.shape[1], -1, _STEP)
-        )
+        steps = (values + _ZERO_POINT).byte().view(len(own), _PANEL, own.shape[1], -1, _STEP)
         own[..., : -2 * _PANEL] = steps.permute(0, 2, 3, 1, 4).flatten(2)
         _scales(own).copy_(scales.view(len(own), _PANEL, -1).transpose(1, 2))
 
@@ -83,9 +81,8 @@ def _round_groups(rows: Tensor, is_token: bool) -> tuple[Tensor, Tensor]:
     least = peaks * (lengths * (1 / longest)).clamp_(min=1 / 127)
     scales = ((least.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)  # up, to bf16
     is_usable = peaks < 1e38
-    return (values * scales.reciprocal()).round_().where(is_usable, 0), scales.where(
-        is_usable, math.nan
-    )
+    whole = (values * scales.reciprocal()).round_()
+    return whole.where(is_usable, 0), scales.where(is_usable, math.nan)
 
 
 def _whole_numbers(group: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hf_ahsd.compat import TORCH_LIBRARY_PATH
 from hf_ahsd.kernels.structs import VERSION, Threads
 from hf_ahsd.kernels.targets import REFERENCE, targets
 
@@ -103,7 +104,7 @@ class _OpenMP:
     def __init__(self) -> None:
         self.launch: int | None = None
         with contextlib.suppress(OSError, AttributeError):  # not every build of torch has OpenMP
-            entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+            entry = ctypes.CDLL(TORCH_LIBRARY_PATH).GOMP_parallel
             self.launch = ctypes.cast(entry, ctypes.c_void_p).value
             # A child has the pool's records but not its threads, and would wait for them for ever.
             os.register_at_fork(after_in_child=lambda: setattr(self, "launch", None))

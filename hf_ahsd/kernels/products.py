@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from hf_ahsd.kernels.int8_format import multiply_in_torch, panels_shape, quantize_in_torch
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.kernels.structs import FLOATS, TYPES
-from hf_ahsd.kernels.weights import Binder, Weights, check_tensor, is_readable
+from hf_ahsd.kernels.structs import FLOATS, TYPES, Binder, Weights, check_tensor, is_readable
 
 _RESCORED = 8  # as in csrc/linear.h
 _HUGE_PAGE = 2**21
@@ -75,7 +74,7 @@ def _linear_in_torch(tokens: Tensor, weights: Weights) -> Tensor:
     if weights.is_int8:
         sums = multiply_in_torch(weights.data, tokens)[:, : weights.outputs].contiguous()
     else:
-        sums = _widened_product(tokens, weights.data)
+        sums = _upcast_product(tokens, weights.data)
     bias = sums.new_zeros(weights.outputs) if weights.bias is None else weights.bias
     sums += bias
     if weights.exact_rows is not None:
@@ -84,12 +83,12 @@ def _linear_in_torch(tokens: Tensor, weights: Weights) -> Tensor:
     return sums
 
 
-def _widened_product(tokens: Tensor, weight: Tensor) -> Tensor:
-    """Most CPUs emulate 16-bit arithmetic, so the weights are widened, one tile at a time."""
+def _upcast_product(tokens: Tensor, weight: Tensor) -> Tensor:
+    """Most CPUs emulate 16-bit arithmetic, so the weights are upcast, one tile at a time."""
     if weight.dtype == torch.float32:
         return functional.linear(tokens, weight)
     size = _TILE_PER_THREAD * torch.get_num_threads() * (1 if len(tokens) < _MANY_TOKENS else 8)
     rows = min(max(size // weight.shape[1] // 16 * 16, 16), len(weight))
     tile = tokens.new_empty(rows, weight.shape[1])
-    widened = (tile[: len(piece)].copy_(piece) for piece in weight.split(rows))
-    return torch.cat([functional.linear(tokens, each) for each in widened], -1)
+    upcast = (tile[: len(piece)].copy_(piece) for piece in weight.split(rows))
+    return torch.cat([functional.linear(tokens, each) for each in upcast], -1)

@@ -48,10 +48,8 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
     ]
     if results["settings"].get("temperature"):  # a sample need not be the target's best token
         _, header, rows = tables[1]
-        kept = [[line[0], *line[-2:]] for line in (header, *rows)]
-        tables[1] = Table(
-            "Distance from the target's distribution, by AHSD's count", kept[0], kept[1:]
-        )
+        header, *rows = ([line[0], *line[-2:]] for line in (header, *rows))
+        tables[1] = Table("Distance from the target's distribution, by AHSD's count", header, rows)
     if len(categories) > 1:
         rows = [
             [name, *(_speedup(each[name]["speedup"]) for each in categories.values())]
@@ -82,15 +80,11 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     if results["examples"] < FEWEST_EXAMPLES:
         notes.append(f"The sample is too small to tell differences: use {FEWEST_EXAMPLES} or more.")
     elif results["overall"][PLAIN]["tokens_per_second"]["verdict"] == TOO_FEW:
-        notes.append(
-            f"Fewer than {FEWEST_EXAMPLES} batches were timed, so the speed intervals are rough."
-        )
+        notes.append(f"Fewer than {FEWEST_EXAMPLES} batches were timed, so speeds are rough.")
     for name, figures in results["overall"].items():
         if figures["fallback"]:
             notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
-    if cut := {
-        name: each["cut_off"] for name, each in results["overall"].items() if each.get("cut_off")
-    }:
+    if cut := {k: each["cut_off"] for k, each in results["overall"].items() if each.get("cut_off")}:
         counts = ", ".join(f"{count} of {name}" for name, count in cut.items())
         limit = results["settings"]["max_new_tokens"]
         notes.append(f"Outputs were cut off at {limit} new tokens: {counts}.")
@@ -106,9 +100,8 @@ def _speedup(ratio: float) -> str:
 
 
 def _speed_cells(figures: dict[str, Any]) -> list[str]:
-    rate, per_pass, peak = (
-        figures[key] for key in ("tokens_per_second", "tokens_per_target_pass", "peak_bytes")
-    )
+    rate, peak = figures["tokens_per_second"], figures["peak_bytes"]
+    per_pass = figures["tokens_per_target_pass"]
     low, high = (1 + end / rate["plain"] for end in rate["interval"])
     return [
         f"{rate['value']:.2f}",

@@ -66,12 +66,10 @@ def recommendation(results: dict[str, Any], limit: float | None = None) -> str:
     low, high = (1 + end / rate["plain"] for end in rate["interval"])
     speed = f"{figures['speedup']:.2f}x the speed of plain decoding"
     speed += "" if rate["verdict"] == TOO_FEW else f" (95% interval {low:.2f} to {high:.2f})"
-    sureness = f"on {count} examples" + ", too few timings to be sure" * (
-        rate["verdict"] == TOO_FEW
-    )
-    setting = " with ".join(
-        [f"max_divergence={budget_of(name):g}", *(_TWIN_FLAGS[w] for w in name.split()[2:])]
-    )
+    sureness = f"on {count} examples"
+    sureness += ", too few timings to be sure" if rate["verdict"] == TOO_FEW else ""
+    setting = f"max_divergence={budget_of(name):g}"
+    setting += "".join(f" with {_TWIN_FLAGS[word]}" for word in name.split()[2:])
     if figures["speedup"] < WORTHWHILE_SPEEDUP:
         return f"Keep plain decoding: the best setting, {setting}, runs at {speed}, {sureness}."
     loss = f"a quality loss of {max(figures['quality_loss'], 0):.1%}"

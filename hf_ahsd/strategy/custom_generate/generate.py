@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hf_ahsd.integration.entry import generate_from_folder
+from hf_ahsd.hf.entry import generate_from_folder
 
 
 def generate(model: Any, **arguments: Any) -> Any:

@@ -1,0 +1,96 @@
+"""The private names of torch, transformers and PEFT that we rely on, and how releases differ.
+
+No other module touches such a name, and tests/test_compat.py fails when one goes away.
+"""
+
+import dataclasses
+import sys
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+from torch.utils._pytree import tree_map_only
+from transformers import Cache
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+__all__ = ["tree_map_only"]
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
+#: What `forward`, `generate` and their outputs call the key-value cache.
+CACHE_ARGUMENT = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+#: The names under which users pass a cache, whichever release they wrote for.
+CACHE_ALIASES = ("cache", "past_key_values")
+#: Whether recurrent layers can keep their past states, static layers can be cropped, and a sliding
+#: layer can take a second pass before it is cropped. These came in one release.
+RECORDS_STATES = hasattr(Cache, "get_recurrent_states_to_keep")
+
+# torch
+GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+COMPILED_FROM = "_torchdynamo_orig_callable"
+DYNAMIC_INT8_WEIGHTS = "_packed_params"
+forward_hooks = attrgetter("_forward_hooks", "_forward_pre_hooks")
+submodules = attrgetter("_modules")
+own_parameters = attrgetter("_parameters")
+own_buffers = attrgetter("_buffers")
+unsaved_buffers = attrgetter("_non_persistent_buffers_set")
+compiled_call = attrgetter("_compiled_call_impl")
+writes_in_place = attrgetter("_schema.is_mutable")
+wrapper_tensor = torch.Tensor._make_wrapper_subclass
+TORCH_LIBRARY_PATH = torch._C.__file__
+
+# transformers
+SAMPLING_LOOP, NEXT_INPUTS = "_sample", "_update_model_kwargs_for_generation"
+CANDIDATE_FACTORY, NORM_HELPER = "_get_candidate_generator", "_norm"
+attention_back_end = attrgetter("_attn_implementation")
+takes_attention_back_end = attrgetter("_supports_attention_backend")
+takes_dynamic_cache = methodcaller("_supports_default_dynamic_cache")
+prepared_pad_token = attrgetter("_pad_token_tensor")
+prefill = attrgetter("_prefill")
+would_compile = attrgetter("_valid_auto_compile_criteria")
+prefix_constraint = attrgetter("_prefix_allowed_tokens_fn", "_num_beams")
+#: What transformers' own candidate generators remember of a text, as it is when they start.
+GENERATOR_STATE = {
+    "prev_assistant_ids": None,
+    "_prev_assistant_ids": None,
+    "prev_target_ids_len": None,
+    "_target_seq_len_with_candidates": 0,
+    "_last_ids_length": 0,
+}
+
+# PEFT switches its adapters on and off with these.
+LORA_SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def is_recurrent(model: Any) -> bool:
+    """Only the releases that cannot roll recurrent states back mark such models."""
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def is_prepared(generation_config: Any) -> bool:
+    return hasattr(generation_config, "_eos_token_tensor")
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def set_attention_back_end(config: Any, name: str) -> None:
+    """For this config alone. The setter would also reach the sub-configs, which copies share."""
+    config._attn_implementation_internal = name
+
+
+def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> Any:
+    """The mask and the positions of plain decoding's next step."""
+    return getattr(model, NEXT_INPUTS)(outputs, dict(inputs), model.config.is_encoder_decoder)
+
+
+def record_past(cache: Cache) -> None:
+    """Have sliding and recurrent layers keep what a rollback needs."""
+    limit = {"recurrent_states_to_keep": sys.maxsize} if RECORDS_STATES else {}
+    cache.activate_past_recording(**limit)

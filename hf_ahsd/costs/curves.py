@@ -1,0 +1,63 @@
+"""What a pass costs. Estimated or read from a profile, never timed during a call."""
+
+import bisect
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+_LEAST_RISE = 1.005  # so that no token is ever free
+_LOOKAHEADS = (1, 12, 24)  # far enough to span a kernel's jumps, which come up to 16 tokens apart
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Milliseconds by the number of tokens in a pass, as a piecewise linear curve."""
+
+    tokens: tuple[int, ...]
+    milliseconds: tuple[float, ...]
+    #: What attention adds for each token in the cache.
+    per_cached_token: float = 0.0
+
+    def __call__(self, tokens: float) -> float:
+        right = min(max(bisect.bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
+        x0, x1 = self.tokens[right - 1 : right + 1]
+        y0, y1 = self.milliseconds[right - 1 : right + 1]
+        return y0 + (y1 - y0) * (tokens - x0) / (x1 - x0)
+
+    def marginal(self, tokens: int) -> float:
+        """What a token adds to a pass of this size. Several may share a jump in the curve."""
+        here = self(tokens)
+        return min((self(tokens + more) - here) / more for more in _LOOKAHEADS)
+
+    def total(self, passes_by_width: Mapping[int, int]) -> float:
+        return sum(passes * self(width) for width, passes in passes_by_width.items())
+
+    def rising(self) -> "PassCost":
+        """The planner needs a curve that never falls. Noise and a kernel's odd widths make dips.
+
+        Points out of order share their mean, as in isotonic regression, so that one slow width
+        does not raise all those after it.
+        """
+        pools: list[list[float]] = []
+        for time in self.milliseconds:
+            pools.append([time])
+            while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
+                pools[-2:] = [pools[-2] + pools[-1]]
+        means = (fmean(pool) for pool in pools for _ in pool)
+        times = itertools.accumulate(means, lambda a, b: max(b, _LEAST_RISE * a))
+        return PassCost(self.tokens, tuple(times), self.per_cached_token)
+
+    def over(self, cached_tokens: int) -> "PassCost":
+        attention = self.per_cached_token * cached_tokens
+        return PassCost(self.tokens, tuple(time + attention for time in self.milliseconds))
+
+
+@dataclass(frozen=True)
+class Costs:
+    target: PassCost
+    draft: PassCost
+
+    def over(self, cached_tokens: int) -> "Costs":
+        """The costs with attention to a cache of this size included."""
+        return Costs(self.target.over(cached_tokens), self.draft.over(cached_tokens))

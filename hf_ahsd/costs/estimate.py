@@ -1,0 +1,127 @@
+"""Estimates a model's pass from what it multiplies, and from how fast this machine does that."""
+
+import dataclasses
+import math
+from collections import Counter
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from hf_ahsd.costs.curves import PassCost
+from hf_ahsd.costs.float_products import FloatProducts, own_cost, takes_our_products
+from hf_ahsd.costs.timing import (
+    WIDTHS,
+    Speeds,
+    accelerator_speeds,
+    dispatch_cost,
+    int8_cost,
+    stock_cost,
+)
+from hf_ahsd.introspect.traits import hears_encoder
+from hf_ahsd.introspect.workload import Matrices, Size, Workload
+
+_WIDTHS = (*WIDTHS, 512)
+# What a layer costs apart from its products, in small torch operations. Each runs on caches that
+# the products have just swept, so these are several times the counts in the code.
+_STOCK_OPS, _LEAN_OPS = 450, 150
+_WITH_CROSS_ATTENTION = 1.6
+_LAYERS_AROUND = 2  # embedding, masks and the choice of a token cost about this many layers more
+_ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for this many channels
+# The same for the core, and the Python around each of its passes.
+_CORE_OPS, _CORE_ACTIVATIONS_PER_OP, _AROUND_CORE_OPS = 5, 500, 500
+# The same on an accelerator, in launches. They are counted from the code, and not yet measured.
+_LAUNCHES = {"stock": 100, "lean": 40, "graphed": 10}
+
+
+class Method(NamedTuple):
+    """How a model's passes are computed."""
+
+    forward: Literal["stock", "core", "lean", "graphed"] = "stock"
+    #: Whether they run on an int8 copy of the model.
+    int8_copy: bool = False
+
+
+STOCK = Method()
+
+
+def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
+    in_core = method.forward == "core"
+    config = model.config.get_text_config(decoder=True)
+    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    heads = getattr(config, "num_attention_heads", None) or 0
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_size = config.hidden_size * key_heads / heads if heads else 0  # a recurrent model has none
+    dtype = torch.float32 if method.int8_copy and not in_core else model.dtype
+    cached_bytes = 2 * layers * key_size * dtype.itemsize
+    workload = Workload.of(model)
+    groups = _grouped(workload)
+
+    if model.device.type not in ("cpu", "meta"):
+        speeds = accelerator_speeds(model.device, model.dtype)
+        launches = (layers + _LAYERS_AROUND) * _LAUNCHES[method.forward]
+        curve = [_on_accelerator(groups, launches, tokens, speeds) for tokens in _WIDTHS]
+        return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
+
+    kernels = {each: _cpu_kernel(model, method, each, workload.size) for each in groups}
+    curve = [
+        _overhead(model, method, layers, tokens) * dispatch_cost()
+        + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
+        for tokens in _WIDTHS
+    ]
+    # Attention streams the cache, at about half the speed at which a lone token streams weights.
+    gigabyte = int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
+    per_byte = gigabyte / 1e9
+    cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
+    audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
+    return dataclasses.replace(cost, milliseconds=audio.milliseconds)
+
+
+def _overhead(model: Any, method: Method, layers: int, tokens: int) -> float:
+    """All but the products, in small torch operations."""
+    channels = (tokens - 1) * model.config.get_text_config(decoder=True).hidden_size
+    if method.forward == "core":
+        return _AROUND_CORE_OPS + layers * (_CORE_OPS + channels / _CORE_ACTIVATIONS_PER_OP)
+    operations = _STOCK_OPS if method.forward == "stock" else _LEAN_OPS
+    if hears_encoder(model):
+        operations = round(operations * _WITH_CROSS_ATTENTION)
+    return float((layers + _LAYERS_AROUND) * (operations + channels / _ACTIVATIONS_PER_OP))
+
+
+def _grouped(workload: Workload) -> list[Matrices]:
+    weights: Counter[Any] = Counter()
+    sizes: Counter[Any] = Counter()
+    for each in workload.matrices:
+        weights[each.storage, each.share] += each.weights
+        sizes[each.storage, each.share] += each.bytes
+    return [Matrices(weights[key], sizes[key], key[0], share=key[1]) for key in weights]
+
+
+def _touched(matrices: Matrices, tokens: int) -> float:
+    """The share of the matrices that a pass reads, if tokens pick their experts at random."""
+    return 1 - (1 - matrices.share) ** tokens
+
+
+def _products(matrices: Matrices, kernel: PassCost, tokens: int) -> float:
+    touched = _touched(matrices, tokens)
+    return touched * kernel(tokens * matrices.share / touched) * matrices.weights / 1e9
+
+
+def _on_accelerator(groups: list[Matrices], launches: int, tokens: int, speeds: Speeds) -> float:
+    streaming = sum(each.bytes * _touched(each, tokens) for each in groups) / speeds.bytes
+    arithmetic = sum(each.weights * each.share * tokens for each in groups) / speeds.products
+    return math.hypot(launches / speeds.launches, streaming, arithmetic)
+
+
+def _cpu_kernel(model: Any, method: Method, matrices: Matrices, size: Size) -> PassCost:
+    """Milliseconds for a billion of these weights."""
+    dtype, in_core = model.dtype, method.forward == "core"
+    size = "huge" if in_core else size
+    if method.int8_copy or matrices.storage != "float":
+        return int8_cost(size)
+    if in_core:
+        return own_cost(size, dtype)
+    is_ours = takes_our_products(model)
+    cost = FloatProducts(size, dtype).cost() if is_ours else stock_cost(size, dtype)
+    # Weights stored in fewer bits stream faster, and take the same arithmetic.
+    saving = cost(1) * max(1 - matrices.bytes / (matrices.weights * dtype.itemsize), 0)
+    return PassCost(cost.tokens, tuple(time - saving for time in cost.rising().milliseconds))

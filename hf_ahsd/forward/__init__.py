@@ -1,0 +1,1 @@
+"""The ways to compute one pass: the model's own forward, the compiled core, or a lean copy."""

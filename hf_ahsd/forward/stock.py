@@ -1,0 +1,110 @@
+"""Drives a model's own `forward` with per-row positions, a 4D mask and a `SlotCache`."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from hf_ahsd.compat import CACHE_ARGUMENT
+from hf_ahsd.costs.float_products import faster_products
+from hf_ahsd.forward.attention import attention_twin
+from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
+from hf_ahsd.introspect.traits import hears_encoder, is_tested, read_traits
+from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.runner.prompt import decoder_input, input_device
+
+
+class _CacheView(Cache):
+    """A `SlotCache` as attention layers expect it, for one pass."""
+
+    def __init__(self, cache: SlotCache, batch: ForwardBatch, trusted: bool, gathers: bool) -> None:
+        super().__init__(layers=[])
+        self._cache = cache
+        self._batch = batch
+        self._trusted = trusted
+        self._gathers = gathers
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        at = self._batch.placement
+        keys = self._cache.store(2 * layer_idx, key_states, at)
+        values = self._cache.store(2 * layer_idx + 1, value_states, at)
+        return (at.gather(keys), at.gather(values)) if self._gathers else (keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self._batch.is_causal:
+            return self._batch.placement.span - self._batch.tokens.shape[1]
+        # No single length is true of every row. Tested models ask, but do not use the answer.
+        if not self._trusted:
+            raise NotImplementedError("it takes positions from the length of its cache")
+        return 0
+
+    def get_mask_sizes(self, query_length: Any, layer_idx: int) -> tuple[int, int]:
+        return self._batch.placement.span, 0
+
+
+class StockForward(PaddedForward):
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.device = input_device(model)
+        self._model, self._configs = attention_twin(model)
+        self._dtype = model.dtype
+        self._traits = read_traits(model)
+        self._trusted = is_tested(model)
+        self._products = faster_products(model)
+        self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+
+    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+        arguments = self.arguments(batch, cache, outputs)
+        with self._products(batch.tokens.numel()):
+            logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
+        return logits[:, -outputs:]
+
+    def arguments(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> dict[str, Any]:
+        # An unknown model may work on its keys before it attends, so it gets only its own rows'.
+        gathers = not (self._trusted and self._configs) or hears_encoder(self._model)
+        for config in self._configs:
+            config.slot_runs = () if gathers else batch.placement.runs
+        return {
+            "input_ids": batch.tokens,
+            "position_ids": batch.model_positions(cache),
+            "attention_mask": self._masks(batch),
+            CACHE_ARGUMENT: _CacheView(cache, batch, self._trusted, gathers),
+            **({"logits_to_keep": outputs} if self._trims_logits else {}),
+        }
+
+    def _masks(self, batch: ForwardBatch) -> Tensor | dict[str | None, Tensor] | None:
+        windows = self._traits.windows
+        if self._configs and not any(map(batch.needs_mask, windows.values())):
+            return None
+        masks = {size: batch.mask(self._dtype, size) for size in set(windows.values())}
+        by_layer_type = {kind: masks[size] for kind, size in windows.items()}
+        return next(iter(masks.values())) if len(masks) == 1 else by_layer_type
+
+
+class WhisperForward(StockForward):
+    """For the whole model, or a decoder alone. The slots hold the audio's keys and values."""
+
+    def arguments(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> dict[str, Any]:
+        own = super().arguments(batch, cache, outputs)
+        audio = DynamicCache()
+        for index in range(self._model.config.decoder_layers):
+            keys, values = (batch.placement.rows_of(cache.attached[name, index]) for name in "kv")
+            audio.update(keys[:, :, :0], values[:, :, :0], index)  # this would copy them
+            audio.layers[index].keys, audio.layers[index].values = keys, values
+        # With its keys cached, the encoder's output is only checked for being there.
+        unread = keys.new_empty(len(keys), 0, self._model.config.d_model)
+        return {
+            CACHE_ARGUMENT: EncoderDecoderCache(own.pop(CACHE_ARGUMENT), audio),
+            "encoder_outputs": BaseModelOutput(last_hidden_state=unread),
+            **{
+                decoder_input(self._model, name): own[name]
+                for name in ("input_ids", "position_ids", "attention_mask")
+            },
+        }
+
+
+def stock_forward(model: Any) -> StockForward:
+    return WhisperForward(model) if model.config.model_type == "whisper" else StockForward(model)

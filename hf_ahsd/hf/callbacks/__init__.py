@@ -1,0 +1,1 @@
+"""Runs logits processors and stopping criteria as plain decoding would."""

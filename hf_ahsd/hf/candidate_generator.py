@@ -1,0 +1,105 @@
+"""The engine's own proposer, in the form of a `CandidateGenerator`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation.candidate_generator import CandidateGenerator
+
+from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
+from hf_ahsd.engine import Engine
+from hf_ahsd.hf.assembly import build_engine, draw_seed, start_row
+from hf_ahsd.hf.callbacks.processors import RowView, is_stateless, row_scorer
+from hf_ahsd.hf.planning.plan import ExecutionPlan
+from hf_ahsd.hf.planning.settings import Settings, check_draft
+from hf_ahsd.hf.planning.tryout import for_tryout
+from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.row import Row
+from hf_ahsd.stats import TokenTrace
+from hf_ahsd.tokens import as_token_set
+from hf_ahsd.tree import ROOT
+
+
+class AHSDCandidateGenerator(CandidateGenerator):
+    """Drafts with `assistant_model`, on the lean path and in blocks sized by confidence and cost.
+
+    As `candidate_generator=`, it is the engine's proposer: the whole method runs, with the call's
+    own settings and processors. Any other loop gets chains from `get_candidates` and verifies them
+    itself. That loop's prepared `generation_config` and `logits_processor` are then needed.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        assistant_model: Any,
+        generation_config: Any = None,
+        logits_processor: Sequence[Any] = (),
+    ) -> None:
+        check_draft(assistant_model)
+        self.assistant_model = assistant_model
+        self.generation_config = generation_config or GenerationConfig()
+        self.num_drafting_tokens = self.generation_config.num_assistant_tokens or DEFAULT_MAX_BLOCK
+        self._model = model
+        # The draft must not advance a processor's state. Leaving one out costs only acceptance.
+        self._processors = [processor for processor in logits_processor if is_stateless(processor)]
+        self._proposal: Proposal | None = None
+        self._engine: Engine
+
+    @torch.no_grad()
+    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Any, Any]:
+        """The text with the candidates appended, and under sampling their logits."""
+        if len(input_ids) != 1:
+            raise ValueError("get_candidates takes one row. For more, use `candidate_generator=`.")
+        text = input_ids[0].tolist()
+        row = self._catch_up(input_ids, text)
+        depth = min(self.num_drafting_tokens, row.remaining - 1)
+        proposal = self._proposal = Proposal(row, text, depth)
+        list(self._engine.draft([proposal]))
+
+        chain = proposal.block
+        tokens = input_ids.new_tensor([[proposal.tree.tokens[node] for node in chain]])
+        predictions = [proposal.predictions[proposal.tree.parents[node]] for node in chain]
+        drawn = [p.distribution.log() for p in predictions if p and p.distribution is not None]
+        return torch.cat([input_ids, tokens], dim=1), torch.stack(drawn)[None] if drawn else None
+
+    def update_candidate_strategy(
+        self, input_ids: Tensor, scores: Tensor, num_matches: int
+    ) -> None:
+        """Learn from the target's verdicts how far to draft next time."""
+        if (proposal := self._proposal) is None:
+            return
+        tree, node = proposal.tree, ROOT
+        for token in input_ids[0, len(proposal.text) :].tolist():
+            if (prediction := proposal.predictions.get(node)) is None:
+                return
+            [node] = prediction.candidates
+            proposal.estimator.observe(tree.probabilities[node], float(tree.tokens[node] == token))
+            if tree.tokens[node] != token:
+                return
+
+    def _catch_up(self, input_ids: Tensor, text: list[int]) -> Row:
+        """The row for this text: the last one if the text continues it, or else a new one."""
+        last = self._proposal
+        if last and len(last.text) < len(text) and last.text == text[: len(last.text)]:
+            for token in text[len(last.text) :]:
+                last.row.commit(TokenTrace(token, "decoded", None, 1.0))
+            last.row.finished = False  # where the text ends is for the caller's loop to say
+            self._engine.proposer.observe([last])
+            return last.row
+
+        config = self.generation_config
+        settings = Settings(AHSDConfig(max_divergence=0, siblings=False), self.assistant_model)
+        settings = for_tryout(self._model, settings)
+        self._engine = build_engine(ExecutionPlan(self._model, settings, config, input_ids.device))
+        max_length = min(config.max_length or math.inf, read_traits(self._model).context + 1)
+        seed = draw_seed() if config.do_sample else 0
+        row = start_row(list(text), int(max_length) - len(text), settings, self._engine, seed)
+        self._engine.proposer.admit([row])
+        row.end_tokens = as_token_set(config.eos_token_id)
+        if self._processors:
+            row.scorer = row_scorer(self._processors, RowView(input_ids, 0, len(text), [row.trace]))
+        return row

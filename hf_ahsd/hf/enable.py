@@ -1,0 +1,123 @@
+"""Switches a model's `generate` to AHSD, for code that calls it on the user's behalf."""
+
+import functools
+import os
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hf_ahsd import STRATEGY
+from hf_ahsd.compat import uncompiled
+from hf_ahsd.config import AHSDConfig
+from hf_ahsd.hf.entry import (
+    positional_names,
+    run,
+    stock_generate,
+    without_loader_arguments,
+)
+from hf_ahsd.hf.planning.settings import read_settings
+from hf_ahsd.stats import AHSDStats
+
+_lock = threading.Lock()
+
+
+class Enabled:
+    """Undoes `enable`: on leaving a `with` block, or through `disable()`, in any order."""
+
+    def __init__(self, model: Any, defaults: dict[str, Any], switch: "_Switch") -> None:
+        #: The statistics of the latest call that ran with this handle's settings.
+        self.last_stats: AHSDStats | None = None
+        self._model = model
+        self._defaults = defaults
+        self._switch = switch
+        self._thread = threading.get_ident()
+        self._in_block = False
+
+    def disable(self) -> None:
+        model, switch = self._model, self._switch
+        with _lock:
+            if self in switch.handles:
+                switch.handles.remove(self)
+            # If other code has wrapped ours since, ours stays inside it and passes calls on.
+            if not switch.handles and _switch_of(model) is switch:
+                del model.generate
+                if switch.replaced is not None:
+                    model.generate = switch.replaced
+
+    def __enter__(self) -> "Enabled":
+        self._thread, self._in_block = threading.get_ident(), True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.disable()
+
+
+@dataclass
+class _Switch:
+    """What all the handles of one model share."""
+
+    #: A `generate` that other code had put on the model before.
+    replaced: Any
+    handles: list[Enabled] = field(default_factory=list)
+
+    def current(self) -> Enabled | None:
+        """The newest handle. A thread inside a `with` block is not subject to another's."""
+        with _lock:
+            handles, thread = list(self.handles), threading.get_ident()
+        own = [each for each in handles if each._thread == thread]
+        if any(each._in_block for each in own):
+            return own[-1]
+        return handles[-1] if handles else None
+
+
+def enable(
+    model: Any,
+    assistant_model: Any = None,
+    *,
+    max_divergence: float | None = None,
+    max_regret: float | None = None,
+    ahsd_config: AHSDConfig | dict[str, Any] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    num_assistant_tokens: int | None = None,
+    candidate_generator: Any = None,
+    tokenizer: Any = None,
+    assistant_tokenizer: Any = None,
+) -> Enabled:
+    """Make `model.generate` decode with AHSD. The arguments of each call win over these."""
+    defaults = dict(locals())
+    stock_generate(model := uncompiled(defaults.pop("model")))  # refuses what is not a model
+    defaults["profile"] = read_settings(model, {}, defaults).profile
+    with _lock:
+        if (switch := _switch_of(model)) is None:
+            switch = _Switch(vars(model).get("generate"))
+            # A partial, unlike a closure, follows the model through `copy.deepcopy`.
+            model.generate = functools.partial(_enabled_generate, model, switch)
+        switch.handles.append(handle := Enabled(model, defaults, switch))
+    return handle
+
+
+def _switch_of(model: Any) -> _Switch | None:
+    generate = vars(model).get("generate")
+    if isinstance(generate, functools.partial) and generate.func is _enabled_generate:
+        return generate.args[1]
+    return None
+
+
+def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **arguments: Any) -> Any:
+    stock, handle = switch.replaced or stock_generate(model), switch.current()
+    # With `is_assistant`, the model is drafting in transformers' own loop.
+    if handle is None or getattr(arguments.get("generation_config"), "is_assistant", False):
+        return stock(*positional, **arguments)
+
+    names = positional_names(model)
+    if len(positional) > len(names) or not arguments.keys().isdisjoint(names[: len(positional)]):
+        raise TypeError("generate() got too many positional arguments, or one of them twice.")
+    arguments.update(zip(names, positional, strict=False))
+    folder = arguments.get("custom_generate")
+    if isinstance(folder, str) and Path(folder) == Path(STRATEGY):
+        del arguments["custom_generate"]
+        arguments = without_loader_arguments(arguments)
+    reason = "other code had replaced the model's `generate`" if switch.replaced else None
+    output, handle.last_stats = run(model, stock, arguments, handle._defaults, reason)
+    return output

@@ -1,0 +1,92 @@
+"""Tells whether a model still runs the code that torch and transformers ship, and nothing else."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_ahsd.compat import GLOBAL_HOOKS, NORM_HELPER, attention_back_end, forward_hooks
+
+_STOCK_CLASSES = (
+    "torch.nn.modules.",
+    "transformers.activations",
+    "transformers.models.",
+    "transformers.pytorch_utils",
+)
+_METHODS = ("__call__", "forward", NORM_HELPER)
+# Where `kernels` is installed, transformers wraps some of its functions in that package's objects.
+_STOCK_PACKAGES = ("builtins", "kernels", "torch", "transformers")
+
+
+def is_unmodified(model: Any) -> bool:
+    """Layers that `pack_weights` has taken over are no modification."""
+    modules = list(model.modules())
+    classes = _classes(modules)
+    return (
+        not any(GLOBAL_HOOKS)
+        and not any("forward" in vars(each) or _foreign_hooks(each) for each in modules)
+        and all(kind.__module__.startswith(_STOCK_CLASSES) for kind in classes)
+        and all(map(_is_stock, _code(classes, model.config)))
+    )
+
+
+def code_of(model: Any) -> tuple[Callable[..., Any], ...]:
+    """The functions that a pass runs, down to the helpers in the model's own source file."""
+    return _code(_classes(model.modules()), model.config)
+
+
+def settings_of(model: nn.Module) -> list[object]:
+    """All that a module's forward may read, apart from tensors."""
+    plain = bool, int, float, str, type(None)
+    return [
+        (type(each), [(k, v) for k, v in vars(each).items() if isinstance(v, plain)])
+        for each in model.modules()
+    ]
+
+
+def _classes(modules: Iterable[nn.Module]) -> list[Any]:
+    return [kind for kind in dict.fromkeys(map(type, modules)) if not hasattr(kind, "storage")]
+
+
+def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
+    waiting = [getattr(kind, name) for kind in classes for name in _METHODS if hasattr(kind, name)]
+    waiting += filter(None, [ALL_ATTENTION_FUNCTIONS.get(attention_back_end(config))])
+    found = {}
+    while waiting:
+        if id(function := waiting.pop()) not in found:
+            found[id(function)] = function
+            waiting += _callees(function)
+    return tuple(found.values())
+
+
+def _callees(function: Any) -> Iterator[Callable[..., Any]]:
+    if isinstance(function, nn.Module):  # as `kernels` makes of a function
+        yield vars(function).get("forward", type(function).forward)
+    if not (inspect.isfunction(function) and _is_stock(function)):
+        return
+    # A decorator holds what it wraps in its closure.
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield from filter(inspect.isfunction, held)
+    if function.__globals__.get("__name__", "").startswith("transformers.models."):
+        named = (function.__globals__.get(name) for name in function.__code__.co_names)
+        yield from (each for each in named if callable(each) and not inspect.isclass(each))
+
+
+def _is_stock(function: Any) -> bool:
+    # Not by a function's `__module__`, which `functools.wraps` copies to a patch.
+    is_python = inspect.isfunction(function)
+    home = function.__globals__.get("__name__", "") if is_python else type(function).__module__
+    return not inspect.ismethod(function) and home.partition(".")[0] in _STOCK_PACKAGES
+
+
+def _foreign_hooks(module: nn.Module) -> list[Any]:
+    # transformers leaves its own idle hooks behind after a call with `output_hidden_states`.
+    return [
+        hook
+        for hooks in forward_hooks(module)
+        for hook in hooks.values()
+        if not getattr(hook, "__module__", "").startswith("transformers.utils.")
+        and getattr(hook, "__name__", None) != "upcast_embedding"
+    ]

@@ -1,0 +1,105 @@
+"""What a model's configuration says about its attention and its positions."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from hf_ahsd.compat import uncompiled
+
+UNBOUNDED = sys.maxsize
+
+#: Architectures that the test suite compares with plain decoding. A tiny replica stands in for
+#: them in their trial, where others are tried themselves.
+TESTED_ARCHITECTURES = frozenset(
+    "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
+)
+_ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"mistral", "mixtral", "phi3"})
+_CONTEXTS = ("max_position_embeddings", "max_target_positions")
+_LIMITING_WORDS = ("window", "attention_chunk", "topk")
+
+
+@dataclass(frozen=True)
+class Traits:
+    vocabulary: int
+    #: How many positions the model has.
+    context: int
+    #: The attention window by layer type. A model that takes a single mask has the key None.
+    windows: dict[str | None, int | None]
+    #: Past this many tokens, the states depend on how the text was split into passes, or the
+    #: model attends in a way that the masks here do not express.
+    exact_length: int
+    exact_length_cause: str
+    #: Lengths of the text at which even the model's own cache needs a pass for each token.
+    stepwise: range
+
+
+def is_tested(model: PreTrainedModel) -> bool:
+    """Whether the model runs transformers' own code for a tested architecture."""
+    module = type(model.base_model).__module__
+    return model.config.model_type in TESTED_ARCHITECTURES and module.startswith("transformers.")
+
+
+def read_traits(model: PreTrainedModel) -> Traits:
+    config = model.config.get_text_config(decoder=True)
+    positions = next(filter(None, (getattr(config, n, None) for n in _CONTEXTS)), UNBOUNDED)
+    context = positions
+    limits = [(UNBOUNDED, "")]
+
+    for rope in _rope_settings(config):
+        kind = rope.get("rope_type", "default")
+        original = rope.get("original_max_position_embeddings") or positions
+        context = max(context, int(original * (rope.get("factor") or 1)))
+        if "dynamic" in kind:
+            context = UNBOUNDED
+            limits.append((positions - 1, "dynamic RoPE scaling"))
+        elif kind == "longrope":
+            limits.append((original, "longrope scaling"))
+    if config.model_type == "phi3":  # it drops its cache at this length, whatever its RoPE type
+        limits.append((config.original_max_position_embeddings, "Phi-3's cache reset"))
+
+    # RoPE that has switched once, and the cache that Phi-3 then rebuilds, stay as they are.
+    switch = min(limits)[0]
+    settled = max(limit for limit, _ in limits[1:] or limits) + 2
+    stepwise = range(switch + 1, UNBOUNDED if context == UNBOUNDED else settled)
+
+    window = getattr(config, "sliding_window", None)
+    windows: dict[str | None, int | None] = {None: None}
+    masked = {"max_window_layers", "sliding_window_pattern"}
+    if layer_types := getattr(config, "layer_types", None):
+        # Models look the full mask up even where no layer uses it.
+        kinds = {"full_attention", *layer_types}
+        windows = {kind: window if kind == "sliding_attention" else None for kind in kinds}
+        masked.add("sliding_window")
+    elif config.model_type in _ONE_WINDOW_FOR_ALL_LAYERS:
+        windows = {None: window}
+        masked.add("sliding_window")
+    for name, value in vars(config).items():
+        if name.lstrip("_") not in masked and type(value) is int and value > 0:
+            if any(word in name for word in _LIMITING_WORDS) and "group" not in name:
+                limits.append((value, f"`{name}`"))
+
+    return Traits(config.vocab_size, context, windows, *min(limits), stepwise)
+
+
+def hears_encoder(model: Any) -> bool:
+    """True of encoder-decoders, and of a Whisper decoder that is loaded alone."""
+    return bool(model.config.is_encoder_decoder or model.config.model_type == "whisper")
+
+
+def is_multimodal(model: Any) -> bool:
+    config = model.config
+    return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
+    return by_layer_type or [settings]
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside `torch.compile` and PEFT wrappers."""
+    model = uncompiled(model)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

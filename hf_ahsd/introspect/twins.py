@@ -1,0 +1,75 @@
+"""Copies made from a model: twins that share its tensors, and copies kept between calls."""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from hf_ahsd.compat import LORA_SWITCHES, submodules
+
+T = TypeVar("T")
+
+_NEVER_COPIED = nn.Module, PreTrainedTokenizerBase
+_copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, Any]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def twin_of(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
+    """A model with the same tensors, whose attributes can be changed without touching `model`.
+
+    The modules that `parts` picks are twins too, as are those above them. All others are shared.
+    """
+    return _twin(model, lambda module: module is model or parts(module), {})
+
+
+def _twin(module: Any, is_picked: Callable[[Any], object], twins: dict[Any, Any]) -> Any:
+    if module is None or module in twins:  # a module that stands in two places gets one twin
+        return twins.get(module)
+    children = {name: _twin(child, is_picked, twins) for name, child in submodules(module).items()}
+    if not is_picked(module) and children == submodules(module):
+        return module
+    twin = twins[module] = copy.copy(module)  # which leaves out what `module.compile()` has set
+    vars(twin).update({k: v.copy() for k, v in vars(twin).items() if isinstance(v, dict | set)})
+    vars(twin).pop("generate", None)  # left by `enable`, and bound to the original
+    submodules(twin).update(children)
+    return twin
+
+
+def copy_beside_models(value: Any, ready: Mapping[int, Any] | None = None) -> Any:
+    """A deep copy that shares models and tokenizers. `ready` has further parts' copies, by id."""
+    heavy = (part for part in parts_of(value) if isinstance(part, _NEVER_COPIED))
+    return copy.deepcopy(value, {**{id(part): part for part in heavy}, **(ready or {})})
+
+
+def parts_of(value: Any) -> list[Any]:
+    """An object's attributes, and the items of those that are lists."""
+    held = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
+    return [part for each in held for part in (each if isinstance(each, list | tuple) else [each])]
+
+
+def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
+    """A model has one copy at a time. What `build` returns must not refer to the model."""
+    switches = [[vars(each).get(name) for name in LORA_SWITCHES] for each in model.modules()]
+    state = kind, _fingerprint(model), repr(switches), model.config.to_dict()
+    with _lock:
+        if model not in _copies or _copies[model][0] != state:
+            _copies.pop(model, None)  # free the stale copy before building the next
+            _copies[model] = (state, build())
+        return _copies[model][1]
+
+
+def _fingerprint(model: nn.Module) -> list[tuple[int, int]]:
+    """Reads every weight, because edits through `.data` leave no other trace."""
+    addresses, sums = [], []
+    for weight in model.parameters():
+        raw = weight.detach().reshape(-1).view(torch.uint8)
+        aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
+        words = raw.view(torch.int64) if aligned else raw
+        addresses.append(weight.data_ptr())
+        sums.append(words.sum() + words[::61].sum())  # the stride catches reordered rows
+    return list(zip(addresses, torch.stack(sums).tolist(), strict=True))

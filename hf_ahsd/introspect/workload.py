@@ -1,0 +1,112 @@
+"""The matrices that a pass multiplies by, however the model stores them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from hf_ahsd.compat import (
+    DYNAMIC_INT8_WEIGHTS,
+    own_buffers,
+    own_parameters,
+    submodules,
+    unsaved_buffers,
+)
+from hf_ahsd.introspect.traits import is_multimodal
+
+#: The fixed cost of a call weighs more on a small matrix, so each size is timed on its own. A
+#: "huge" one hides that cost, as a whole pass in the core does.
+Size = Literal["small", "large", "huge"]
+
+_LARGE_FROM = 3_000_000  # weights; halfway between the two timed shapes on a log scale
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_PACKED_DATA = ("qweight", "weight_packed", "weight")  # where quantizers put their weights
+
+
+class Matrices(NamedTuple):
+    """Matrices that are stored and used alike."""
+
+    weights: int
+    bytes: int
+    storage: Literal["float", "int8", "dynamic int8"] = "float"
+    number: int = 1
+    #: The share of them that one token goes through: below 1 for experts.
+    share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    matrices: list[Matrices]
+
+    @classmethod
+    def of(cls, model: Any) -> "Workload":
+        config = model.config.get_text_config(decoder=True)
+        experts = next(filter(None, (getattr(config, n, None) for n in _EXPERT_COUNTS)), 0)
+        active = getattr(config, "num_experts_per_tok", None) or experts
+        is_sparse = type(experts) is type(active) is int and active < experts
+        share = active / experts if is_sparse else 1.0
+        parts = _decoding_parts(model)
+        return cls([each for part in parts for each in _matrices(part, share, is_expert=False)])
+
+    @property
+    def weights(self) -> int:
+        return sum(each.weights for each in self.matrices)
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes for each in self.matrices)
+
+    @property
+    def size(self) -> Size:
+        return size_of(self.weights / max(sum(each.number for each in self.matrices), 1))
+
+
+def size_of(weights_per_matrix: float) -> Size:
+    return "large" if weights_per_matrix >= _LARGE_FROM else "small"
+
+
+def _decoding_parts(model: Any) -> list[nn.Module]:
+    """Without the encoders, which read only the prompt."""
+    if not (model.config.is_encoder_decoder or is_multimodal(model)):
+        return [model]
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    return [decoder] if head is None or head in decoder.modules() else [decoder, head]
+
+
+def _matrices(module: nn.Module, expert_share: float, is_expert: bool) -> Iterator[Matrices]:
+    share = expert_share if is_expert else 1.0
+    if (whole := _as_one_matrix(module)) is not None:
+        yield whole._replace(share=share)
+        return
+    if not isinstance(module, nn.Embedding):
+        # Buffers that are not saved are masks and tables of positions.
+        saved = (v for k, v in own_buffers(module).items() if k not in unsaved_buffers(module))
+        for tensor in (*module.parameters(recurse=False), *saved):
+            if tensor is not None and tensor.dim() > 1:
+                count = len(tensor) if is_expert and tensor.dim() == 3 else 1
+                yield Matrices(tensor.numel(), _stored_bytes(tensor), "float", count, share)
+    for name, child in module.named_children():
+        yield from _matrices(child, expert_share, is_expert or name == "experts")
+
+
+def _as_one_matrix(layer: Any) -> Matrices | None:
+    """A linear layer whose tensors do not show its true shape."""
+    state = vars(layer)
+    if (int8 := state.get("int8")) is not None:
+        return Matrices(int8.shape.numel(), int8.shape.numel(), "int8")
+    if not (state.get("in_features") and state.get("out_features")):
+        return None
+    weights = state["in_features"] * state["out_features"]
+    if DYNAMIC_INT8_WEIGHTS in submodules(layer):
+        return Matrices(weights, weights, "dynamic int8")
+    tensors = own_buffers(layer) | own_parameters(layer)
+    data = next((tensors[n] for n in _PACKED_DATA if tensors.get(n) is not None), None)
+    return None if data is None else Matrices(weights, _stored_bytes(data))
+
+
+def _stored_bytes(tensor: Any) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantized tensor that poses as a float one
+        parts: list[Tensor] = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return sum(map(_stored_bytes, parts))
+    return int(tensor.numel() * tensor.element_size())

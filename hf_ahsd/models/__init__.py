@@ -1,1 +1,0 @@
-"""Running models: the cache, the forward passes, and what a pass costs."""

@@ -1,0 +1,1 @@
+"""The sources of guesses: a draft model, n-gram lookup, or a user's candidate generator."""

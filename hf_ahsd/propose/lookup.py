@@ -1,0 +1,45 @@
+"""Guesses that cost no pass: n-gram matches in the context, and text that a grammar forces."""
+
+import itertools
+from collections.abc import Iterator
+
+from hf_ahsd.propose.proposer import DraftPass, Proposer
+from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.tree import ROOT
+
+_HOPELESS = 1e-4  # no pass is so cheap that it would take a guess with this chance
+_FORCED = 0.95  # the text is certain, but the target may spell it with other tokens
+
+
+class LookupProposer(Proposer):
+    """One chain a round. A guess has no confidence, so only the exact rule keeps it."""
+
+    def __init__(self, fixed_blocks: bool) -> None:
+        self._least_chance = 0.0 if fixed_blocks else _HOPELESS
+
+    def propose(self, draft_pass: DraftPass) -> None:
+        for proposal in draft_pass.frontiers:
+            node, chance = ROOT, 1.0
+            for token, probability in free_guesses(proposal, ROOT):
+                [node] = proposal.predict(node, [(token, probability)])
+                chance *= proposal.estimator.acceptance_prob(probability)
+                if proposal.is_leaf(node) or chance < self._least_chance:
+                    break
+
+
+def free_guesses(proposal: Proposal, node: int, lookup: bool = True) -> Iterator[tuple[int, float]]:
+    """Tokens to follow the node, each with its chance of being right. It may never end."""
+    text, path = proposal.text, proposal.tree.path(node)
+    index, guide = proposal.row.lookup, proposal.row.guide
+    if guide is None:
+        yield from index.guess(text, path) if lookup else ()
+        return
+    while True:
+        guesses = [(token, _FORCED) for token in guide.forced(text, path)]
+        if not guesses and lookup:
+            first = itertools.islice(index.guess(text, path), 1)
+            guesses = [each for each in first if guide.accepts(text, [*path, each[0]])]
+        if not guesses:
+            return
+        yield from guesses
+        path += [token for token, _ in guesses]

@@ -1,0 +1,53 @@
+"""What the engine asks of a model, be it the target or the draft."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from hf_ahsd.tree import DraftTree
+
+#: "slots" run trees and ragged rows in our own cache. They are "prefilled" if the model first reads
+#: the prompt in its own way. A "chain" runs one line of guesses a row, in the model's own cache.
+RunnerKind = Literal["slots", "prefilled slots", "chain"]
+#: Rows, each with its committed tokens.
+Texts = Iterable[tuple[Hashable, Sequence[int]]]
+
+
+class ForwardRequest(NamedTuple):
+    """Asks for a row's committed `text` to be read, as far as it is new, and then some `nodes`.
+
+    A node's parent is the root, comes before it, or was read since the last `commit_accepted`.
+    """
+
+    row: Hashable
+    text: Sequence[int]
+    tree: DraftTree = DraftTree()
+    nodes: Sequence[int] = ()
+
+
+class ModelRunner:
+    """A model with its cache, for the length of one call."""
+
+    #: The model's forward passes so far.
+    passes = 0
+
+    def admit(self, prompts: Texts) -> None:
+        """Learn of new rows, before anything else is asked about them."""
+
+    def length(self, row: Hashable) -> int:
+        """How many of the row's committed tokens have been read."""
+        raise NotImplementedError
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        """Logits for each request: after its text if that has new tokens, then after each node."""
+        raise NotImplementedError
+
+    def commit_accepted(self, texts: Texts) -> None:
+        """Keep the nodes that each row's committed text now follows, and roll the others back.
+
+        The last token counts as unread, so that the next pass gives the logits after it.
+        """
+
+    def release(self, row: Hashable) -> None:
+        """Free all that is held for the row."""

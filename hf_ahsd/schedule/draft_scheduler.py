@@ -1,0 +1,186 @@
+"""Decides whether a draft model runs in a round, and for how many steps."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hf_ahsd.config import AHSDConfig
+from hf_ahsd.costs.curves import Costs
+from hf_ahsd.propose.lookup import LookupProposer
+from hf_ahsd.propose.proposer import DraftPass
+from hf_ahsd.runner.base import ModelRunner
+from hf_ahsd.runner.slots import SelfDraftRunner
+from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
+from hf_ahsd.schedule.horizon import Horizon
+from hf_ahsd.schedule.pacing import Backoff, Pace, ThroughputTracker
+from hf_ahsd.schedule.scheduler import Scheduler, Step
+from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.stats import DRAFT_TOO_COSTLY
+from hf_ahsd.tree import ROOT
+
+_BRANCHES = 3  # nodes that one step may extend in each row; a fourth is seldom on the kept path
+_WIDEST_STEP = 12  # tokens a row; past this, lookup guesses are mostly read in vain
+_STEP_COST_LIMIT = 1.6  # a wide step may cost this many times a narrow one, so less than two
+
+
+@dataclass
+class _Drafting:
+    """A round in which the draft runs."""
+
+    proposals: Sequence[Proposal]
+    #: The pace that the costs and the draft's record promise.
+    pace: Pace
+    #: For each row that drafts, the nodes that the draft could read next.
+    unread: dict[Proposal, list[int]]
+    width: int
+    steps: int = 0
+
+    def promised(self) -> float:
+        """The tokens that the round's passes should have brought, at its pace."""
+        costs, width = self.pace.costs, sum(1 + len(p.block) for p in self.proposals)
+        return self.pace.rate * (costs.target(width) + self.steps * costs.draft(self.pace.rows))
+
+    def delivered(self) -> int:
+        return sum(len(p.row.tokens) - len(p.text) for p in self.proposals)
+
+
+class DraftScheduler(Scheduler):
+    """Each step reads the most promising nodes of every row, until a step no longer pays."""
+
+    def __init__(
+        self,
+        target: ModelRunner,
+        draft: ModelRunner,
+        costs: Costs,
+        config: AHSDConfig,
+        horizon: Horizon,
+        draft_context: int,
+        usual_acceptance: float,
+    ) -> None:
+        super().__init__(target, costs.target, config, horizon)
+        self._costs = costs
+        self._draft = draft
+        self._draft_context = draft_context
+        # A draft that only breaks even on average still pays on easy text, with half the errors.
+        self._easy_acceptance = (1 + usual_acceptance) / 2
+        self._lookup = LookupProposer(fixed_blocks=False)
+        self._backoff = Backoff()
+        self._throughput = ThroughputTracker()
+        self._drafting: _Drafting | None = None
+
+    def start_round(self, proposals: Sequence[Proposal]) -> Step:
+        if (last := self._drafting) is not None:
+            self._throughput.record(last.promised(), last.delivered())
+            self._drafting = None
+        acceptance = statistics.fmean(proposal.row.estimator.acceptance for proposal in proposals)
+        self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
+        able = [proposal for proposal in proposals if self._has_room(proposal)]
+        if isinstance(self._draft, SelfDraftRunner):  # it starts from the target's states
+            able = [proposal for proposal in able if proposal.row.target_passes]
+        if not able or not self._should_draft(able, acceptance):
+            return self._start_lookup(proposals)
+
+        unread: dict[Proposal, list[int]] = {proposal: [] for proposal in able}
+        self._drafting = _Drafting(proposals, self._pace, unread, self._step_width(len(able)))
+        self._pace = self._throughput.temper(self._pace)
+        return self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
+
+    def next_step(self, step: Step) -> Step:
+        if (drafting := self._drafting) is None:
+            return super().next_step(step)
+        drafting.steps += 1
+        for proposal, nodes in self._grow_blocks(step).items():
+            drafting.unread[proposal] += nodes
+        going = {p: nodes for p, nodes in drafting.unread.items() if nodes and not p.row.finished}
+        if self._config.adaptive_blocks:
+            return self._passes(self._frontiers_that_pay(drafting, going), drafting.width)
+        return self._passes({p: [nodes.pop()] for p, nodes in going.items()}, drafting.width)
+
+    def _start_lookup(self, proposals: Sequence[Proposal]) -> Step:
+        """The draft sits this round out, and lookup guesses in its place."""
+        for proposal in proposals:
+            proposal.by_lookup_alone = True
+        return [each._replace(proposer=self._lookup) for each in super().start_round(proposals)]
+
+    def _has_room(self, proposal: Proposal) -> bool:
+        room = self._draft_context - self._horizon.columns(row := proposal.row) + 1
+        is_prefill = self._horizon.prefills and not row.new_tokens
+        if room <= 0:
+            proposal.row.note_rest("the prompt is longer than the draft's context")
+        elif proposal.max_depth <= 0 and (row.remaining == 1 or not is_prefill):
+            proposal.row.note_rest("the limits on length leave no room for a draft token")
+        if room > 0:
+            proposal.max_depth = min(proposal.max_depth, room)
+        return min(room, proposal.max_depth) > 0
+
+    def _unread(self, proposal: Proposal) -> int:
+        return len(proposal.text) - self._draft.length(proposal.row)
+
+    def _should_draft(self, able: Sequence[Proposal], acceptance: float) -> bool:
+        pace = self._pace
+        unread = sum(self._unread(proposal) - 1 for proposal in able)
+        remaining = sum(proposal.row.remaining for proposal in able)
+        if not self._config.adaptive_blocks or pace.repays(unread, remaining):
+            return True
+
+        def would_repay(supposed: float) -> bool:
+            return Pace.best(pace.costs, pace.rows, supposed).repays(unread, remaining)
+
+        if not would_repay(self._easy_acceptance):
+            reason = self._why_it_cannot_pay()
+            for proposal in able:
+                proposal.row.note_rest(reason)
+            return False
+        # Doubtful blocks are dropped unverified, so a middling draft is worth a step each round.
+        if would_repay(1 - (1 - acceptance) ** 2) or self._backoff.due(acceptance):
+            return True
+        for proposal in able:
+            proposal.row.note_rest("the draft was resting, after too many of its tokens failed")
+        return False
+
+    def _why_it_cannot_pay(self) -> str:
+        def pays(rows: int) -> bool:
+            return Pace.best(self._pace.costs, rows, self._easy_acceptance).repays(0, rows)
+
+        if pays(self._pace.rows):
+            return "the answer is too short to repay the draft's reading of the prompt"
+        if pays(1):
+            return "a batch of this size leaves the target no spare width for draft tokens"
+        return DRAFT_TOO_COSTLY.format(self._costs.draft(1) / self._costs.target(1))
+
+    def _step_width(self, rows: int) -> int:
+        limit = _STEP_COST_LIMIT * self._costs.draft(rows)
+        return max(w for w in range(1, _WIDEST_STEP + 1) if self._costs.draft(rows * w) <= limit)
+
+    def _frontiers_that_pay(
+        self, drafting: _Drafting, going: dict[Proposal, list[int]]
+    ) -> dict[Proposal, list[int]]:
+        """Take the nodes worth extending out of `going`, if together they pay for a pass."""
+        price = self._pace.min_acceptance_prob(
+            chance
+            for p in drafting.unread
+            for chance in (*p.pending.values(), *[1.0] * len(p.bypassed_prefix))
+        )
+        frontiers, promise = {}, 0.0
+        for proposal, nodes in going.items():
+            nodes.sort(key=proposal.acceptance_prob, reverse=True)
+            gains = [
+                proposal.acceptance_prob(node) * proposal.row.estimator.acceptance - price
+                for node in nodes[: min(drafting.width, _BRANCHES)]
+            ]
+            if gains := [gain for gain in gains if gain > 0]:
+                promise += sum(gains)
+                frontiers[proposal] = nodes[: len(gains)]
+                del nodes[: len(gains)]
+        cost = self._pace.rate * self._pace.costs.draft(len(frontiers))
+        return frontiers if promise >= cost else {}
+
+    def _passes(self, frontiers: dict[Proposal, list[int]], width: int) -> Step:
+        """A row with a prompt to read must not pad the others to its length."""
+        proposals = list(frontiers)
+        demands = [TokenDemand(self._unread(proposal) + 1) for proposal in proposals]
+        split = self._horizon.lockstep_width is None
+        return [
+            DraftPass({proposals[at]: frontiers[proposals[at]] for at in rows}, width)
+            for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0, split=split)
+        ]

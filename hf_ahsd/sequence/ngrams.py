@@ -1,0 +1,81 @@
+"""Guesses that the text will repeat what followed its last few tokens before."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from hf_ahsd.tokens import common_length
+
+_LONGEST_MATCH = 8  # a longer match says little more about the next token
+_ARCHIVED_TOKENS = 2**16  # about 30 MB with their index
+_END_OF_ROW = -1
+
+
+class _Ngrams:
+    """An incremental index over a text that may only grow."""
+
+    def __init__(self, longest: int) -> None:
+        self._sizes = range(longest, 0, -1)
+        self._latest: dict[tuple[int, ...], int] = {}  # n-gram -> where the token after it stands
+        self._indexed = 1
+
+    def match(self, text: Sequence[int], tail: tuple[int, ...]) -> tuple[int, int]:
+        """How many of the tail's last tokens the text has had before, and where they ended."""
+        for end in range(self._indexed, len(text)):
+            for size in self._sizes:
+                self._latest[tuple(text[max(end - size, 0) : end])] = end
+        self._indexed = max(self._indexed, len(text))
+
+        source = next(filter(None, (self._latest.get(tail[-size:]) for size in self._sizes)), 0)
+        before = text[max(source - len(tail), 0) : source]
+        return common_length(reversed(before), reversed(tail)), source
+
+
+class Archive:
+    """The latest outputs of a bulk run, since its rows tend to be worded alike."""
+
+    def __init__(self, longest_ngram: int) -> None:
+        self._longest = longest_ngram
+        self._text: list[int] = []
+        self._ngrams = _Ngrams(longest_ngram)
+
+    def add(self, tokens: Sequence[int], new_tokens: int) -> None:
+        """With the end of the prompt, so that the first words of an answer can be found too."""
+        self._text += [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
+        if len(self._text) > _ARCHIVED_TOKENS:
+            self._text, self._ngrams = self._text[-_ARCHIVED_TOKENS // 2 :], _Ngrams(self._longest)
+
+    def match(self, tail: tuple[int, ...]) -> tuple[int, Iterator[int]]:
+        text = self._text
+        matched, source = self._ngrams.match(text, tail)
+        following = (text[at] for at in range(source, len(text)))
+        return matched, itertools.takewhile(_END_OF_ROW.__ne__, following)
+
+
+class NgramIndex:
+    """One row's lookup."""
+
+    def __init__(
+        self, longest_ngram: int = 3, source: Sequence[int] = (), archive: Archive | None = None
+    ) -> None:
+        """`source` is what an encoder has read, from which the decoder may copy as well."""
+        self._source = list(source)
+        self._archive = archive
+        self._ngrams = _Ngrams(longest_ngram)
+
+    def guess(self, text: Sequence[int], path: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """Tokens to follow `text + path`, each with its chance of being right. It may never end."""
+        text = [*self._source, *text] if self._source else text
+        tail = (*text[-_LONGEST_MATCH:], *path[-_LONGEST_MATCH:])[-_LONGEST_MATCH:]
+        matched, source = self._ngrams.match(text, tail)
+        # A match that runs into the end of the text is a loop, and goes round again.
+        copied = itertools.chain((text[at] for at in range(source, len(text))), path)
+        matches: list[tuple[int, Iterator[int]]] = [(matched, itertools.cycle(copied))]
+        if self._archive is not None:
+            matches.append(self._archive.match(tail))
+        matched, tokens = max(matches, key=lambda each: each[0])
+        return zip(tokens if matched else (), map(_chance, itertools.count(matched)), strict=False)
+
+
+def _chance(matched: int) -> float:
+    """The longer a match has run, the likelier it is to go on: a third after one token."""
+    return 0.95 * matched / (matched + 2)

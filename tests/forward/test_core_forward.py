@@ -1,0 +1,224 @@
+"""Whole passes in the core: the model's own arithmetic, with the same bits however they are cut."""
+
+import functools
+import random
+import sys
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.llama import modeling_llama
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+import hf_ahsd
+from hf_ahsd.forward.choice import best_forward, core_forward, suits_core
+from hf_ahsd.forward.core import CoreForward
+from hf_ahsd.forward.draft import has_lean_form
+from hf_ahsd.forward.stock import StockForward
+from hf_ahsd.kernels.library import core_name, runnable_builds
+from hf_ahsd.runner.base import ForwardRequest
+from hf_ahsd.runner.slots import SlotRunner
+from hf_ahsd.tree import DraftTree
+from tests import tiny
+from tests.kernels.test_kernels import error
+from tests.propose.test_drafts import YARN, read_a_tree
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, **YARN},
+    "mistral": {"sliding_window": 21, "head_dim": 70},
+    "qwen2": {},
+    "qwen3": {},
+    "smollm3": {"intermediate_size": 45, "num_key_value_heads": 1, "no_rope_layer_interval": 2},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "gemma3_text": {},
+}
+PRECISIONS = {"float32": 1e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.05}
+
+
+def build(kind, precision):
+    model = tiny.build(kind, **FAMILIES[kind])
+    for weight in model.parameters():
+        if weight.dim() == 1:  # gains start at 1 and biases at 0, which would hide mistakes
+            weight.data += 0.2 * torch.randn_like(weight)
+    if precision != "int8":
+        return model.to(getattr(torch, precision))
+    hf_ahsd.pack_weights(model.bfloat16(), "int8")
+    return model
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_it_does_the_stock_forwards_arithmetic(kind, precision, monkeypatch):
+    model = build(kind, precision)
+    assert isinstance(best_forward(model), CoreForward)
+    expected = read_a_tree(StockForward(model))
+    for name in runnable_builds():
+        monkeypatch.setenv("HF_AHSD_ISA", name)
+        assert error(read_a_tree(CoreForward(model)), expected) < PRECISIONS[precision]
+
+
+def draw_setting(rng, monkeypatch):
+    monkeypatch.setenv("HF_AHSD_ISA", rng.choice(runnable_builds()))
+    return build(rng.choice(list(FAMILIES)), rng.choice(list(PRECISIONS)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads):
+    rng = random.Random(seed)
+    forward = CoreForward(draw_setting(rng, monkeypatch))
+
+    def token():
+        return rng.randrange(tiny.VOCABULARY)
+
+    texts = [[token() for _ in range(rng.randint(1, 90))] for _ in range(rng.randint(1, 3))]
+    runner, found = SlotRunner(forward, len(texts), rng.choice([None, 5, 33])), {}
+    for _ in range(3):
+        threads(rng.randint(1, 4))
+        requests = []
+        for row, text in enumerate(texts):
+            tree = DraftTree()
+            for _ in range(rng.choice([0, 3, 25])):
+                tree.add(rng.randrange(len(tree.tokens) // 2, len(tree.tokens)), token())
+            requests.append(ForwardRequest(row, list(text), tree, range(1, len(tree.tokens))))
+        for (row, text, tree, _), logits in zip(requests, runner.forward(requests), strict=True):
+            found |= {(*text, *tree.path(node)): each for node, each in enumerate(logits)}
+            texts[row] += [*tree.path(rng.randrange(len(tree.tokens))), token()]
+        runner.commit_accepted(enumerate(texts))
+
+    threads(1)
+    for text in [*map(tuple, texts), *rng.sample(list(found), 3)]:
+        alone = SlotRunner(forward, slots=1)
+        for length in range(1, len(text) + 1):
+            [[logits]] = alone.forward([ForwardRequest(0, text[:length])])
+            assert torch.equal(logits, found.get(text[:length], logits))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_no_draft_batch_chunk_prefix_or_thread_moves_a_bit_of_a_call(seed, monkeypatch, threads):
+    rng = random.Random(seed)
+    model = draw_setting(rng, monkeypatch)
+    [prompt] = tiny.unpadded(tiny.batch([rng.randint(30, 100)], seed))
+
+    def logits(draft, prompts, config=None, **arguments):
+        arguments |= {"max_new_tokens": 24, "output_logits": True}
+        output = tiny.ahsd(model, draft, tiny.pad(prompts), 0, config, **arguments)
+        assert (output.ahsd_stats.kernels, output.ahsd_stats.core_forward) == (core_name(), True)
+        return torch.stack(output.logits)[:, prompts.index(prompt)]
+
+    expected = logits(None, [prompt], {"lookup": False})
+    drafts = [model, tiny.build("gpt2"), "self" if model.lm_head.weight.requires_grad else None]
+    for draft in drafts:
+        threads(rng.randint(1, 3))
+        prompts = [prompt, *rng.sample([[*prompt[:25], 3], prompt[5:], [7]], rng.randint(0, 3))]
+        rng.shuffle(prompts)
+        found = logits(draft, prompts, prefill_chunk_size=rng.choice([None, 7, 40]))
+        assert torch.equal(found, expected)
+
+
+def scaled(function, factor):
+    """A patch that wears the original's name."""
+
+    @functools.wraps(function)
+    def patch(*arguments, **options):
+        result = function(*arguments, **options)
+        return tuple(factor * r for r in result) if type(result) is tuple else factor * result
+
+    return patch
+
+
+def patch(owner, name):
+    return lambda _, monkeypatch: monkeypatch.setattr(
+        owner, name, scaled(getattr(owner, name), 0.99)
+    )
+
+
+def hook_everything(_, monkeypatch):
+    def hook(module, inputs, output):
+        return 0.9 * output if isinstance(module, modeling_llama.LlamaMLP) else None
+
+    monkeypatch.setitem(nn.modules.module._global_forward_hooks, -1, hook)
+
+
+def set_part(path, value):
+    def change(model, _):
+        parent, _, name = path.rpartition(".")
+        setattr(model.model.layers[1].get_submodule(parent), name, value)
+
+    return change
+
+
+CHANGES = {
+    "a class's forward": patch(modeling_llama.LlamaMLP, "forward"),
+    "a helper": patch(modeling_llama, "apply_rotary_pos_emb"),
+    "a helper's helper": patch(modeling_llama, "rotate_half"),
+    "a global hook": hook_everything,
+    "a hook": lambda model, _: model.model.norm.register_forward_hook(lambda *a: 0.99 * a[2]),
+    "an activation": set_part("mlp.act_fn", nn.ReLU()),
+    "torch's norm": set_part("input_layernorm", nn.RMSNorm(32)),
+    "another family's norm": set_part("input_layernorm", Qwen3RMSNorm(32)),
+    "a part left out": set_part("mlp", nn.Identity()),
+    "an instance's forward": set_part("mlp.forward", torch.sin),
+}
+FOLLOWED = {
+    "the attention's scale": set_part("self_attn.scaling", 0.1),
+    "a norm's epsilon": set_part("input_layernorm.variance_epsilon", 0.5),
+    "a new bias": set_part("mlp.up_proj.bias", nn.Parameter(torch.ones(48))),
+    "a gain": lambda model, _: model.model.norm.weight.data[::2].neg_(),
+    "fewer layers": lambda model, _: setattr(model.config, "num_hidden_layers", 1),
+}
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("name", CHANGES | FOLLOWED)
+def test_a_change_under_a_trusted_forward_is_never_ignored(model, draft, name, int8, monkeypatch):
+    if int8:
+        hf_ahsd.pack_weights(model, "int8")
+    arguments = {"inputs": tiny.batch([7]), "max_new_tokens": 16}
+    assert tiny.ahsd(model, draft, **arguments).ahsd_stats.core_forward
+    (CHANGES | FOLLOWED)[name](model, monkeypatch)
+    stats = tiny.assert_equals_plain(model, draft, **arguments).ahsd_stats
+    assert stats.core_forward == (name in FOLLOWED)
+
+
+def as_transformers_own(monkeypatch, module, source):
+    """Defines `later` inside one of transformers' modules, as a later release might."""
+    monkeypatch.setattr(module, "later", None, raising=False)
+    exec(source, vars(module))
+    return module.later
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_slight_change_in_a_later_transformers_is_noticed(precision, monkeypatch):
+    model, draft = build("llama", precision), tiny.build()
+    assert core_forward(model) and has_lean_form(draft)
+    source = "def later(m, x): return 1.01 * m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x))"
+    later = as_transformers_own(monkeypatch, modeling_llama, source)
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", later)
+    assert suits_core(model)
+    assert not (core_forward(model) or has_lean_form(draft))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
+def test_lanes_are_tried_even_on_a_tested_architecture(kind, monkeypatch):
+    model = tiny.build(kind)
+    rotary = type(model.base_model.rotary_emb)
+    module = sys.modules[rotary.__module__]
+    monkeypatch.setattr(module, "earlier", rotary.forward, raising=False)
+    source = "def later(m, x, position_ids): return earlier(m, x, torch.arange(x.shape[1])[None])"
+    monkeypatch.setattr(rotary, "forward", as_transformers_own(monkeypatch, module, source))
+    with pytest.warns(UserWarning, match="failed a trial"):
+        tiny.assert_equals_plain(model, None, tiny.batch([6]), max_new_tokens=9)
+
+
+def test_the_model_itself_is_tried_too(model, monkeypatch):
+    assert core_forward(model)
+    monkeypatch.setattr(CoreForward, "__call__", lambda *_: [torch.ones(6, tiny.VOCABULARY)])
+    assert core_forward(model)  # nothing has changed, so its trial stands
+    model.model.layers[0].mlp.anything = 1
+    assert core_forward(model) is None
+
+
+def test_a_trial_leaves_the_random_stream_alone():
+    model, before = tiny.build(rms_norm_eps=0.0123), torch.get_rng_state()
+    assert core_forward(model)
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,0 +1,57 @@
+"""The fixed shapes behind CUDA graphs, with a replay that reruns the captured step on the CPU."""
+
+import pytest
+import torch
+
+from hf_ahsd.forward import graphs
+from tests import tiny
+
+
+@pytest.fixture
+def captures(monkeypatch, without_core):
+    steps = []
+    monkeypatch.setattr("hf_ahsd.forward.draft.check_graphs", lambda *_: None)
+    monkeypatch.setattr(graphs, "capture", lambda step, *_: (steps.append(step) or step, None))
+    monkeypatch.setattr(graphs, "_SHORTEST_SPAN", 32)
+    return steps
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_padded_steps_draft_the_same_tokens(kind, inputs, captures):
+    model = tiny.build(kind)
+    draft = tiny.noised(model)
+    eager, graphed = (
+        tiny.ahsd(model, draft, inputs, config={"cuda_graphs": flag}, max_new_tokens=150).ahsd_stats
+        for flag in (False, True)
+    )
+    assert graphed.to_dict() == eager.to_dict()
+    confidences = [[token.confidence or 0 for token in each.trace] for each in (graphed, eager)]
+    torch.testing.assert_close(*confidences, atol=1e-4, rtol=0)
+    assert (
+        0 < len(captures) <= 12
+    )  # two widths, four spans, and some again after the cache has grown
+
+
+def test_graphs_outlive_their_call(model, draft, captures):
+    def call(seed, graphed=True):
+        inputs, config = tiny.batch([7, 2, 5], seed), {"cuda_graphs": graphed}
+        return tiny.ahsd(
+            model, draft, inputs, config=config, max_new_tokens=50
+        ).ahsd_stats.to_dict()
+
+    call(0), call(0)  # the first call's buffers grow, and each size has its own graphs
+    captured = len(captures)
+    assert [call(seed) for seed in (1, 0)] == [call(seed, graphed=False) for seed in (1, 0)]
+    assert len(captures) == captured
+
+
+@pytest.mark.parametrize("has_draft", [True, False])
+def test_graphs_are_refused_without_a_draft_on_cuda(model, draft, inputs, has_draft):
+    with pytest.raises(ValueError, match="cuda_graphs"):
+        tiny.ahsd(
+            model,
+            draft if has_draft else None,
+            inputs,
+            config={"cuda_graphs": True},
+            max_new_tokens=2,
+        )

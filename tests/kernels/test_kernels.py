@@ -1,0 +1,178 @@
+"""The core's single operations against torch, and the binding's checks."""
+
+import multiprocessing
+import platform
+import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from hf_ahsd.forward.llama_family import read_decoder
+from hf_ahsd.kernels import int8_format, library
+from hf_ahsd.kernels.decoder import BoundCache, BoundDecoder, Token
+from hf_ahsd.kernels.products import best_few, linear, quantize_weight
+from hf_ahsd.kernels.structs import FLOATS, Weights
+from hf_ahsd.kernels.targets import targets
+from tests import tiny
+
+
+def error(found, expected):
+    return (found.double() - expected.double()).norm() / expected.double().norm()
+
+
+def int8_product(weight, tokens):
+    return linear(tokens, Weights(quantize_weight(weight), *weight.shape))
+
+
+def test_every_build_is_there_and_the_fastest_is_chosen(monkeypatch):
+    assert all(library._path(name).exists() for name in targets(platform.machine()))
+    monkeypatch.delenv("HF_AHSD_ISA", raising=False)
+    assert library.core_name() == library.runnable_builds()[0] != "reference"
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_float_product_is_the_rounded_exact_one(instruction_set, dtype):
+    rng = random.Random(0)
+    for tokens in [*range(1, 14), 40, 150]:
+        outputs, inputs = rng.randint(1, 99), rng.choice([1, 7, 32, 95, 1024, 2100])
+        # Small whole numbers make every sum exact, whatever its order.
+        shapes = (tokens, inputs), (outputs, inputs), (outputs,)
+        values, weight, bias = (torch.randint(-4, 5, shape).to(dtype) for shape in shapes)
+        exact = values.double() @ weight.double().T + bias
+        assert torch.equal(linear(values, Weights(weight, outputs, inputs, bias)), exact.to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (70, 96), (7, 33), (5, 1)])
+def test_an_int8_token_is_accurate_whatever_its_neighbours_and_its_outliers(instruction_set, shape):
+    weight, tokens = torch.randn(shape), torch.randn(15, shape[1])
+    tokens[1] *= 1e25
+    tokens[2] = 0
+    tokens[4, -1], tokens[5, 0] = torch.nan, torch.inf
+    tokens[:, 0] *= 30
+    together = int8_product(weight, tokens)
+    alone = torch.cat([int8_product(weight, token[None]) for token in tokens])
+    torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
+    assert not together[2].any()
+    assert together[4:6].isnan().all()
+    assert all(error(together[at], weight @ tokens[at]) < 0.03 for at in (0, 1, 3))
+    assert error(int8_format.dequantize(quantize_weight(weight), *shape), weight) < 0.02
+
+
+def worst_cases(size):
+    """Rows that are, once rotated, as large as can be on runs of neighbours. Each meets itself."""
+    places = torch.arange(size)
+    runs = [places < count for count in (1, 2, 3, 4, 8, 16, 32, size)]
+    runs += [(places < count) & (places % 4 < 2) for count in (8, 16, 32)]
+    rotated = torch.stack(runs).float()
+    return int8_format.rotate(torch.cat([rotated, -rotated, rotated * torch.randn(size).sign()]))
+
+
+@pytest.mark.parametrize("size", [32, 64, 256])
+def test_int8_gives_torchs_bits_and_no_sum_overflows(instruction_set, size, monkeypatch):
+    rows = torch.cat([worst_cases(size), torch.randn(40, size) ** 3]).repeat(1, 3)
+    panels, product = quantize_weight(rows), int8_product(rows, rows)
+    assert error(product, rows @ rows.T) < 0.02
+    monkeypatch.setenv("HF_AHSD_ISA", "torch")
+    assert torch.equal(panels, quantize_weight(rows))
+    assert torch.equal(product, int8_product(rows, rows))
+
+
+@pytest.mark.parametrize("size", [1, 3, 130, 5001])
+def test_the_best_few_are_softmaxs(instruction_set, size):
+    scores = 8 * torch.randn(3, size)
+    scores[1, 1::2] = -torch.inf
+    scores[2] = scores[2].sort().values
+    expected = scores.softmax(-1).topk(min(4, size))
+    tokens, probabilities = best_few(scores, 4)
+    assert torch.equal(tokens[:, 0], expected.indices[:, 0])
+    torch.testing.assert_close(probabilities, expected.values)
+    torch.testing.assert_close(scores.softmax(-1).gather(1, tokens), expected.values)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        Weights(torch.ones(4, 8), 5, 8),
+        Weights(torch.ones(4, 9), 4, 9),
+        Weights(torch.ones(8, 4).T, 4, 8),
+        Weights(torch.ones(4, 8).double(), 4, 8),
+        Weights(torch.ones(4, 8, device="meta"), 4, 8),
+        Weights(torch.ones(4, 8, dtype=torch.uint8), 4, 8),
+        Weights(torch.ones(4, 8), 4, 8, bias=torch.ones(3)),
+        Weights(torch.ones(4, 8), 4, 8, exact_rows=torch.ones(3, 8)),
+    ],
+)
+def test_no_pointer_crosses_for_a_tensor_that_does_not_fit(weights):
+    with pytest.raises(ValueError, match="The core needs"):
+        linear(torch.ones(2, 8), weights)
+
+
+def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
+    core, spec = library.load_core(), read_decoder(model)
+    decoder, cache = BoundDecoder(core, spec), BoundCache(list(torch.zeros(4, 1, 2, 5, 8)))
+    token = Token(3, 0, 0, 0, 1, 0, b"", True)
+    assert decoder([token], cache).shape == (1, tiny.VOCABULARY)
+    for id_ in (-1, tiny.VOCABULARY):
+        with pytest.raises(IndexError, match="outside a vocabulary"):
+            decoder([token._replace(id=id_)], cache)
+    changes = {"slot": 1}, {"cell": 5, "trunk_end": 6}, {"trunk_end": 0}, {"position": -1}
+    for change in (*changes, {"trunk_end": -1, "ancestry": b"11"}):
+        with pytest.raises(ValueError, match="does not fit"):
+            decoder([token._replace(**change)], cache)
+    for moves in ([0, 5, 0], [1, 0, 0], [0, 0, -1], [0, 0]):
+        with pytest.raises(ValueError, match="A move leaves"):
+            decoder([token], cache, moves)
+    for shape in ((3, 1, 2, 5, 8), (4, 1, 1, 5, 8), (4, 1, 2, 5, 4)):
+        with pytest.raises(ValueError, match="another model's"):
+            decoder([token], BoundCache(list(torch.zeros(shape))))
+    with pytest.raises(ValueError, match="The core needs the cache"):
+        BoundCache([torch.zeros(1, 2, 5, 8), torch.zeros(1, 2, 4, 8)])
+    for change in ({"heads": 2}, {"kv_heads": 3}, {"head_size": 0}, {"ropes": []}):
+        with pytest.raises(ValueError, match=r"The core needs|cannot share|no RoPE"):
+            BoundDecoder(core, spec._replace(**change))
+
+
+def test_several_threads_and_a_forked_child_can_call(threads):
+    threads(3)
+    weight, tokens = torch.randn(100, 64), torch.randn(9, 64)
+    expected = int8_product(weight, tokens)
+
+    def agrees(_=None):
+        return torch.equal(int8_product(weight, tokens), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(40)))
+    answers = (context := multiprocessing.get_context("fork")).Queue()
+    child = context.Process(target=lambda: answers.put(agrees()), daemon=True)
+    child.start()
+    try:
+        assert answers.get(timeout=60)
+    finally:
+        child.kill()
+
+
+def test_a_build_that_cannot_run_here_is_refused_by_name(model, monkeypatch):
+    monkeypatch.setenv("HF_AHSD_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"'mmx', but this CPU has only .*reference, torch"):
+        tiny.ahsd(model, None, tiny.batch([3]), max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("_path", lambda name: library.Path(f"/no/{name}"), r"g\+\+"),
+        ("VERSION", 0, "another release"),
+    ],
+)
+def test_a_missing_core_is_explained_once(model, draft, monkeypatch, name, value, advice):
+    monkeypatch.setattr(library, name, value)
+    monkeypatch.setattr(library, "_choose", library.functools.cache(library._choose.__wrapped__))
+    with pytest.warns(UserWarning, match=f"without its compiled CPU core.*{advice}") as caught:
+        first = tiny.assert_equals_plain(model, draft, tiny.batch([5]), max_new_tokens=9)
+    assert len(caught) == 1
+    assert (first.ahsd_stats.kernels, first.ahsd_stats.core_forward) == ("torch", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "AHSD")
+        tiny.assert_equals_plain(model, draft, tiny.batch([5]), max_new_tokens=9)

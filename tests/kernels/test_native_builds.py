@@ -1,0 +1,66 @@
+"""Every build of the core against the reference build: under sanitizers, and on an emulated Arm."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_ahsd.kernels import library
+from hf_ahsd.kernels.targets import COMMON_FLAGS, REFERENCE, targets
+
+NATIVE = Path(__file__).parents[1] / "native"
+SOURCES = Path(library.__file__).parent / "csrc"
+SANITIZERS = "-O0 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+OWN_TARGETS = targets(platform.machine())
+#: A build that differs from an older one by instructions that emulated.h can stand in for.
+OLDER = {"vnni_bf16": "avx512", "vnni": "avx512", "avx_vnni": "avx2"}
+# Rounding to 16 or 8 bits turns the last bit of an fp32 sum into a larger difference.
+TOLERANCES = {
+    "product-int8": 0,
+    "ranks-float32": 0,
+    "pass-float16": 3e-3,
+    "pass-bfloat16": 0.03,
+    "pass-int8": 0.05,
+}
+
+
+def run_cases(folder, flags, compiler="g++", runner=()):
+    for tool in (compiler, *runner):
+        if not shutil.which(tool) and not os.environ.get("HF_AHSD_STRICT_BUILD"):
+            pytest.skip(f"needs {tool}")
+    flags, program = f"{COMMON_FLAGS} -Werror {flags}".split(), folder / "cases"
+    includes = ["-I", SOURCES, "-I", NATIVE]
+    subprocess.run([compiler, *flags, *includes, NATIVE / "cases.cpp", "-o", program], check=True)
+    printed = subprocess.run([*runner, program], check=True, stdout=subprocess.PIPE, text=True)
+    lines = map(str.split, printed.stdout.splitlines())
+    return [(name, torch.tensor([*map(float, values)])) for name, *values in lines]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return run_cases(tmp_path_factory.mktemp("reference"), f"{OWN_TARGETS[REFERENCE]} {SANITIZERS}")
+
+
+def assert_agree(found, expected):
+    assert len(expected) > 70
+    for (name, ours), (_, theirs) in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= TOLERANCES.get(name, 2e-5) * theirs.norm(), name
+
+
+@pytest.mark.parametrize("name", [name for name in OWN_TARGETS if name != REFERENCE])
+def test_a_build_agrees_with_the_reference_under_sanitizers(name, expected, tmp_path):
+    runnable, flags = library.runnable_builds(), OWN_TARGETS[name]
+    if name not in runnable:
+        if OLDER.get(name) not in runnable:
+            pytest.skip(f"this CPU cannot run {name}")
+        flags = f"{OWN_TARGETS[OLDER[name]]} -include emulated.h -DEMULATE_{name}"
+    assert_agree(run_cases(tmp_path, f"{flags} {SANITIZERS}"), expected)
+
+
+def test_the_arm_build_agrees_with_the_reference(expected, tmp_path):
+    flags = f"{targets('aarch64')['neon']} -O2 -static"
+    assert_agree(run_cases(tmp_path, flags, "aarch64-linux-gnu-g++", ["qemu-aarch64"]), expected)

@@ -1,0 +1,108 @@
+"""Drafts with another tokenizer, and drafts that come with a model."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hf_ahsd
+from hf_ahsd.runner.tokenizer_mapping import TokenizerMapping
+from tests import families, tiny
+
+BYTES, MERGED = tiny.byte_tokenizer(), tiny.merging_tokenizer()
+
+
+@torch.no_grad()
+def respelled(model, ours, theirs, **settings):
+    """The same model for the other tokenizer. It never writes the tokens that are new to it."""
+    draft = tiny.build(
+        model.config.model_type, attention="eager", vocab_size=len(theirs), **settings
+    )
+    rows = [ours.get_vocab().get(theirs.convert_ids_to_tokens(id), 0) for id in range(len(theirs))]
+    state = model.state_dict()
+    draft.load_state_dict({k: v[rows] if len(v) == len(ours) else v for k, v in state.items()})
+    return draft
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize(("ours", "theirs"), [(BYTES, MERGED), (MERGED, BYTES)])
+def test_another_tokenizer_gives_plains_tokens_in_fewer_passes(route, kind, ours, theirs):
+    model = tiny.build(kind, attention="eager", vocab_size=len(ours))
+    draft = respelled(model, ours, theirs)
+    inputs = tiny.pad([ours.encode(text) for text in ("some text", "x", "é, abc")])
+    tokenizers = {"tokenizer": ours, "assistant_tokenizer": theirs, "assistant_model": draft}
+    arguments = {"max_new_tokens": 30, "return_dict_in_generate": True}
+    output = route(model, **inputs, **tokenizers, **arguments, max_divergence=0)
+    assert torch.equal(output.sequences, model.generate(**inputs, **arguments).sequences)
+    assert output.ahsd_stats.rows[0].target_passes < 20
+
+
+def test_enable_takes_the_tokenizers_and_sampling_leaves_the_draft_whole():
+    model = tiny.build(vocab_size=len(BYTES))
+    draft = respelled(model, BYTES, MERGED)
+    before = copy.deepcopy(draft.state_dict())
+    with hf_ahsd.enable(model, draft, tokenizer=BYTES, assistant_tokenizer=MERGED) as handle:
+        model.generate(**tiny.pad([BYTES.encode("text")]), do_sample=True, max_new_tokens=30)
+    assert handle.last_stats.accepted > 10
+    torch.testing.assert_close(draft.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_draft_token_votes_for_the_first_token_of_its_text():
+    bridge = TokenizerMapping((BYTES, MERGED), (len(BYTES), len(MERGED)))
+    shares = torch.zeros(1, len(MERGED))
+    shares[0, MERGED.convert_tokens_to_ids(["abc", "a", "ba", "<end>"])] = torch.tensor(
+        [4, 3, 2, 1.0]
+    )
+    votes = bridge.logits(shares.log()).exp()[0, BYTES.convert_tokens_to_ids(["a", "b", "<pad>"])]
+    torch.testing.assert_close(votes, torch.tensor([0.7, 0.2, 0.1]))
+    back = TokenizerMapping((MERGED, BYTES), (len(MERGED), len(BYTES)))
+    assert back.token(MERGED.convert_tokens_to_ids("abc")) == BYTES.encode("abc")
+
+
+def test_a_text_that_outgrows_the_drafts_context_in_its_own_tokens():
+    model = tiny.build(vocab_size=len(MERGED))
+    draft = tiny.build("gpt2", vocab_size=len(BYTES), max_position_embeddings=16)
+    inputs, tokenizers = tiny.pad([MERGED.encode("abc" * 4)]), {"assistant_tokenizer": BYTES}
+    fixed = {"adaptive_blocks": False}
+    output = tiny.ahsd(
+        model, draft, inputs, 0, fixed, tokenizer=MERGED, **tokenizers, max_new_tokens=9
+    )
+    assert torch.equal(output.sequences, model.generate(**inputs, max_new_tokens=9))
+
+
+def gemma4_assistant():
+    text = families.DECODER | families.MIXED | {"global_head_dim": 16}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = AutoConfig.for_model("gemma4_assistant", text_config=text, backbone_hidden_size=32)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_text"])
+def test_gemma4s_assistant_sees_what_it_sees_under_stock(route, name):
+    model, draft, inputs = families.pair(name)[0], gemma4_assistant(), families.inputs(name, [7])
+    draft.generation_config.num_assistant_tokens = 3
+    seen = []
+    draft.pre_projection.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    # With two tokens to choose from, even a random draft is often right.
+    arguments = inputs | {"max_new_tokens": 16, "suppress_tokens": list(range(2, tiny.VOCABULARY))}
+    draft.lm_head.register_forward_hook(lambda *a: a[2].index_fill(-1, torch.arange(2, 48), -1e9))
+    ours = route(model, **arguments, assistant_model=draft, max_divergence=0)
+    under_ahsd, seen[:] = list(seen), []
+    assert torch.equal(ours, model.generate(**arguments, assistant_model=draft))
+    assert under_ahsd
+    torch.testing.assert_close(under_ahsd, seen, atol=1e-3, rtol=1e-3)
+
+
+def test_multi_token_prediction(route, monkeypatch):
+    settings = families.DECODER | families.HEADS | {"moe_intermediate_size": 8, "num_mtp_layers": 1}
+    model = tiny.build("glm4_moe", **settings, n_routed_experts=2, num_experts_per_tok=1)
+    head_class = transformers.modeling_layers.MtpModel
+    head = head_class(model, 1).eval()
+    monkeypatch.setattr(head_class, "from_pretrained", lambda *_, **__: head)
+    arguments = tiny.batch([6]) | {"max_new_tokens": 24, "suppress_tokens": list(range(3, 48))}
+    arguments |= {"return_dict_in_generate": True, "eos_token_id": None}
+    ours = route(model, **arguments, use_mtp=True, max_divergence=0)
+    assert torch.equal(ours.sequences, model.generate(**arguments).sequences)
+    assert ours.ahsd_stats.accepted > 0

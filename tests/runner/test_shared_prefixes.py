@@ -1,0 +1,112 @@
+"""What several rows have in common is read once, and lookup learns from earlier rows."""
+
+import pytest
+import torch
+
+import hf_ahsd
+from hf_ahsd.compat import CACHE_ARGUMENT
+from hf_ahsd.runner import prefixes
+from hf_ahsd.sequence.ngrams import Archive, NgramIndex
+from tests import tiny
+
+MARK = 47  # stands once in the shared prefix, and nowhere else
+PREFIX = [3, MARK, *tiny.unpadded(tiny.batch([60], vocabulary=MARK))[0]]
+ARGUMENTS = {"max_new_tokens": 12, "suppress_tokens": [MARK]}
+STOCK_DRAFT = {"draft_precision": "stock", "lookup": False}
+
+
+def prompts(lengths):
+    return [PREFIX + own for own in tiny.unpadded(tiny.batch(lengths, seed=1, vocabulary=MARK))]
+
+
+def readings(passes):
+    return sum(int((ids == MARK).sum()) for ids in passes)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_across_the_rows_of_a_batch(kind):
+    model = tiny.build(kind)
+    draft, inputs = tiny.noised(model), tiny.pad([*prompts([0, 3, 9, 30]), [5, 6]])
+    with tiny.passes_of(model) as ours, tiny.passes_of(draft) as drafts:
+        output = tiny.ahsd(model, draft, inputs, config=STOCK_DRAFT, **ARGUMENTS)
+    assert (readings(ours), readings(drafts)) == (1, 1)
+    assert torch.equal(output.sequences, model.generate(**inputs, **ARGUMENTS))
+    assert output.ahsd_stats.prompt_tokens < 2 * len(PREFIX)
+
+
+def test_for_several_samples_of_a_prompt(model, draft):
+    arguments = ARGUMENTS | {"do_sample": True, "top_k": 1, "num_return_sequences": 4}
+    with tiny.passes_of(model) as passes:
+        output = tiny.ahsd(
+            model, draft, tiny.pad(prompts([2])), config={"lookup": False}, **arguments
+        )
+    assert readings(passes) == 1
+    assert torch.equal(output.sequences, model.generate(**tiny.pad(prompts([2])), **arguments))
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_across_the_prompts_of_a_bulk_run(model, draft, batch_size):
+    rows, settings = prompts(range(1, 13)), {"max_divergence": 0, "ahsd_config": STOCK_DRAFT}
+    with tiny.passes_of(model) as ours, tiny.passes_of(draft) as drafts:
+        results = hf_ahsd.generate_batch(
+            model,
+            rows,
+            assistant_model=draft,
+            batch_size=batch_size,
+            progress=False,
+            **settings,
+            **ARGUMENTS,
+        )
+    assert (readings(ours), readings(drafts)) == (1, 1)
+    plain = model.generate(**tiny.pad(rows), **ARGUMENTS)
+    assert [result.tokens for result in results] == plain[:, -12:].tolist()
+
+
+def test_the_draft_reads_a_chats_history_once(model, draft):
+    text, cache = PREFIX, {}
+    with tiny.passes_of(draft) as passes:
+        for _ in range(3):
+            output = tiny.ahsd(
+                model, draft, tiny.pad([text]), config=STOCK_DRAFT, **cache, **ARGUMENTS
+            )
+            assert torch.equal(output.sequences, model.generate(**tiny.pad([text]), **ARGUMENTS))
+            assert output.ahsd_stats.accepted > 0
+            text, cache = (
+                [*output.sequences[0].tolist(), 8, 9],
+                {CACHE_ARGUMENT: output[CACHE_ARGUMENT]},
+            )
+    assert readings(passes) == 1
+
+
+def test_the_store_keeps_the_latest_texts_within_its_bound(monkeypatch):
+    monkeypatch.setattr(prefixes, "_MOST_BYTES", 100)
+    store = prefixes.PrefixStore(slots=8)
+    for first in range(3):
+        store.add([first] * 10, [torch.zeros(1, 10, 1)])
+        store.find([0])
+    assert [store.find([first] * 4)[0] for first in range(3)] == [4, 0, 4]
+
+
+def test_lookup_draws_on_earlier_rows(model):
+    wording = {"prefix_allowed_tokens_fn": lambda _, ids: [len(ids) + 10], "max_new_tokens": 20}
+    rows = [[first, 9] for first in range(1, 4)]
+    first, *later = hf_ahsd.generate_batch(model, rows, batch_size=1, progress=False, **wording)
+    assert first.stats.target_passes == 20
+    assert all(result.stats.target_passes < 8 for result in later)
+
+
+def test_the_archive_forgets_its_oldest_rows():
+    archive = Archive(3)
+    for start in range(0, 100_000, 100):
+        archive.add(range(start, start + 100), 100)
+    guess = NgramIndex(archive=archive).guess
+    assert list(guess([5, 6, 7], [])) == []
+    assert [token for token, _ in guess([99_995, 99_996, 99_997], [])] == [99_998, 99_999]
+
+
+def test_lookup_goes_on_while_the_draft_rests(model):
+    cycle = {"prefix_allowed_tokens_fn": lambda _, ids: [1 + len(ids) % 7], "max_new_tokens": 60}
+    short = tiny.build("gpt2", max_position_embeddings=4)
+    stats = tiny.assert_equals_plain(model, short, tiny.batch([9]), **cycle).ahsd_stats
+    assert stats.draft_passes == 0
+    assert stats.target_passes < 20
