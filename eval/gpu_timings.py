@@ -22,11 +22,13 @@ from hf_ahsd.forward import graphs
 from hf_ahsd.forward.draft import DraftForward
 from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.runner.slots import SlotRunner
+from tests import fake_graph
 
 DEVICE = torch.device(os.environ["AHSD_TEST_DEVICE"])
 IS_REHEARSAL = DEVICE.type == "cpu"
 HAS_GRAPHS = IS_REHEARSAL or DEVICE.type == "cuda"
 PROMPT_TOKENS, NEW_TOKENS, REPEATS = (20, 8, 1) if IS_REHEARSAL else (200, 96, 3)
+LENGTH_FACTORS = (1.5, 0.37, 1.13, 0.71)  # the longest first, so that a static cache is not rebuilt
 WIDTHS = (1, 4, 16, 64, 512)
 
 
@@ -82,15 +84,17 @@ def in_turns(model: Any, rows: int, contenders: dict[str, Callable[..., Any]]) -
     vocabulary = model.config.vocab_size
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     failures = {}
-    for _ in range(1 + REPEATS):  # the first warms up
-        ids = torch.randint(vocabulary, (rows, PROMPT_TOKENS), device=DEVICE)
+    for turn in range(1 + REPEATS):  # the first warms up
+        # Real prompts differ in length, so whatever is set up anew for a length has to be paid for.
+        length = round(PROMPT_TOKENS * LENGTH_FACTORS[turn])
+        ids = torch.randint(vocabulary, (rows, length), device=DEVICE)
         for name in [name for name in contenders if name not in failures]:
             start = time.perf_counter()
             try:
                 output = contenders[name](
                     ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS
                 )
-                if not (output[:, PROMPT_TOKENS - 1 :].cpu().diff() % vocabulary == 1).all():
+                if not (output[:, length - 1 :].cpu().diff() % vocabulary == 1).all():
                     raise ValueError("It did not write the target's text.")
             except Exception as error:  # the others are still worth their figures
                 failures[name] = error
@@ -114,8 +118,8 @@ def in_turns(model: Any, rows: int, contenders: dict[str, Callable[..., Any]]) -
 
 def main() -> None:
     part, pair, agreement = sys.argv[1:]
-    if IS_REHEARSAL:  # a replay then runs the captured step again
-        graphs.capture = lambda step, *_: (step, None)
+    if IS_REHEARSAL:
+        graphs.capture = fake_graph.capture
         drafts.check_graphs = lambda *_: None
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     dtype = "float32" if IS_REHEARSAL else "bfloat16"

@@ -76,6 +76,17 @@ def is_prepared(generation_config: Any) -> bool:
     return hasattr(generation_config, "_eos_token_tensor")
 
 
+def dropped_mask_length(generation_config: Any) -> int | None:
+    """Newer releases drop a mask that is all ones, and keep only its length."""
+    return getattr(generation_config, "_mask_length", None)
+
+
+def is_parallel(model: Any) -> bool:
+    """Whether transformers has spread it over processes: by tensors, experts or pipeline stages."""
+    has_mesh = getattr(model, "_device_mesh", None) is not None
+    return has_mesh or (getattr(model, "_tp_size", None) or 1) > 1
+
+
 def is_callers_cache(cache: Any) -> bool:
     return bool(getattr(cache, "_is_user_defined", False))
 

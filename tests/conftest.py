@@ -1,11 +1,13 @@
 import gc
 import os
+import random
 import tempfile
 
 import pytest
 import torch
 
 import hf_ahsd
+from hf_ahsd.costs import machine
 from hf_ahsd.kernels.library import NO_CORE, runnable_builds
 from tests import tiny
 
@@ -26,7 +28,21 @@ def _seed():
     torch.manual_seed(0)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run the tests in a random order")
+    parser.addoption("--timings", help="a folder of stored timings to use, or `disturbed`")
+
+
+def pytest_configure(config):
+    if (timings := config.getoption("timings")) == "disturbed":
+        machine._rounded = lambda figure: figure * 4 ** random.uniform(-1, 1)
+    elif timings:
+        os.environ["HF_AHSD_CACHE"] = timings
+
+
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("shuffle")) is not None:
+        random.Random(seed).shuffle(items)
     gc.freeze()  # the libraries are loaded by now, and would slow every collection down
     for item in items:
         if item.get_closest_marker("gpu") and "AHSD_TEST_DEVICE" not in os.environ:

@@ -1,15 +1,19 @@
 """Random calls, compared with plain `generate`. AHSD_DIFFERENTIAL_CASES sets how many."""
 
+import contextlib
 import functools
 import os
 import random
 
 import pytest
 import torch
+from transformers import DynamicCache
 
+from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.hf import assembly
 from tests import families, tiny
+from tests.hf.test_exceptions import Interrupted, raising_at
 
 CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
 
@@ -172,3 +176,31 @@ def test_with_an_int8_draft_measured_costs_and_the_core(seed, monkeypatch):
     stats = ours.ahsd_stats
     assert methods == [Method("core"), Method("core", int8_copy=True)]
     assert stats.accepted or config["adaptive_blocks"] or stats.new_tokens < 8 * len(lengths)
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length", "ignore:AHSD cannot.*lacks text")
+@pytest.mark.parametrize("seed", range(CASES // 3))
+def test_a_continued_cache_in_each_form_equals_plain(seed):
+    """In half of the cases, an exception has ended the first turn."""
+    rng = random.Random(seed)
+    name = rng.choice(["olmo2", "gemma4_text", "bloom", "starcoder2", "lfm2"])
+    model, draft = (each.to(tiny.DEVICE) for each in families.pair(name))
+    inputs = tiny.on_device(families.inputs(name, rng.choice([[5], [5, 5], [7, 2]]), seed))
+    cache, count = DynamicCache(config=model.config), rng.randint(1, 12)
+    text = model.generate(**inputs, max_new_tokens=count + 3)
+    stop = raising_at(count - 1, lambda ids, _: ids[:, 0] < 0)
+    first = {CACHE_ARGUMENT: cache, "stopping_criteria": [stop] * (seed % 2)}
+    with contextlib.suppress(Interrupted):
+        tiny.ahsd(model, draft, inputs, max_new_tokens=count, **first)
+
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count + 3), value=1)
+    turn = {"input_ids": text, "attention_mask": mask}
+    expected = model.generate(**turn, max_new_tokens=9)[:, -9:]
+    start = rng.choice([0, cache.get_seq_length()])
+    turn["input_ids"] = text[:, start:]
+    if name != "bloom" and rng.random() < 0.6:
+        turn["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
+    if name != "lfm2" and not start and rng.random() < 0.3:
+        turn["inputs_embeds"] = model.get_input_embeddings()(turn.pop("input_ids")).detach()
+    ours = tiny.ahsd(model, draft, turn, max_new_tokens=9, **{CACHE_ARGUMENT: cache})
+    assert torch.equal(ours.sequences[:, -9:], expected)

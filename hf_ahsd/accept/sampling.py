@@ -74,7 +74,9 @@ def _survivals(ratios: Tensor) -> Tensor:
     # In logs that is a walk that cannot rise above 0, or the free walk less its highest point yet.
     walk = torch.nn.functional.pad(ratios.log().clamp(-80, 80), (1, 0)).cumsum(0)
     possible = torch.nn.functional.pad(ratios > 0, (1, 0), value=True).cumprod(0)
-    return (walk - walk.cummax(0).values).exp() * possible
+    # Not `cummax`, which MPS lacks in older torch. The walk starts at 0, so zeros change no peak.
+    peaks = walk.expand(len(walk), -1).tril().amax(1)
+    return (walk - peaks).exp() * possible
 
 
 def _verdicts(proposal: Proposal, kept: int, last: int, overlaps: list[float]) -> list[Verdict]:

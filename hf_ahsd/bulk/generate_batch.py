@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import pad_prompts
@@ -42,12 +41,13 @@ _ONLY_FOR_GENERATE = (
     *"output_attentions output_hidden_states output_logits output_scores".split(),
     *"max_time return_dict_in_generate".split(),
 )
-# Their result for a row depends on its padding or on its place in a batch.
+# A row's result under these depends on its padding or its place in a batch, unless they are unset.
 _ROW_BY_ROW = (
-    *"bad_words_ids encoder_no_repeat_ngram_size encoder_repetition_penalty".split(),
-    *"guidance_scale logits_processor min_length no_repeat_ngram_size".split(),
-    *"prefix_allowed_tokens_fn repetition_penalty stop_strings stopping_criteria".split(),
-)
+    "adapter_names bad_words_ids encoder_no_repeat_ngram_size logits_processor "
+    "min_length no_repeat_ngram_size prefix_allowed_tokens_fn sequence_bias stop_strings "
+    "stopping_criteria token_healing watermarking_config"
+).split()
+_ROW_BY_ROW_FACTORS = ("encoder_repetition_penalty", "guidance_scale", "repetition_penalty")
 
 
 @dataclass
@@ -100,7 +100,7 @@ class BatchJob:
             arguments = arguments | {"logits_processor": self._new_processors()}
         self._model = model
         self._call = Call(model, stock_generate(model), arguments)
-        self._settings = self._call.settings
+        self._call.is_bulk, self._settings = True, self._call.settings
         self._archive = Archive(self._settings.longest_ngram)
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
@@ -137,7 +137,8 @@ class BatchJob:
     def _plan_for_slots(self, longest: Numbered) -> ExecutionPlan | None:
         """The plan, if under it a freed slot can take the next prompt."""
         with contextlib.suppress(Unsupported):
-            if not self._call.runs_own_generate:
+            # PEFT's `adapter_names` hold only while its own `generate` is running.
+            if not (self._call.runs_own_generate or self._setting("adapter_names")):
                 plan = self._call.plan(prompt := self._prepare(longest))
                 if plan.admits_any_time and not Stopping.sort(prompt.criteria, 1).whole_batch:
                     return plan
@@ -166,8 +167,11 @@ class BatchJob:
     def _run_in_batches(self, window: list[Numbered], seed: int) -> Results:
         """One `generate` call for each batch, which AHSD or transformers decodes."""
         limit = min(self._traits.stepwise.start - 1, self._traits.context)
+        is_seq2seq = self._model.config.is_encoder_decoder
         alone = (
-            any(self._setting(name) not in (None, 0, 1) for name in _ROW_BY_ROW)
+            any(map(self._setting, _ROW_BY_ROW))
+            or any(self._setting(name) not in (None, 1) for name in _ROW_BY_ROW_FACTORS)
+            or (self._setting("forced_bos_token_id") is not None and not is_seq2seq)
             or self._call.settings.drafts_from_states
             or self._setting("max_new_tokens") is None
             or max(len(prompt) for _, prompt in window) + self._setting("max_new_tokens") > limit
@@ -179,10 +183,8 @@ class BatchJob:
             inputs, seeds = self._inputs(batch), [seed + number for number, _ in batch]
             inputs["return_dict_in_generate"] = True
             self._call.settings = self._fresh_settings()
-            with torch.random.fork_rng():
-                torch.manual_seed(seeds[0])
-                output, stats = self._call.execute(inputs, seeds)
-            skipped = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+            output, stats = self._call.execute(inputs, seeds)
+            skipped = 1 if is_seq2seq else inputs["input_ids"].shape[1]
             for at, tokens in enumerate(output.sequences[:, skipped:].tolist()):
                 own = stats.rows[at] if stats.rows else AHSDStats(fallback=stats.fallback)
                 yield batch[at][0], BatchResult(up_to_end(tokens, end_tokens), own)

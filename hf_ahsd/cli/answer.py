@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
+from hf_ahsd.cli.shared import (
+    ahsd_arguments,
+    new_processors,
+    printable,
+    read_json_schema,
+    spread_seed,
+)
 from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.hf.entry import generate
@@ -38,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     def stream(decode: Callable[..., Any]) -> tuple[float, AHSDStats | None]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
         arguments = {**inputs, **pair.decoding_arguments, "logits_processor": processors()}
-        torch.manual_seed(options.seed or 0)
+        torch.manual_seed(spread_seed(options.seed))
         start = time.perf_counter()
         output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
         seconds = time.perf_counter() - start

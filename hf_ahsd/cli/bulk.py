@@ -10,7 +10,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
-from hf_ahsd.cli.shared import ahsd_arguments, new_processors, printable, read_json_schema
+from hf_ahsd.cli.shared import (
+    ahsd_arguments,
+    new_processors,
+    printable,
+    read_json_schema,
+    spread_seed,
+)
 from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE
 from hf_ahsd.data.journal import Journal, join_processes, shortened
 from hf_ahsd.data.pair import Pair
@@ -117,6 +123,6 @@ def _generate(
                 yield number, tokens
 
     with progress:
-        for number, result in job.run(good_prompts(), seed=(options.seed or 0) % 2**30 << 32):
+        for number, result in job.run(good_prompts(), seed=spread_seed(options.seed)):
             text = pair.decode(result.tokens)
             record(number, text=text, tokens=result.tokens, stats=result.stats.to_dict())

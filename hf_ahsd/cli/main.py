@@ -11,7 +11,7 @@ from hf_ahsd.cli.options import build_parser
 
 #: The extra that brings each optional module.
 _EXTRAS = {
-    **dict.fromkeys(("datasets", "python_calamine"), "data"),
+    **dict.fromkeys(("datasets", "pandas", "python_calamine"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
     **{name: name for name in ("peft", "xgrammar")},
 }

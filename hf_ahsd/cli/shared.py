@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import random
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,11 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """A model's or a file's text must not be able to drive the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def spread_seed(seed: int | None) -> int:
+    """Rows count up from it, and a CPU's generator keeps only 32 bits, so like seeds must part."""
+    return random.Random(str(seed)).getrandbits(62) if seed else 0
 
 
 def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:

@@ -31,6 +31,7 @@ _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for thi
 _CORE_OPS, _CORE_ACTIVATIONS_PER_OP, _AROUND_CORE_OPS = 5, 500, 500
 # The same on an accelerator, in launches. They are counted from the code, and not yet measured.
 _LAUNCHES = {"stock": 100, "lean": 40, "graphed": 10}
+_DISK_BYTES_PER_MS = 2e6  # assumed, as that of a solid-state drive
 
 
 class Method(NamedTuple):
@@ -56,15 +57,21 @@ def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
     workload = Workload.of(model)
     groups = _grouped(workload)
 
-    if model.device.type not in ("cpu", "meta"):
-        speeds = accelerator_speeds(model.device, model.dtype)
+    # Offloaded weights are fetched again in every pass, however few tokens it has.
+    device, (in_memory, on_disk) = execution_device(model), _offloaded_bytes(model)
+    fetching = on_disk / _DISK_BYTES_PER_MS
+
+    if device.type != "cpu":
+        speeds = accelerator_speeds(device, model.dtype)
+        fetching += (in_memory + on_disk) / speeds.uploads
         launches = (layers + _LAYERS_AROUND) * _LAUNCHES[method.forward]
-        curve = [_on_accelerator(groups, launches, tokens, speeds) for tokens in _WIDTHS]
+        curve = [fetching + _on_accelerator(groups, launches, n, speeds) for n in _WIDTHS]
         return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
 
     kernels = {each: _cpu_kernel(model, method, each, workload.size) for each in groups}
     curve = [
-        _overhead(model, method, layers, tokens) * dispatch_cost()
+        fetching
+        + _overhead(model, method, layers, tokens) * dispatch_cost()
         + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
         for tokens in _WIDTHS
     ]
@@ -74,6 +81,23 @@ def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)
+
+
+def execution_device(model: Any) -> torch.device:
+    """With a `device_map`, the model's first weight may lie somewhere that runs nothing."""
+    places = getattr(model, "hf_device_map", {}).values()
+    accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))
+    return next(accelerators, torch.device("cpu") if model.device.type == "meta" else model.device)
+
+
+def _offloaded_bytes(model: Any) -> tuple[int, int]:
+    """Those that accelerate keeps in the host's memory, and those that it keeps on disk."""
+    places = getattr(model, "hf_device_map", {}).items()
+    disk = tuple(f"{name}.".lstrip(".") for name, place in places if place == "disk")
+    # An embedding counts too, since the whole table is fetched.
+    sizes = {f"{name}.": each.nbytes for name, each in model.named_parameters() if each.is_meta}
+    on_disk = sum(size for name, size in sizes.items() if name.startswith(disk))
+    return sum(sizes.values()) - on_disk, on_disk
 
 
 def _overhead(model: Any, method: Method, layers: int, tokens: int) -> float:

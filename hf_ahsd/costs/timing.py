@@ -114,11 +114,13 @@ class Speeds(NamedTuple):
     products: float
     #: Small operations that Python can start.
     launches: float
+    #: Bytes that reach it from the host's memory.
+    uploads: float
 
 
 def accelerator_speeds(device: torch.device, dtype: torch.dtype) -> Speeds:
     name = re.sub(r"\W+", "-", f"{device_name(device)} {dtype}")
-    return Speeds(*measured(name, 3, lambda: _measure(device, dtype), on_cpu=False))
+    return Speeds(*measured(name, 4, lambda: _measure(device, dtype), on_cpu=False))
 
 
 def device_name(device: torch.device) -> str:
@@ -142,9 +144,10 @@ def _measure(device: torch.device, dtype: torch.dtype) -> list[float]:
 
         return amount * repeats / min(milliseconds(all_and_wait) for _ in range(_ROUNDS))
 
-    many = weight[:_MANY_TOKENS]
+    many, on_host = weight[:_MANY_TOKENS], square.cpu()
     return [
         per_millisecond(weight.nbytes, 16, lambda: functional.linear(token, weight)),
         per_millisecond(square.numel() * len(many), 8, lambda: functional.linear(many, square)),
         per_millisecond(1, _LAUNCHES, lambda: token * token),
+        per_millisecond(on_host.nbytes, 1, lambda: on_host.to(device, copy=True)),
     ]

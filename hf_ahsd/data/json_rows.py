@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hf_ahsd.data.records import TOO_DEEP, Number, Record, normalized
+import pandas
+
+from hf_ahsd.data.records import TOO_DEEP, Number, Record, cell, normalized
 
 _ONE_CONVERSATION = ("messages", "turns")
 
@@ -40,6 +42,8 @@ def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -
         return lists[key]
     columns = {normalized(name.partition(".")[0]) for name in wanted} | {*_ONE_CONVERSATION}
     own = [name for name in document if normalized(name) in columns]
+    if (table := _as_table(document, own, columns, wanted)) is not None:
+        return list(table.astype(object).where(table.notna(), None).to_dict("records"))
     holders = {
         name: value
         for name, value in lists.items()
@@ -58,6 +62,33 @@ def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -
     if len(holders) > 1:
         raise ValueError(f"its rows could be under any of {list(holders)}. Name one with --split")
     return next(iter(holders.values()))
+
+
+def _as_table(
+    document: dict[str, Any], own: list[str], columns: set[str], wanted: Sequence[str]
+) -> pandas.DataFrame | None:
+    """A table by its columns or its index, as pandas and `datasets` save one."""
+    values = list(document.values())
+    if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:
+        return pandas.DataFrame(document["data"], columns=document["columns"], dtype=object)
+    if own and all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
+        first = document[own[0]]
+        is_turns = normalized(own[0]) in _ONE_CONVERSATION and all(
+            type(t) is not list for t in first
+        )
+        return None if is_turns or _is_chat(first) else pandas.DataFrame(document, dtype=object)
+    if not values or not all(isinstance(each, dict) for each in values):
+        return None
+    if any(isinstance(cell(document, name), str) for name in wanted):
+        return None  # one row, with a nested prompt such as `translation.de`
+    inner = [name for name in values[0] if normalized(name) in columns]
+    if own and inner:
+        raise ValueError(
+            f"its prompts could be in the column {own[0]!r}, or in each entry's {inner[0]!r}. "
+            "Name one with --prompt-column"
+        )
+    orient: Any = "columns" if own else "index"
+    return pandas.DataFrame.from_dict(document, orient, dtype=object) if own or inner else None
 
 
 def _is_chat(values: list[Any]) -> bool:

@@ -161,10 +161,11 @@ def _choose_header(
         raise ValueError(f"it has no column named {' or '.join(map(repr, wanted))}. {advice}")
     header, *later = headers
     width = _filled(header.cells)
-    if width == 1 and (wider := [each for each in later if _filled(each.cells) > 1]):
+    if rivals := [each for each in later if _could_be_below_a_title(each, header, wanted)]:
         raise ValueError(
-            f"line {header.line + 1} could be the header of one column, or a title above the "
-            f"header in line {wider[0].line + 1}. If it is a title, delete it"
+            f"line {header.line + 1} could be the header{' of one column' * (width == 1)}, or a "
+            f"title above the header in line {rivals[0].line + 1}. If it is a title, delete it. "
+            "If not, name its column with --prompt-column"
         )
     above = cells_of(header, header.line - 1) if header.line else []
     is_title = width == 1 and header.line == 1 and re.search(r"[ =]", "".join(above))
@@ -174,6 +175,21 @@ def _choose_header(
             f"column's name. If it is the header, put an empty line above it. {advice}"
         )
     return header
+
+
+def _could_be_below_a_title(later: _Header, first: _Header, wanted: Sequence[str]) -> bool:
+    """Or else it is a row of data, one of whose cells happens to hold a column's name."""
+
+    def reach(cells: list[str]) -> int:
+        return max(at for at, cell in enumerate(cells) if cell.strip())
+
+    def rank(cells: list[str]) -> int:
+        return next(at for at, name in enumerate(wanted) if _names_one(cells, [name]))
+
+    if reach(later.cells) > reach(first.cells) or _filled(first.cells) == 1 < _filled(later.cells):
+        return True
+    is_names = not any(re.search(r"\b\d|[.?!]|\w \w+ \w", cell) for cell in later.cells)
+    return is_names and rank(later.cells) < rank(first.cells)
 
 
 def _most_regular(readings: list[_Header], below: list[str]) -> _Header:

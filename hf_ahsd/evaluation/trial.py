@@ -21,6 +21,7 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.tokens import as_token_set, up_to_end
 
 _WARM_UP_TOKENS = 8
@@ -139,7 +140,9 @@ class Trial:
             if contender.config is None:
                 undo.enter_context(unwrap(target).register_forward_pre_hook(self._count_pass))
             if pair.setup.temperature:  # by the prompts, so that a resumed run draws the same
-                undo.enter_context(torch.random.fork_rng())
+                device = input_device(target)
+                others = [] if device.type == "cpu" else [device]
+                undo.enter_context(torch.random.fork_rng(others, device_type=device.type))
                 torch.manual_seed(zlib.crc32(repr((pair.setup.seed or 0, prompts)).encode()))
             self._target_passes, watch = 0, _Stopwatch()
             generate = contender.bind(target, pair.draft_arguments)

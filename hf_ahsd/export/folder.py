@@ -19,7 +19,7 @@ _OWN_IMPORT = re.compile(r"^from hf_ahsd\.([\w.]+) import ", re.MULTILINE)
 
 def export(folder: Path, results: Path | None = None, repo_id: str | None = None) -> None:
     card = render_card(repo_id or folder.resolve().name, load_results(results) if results else None)
-    code = flattened_sources() | {"requirements.txt": _REQUIREMENTS}
+    code = {"generate.py": bundled_source(), "requirements.txt": _REQUIREMENTS}
     texts = {"README.md": card} | {f"custom_generate/{name}": code[name] for name in sorted(code)}
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Export to a folder.")
@@ -66,19 +66,20 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
-def flattened_sources() -> dict[str, str]:
-    """The modules that `generate` needs, by file name. The Hub loads only flat siblings."""
-    sources: dict[str, str] = {}
-    waiting = [_ENTRY]
+def bundled_source() -> str:
+    """The modules that `generate` needs, unchanged, in one file.
+
+    transformers fetches each further file on its own, with a warning. After a download that was
+    cut off, it never looks for the missing ones again.
+    """
+    package, sources, waiting = resources.files("hf_ahsd"), {}, [_ENTRY]
     while waiting:
-        module = waiting.pop()
-        if (name := f"{_flat_name(module)}.py") not in sources:
-            file = resources.files("hf_ahsd").joinpath(f"{module.replace('.', '/')}.py")
-            source = file.read_text(encoding="utf-8")
-            waiting += _OWN_IMPORT.findall(source)
-            sources[name] = _OWN_IMPORT.sub(lambda at: f"from .{_flat_name(at[1])} import ", source)
-    return sources
-
-
-def _flat_name(module: str) -> str:
-    return "generate" if module == _ENTRY else module.replace(".", "_")
+        if (module := waiting.pop()) not in sources:
+            file = package.joinpath(f"{module.replace('.', '/')}.py")
+            sources[module] = file.read_text(encoding="utf-8")
+            waiting += _OWN_IMPORT.findall(sources[module])
+    listed = "".join(
+        f"SOURCES[{name!r}] = r'''\n{sources[name]}'''\n\n" for name in sorted(sources)
+    )
+    loader = package.joinpath("export/loader.py").read_text(encoding="utf-8")
+    return f"{loader}\n\n{listed}generate = load({_ENTRY!r}).generate\n"

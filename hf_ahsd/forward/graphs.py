@@ -25,6 +25,8 @@ _SHORTEST_SPAN = 256  # one capture then serves a whole answer of the usual leng
 class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Step
+    #: A graph knows only addresses. The step holds every tensor that it reads, and so keeps them.
+    step: Step
 
 
 @dataclass
@@ -33,8 +35,8 @@ class _Workspace:
 
     cache: SlotCache
     graphs: dict[tuple[int, int], _Graph] = field(default_factory=dict)
-    #: Graphs never run at once, so they share the memory for their activations.
-    pool: Any = None
+    #: Graphs never run at once, so they share a memory pool. That takes one stream for all.
+    shared: Any = None
 
 
 #: For each draft, the workspace of its latest call, unless another call has taken it.
@@ -101,8 +103,10 @@ class GraphedForward(PaddedForward):
         def step() -> Tensor:
             return lean.run(tokens, positions, fixed_masks, at, cache, width)
 
-        replay, workspace.pool = capture(step, self.device, workspace.pool)
-        return _Graph([tokens, positions, cells, *fixed_masks], replay)
+        # Before torch 2.11, the first capture makes tensors that every later one has to write.
+        with torch.inference_mode(False), torch.no_grad():
+            replay, workspace.shared = capture(step, self.device, workspace.shared)
+        return _Graph([tokens, positions, cells, *fixed_masks], replay, step)
 
 
 def _make_idle(positions: Tensor, cells: Tensor, masks: list[Tensor]) -> None:
@@ -113,10 +117,10 @@ def _make_idle(positions: Tensor, cells: Tensor, masks: list[Tensor]) -> None:
         mask.fill_(torch.finfo(mask.dtype).min)[..., 0].zero_()
 
 
-def capture(step: Step, device: torch.device, pool: Any) -> tuple[Step, Any]:
-    """The replay, and its memory pool. `step` runs here too, on nothing but padding."""
+def capture(step: Step, device: torch.device, shared: Any) -> tuple[Step, Any]:
+    """The replay, and its pool and stream. `step` runs here too, on nothing but padding."""
     with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
+        pool, stream = shared or (None, torch.cuda.Stream())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # lets the libraries set up their workspaces, which a capture forbids
@@ -129,4 +133,4 @@ def capture(step: Step, device: torch.device, pool: Any) -> tuple[Step, Any]:
         graph.replay()
         return logits
 
-    return replay, graph.pool()
+    return replay, (graph.pool(), stream)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.compat import attention_back_end, next_inputs
+from hf_ahsd.compat import attention_back_end, forward_hooks, next_inputs
 from hf_ahsd.introspect.replica import replica_of
-from hf_ahsd.introspect.stock_code import code_of
+from hf_ahsd.introspect.stock_code import adapter_name_hooks, code_of
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
+from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.quantize.int8_layers import int8_layers
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, RunnerKind
 from hf_ahsd.runner.chain import ChainRunner
@@ -34,7 +35,7 @@ def probe_failure(model: Any, kind: RunnerKind, build: Build) -> str | None:
     # Dropout fails any trial.
     case = kind, attention_back_end(model.config), model.training, *map(id, code_of(model))
     if case not in known:
-        known[case] = _failure(lambda: _compare(model, kind, build))
+        known[case] = _failure(lambda: _compare(_for_any_batch(model), kind, build))
     return known[case]
 
 
@@ -51,6 +52,17 @@ def passes_on_replica(model: Any, kind: RunnerKind, build: Build) -> bool:
 def trial_tokens(model: Any, count: int) -> list[int]:
     size = read_traits(model).vocabulary
     return [(size // 3 + 3 * step) % size for step in range(count)]
+
+
+def _for_any_batch(model: Any) -> Any:
+    """Without the call's `adapter_names`, which fit no batch but its own."""
+    if not any(map(adapter_name_hooks, model.modules())):
+        return model
+    twin = twin_of(model, adapter_name_hooks)
+    for module in twin.modules():
+        for key in adapter_name_hooks(module):
+            del forward_hooks(module)[1][key]
+    return twin
 
 
 def _failure(trial: Callable[[], str | None]) -> str | None:

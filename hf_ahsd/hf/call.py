@@ -1,5 +1,6 @@
 """The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,9 +23,9 @@ from hf_ahsd.hf.inputs import (
     with_stop_strings_built,
 )
 from hf_ahsd.hf.planning.abilities import Unsupported, hands_arguments_on, has_own_generate
-from hf_ahsd.hf.planning.fallback import plan_fallback
+from hf_ahsd.hf.planning.fallback import OwnRandomStream, plan_fallback
 from hf_ahsd.hf.planning.plan import ExecutionPlan, check_call, plan_execution
-from hf_ahsd.hf.planning.settings import OWN_ARGUMENTS, read_settings
+from hf_ahsd.hf.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
 from hf_ahsd.hf.planning.tryout import for_tryout
 from hf_ahsd.hf.request import Request, run_requests
 from hf_ahsd.hf.runners import runs_in_core
@@ -61,6 +62,8 @@ class Call:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.model = model
+        #: In a bulk run a gate keeps no record, which would grow with the data set.
+        self.is_bulk = False
         self.settings = for_tryout(model, read_settings(model, arguments, defaults))
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
@@ -94,7 +97,7 @@ class Call:
         except Unsupported as error:
             reason = str(error)
         if reason is not None:
-            output, stats = self._fall_back(inputs, reason), AHSDStats(fallback=reason)
+            output, stats = self._fall_back(inputs, reason, seeds), AHSDStats(fallback=reason)
         elif parts:
             passes = sum(p.target_passes for p in parts), sum(p.draft_passes for p in parts)
             stats = combine([row for part in parts for row in part.rows], *passes)
@@ -129,9 +132,16 @@ class Call:
 
         def without_gate(prompt: Prompt) -> Any:
             prompt.processors = [p for p in prompt.processors if not is_gate(p)]
-            return loop(prompt)
+            try:
+                return loop(prompt)
+            except Unsupported as reason:
+                if self.runs_own_generate:
+                    raise
+                return reason  # PEFT would not remove its hooks after an exception
 
-        return intercept(self._stock, arguments, without_gate)
+        if isinstance(result := intercept(self._stock, arguments, without_gate), Unsupported):
+            raise result
+        return result
 
     def plan(self, prompt: Prompt) -> ExecutionPlan:
         """How the engine runs the prepared call. Raises `Unsupported` if it cannot."""
@@ -146,7 +156,7 @@ class Call:
 
     def report(self, engine: Engine, rows: Sequence[Row]) -> list[AHSDStats]:
         """The statistics of rows that the engine has finished."""
-        if self.settings.gate is not None:
+        if self.settings.gate is not None and not self.is_bulk:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:
@@ -162,12 +172,16 @@ class Call:
     def _uses_our_products(self) -> bool:
         return uses_our_products(unwrap(self.model))
 
-    def _fall_back(self, inputs: Mapping[str, Any], reason: str) -> Any:
+    def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
         arguments = {**self.arguments, **inputs}
+        if self.is_bulk and (processors := arguments.get("logits_processor")):
+            arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
         run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
         message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
         self._warn_once(message, topic=reason)
-        return run()
+        draws = seeds and generation_setting(self.model, arguments, "do_sample")
+        with OwnRandomStream(seeds[0]) if draws else contextlib.nullcontext():
+            return run()
 
     def _advice_on_costly_draft(self) -> str:
         if self.settings.profile is not None:

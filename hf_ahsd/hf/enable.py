@@ -61,6 +61,10 @@ class _Switch:
     replaced: Any
     handles: list[Enabled] = field(default_factory=list)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no handles, since nobody could ever disable them."""
+        return _Switch, (self.replaced,)
+
     def current(self) -> Enabled | None:
         """The newest handle. A thread inside a `with` block is not subject to another's."""
         with _lock:

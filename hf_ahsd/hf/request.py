@@ -88,6 +88,12 @@ class Request:
         is_seq2seq = prompt.model.config.is_encoder_decoder
         return (GenerateEncoderDecoderOutput if is_seq2seq else GenerateDecoderOnlyOutput)(**fields)
 
+    def abandon(self) -> None:
+        """After an exception, take all that was not sent out of a cache that the caller holds."""
+        target, prompt = self._target, self._prompt
+        if isinstance(target, ChainRunner) and target.has_started and not prompt.is_torn:
+            target.finish()
+
     def _fill_cache(self) -> Any:
         prompt = self._prompt
         if not self._shows_cache:
@@ -98,7 +104,8 @@ class Request:
         # every row, which is all that a next turn needs.
         read = min(row.new_tokens + row.padding for row in self.rows) - 1
         mask = functional.pad(prompt.mask, (0, read), value=True)
-        extend_cache(prompt.cache, [self._states[row] for row in self.rows], mask)
+        with prompt.writing_cache():
+            extend_cache(prompt.cache, [self._states[row] for row in self.rows], mask)
         return prompt.cache
 
     def _is_ready(self, at: int) -> bool:
@@ -137,9 +144,13 @@ def run_requests(engine: Engine, requests: Iterable[Request]) -> Iterator[Reques
         for request in dict.fromkeys(owners.values()):
             request.advance()
 
-    for row in engine.run(rows(), advance):
-        if (request := owners.pop(row)).retire(row):
-            yield request
+    try:
+        for row in engine.run(rows(), advance):
+            if (request := owners.pop(row)).retire(row):
+                yield request
+    finally:
+        for request in dict.fromkeys(owners.values()):
+            request.abandon()
 
 
 def _token(row: Row, at: int) -> int:

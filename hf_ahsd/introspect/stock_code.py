@@ -90,3 +90,9 @@ def _foreign_hooks(module: nn.Module) -> list[Any]:
         if not getattr(hook, "__module__", "").startswith("transformers.utils.")
         and getattr(hook, "__name__", None) != "upcast_embedding"
     ]
+
+
+def adapter_name_hooks(module: nn.Module) -> list[int]:
+    """The keys of the hooks with which PEFT gives each row of a batch its own LoRA adapter."""
+    hooks = forward_hooks(module)[1].items()
+    return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]

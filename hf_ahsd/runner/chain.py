@@ -93,6 +93,10 @@ class ChainRunner(ModelRunner):
     def release(self, row: Hashable) -> None:
         self._chains[row].is_released = True
 
+    @property
+    def has_started(self) -> bool:
+        return bool(self._chains)
+
     def finish(self) -> Any:
         """The cache, with no guess left in it."""
         end = max(len(chain.committed) for chain in self._chains.values()) - 1
@@ -132,7 +136,8 @@ class ChainRunner(ModelRunner):
             return  # a draft goes on from its own guesses
         if forgets:
             columns = min(columns, committed)
-        self._cache.crop(columns - self._columns)
+        with self._prompt.writing_cache():
+            self._cache.crop(columns - self._columns)
         self._columns, self._settled = columns, min(columns, committed)
         self._inputs = {at: each for at, each in self._inputs.items() if at >= self._settled}
 
@@ -146,7 +151,7 @@ class ChainRunner(ModelRunner):
         inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=width, **given)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = outputs
-        with self._products(len(lines) * width):
+        with self._prompt.writing_cache(), self._products(len(lines) * width):
             self.outputs = model(**{**inputs, **self.overrides}, return_dict=True)
         if (cache := self.outputs[CACHE_ARGUMENT]) is not self._cache:  # Phi-3 starts a new one
             self._cache = cache

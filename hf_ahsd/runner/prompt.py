@@ -1,6 +1,7 @@
 """A batch of prompts as `generate` has prepared it, for the model to read in its own way."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +9,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
-from hf_ahsd.compat import CACHE_ARGUMENT, is_callers_cache, prefill, prepared_pad_token
+from hf_ahsd.compat import (
+    CACHE_ARGUMENT,
+    dropped_mask_length,
+    is_callers_cache,
+    prefill,
+    prepared_pad_token,
+)
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.runner.kv.padded import self_attention
@@ -33,6 +40,8 @@ class Prompt:
     source: Tensor
     #: The arguments as the user gave them.
     given: Mapping[str, Any]
+    #: Whether an exception came while the cache was being written.
+    is_torn: bool = False
 
     @property
     def cache(self) -> Any:
@@ -62,7 +71,10 @@ class Prompt:
         if (mask := self.inputs.get(decoder_input(self.model, "attention_mask"))) is not None:
             return mask.bool().cpu()
         text = self.input_ids if self.embeddings is None else self.embeddings
-        return torch.ones(text.shape[:2], dtype=torch.bool, device="cpu")
+        # With no mask at all, transformers takes the tokens to follow those in the cache.
+        width = text.shape[1] + (self.past_length if self.embeddings is None else 0)
+        width = dropped_mask_length(self.config) or width
+        return torch.ones(len(text), width, dtype=torch.bool, device="cpu")
 
     @property
     def positions(self) -> Tensor | None:
@@ -87,6 +99,19 @@ class Prompt:
             positions = torch.tensor([[self.mask.shape[1] - 1]])
         return positions[..., -1].expand(*positions.shape[:-2], len(self.input_ids))
 
+    @contextlib.contextmanager
+    def writing_cache(self) -> Iterator[None]:
+        """An exception would leave some layers longer than others, so it empties the cache."""
+        try:
+            yield
+        except BaseException:
+            self.is_torn, config = True, self.model.config.get_text_config(decoder=True)
+            if is_dynamic(self.cache):
+                vars(self_attention(self.cache)).update(vars(DynamicCache(config=config)))
+            elif self.cache is not None:
+                self.cache.reset()
+            raise
+
     def read(self, **overrides: Any) -> Any:
         """Run plain decoding's first pass. `inputs` then holds a cache that can grow and shrink."""
         if not is_dynamic(self.cache):
@@ -97,7 +122,7 @@ class Prompt:
             own = self.cache if self.past_length else DynamicCache()
             self.inputs[CACHE_ARGUMENT] = EncoderDecoderCache(own, DynamicCache())
         self.inputs["use_cache"] = True
-        with faster_products(self.model)(self.mask.numel()):
+        with self.writing_cache(), faster_products(self.model)(self.mask.numel()):
             return prefill(self.model)(self.input_ids, self.config, self.inputs | overrides)
 
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import hf_ahsd
 from hf_ahsd import AHSDConfig, LengthBucketCollator, generate_batch
+from hf_ahsd.bulk.generate_batch import BatchJob
 from tests import tiny
 
 ARGUMENTS = {"max_new_tokens": 20, "eos_token_id": [5, 6, 7]}
@@ -140,3 +142,45 @@ def test_the_collator_buckets_pads_and_restores(model, draft, prompts):
         sampler.restore(rows[1:])
     with pytest.raises(ValueError, match="more than max_tokens=100"):
         LengthBucketCollator(tiny.byte_tokenizer(), max_tokens=100).sampler(dataset)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"no_repeat_ngram_size": 1},
+        {"encoder_no_repeat_ngram_size": 1},
+        {"forced_bos_token_id": 0},
+        {"sequence_bias": [[[2, 2, 9], 0.1], [[0, 9, 3], 50.0]]},
+    ],
+)
+def test_padding_reaches_no_row_on_a_chain(arguments):
+    model, prompts = tiny.build("bloom", attention="eager"), [[9], [4, 5, 9], list(range(1, 13))]
+    model.lm_head = torch.nn.Linear(32, tiny.VOCABULARY)
+    model.lm_head.bias.data[tiny.PAD] = 0 if "forced_bos_token_id" in arguments else 9
+    results = generate_batch(model, prompts, max_new_tokens=6, **arguments)
+    assert [result.tokens for result in results] == solo(
+        model, prompts, max_new_tokens=6, **arguments
+    )
+
+
+@pytest.mark.filterwarnings("ignore:AHSD cannot")
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "bloom", "openai-gpt"])
+def test_the_global_generator_is_never_seeded_or_rewound(kind, do_sample):
+    model, drawn = tiny.build(kind, attention="eager"), []
+    model.register_forward_hook(lambda *_: drawn.append(int(torch.randint(2**60, ()))))
+    job = BatchJob(model, 1, {"max_new_tokens": 8, "do_sample": do_sample})
+    first, again, other = (
+        [r.tokens for _, r in job.run([(0, [1, 2])], seed)] for seed in (1, 1, 2)
+    )
+    assert len(set(drawn)) == len(drawn) > 3
+    assert first == again
+    assert (first != other) == do_sample
+
+
+@pytest.mark.filterwarnings("ignore:AHSD cannot")
+@pytest.mark.parametrize("kind", ["llama", "bloom", "openai-gpt"])
+def test_a_gate_keeps_no_record_of_a_data_set(kind, prompts):
+    model, gate = tiny.build(kind, attention="eager"), hf_ahsd.ConfidenceGate(0.1)
+    generate_batch(model, prompts[:4], assistant_model=model, logits_processor=[gate], **ARGUMENTS)
+    assert gate.confidences == gate.decisions == []

@@ -156,3 +156,13 @@ def test_bad_rows_are_recorded_and_the_rest_go_on(command, output, tmp_path, exp
 def test_bad_options_are_named_before_a_model_loads(arguments, message, capsys):
     assert run("generate", "--model=/no/such/model", *arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_each_seed_has_its_own_samples(saved_pair, tmp_path):
+    data, samples = write_rows(tmp_path / "in.jsonl", [{"prompt": "Hi"}] * 3), set()
+    for seed in (0, 1, -1, 12345, 2**32, 2**70):
+        output = tmp_path / f"{seed}.jsonl"
+        options = ["--data", data, "--temperature=3", f"--seed={seed}", "--max-new-tokens=12"]
+        assert run("generate", *saved_pair, *options, "--output", output) == 0
+        samples |= {tuple(row["tokens"]) for row in read_rows(output)}
+    assert len(samples) == 18

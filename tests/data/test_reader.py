@@ -8,6 +8,7 @@ import zipfile
 
 import datasets
 import openpyxl
+import pandas
 import pytest
 import zstandard
 
@@ -234,3 +235,41 @@ def test_class_labels_and_slices(tmp_path, split, rows):
         assert [each.references for each in examples] == [
             [["even", "odd"][int(n) % 2]] for n in rows
         ]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table", "dict"])
+@pytest.mark.parametrize("index", [None, list("abcde")])
+def test_a_table_as_pandas_or_datasets_saves_it(tmp_path, orient, index):
+    table = pandas.DataFrame(
+        {"id": range(5), "question": PROMPTS, "answer": ["a", None, *"cde"]}, index
+    )
+    columns = datasets.Dataset.from_pandas(table).to_dict()
+    text = json.dumps(columns) if orient == "dict" else table.to_json(orient=orient)
+    examples = read(tmp_path, "table.json", text, reference_column="answer", keep_columns=["id"])
+    assert [each.prompt for each in examples] == PROMPTS
+    assert [each.references for each in examples] == [["a"], [], ["c"], ["d"], ["e"]]
+    assert [each.kept["id"] for each in examples] == list(range(5))
+
+
+def test_columns_of_chats_are_rows_and_one_chat_is_not(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    for document, rows in (
+        ({"messages": [chat] * 2}, 2),
+        ({"messages": chat}, 1),
+        ({"turns": ["a", "b"]}, 1),
+    ):
+        assert len(read(tmp_path, "chat.json", json.dumps(document | {"id": [1, 2]}))) == rows
+    with pytest.raises(ValueError, match=r"column 'text', or in each entry's 'prompt'"):
+        read(tmp_path, "both.json", json.dumps({"text": {"prompt": {}}, "b": {"prompt": {}}}))
+
+
+@pytest.mark.parametrize("title", ["Export,Text,", "Text,Export,Sheet", "Export,Text,2024", "Text"])
+def test_a_title_that_holds_a_columns_name_is_never_taken_for_the_header(tmp_path, title):
+    text = f"{title}\nid,prompt,answer\n1,Name a river.,Nile\n"
+    with pytest.raises(ValueError, match=r"line 1 could be the header.*header in line 2"):
+        read(tmp_path, "title.csv", text)
+
+
+def test_a_cell_that_holds_a_columns_name_is_no_header(tmp_path):
+    examples = read(tmp_path, "kinds.csv", ",text,kind\n0,Why?,question\n1,Because.,prompt\n")
+    assert [each.prompt for each in examples] == ["Why?", "Because."]

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,12 +84,18 @@ def test_the_folder_takes_settings_and_samples_like_the_package(exported, model,
     assert theirs.ahsd_stats.core_forward
 
 
-def test_every_file_passes_the_import_check_for_hub_code(exported):
-    files = list((exported / "custom_generate").glob("*.py"))
-    assert len(files) > 1
-    for file in files:
-        assert set(get_imports(file)) - sys.stdlib_module_names <= {"torch", "transformers"}, file
-        assert all(file.with_stem(sibling) in files for sibling in check_imports(file))
+def test_the_code_is_one_file_that_needs_only_torch_and_transformers(exported):
+    # With a second file there would be a second warning, and a download could stop between them.
+    [file] = (exported / "custom_generate").glob("*.py")
+    assert check_imports(file) == []
+    for module in re.findall(r"^SOURCES\['(.*)'\]", file.read_text(), re.MULTILINE):
+        source = Path(hf_ahsd.__file__).parent / f"{module.replace('.', '/')}.py"
+        assert set(get_imports(source)) - sys.stdlib_module_names <= {
+            "hf_ahsd",
+            "torch",
+            "transformers",
+        }
+        assert source.read_text() in file.read_text()
 
 
 def test_the_card_is_filled_from_the_results_and_keeps_text_as_text(results, tmp_path, saved_pair):

@@ -172,7 +172,7 @@ def test_an_accelerators_costs_follow_what_was_measured_on_it(monkeypatch):
     monkeypatch.setattr(type(model), "device", torch.device("cuda"))
     weight_bytes = sum(each.nbytes for each in model.parameters() if each.dim() == 2) - 48 * 32 * 4
     for bandwidth in (10, 100):
-        slow = timing.Speeds(bytes=bandwidth, products=1e9, launches=1e9)
+        slow = timing.Speeds(bytes=bandwidth, products=1e9, launches=1e9, uploads=1)
         monkeypatch.setattr(estimate, "accelerator_speeds", lambda *_, slow=slow: slow)
         assert estimate.estimate_cost(model)(1) == pytest.approx(weight_bytes / bandwidth, rel=0.01)
 
@@ -195,9 +195,41 @@ def test_every_operation_of_the_default_path_exists_on_mps(model, draft):
         return "MPS" in back_ends.replace("SparseMPS", "") or "Composite" in back_ends
 
     assert not exists("mkldnn_linear")
+    lacking_in_older_torch = {"cummax", "_cummax_helper"}
     with Launches() as launches:
         for arguments in DECODING.values():
             tiny.ahsd(model, draft, tiny.batch([7, 2, 5]), 0.1, max_new_tokens=12, **arguments)
     names = {each.name().removeprefix("aten::") for each in launches.operations}
+    assert not names & lacking_in_older_torch
     # The CPU picks its own kernel for attention, where MPS would pick another.
     assert [name for name in sorted(names) if not exists(name) and "_for_cpu" not in name] == []
+
+
+def test_the_caches_strides_recur_whatever_the_prompts_length(model, draft):
+    tiny.ahsd(model, draft, tiny.batch([3]), max_new_tokens=3)  # the trials
+    with Calls() as calls:
+        for length in (5, 33, 90, 171, 300):
+            tiny.ahsd(model, draft, tiny.batch([length]), max_new_tokens=9)
+    assert len({each["key"].stride()[1:] for each in calls.attention}) == 1
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_offloaded_weights_cost_their_upload_so_wide_passes_are_nearly_free(place, monkeypatch):
+    speeds = timing.Speeds(bytes=1e3, products=1e3, launches=1e9, uploads=10)
+    monkeypatch.setattr(estimate, "accelerator_speeds", lambda *_: speeds)
+    model = tiny.build()
+    model.hf_device_map = {"model.embed_tokens": "cuda:0", "model.layers": place}
+    resident = estimate.estimate_cost(model)
+    offloaded = estimate.estimate_cost(model.model.layers.to("meta") and model)
+    upload = sum(each.nbytes for each in model.model.layers.parameters()) / speeds.uploads
+    assert offloaded(1) == pytest.approx(resident(1) + upload, rel=0.01)
+    assert offloaded(16) / offloaded(1) < 1.1 < 3 < resident(16) / resident(1)
+
+
+@pytest.mark.parametrize("setting", [{"repetition_penalty": 1.3}, {"no_repeat_ngram_size": 3}])
+def test_a_processor_takes_one_upload_a_row_in_a_padded_batch(model, draft, setting, monkeypatch):
+    inputs = tiny.batch([9, 4, 6])
+    tiny.assert_equals_plain(model, draft, inputs, max_new_tokens=24, **setting)
+    with counting_steps(monkeypatch) as steps:
+        tiny.ahsd(model, draft, inputs, max_new_tokens=24, **setting)
+    assert max(each["uploads"] for each in steps["_verify"]) <= 1 + 3

@@ -1,17 +1,19 @@
-"""The fixed shapes behind CUDA graphs, with a replay that reruns the captured step on the CPU."""
+"""The fixed shapes behind CUDA graphs, with a stand-in for the graph on the CPU."""
+
+from unittest import mock
 
 import pytest
 import torch
 
 from hf_ahsd.forward import graphs
-from tests import tiny
+from tests import fake_graph, tiny
 
 
 @pytest.fixture
 def captures(monkeypatch, without_core):
     steps = []
     monkeypatch.setattr("hf_ahsd.forward.draft.check_graphs", lambda *_: None)
-    monkeypatch.setattr(graphs, "capture", lambda step, *_: (steps.append(step) or step, None))
+    monkeypatch.setattr(graphs, "capture", lambda *a: steps.append(1) or fake_graph.capture(*a))
     monkeypatch.setattr(graphs, "_SHORTEST_SPAN", 32)
     return steps
 
@@ -55,3 +57,24 @@ def test_graphs_are_refused_without_a_draft_on_cuda(model, draft, inputs, has_dr
             config={"cuda_graphs": True},
             max_new_tokens=2,
         )
+
+
+def test_the_stand_in_notices_a_tensor_that_only_the_step_held():
+    def step(held=torch.ones(3)):  # noqa: B008
+        return held * 2
+
+    replay, _ = fake_graph.capture(step, None, None)
+    assert replay().tolist() == [2, 2, 2]
+    del step
+    with pytest.raises(AssertionError, match="freed"):
+        replay()
+
+
+def test_captures_share_their_pool_and_their_stream(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", cuda := mock.MagicMock())
+    cuda.Stream.side_effect = mock.Mock
+    _, shared = graphs.capture(list, "cuda", None)
+    graphs.capture(list, "cuda", shared)
+    (_, _, first), (_, pool, second) = (each.args for each in cuda.graph.call_args_list)
+    assert first is second
+    assert pool is cuda.CUDAGraph().pool()

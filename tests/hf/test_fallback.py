@@ -120,3 +120,11 @@ def test_sharded_weights_get_plain_decoding(route, model, draft, monkeypatch):
     monkeypatch.setattr("hf_ahsd.hf.planning.plan.distributed", group)
     monkeypatch.setattr("hf_ahsd.hf.planning.plan.is_fsdp_managed_module", lambda _: True)
     assert not assert_falls_back(route, model, draft, "sharded", **tiny.batch([4]))
+
+
+@pytest.mark.parametrize("mark", [{"_tp_size": 2}, {"_device_mesh": "of pipeline stages"}])
+@pytest.mark.parametrize("owner", ["model", "draft"])
+def test_tensor_and_pipeline_parallelism_get_plain_decoding(route, model, draft, owner, mark):
+    assert all(hasattr(model, name) for name in mark)
+    vars(model if owner == "model" else draft).update(mark)
+    assert not assert_falls_back(route, model, draft, "parallelism", **tiny.batch([4]))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import subprocess
 import sys
 import threading
@@ -232,3 +233,20 @@ def test_the_loaders_arguments_do_not_reach_the_model(model, tmp_path):
     loader = {"revision": "main", "token": False, "cache_dir": tmp_path, "local_files_only": True}
     folder = {"custom_generate": hf_ahsd.STRATEGY, "trust_remote_code": True, "subfolder": ""}
     assert torch.equal(model.generate(**inputs, **loader, **folder), model.generate(**inputs))
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_while_enabled_decodes_plainly(model, copier):
+    arguments = {**tiny.batch([5]), "max_new_tokens": 30}
+    with hf_ahsd.enable(
+        model,
+        tiny.sharpened(tiny.noised(model, 0.3), 30),
+        max_divergence=0.5,
+        ahsd_config={"fixed_threshold": 0},
+    ):
+        twin, lossy = copier(model), model.generate(**arguments)
+    assert (
+        twin.generate(**arguments).tolist()
+        == model.generate(**arguments).tolist()
+        != lossy.tolist()
+    )

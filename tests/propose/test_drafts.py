@@ -261,3 +261,23 @@ def test_a_block_can_be_deeper_than_pythons_stack(has_draft):
     text = output.sequences[0].tolist()
     assert max(tiny.recount(model, text[:9], text[9:])) < 1e-4
     assert (output.ahsd_stats.target_passes, output.ahsd_stats.accepted) == (1, 1200)
+
+
+@pytest.mark.parametrize("names", [["b"], ["b", "__base__", "default"]])
+@pytest.mark.parametrize("kind", ["llama", "olmo2"])
+def test_each_row_can_name_its_lora_adapter(route, kind, names):
+    model = tiny.build(kind, intermediate_size=48)
+    draft, inputs = tiny.noised(model), tiny.batch([6, 3, 5][: len(names)]) | {"max_new_tokens": 20}
+    lora = peft.LoraConfig(
+        target_modules=["v_proj"], init_lora_weights=False, lora_alpha=2, task_type="CAUSAL_LM"
+    )
+    adapted = peft.get_peft_model(model, lora)
+    adapted.add_adapter("b", copy.deepcopy(lora))
+    plain = adapted.eval().generate(**inputs, adapter_names=names)
+    arguments = {"assistant_model": draft, "max_divergence": 0, "adapter_names": names}
+    ours = route(adapted, **inputs, **arguments, return_dict_in_generate=True)
+    assert ours.sequences.tolist() == plain.tolist() != adapted.generate(**inputs).tolist()
+    assert ours.ahsd_stats.accepted > 0
+    arguments |= {"adapter_names": ["b"], "max_new_tokens": 20}
+    results = hf_ahsd.generate_batch(adapted, inputs["input_ids"][:1].tolist() * 2, **arguments)
+    assert [result.tokens for result in results] == [plain[0, 6:].tolist()] * 2

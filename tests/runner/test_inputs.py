@@ -120,3 +120,15 @@ def test_a_long_prompt_is_read_in_pieces_and_without_its_logits(draft):
         assert torch.equal(tiny.ahsd(model, draft, inputs, max_new_tokens=5).sequences, plain)
     assert max(ids.numel() for ids in passes) < 600
     assert max(shapes) <= 33
+
+
+def test_only_the_new_tokens_with_the_whole_mask(model, draft):
+    text, caches = tiny.batch([14]), [DynamicCache(), DynamicCache()]
+    for cache in caches:
+        model(text["input_ids"][:, :5], **{CACHE_ARGUMENT: cache})
+    turn = text | {"input_ids": text["input_ids"][:, 5:], "position_ids": torch.arange(5, 14)[None]}
+    with pytest.warns(UserWarning, match="pass the whole text"):
+        ours = tiny.ahsd(model, draft, turn, max_new_tokens=9, cache=caches[0]).sequences
+    assert torch.equal(
+        ours, model.generate(**turn, max_new_tokens=9, **{CACHE_ARGUMENT: caches[1]})
+    )

@@ -74,27 +74,42 @@ class RowView:
             return lambda _, scores: processor(self.prompts[:1], scores)
         if name == "SuppressTokensLogitsProcessor":  # its own search of the vocabulary is slow
             return functools.partial(_suppress, processor.suppress_tokens)
-        if name == "RepetitionPenaltyLogitsProcessor" and processor.prompt_ignore_length is None:
-            return functools.partial(self._all_at_once, processor)
         single = self._for_this_row(processor)
+        if name == "RepetitionPenaltyLogitsProcessor":
+            single = copy.copy(single)
+            if (ignored := int(vars(single)["prompt_ignore_length"] or 0)) <= self.prompts.shape[1]:
+                vars(single)["prompt_ignore_length"] = None
+                return functools.partial(self._all_at_once, single, ignored)
         return functools.partial(self._one_by_one, single, may_raise=name in _RUN_USERS_CODE)
 
-    def _ids(self, text: Sequence[int], paths: Sequence[list[int]]) -> Tensor:
-        """What plain decoding would show a processor: [paths, columns]."""
-        new = self.prompts.new_tensor([[*text[self._prompt_length :], *path] for path in paths])
-        return torch.cat([self.prompts[self._row].expand(len(paths), -1), new], 1)
+    def _ids(self, positions: Positions) -> Tensor:
+        """What plain decoding would show a processor at each position, in one upload.
 
-    def _all_at_once(self, processor: Processor, positions: Positions, scores: Tensor) -> Tensor:
-        """For a processor that goes by the set of tokens so far, so that a repeat is padding."""
-        if len(positions.text) == self._prompt_length and not self.prompts.shape[1]:
-            return self._one_by_one(processor, positions, scores)  # no token yet to repeat
-        depth, last = max(map(len, positions.paths)), positions.text[-1]
-        paths = [path + [last] * (depth - len(path)) for path in positions.paths]
-        return processor(self._ids(positions.text, paths), scores)
+        A short path is filled up with repeats of the text's last token.
+        """
+        text, depth = positions.text, max(map(len, positions.paths))
+        new = [
+            [*text[self._prompt_length :], *path, *text[-1:] * (depth - len(path))]
+            for path in positions.paths
+        ]
+        prompts = self.prompts[self._row].expand(len(new), -1)
+        return torch.cat([prompts, prompts.new_tensor(new)], 1)
+
+    def _all_at_once(
+        self, processor: Processor, ignored: int, positions: Positions, scores: Tensor
+    ) -> Tensor:
+        """For a processor that goes by the set of tokens so far, and so is blind to repeats."""
+        if len(positions.text) > self._prompt_length or ignored < self.prompts.shape[1]:
+            return processor(self._ids(positions)[:, ignored:], scores)
+        # The token that fills paths up is not itself among those that count.
+        return self._one_by_one(
+            lambda ids, own: processor(ids[:, ignored:], own), positions, scores
+        )
 
     def _one_by_one(
         self, processor: Processor, positions: Positions, scores: Tensor, may_raise: bool = False
     ) -> Tensor:
+        ids = None
         scores = scores.clone()  # a user's processor may write in place
         only_at = vars(processor)["begin_index"] if _stock_name(processor) == _AT_BEGIN else None
         written = self.prompts.shape[1] + len(positions.text) - self._prompt_length
@@ -105,7 +120,8 @@ class RowView:
                     positions.unused.add(at)
             if at in positions.unused or only_at not in (None, written + len(path)):
                 continue
-            scores[at] = processor(self._ids(positions.text, [path]), scores[at, None])[0]
+            ids = self._ids(positions) if ids is None else ids
+            scores[at] = processor(ids[at, None, : written + len(path)], scores[at, None])[0]
         return scores
 
     def _for_this_row(self, processor: Any) -> Processor:

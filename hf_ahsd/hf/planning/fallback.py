@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.compat import CACHE_ARGUMENT, CANDIDATE_FACTORY, RECORDS_STATES
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
@@ -74,7 +76,7 @@ def _stock_can_assist(
     def setting(name: str) -> Any:
         return generation_setting(model, arguments, name)
 
-    if is_sharded(model):
+    if is_sharded(model) or is_sharded(draft):
         return False
     if setting("speculation_type"):
         return True  # the user asked for one of transformers' methods that needs this draft
@@ -133,3 +135,20 @@ def _with_own_generation_config(draft: Any, max_block: int) -> Any:
         twin.generation_config.num_assistant_tokens = max_block
         twin.generation_config.num_assistant_tokens_schedule = "constant"
     return twin
+
+
+class OwnRandomStream(TorchFunctionMode):
+    """Seeds what `generate` draws in this thread, and leaves torch's global generators alone."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._stream = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.rand_like:
+            return torch.empty_like(args[0]).uniform_(generator=self._stream(args[0].device))
+        if function is torch.multinomial:
+            kwargs = {"generator": self._stream(args[0].device), **(kwargs or {})}
+        return function(*args, **(kwargs or {}))

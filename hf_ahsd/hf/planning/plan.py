@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ahsd.compat import CACHE_ARGUMENT, would_compile
+from hf_ahsd.compat import CACHE_ARGUMENT, is_parallel, would_compile
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import has_lean_form
@@ -20,6 +20,7 @@ from hf_ahsd.hf.callbacks.stopping import Stopping
 from hf_ahsd.hf.planning.abilities import Unsupported, unsupported_model, unsupported_runner
 from hf_ahsd.hf.planning.draft_inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.hf.planning.settings import Settings, generation_setting
+from hf_ahsd.introspect.stock_code import adapter_name_hooks
 from hf_ahsd.introspect.traits import hears_encoder, is_multimodal, read_traits, unwrap
 from hf_ahsd.runner.base import ModelRunner, RunnerKind
 from hf_ahsd.runner.kv.padded import self_attention
@@ -31,7 +32,7 @@ _OTHER_METHODS = (
     "penalty_alpha speculation_type token_healing"
 ).split()
 _OTHER_OUTPUTS = ("output_attentions", "output_hidden_states")
-_OTHER_ARGUMENTS = ("custom_generate", "synced_gpus", "adapter_names")
+_OTHER_ARGUMENTS = ("custom_generate", "synced_gpus")
 _PLAIN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", CACHE_ARGUMENT}
 _TOKEN_TYPES = frozenset({"token_type_ids", "mm_token_type_ids"})
 _WHISPER_INPUTS = frozenset({"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"})
@@ -69,8 +70,11 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     """Raises `Unsupported` for what can be seen before `generate` has prepared the call."""
     if cause := unsupported_model(model):
         raise Unsupported(f"the model {cause}")
-    if is_sharded(model):
-        raise Unsupported("the weights are sharded, so all processes have to run the same passes")
+    if any(map(is_sharded, filter(None, (model, settings.draft)))):
+        raise Unsupported(
+            "the weights are sharded (FSDP, ZeRO-3, or tensor or pipeline parallelism), so all "
+            "processes have to run the same passes"
+        )
     if (generation_setting(model, arguments, "num_beams") or 1) > 1:
         raise Unsupported("`num_beams` asks for beam search (pass `num_beams=1`)")
     for name in (*_OTHER_METHODS, *_OTHER_OUTPUTS):
@@ -108,7 +112,9 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
         )
     _check_text(prompt, settings)
     device, target = prompt.input_ids.device, _slots_for(prompt)
-    if settings.drafts_from_states or target is None or unsupported_runner(prompt.model, target):
+    if settings.drafts_from_states or _is_tied_to_rows(prompt.model, prompt):
+        target = None
+    if target is None or unsupported_runner(prompt.model, target):
         target = "chain"
         _check_chain(prompt)
     draft = _draft_runner(prompt, settings)
@@ -122,6 +128,8 @@ def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
     check_encoder(draft, prompt, settings)
     reads_more = hears_encoder(draft) or sees_media(draft, prompt, settings)
     kind: RunnerKind = "prefilled slots" if reads_more else "slots"
+    if not settings.self_draft and _is_tied_to_rows(draft, prompt):
+        return "chain"
     is_ours = settings.config.draft_precision != "stock" and not settings.self_draft
     if is_ours and (suits_core(draft) or has_lean_form(draft)):
         return kind  # whatever attention it was loaded with
@@ -130,8 +138,15 @@ def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
     return kind
 
 
+def _is_tied_to_rows(model: Any, prompt: Prompt) -> bool:
+    """PEFT's `adapter_names` go by a row's place in the batch, which only a chain keeps."""
+    return len(prompt.input_ids) > 1 and any(map(adapter_name_hooks, model.modules()))
+
+
 def is_sharded(model: Any) -> bool:
-    """Whether `generate` would turn `synced_gpus` on by itself."""
+    """Whether several processes hold a part of the model each, and so have to work in step."""
+    if is_parallel(unwrap(model)):
+        return True
     is_grouped = distributed.is_available() and distributed.is_initialized()
     several = is_grouped and distributed.get_world_size() > 1
     return several and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(unwrap(model)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_ahsd.kernels.decoder import BoundCache
 from hf_ahsd.tree import ROOT, DraftTree
 
+_CELL_STEP = 512
 _SPARE_CELLS = 64  # two blocks of the default size, so that short texts seldom grow their buffers
 
 
@@ -117,7 +118,9 @@ class SlotCache:
         """`count` buffers for the compiled core, in the dtype of `like` and with `span` cells."""
         if self._bound is None or span >= self._bound.shape[3]:
             self._bound = None  # which would keep the old buffers alive
-            self._bound = BoundCache([self._buffer(at, like, span, True) for at in range(count)])
+            self._bound = BoundCache(
+                [self._buffer(at, like, span, retype=True, is_core=True) for at in range(count)]
+            )
         return self._bound
 
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
@@ -214,13 +217,18 @@ class SlotCache:
         for index, state in enumerate(states):
             self._buffer(index, state[None], slot.length)[slot.index, :, : slot.length] = state
 
-    def _buffer(self, index: int, like: Tensor, span: int, retype: bool = False) -> Tensor:
+    def _buffer(
+        self, index: int, like: Tensor, span: int, retype: bool = False, is_core: bool = False
+    ) -> Tensor:
         old = self.buffers.get(index)
         if old is not None and span < old.shape[2] and (old.dtype == like.dtype or not retype):
             return old
         # Sized by use, since a limit on new tokens is often far above what a call reaches.
         span = max(span, self.longest_prompt)
-        cells = max(span + span // 8 + _SPARE_CELLS, 0 if old is None else old.shape[2])
+        cells = span + span // 8 + _SPARE_CELLS
+        # Attention libraries plan anew for every stride, so sizes must recur. The core needs none.
+        cells = cells if is_core else -(-cells // _CELL_STEP) * _CELL_STEP
+        cells = max(cells, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
         with torch.inference_mode(False):  # so that it can be written in either mode
             new = kind.new_zeros(self.slots, like.shape[1], cells, like.shape[3])
