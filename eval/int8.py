@@ -17,7 +17,7 @@ from hf_ahsd.forward.choice import core_forward
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.quantize.packing import return_freed_memory
+from hf_ahsd.quantize.memory import return_freed_memory
 from hf_ahsd.runner.slots import SlotRunner
 
 CACHED_TOKENS = 64

@@ -4,6 +4,8 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hf_ahsd.registration import register_int8
+
 if TYPE_CHECKING:
     from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
     from hf_ahsd.bulk.collator import LengthBucketCollator as LengthBucketCollator
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from hf_ahsd.hf.enable import enable as enable
     from hf_ahsd.hf.entry import generate as generate
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
+    from hf_ahsd.quantize.quantizer import Int8Config as Int8Config
     from hf_ahsd.stats import AHSDStats as AHSDStats
 
 __version__ = "0.1.0"
@@ -26,6 +29,7 @@ _MODULES = {
     "AHSDConfig": "config",
     "AHSDStats": "stats",
     "ConfidenceGate": "accept.gate",
+    "Int8Config": "quantize.quantizer",
     "LengthBucketCollator": "bulk.collator",
     "enable": "hf.enable",
     "generate": "hf.entry",
@@ -34,6 +38,8 @@ _MODULES = {
 }
 
 __all__ = ["STRATEGY", *_MODULES]
+
+register_int8()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 No other module touches such a name, and tests/test_compat.py fails when one goes away.
 """
 
+import copy
 import dataclasses
 import sys
 from operator import attrgetter, methodcaller
@@ -10,11 +11,11 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-__all__ = ["tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 #: What `forward`, `generate` and their outputs call the key-value cache.
@@ -36,7 +37,7 @@ own_parameters = attrgetter("_parameters")
 own_buffers = attrgetter("_buffers")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 compiled_call = attrgetter("_compiled_call_impl")
-writes_in_place = attrgetter("_schema.is_mutable")
+edit_count = attrgetter("_version")
 wrapper_tensor = torch.Tensor._make_wrapper_subclass
 TORCH_LIBRARY_PATH = torch._C.__file__
 
@@ -61,6 +62,36 @@ GENERATOR_STATE = {
 
 # PEFT switches its adapters on and off with these.
 LORA_SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
+
+
+def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those that an ATen operation changes in place."""
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [
+        given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
+    ]
+
+
+def mark_loaded(value: Any) -> None:
+    """Or else transformers would fill this module or tensor with random numbers."""
+    value._is_hf_initialized = True
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    tensor._is_param = True
+
+
+def keep_own_names_when_saving(model: Any) -> None:
+    """By default transformers goes back to the original checkpoint's layout, which floats had."""
+    model._weight_conversions = []
+
+
+def with_eager_experts(config: Any) -> Any:
+    """A copy under which a mixture multiplies by one expert's weights at a time."""
+    config = copy.copy(config)
+    config._experts_implementation_internal = "eager"
+    return config
 
 
 def uncompiled(model: Any) -> Any:

@@ -23,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate(command("generate", "Answer one prompt, or every prompt of a data set."))
     _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
     _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
+    _add_quantize(command("quantize", "Save a model in int8, to load it quickly on a CPU."))
     _add_export(command("export", "Write a custom_generate folder for the Hub, with its card."))
     return parser
 
@@ -78,6 +79,14 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         default=0.01,
         help="the share by which perplexity and task scores may worsen (default %(default)s)",
     )
+
+
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a Hub id or a folder")
+    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--revision", help="the model's branch, tag or commit on the Hub")
+    add("--trust-remote-code", action="store_true", help="run the model's own code")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,7 @@
 """A target with its draft and its tokenizer, loaded by name unless they come loaded."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
+from transformers import GenerationConfig
 
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.config import SELF_DRAFT
@@ -14,9 +17,11 @@ from hf_ahsd.data.prompting import Prompting
 from hf_ahsd.data.records import Chat
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.hf.inputs import check_prompt
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.quantize.packing import pack_weights
+from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.quantizer import METHOD, Int8Config
 from hf_ahsd.runner.prompt import input_device
+from hf_ahsd.tokens import as_token_set
 
 
 @dataclass
@@ -36,9 +41,8 @@ class Pair:
     def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
         tokenizer, model = load_tokenizer(setup), setup.model
         if isinstance(model, str):
-            model = load_target(setup, setup.dtype, choose_device(setup, default_device))
-            if setup.target_precision:
-                pack_weights(model, setup.target_precision)
+            device = choose_device(setup, default_device)
+            model = load_target(setup, setup.dtype, device, int8=bool(setup.target_precision))
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
     def with_draft(self, draft: Any) -> "Pair":
@@ -94,9 +98,13 @@ def load_tokenizer(setup: Setup) -> Any:
     )
 
 
-def load_target(setup: Setup, dtype: str, device: torch.device) -> Any:
+def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = False) -> Any:
     options = {"revision": setup.revision, "trust_remote_code": setup.trust_remote_code}
-    model = _load_model(setup.model, dtype, device, **options)
+    model = _load_model(setup.model, dtype, device, int8, **options)
+    if setup.device and int8_layers(model) and device.type != "cpu":
+        raise ValueError(
+            f"{setup.model} is an int8 model, which runs on a CPU. Leave out --device."
+        )
     if setup.adapter is not None:
         import peft  # which is optional
 
@@ -104,7 +112,9 @@ def load_target(setup: Setup, dtype: str, device: torch.device) -> Any:
     return model
 
 
-def _load_model(name: str, dtype: str, device: torch.device, **options: Any) -> Any:
+def _load_model(
+    name: str, dtype: str, device: torch.device, int8: bool = False, **options: Any
+) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options)
     kind = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
@@ -112,6 +122,10 @@ def _load_model(name: str, dtype: str, device: torch.device, **options: Any) -> 
     elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             kind = transformers.AutoModelForImageTextToText
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
+        device = torch.device("cpu")
+    elif int8:
+        options["quantization_config"] = Int8Config()
     try:
         return kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
     except SafetensorError as error:
@@ -129,3 +143,19 @@ def choose_device(setup: Setup, default: str | None = None) -> torch.device:
         option = "--target-precision int8" if setup.target_precision else "--draft self"
         raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
     return place
+
+
+@contextlib.contextmanager
+def plain_settings(pair: Pair) -> Iterator[None]:
+    """Both models are in eval mode, with no generation settings but their special tokens."""
+    own = unwrap(pair.model).generation_config
+    tokens = {name: getattr(own, name) for name in ("eos_token_id", "decoder_start_token_id")}
+    tokens["pad_token_id"] = min(as_token_set(own.eos_token_id), default=0)
+    with contextlib.ExitStack() as undo:
+        for model in filter(None, (pair.model, pair.second_model)):
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            bare = unwrap(model.eval())
+            undo.callback(setattr, bare, "generation_config", bare.generation_config)
+            bare.generation_config = GenerationConfig(**tokens)
+        yield

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.data.journal import Entry
-from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.pair import Pair, plain_settings
 from hf_ahsd.data.reader import Example
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
@@ -18,7 +18,7 @@ from hf_ahsd.evaluation.ranking import Rank, rank_drafts, write_texts
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
-from hf_ahsd.evaluation.trial import Trial, plain_settings
+from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.profile import Profile

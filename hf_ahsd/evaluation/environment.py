@@ -13,7 +13,7 @@ import torch
 from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.quantize.packing import return_freed_memory
+from hf_ahsd.quantize.memory import return_freed_memory
 
 _STATUS = Path("/proc/self/status")
 

@@ -11,14 +11,14 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.config import check_number
 from hf_ahsd.data.journal import Journal, join_processes
-from hf_ahsd.data.pair import Pair, load_tokenizer
+from hf_ahsd.data.pair import Pair, load_tokenizer, plain_settings
 from hf_ahsd.data.reader import fingerprint
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.report import render_plot, render_report
 from hf_ahsd.evaluation.summary import summarize
-from hf_ahsd.evaluation.trial import Trial, plain_settings
+from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.profile import Profile
 from hf_ahsd.results.file import HEADER
 from hf_ahsd.results.verdict import failures, recommendation

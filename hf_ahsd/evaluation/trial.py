@@ -4,11 +4,10 @@ import contextlib
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationConfig
 
 from hf_ahsd.costs.estimate import STOCK
 from hf_ahsd.data.journal import Entry, shortened
@@ -45,22 +44,6 @@ class _Stopwatch:
 
     def end(self) -> None:
         pass
-
-
-@contextlib.contextmanager
-def plain_settings(pair: Pair) -> Iterator[None]:
-    """Both models are in eval mode, with no generation settings but their special tokens."""
-    own = unwrap(pair.model).generation_config
-    tokens = {name: getattr(own, name) for name in ("eos_token_id", "decoder_start_token_id")}
-    tokens["pad_token_id"] = min(as_token_set(own.eos_token_id), default=0)
-    with contextlib.ExitStack() as undo:
-        for model in filter(None, (pair.model, pair.second_model)):
-            for module in model.modules():
-                undo.callback(setattr, module, "training", module.training)
-            bare = unwrap(model.eval())
-            undo.callback(setattr, bare, "generation_config", bare.generation_config)
-            bare.generation_config = GenerationConfig(**tokens)
-        yield
 
 
 class Trial:

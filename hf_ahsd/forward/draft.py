@@ -18,7 +18,7 @@ from hf_ahsd.forward.trial import passes_on_replica
 from hf_ahsd.introspect.stock_code import is_unmodified
 from hf_ahsd.introspect.twins import kept_copy
 from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.quantize.quantizing import check_quantizable, int8_copy, quantizable_layers
+from hf_ahsd.quantize.quantizing import check_quantizable, int8_copy, quantizable_weights
 from hf_ahsd.runner.kv.cache import SlotCache
 from hf_ahsd.runner.kv.layout import Line
 from hf_ahsd.runner.prompt import input_device
@@ -62,10 +62,10 @@ def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = Fal
             f"draft_precision={wanted!r} needs an unmodified draft on one device, with no adapters "
             "or hooks. Use 'auto'."
         )
-    if is_self or (wanted == "int8" and quantizable_layers(draft)):
+    if is_self or (wanted == "int8" and quantizable_weights(draft)):
         return Method("core" if in_core else "stock", int8_copy=True)
     if in_core:
-        return Method("core", int8_copy=wanted == "auto" and bool(quantizable_layers(draft)))
+        return Method("core", int8_copy=wanted == "auto" and bool(quantizable_weights(draft)))
     if has_lean_form(draft):
         return Method("lean")
     return Method("stock", int8_copy=wanted == "auto" and _copy_pays(draft))
@@ -110,7 +110,7 @@ class DraftForward:
 
 
 def _copy_pays(draft: Any) -> bool:
-    if draft.device.type != "cpu" or not (_is_plain(draft) and quantizable_layers(draft)):
+    if draft.device.type != "cpu" or not (_is_plain(draft) and quantizable_weights(draft)):
         return False
     own, copied = estimate_cost(draft), estimate_cost(draft, Method(int8_copy=True))
     return _WORTH_A_COPY * copied.total(_USUAL_DRAFTING) < own.total(_USUAL_DRAFTING)

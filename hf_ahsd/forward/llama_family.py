@@ -46,7 +46,7 @@ class _Reader:
         _require(getattr(config, "final_logit_softcapping", None) is None, "capped logits")
         layers = zip(self._body.layers, _layer_types(model), layer_windows(model), strict=False)
         return DecoderSpec(
-            table.weight,
+            table.weight.detach(),
             table.embed_scale.to(table.weight.dtype).item() if self._is_gemma else 1.0,
             config.num_attention_heads,
             config.num_key_value_heads,
@@ -121,8 +121,8 @@ def _projection(module: nn.Module, names: Sequence[str]) -> list[Weights]:
 
 def _weights(layer: Any) -> Weights:
     _require(isinstance(layer, nn.Linear), f"a {type(layer).__name__}")
-    if hasattr(layer, "int8"):
-        return layer.int8.weights(layer.bias, layer.exact_rows)
+    if getattr(layer, "storage", None) == "int8":
+        return layer.weights()
     return Weights(layer.weight, len(layer.weight), layer.weight.shape[1], layer.bias)
 
 

@@ -32,14 +32,17 @@ def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def quantize_weight(weight: Tensor) -> Tensor:
-    """Floats [outputs, inputs] to int8 panels."""
-    weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
-    panels = empty_weights(panels_shape(outputs, inputs), torch.uint8)
-    if core := load_core():
-        binder = Binder()
-        core.call("quantize", binder.matrix(Weights(weight, outputs, inputs)), panels)
-    else:
-        quantize_in_torch(weight, panels)
+    """Floats [..., outputs, inputs] to int8 panels."""
+    *experts, outputs, inputs = weight.shape
+    panels = empty_weights((*experts, *(shape := panels_shape(outputs, inputs))), torch.uint8)
+    matrices = weight.detach() if experts else weight.detach()[None]
+    for matrix, own in zip(matrices, panels.view(-1, *shape), strict=True):
+        matrix = (matrix if matrix.dtype in FLOATS else matrix.float()).contiguous()
+        if core := load_core():
+            binder = Binder()
+            core.call("quantize", binder.matrix(Weights(matrix, outputs, inputs)), own)
+        else:
+            quantize_in_torch(matrix, own)
     return panels
 
 

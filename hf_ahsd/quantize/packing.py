@@ -1,19 +1,26 @@
 """`pack_weights`: faster linear layers for a model on a CPU."""
 
 import contextlib
-import ctypes
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.quantize.int8_layers import int8_layers, refuse
+from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.int8_weight import refuse
+from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.quantize.packed_layers import float_layers, layers_of, pack, unpack
-from hf_ahsd.quantize.quantizing import check_quantizable, quantize
+from hf_ahsd.quantize.quantizer import mark_as_quantized
+from hf_ahsd.quantize.quantizing import (
+    check_quantizable,
+    finish_quantizing,
+    quantizable_weights,
+    quantize_weight_of,
+)
 from hf_ahsd.quantize.usage import changing
 
 _CHECKED_TOKENS = 12  # few, since the model reads them once before it is fast
@@ -46,8 +53,8 @@ def pack_weights(model: nn.Module, precision: str | None = None) -> Packed:
     """Speed up the linear layers of a model on a CPU, and free their old weights.
 
     By default the values stay the same, and the compiled core multiplies by them.
-    `precision="int8"` is much faster and slightly lossy, and cannot be undone. Plain decoding
-    gains from both.
+    `precision="int8"` is much faster and slightly lossy. It cannot be undone, but the model can
+    be saved. Plain decoding gains from both.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"pack_weights takes a loaded model, not a {type(model).__name__}.")
@@ -79,17 +86,10 @@ def _pack_losslessly(model: nn.Module) -> None:
 def _pack_to_int8(model: Any) -> None:
     check_quantizable(model)
     with changing(model):
-        before = _sample_predictions(model)
-        # Before the rest, since a tied head goes on using them.
-        for table in model.modules():
-            if isinstance(table, nn.Embedding):
-                table.weight.data = table.weight.data.clone()
-        quantize(model)
-        _free_old_copy(model, keep=[each.exact_rows for each in int8_layers(model)])
-        # It would write its config before it met an int8 layer.
-        for module in model.modules():
-            if hasattr(type(module), "can_generate"):
-                module.save_pretrained = refuse_saving
+        before = _quantize_while_reading(model)
+        _free_old_copy(model)
+        finish_quantizing(model)
+        mark_as_quantized(model)
         after = _sample_predictions(model)
     if before is not None and after is not None:
         divergence = (before.exp() * (before - after)).nansum(-1).mean().item()
@@ -102,8 +102,29 @@ def _pack_to_int8(model: Any) -> None:
             )
 
 
-def refuse_saving(*args: Any, **kwargs: Any) -> None:
-    refuse("saved")
+def _quantize_while_reading(model: Any) -> Tensor | None:
+    """Returns the float model's sample predictions.
+
+    Each weight is quantized and freed right after that pass has used it, so that the float model
+    never has to be in memory as a whole.
+    """
+    waiting: dict[nn.Module, list[str]] = {}
+    for name in quantizable_weights(model):
+        waiting.setdefault(model.get_submodule(name.rpartition(".")[0]), []).append(name)
+
+    def quantize(module: nn.Module, *_: object) -> None:
+        for name in waiting.pop(module, ()):
+            old = model.get_parameter(name).detach()
+            quantize_weight_of(model, name)
+            drop_mapped_pages(old)
+
+    with contextlib.ExitStack() as hooks:
+        for module in waiting:
+            hooks.enter_context(module.register_forward_hook(quantize))
+        before = _sample_predictions(model)
+    for module in list(waiting):
+        quantize(module)
+    return before
 
 
 @torch.no_grad()
@@ -125,15 +146,11 @@ def _sample_predictions(model: Any) -> Tensor | None:
             module.training = training
 
 
-def _free_old_copy(model: nn.Module, keep: Iterable[Tensor | None] = ()) -> None:
-    owners = Counter(each.data_ptr() for each in (*model.parameters(), *keep) if each is not None)
+def _free_old_copy(model: nn.Module, keep: Collection[Tensor] = ()) -> None:
+    """One view of the checkpoint would keep all of it mapped."""
+    owners = Counter(each.data_ptr() for each in (*model.parameters(), *keep))
     for weight in model.parameters():
         if type(weight) is nn.Parameter and owners[weight.data_ptr()] == 1:
-            weight.data = weight.data.clone()  # one view of the checkpoint keeps all of it mapped
+            old, weight.data = weight.data, weight.data.clone()
+            drop_mapped_pages(old)
     return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what has been freed, unless it is told to hand it back."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)

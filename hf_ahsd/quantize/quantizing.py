@@ -1,84 +1,143 @@
-"""Turns a model's linear layers to int8: in place, or in a copy that shares all else."""
+"""Which weights of a model become int8, and how one does. Packing and loading both use this."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from hf_ahsd.compat import forward_hooks, own_parameters
+from hf_ahsd.compat import forward_hooks, own_parameters, submodules, with_eager_experts
 from hf_ahsd.introspect.twins import twin_of
-from hf_ahsd.quantize.int8_layers import Int8Layer, Int8Weight, int8_layers
-from hf_ahsd.quantize.packed_layers import float_layers, matrix_of
+from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.quantize.int8_layers import (
+    Int8Conv1D,
+    Int8Experts,
+    Int8Guard,
+    Int8Linear,
+    Int8TiedHead,
+    empty_parameter,
+    int8_layers,
+)
+from hf_ahsd.quantize.packed_layers import float_layers, matrix_of, swap_class
 
-# A layer with this many inputs to an output is a router or an adapter: small, and sensitive.
+# A layer with this many inputs to an output is small and sensitive, as routers and adapters are.
 _NARROW_LAYER = 16
+_STAYS = re.compile(r"(^|\.)(\w*router|gate|gating|shared_expert_gate|lora_\w+)\.")
 _MOST_UPCAST = 0.1  # of the int8 weights; past it, fp32 for the rest would undo the saving
 
 
-def quantizable_layers(model: nn.Module) -> list[Any]:
-    shapes = {layer: matrix_of(layer).shape for layer in float_layers(model)}
-    return [each for each, (outputs, inputs) in shapes.items() if inputs < _NARROW_LAYER * outputs]
+def quantizable_weights(model: nn.Module) -> list[str]:
+    """Their names. Routers are left out, since one flip there changes a token's experts."""
+    linear, names = set(float_layers(model)), []
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        if module in linear:
+            outputs, inputs = matrix_of(module).shape
+            names += [f"{prefix}weight"] * (inputs < _NARROW_LAYER * outputs)
+        elif type(module).__name__.endswith("Experts"):
+            own = module.named_parameters(recurse=False)
+            names += [
+                prefix + name for name, each in own if each.dim() == 3 and each.dtype in FLOATS
+            ]
+    return [name for name in names if not _STAYS.search(name)]
 
 
 def check_quantizable(model: nn.Module) -> None:
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
         raise ValueError(f"Int8 is for CPU models, and this one has weights on {places}.")
-    if not quantizable_layers(model):
+    if not quantizable_weights(model):
         raise ValueError("Int8 needs unquantized linear layers in fp32, bf16 or fp16.")
 
 
-def quantize(model: Any) -> None:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    tied = {table.weight.data_ptr() for table in tables}
+@torch.inference_mode(False)
+def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> Any:
+    """Put an int8 layer in a weight's place, from `values` (floats or panels) or else its own."""
+    path, _, attribute = name.rpartition(".")
+    layer = model.get_submodule(path)
+    own = own_parameters(layer)[attribute]
+    if own.dim() == 3:
+        # Llama 4's experts do not say how they are laid out.
+        transposed = getattr(layer, "is_transposed", type(layer).__name__.startswith("Llama4"))
+        del own_parameters(layer)[attribute]
+        if hasattr(layer, "config"):
+            layer.config = with_eager_experts(layer.config)
+        layer.add_module(attribute, experts := Int8Experts(own.dtype, transposed))
+        layer = experts
+    else:
+        if layer is _head_of(model):
+            if values is None and any(
+                own.data_ptr() == t.weight.data_ptr() for t in _tables(model)
+            ):
+                layer.__class__ = Int8TiedHead
+                return layer
+            layer.register_buffer("exact_rows", torch.empty_like(own, device="meta"))
+        swap_class(layer, Int8Linear, Int8Conv1D)
+        own_parameters(layer)["weight"] = empty_parameter(own.dtype)
+    layer.take(own if values is None else values, (own.mT if layer.is_transposed else own).shape)
+    return layer
 
-    for layer in quantizable_layers(model):
-        weight = matrix_of(layer).detach().contiguous()
-        exact_rows = weight if layer is head else None
-        if exact_rows is not None and exact_rows.data_ptr() not in tied:
-            exact_rows = exact_rows.to(torch.bfloat16, copy=True)
-        Int8Layer.take_over(layer, Int8Weight(weight), exact_rows)
-    with torch.inference_mode(False):
-        _upcast_the_rest(model, tables)
+
+@torch.inference_mode(False)
+def finish_quantizing(model: Any) -> None:
+    """All else is frozen, and runs in fp32, which on a CPU is faster and rounds less."""
+    heads = [layer for layer in model.modules() if isinstance(layer, Int8TiedHead)]
+    tables = _tables(model)
+    frozen: dict[Tensor, nn.Parameter] = {}
+    kept = {table.weight.data_ptr() for table in tables}  # too large to upcast as a whole
+    rest = [each for each in model.parameters() if each.data_ptr() not in kept or not each.numel()]
+    layers = [layer for layer in int8_layers(model) if layer not in heads]
+    quantized = sum(each.int8.shape.numel() for each in layers) + sum(
+        h.weight.numel() for h in heads
+    )
+    upcasts = sum(each.numel() for each in rest) <= _MOST_UPCAST * quantized
+    for module in model.modules():
+        for name, weight in own_parameters(module).items():
+            if type(weight) is nn.Parameter and weight.is_floating_point():
+                is_kept = not upcasts or (weight.numel() and weight.data_ptr() in kept)
+                values = weight.detach() if is_kept else weight.detach().float()
+                values = values.clone() if values.is_inference() else values
+                # One for each old parameter, so that tied weights stay tied.
+                new = frozen.setdefault(weight, nn.Parameter(values, requires_grad=False))
+                own_parameters(module)[name] = new
+    for table in tables if upcasts else ():
+        if table.weight.dtype != torch.float32:
+            table.register_buffer(
+                "output_like", torch.empty(0, device="cpu").float(), persistent=False
+            )
+            table.register_forward_hook(upcast_embedding)
+    for head in heads:
+        head.weights()
+    for part in [each for each in model.modules() if isinstance(each, PreTrainedModel)]:
+        guard, children = (
+            Int8Guard(torch.float32 if upcasts else part.dtype),
+            dict(submodules(part)),
+        )
+        submodules(part).clear()
+        submodules(part).update(int8_guard=guard, **children)
+
+
+def upcast_embedding(table: Any, inputs: Any, output: Tensor) -> Tensor:
+    return output.to(table.output_like.dtype)
 
 
 def int8_copy(model: Any) -> Any:
     """It has none of the model's hooks, and no change to it reaches the model."""
     check_quantizable(model)
-    twin = twin_of(model, lambda _: True)
+    twin = twin_of(model, lambda _: True).eval()
     for module in twin.modules():
         vars(module).pop("forward", None)  # left by other code, and bound to the original
         for hooks in forward_hooks(module):
             hooks.clear()
-    quantize(twin.eval())
+    for name in quantizable_weights(twin):
+        quantize_weight_of(twin, name)
+    finish_quantizing(twin)
     return twin
 
 
-def _upcast_the_rest(model: Any, tables: list[Any]) -> None:
-    """Run all else in fp32, which on a CPU is faster than 16 bits, and rounds less."""
-    rest = [
-        (module, name, weight)
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if not (module in tables and name == "weight")
-    ]
-    quantized = sum(layer.int8.shape.numel() for layer in int8_layers(model))
-    upcasts = sum(weight.numel() for *_, weight in rest) <= _MOST_UPCAST * quantized
-    for module, name, weight in rest:
-        if type(weight) is nn.Parameter and weight.is_floating_point():
-            values = weight.detach().float() if upcasts else weight.detach()
-            own_parameters(module)[name] = nn.Parameter(values, requires_grad=False)
-    for table in tables:
-        weight = own_parameters(table).pop("weight").detach()
-        if not upcasts or weight.dtype == torch.float32:
-            table.weight = nn.Parameter(weight, requires_grad=False)
-            continue
-        # Too large to upcast as a whole. transformers takes a model's dtype from its first
-        # parameter, so the table becomes a buffer, and an empty parameter takes its place.
-        table.register_buffer("weight", weight)
-        table.output_like = nn.Parameter(weight.new_empty(0, dtype=torch.float32), False)
-        table.register_forward_hook(upcast_embedding)
+def _head_of(model: Any) -> Any:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def upcast_embedding(table: Any, inputs: Any, output: Tensor) -> Tensor:
-    return output.to(table.output_like.dtype)
+def _tables(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]

@@ -1,0 +1,100 @@
+"""Loads weights into an int8 model as `from_pretrained` reads them, one tensor at a time."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from hf_ahsd.compat import keep_own_names_when_saving, mark_loaded
+from hf_ahsd.quantize.int8_layers import Int8TiedHead, int8_layers
+from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
+from hf_ahsd.quantize.quantizing import finish_quantizing, quantizable_weights, quantize_weight_of
+
+_FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def untied_weights(model: Any) -> set[str]:
+    """A tied weight is quantized after loading, since transformers ties it only then."""
+    tied = model.all_tied_weights_keys
+    return set(quantizable_weights(model)) - {*tied, *tied.values()}
+
+
+class QuantizeOnArrival:
+    """The conversion that transformers applies to each weight that it has read."""
+
+    def __init__(self, files: Collection[Any]) -> None:
+        self._files = {str(Path(file).resolve()) for file in files}
+
+    def convert(self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> Any:
+        for name, value in tensors.items():
+            weight = value[0] if isinstance(value, list) else value
+            layer = quantize_weight_of(model, name, weight)
+            missing_keys.discard(name)
+            # A bias that the checkpoint lacks still has to be initialized.
+            if name.removesuffix("weight") + "bias" not in missing_keys:
+                mark_loaded(layer)
+            drop_mapped_pages(weight, self._files)
+        return {}
+
+
+def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[str]:
+    """Lay the empty model out as the files are. Returns the names of the int8 tensors."""
+    stored = _stored_types(files)
+    if (found := list(stored.values()).count("U8")) < expected:
+        raise ValueError(
+            f"This int8 model is incomplete: it has {found} of {expected} int8 tensors."
+        )
+
+    def stored_type(name: str) -> str | None:
+        prefix = f"{model.base_model_prefix}."  # the file may be of a model with another head
+        return (
+            stored.get(name) or stored.get(prefix + name) or stored.get(name.removeprefix(prefix))
+        )
+
+    names = set()
+    for name, weight in list(model.named_parameters()):
+        key = f"{name}.weight" if weight.dim() == 3 else name
+        if stored_type(key) == "U8":
+            layer = quantize_weight_of(model, name, torch.empty_like(weight, device="meta"))
+            mark_loaded(layer)
+            names.add(key)
+    # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
+    for path, module in model.named_modules():
+        name = "weight" if isinstance(module, nn.Embedding) else "exact_rows"
+        if dtype := _FLOAT_TYPES.get(stored_type(f"{path}.{name}") or ""):
+            getattr(module, name).data = getattr(module, name).data.to(dtype)
+    return names
+
+
+def finish_loading(model: Any, is_saved: bool) -> None:
+    head = model.get_output_embeddings()
+    tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
+    for name in quantizable_weights(model):
+        is_tied_head = any(
+            model.get_parameter(name) is each is getattr(head, "weight", None) for each in tables
+        )
+        if is_tied_head or not is_saved:  # what was saved as floats stays so
+            quantize_weight_of(model, name)
+    finish_quantizing(model)
+    return_freed_memory()
+
+
+def prepare_to_save(model: Any) -> int:
+    """Returns how many int8 tensors the file will have."""
+    keep_own_names_when_saving(model)
+    return len({each.int8 for each in int8_layers(model) if not isinstance(each, Int8TiedHead)})
+
+
+def _stored_types(files: Sequence[Any]) -> dict[str, str]:
+    types = {}
+    for file in files:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                names = tensors.keys()
+                types.update({name: tensors.get_slice(name).get_dtype() for name in names})
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged or cut off: {error}") from error
+    return types

@@ -1,0 +1,39 @@
+"""Registers int8 with transformers, without importing transformers before the user does."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+_THEIRS, _OURS = "transformers.quantizers.auto", "hf_ahsd.quantize.quantizer"
+
+
+def register_int8() -> None:
+    if _THEIRS in sys.modules:
+        importlib.import_module(_OURS)
+    else:
+        sys.meta_path.insert(0, _AfterImport())
+
+
+class _AfterImport:
+    """An import hook that imports our quantizer right after transformers' table of them."""
+
+    _is_searching = False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != _THEIRS or self._is_searching:
+            return None
+        self._is_searching = True  # the search asks this hook again
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        execute = spec.loader.exec_module
+
+        def execute_and_register(module: Any) -> None:
+            execute(module)
+            importlib.import_module(_OURS)
+
+        spec.loader.exec_module = execute_and_register
+        return spec
