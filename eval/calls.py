@@ -12,9 +12,9 @@ from common import Tally, load, parser, rotated, spec_bench
 
 import hf_ahsd
 from hf_ahsd.data.pair import Pair
-from hf_ahsd.data.schema import schema_processors
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.timing import measure_costs
+from hf_ahsd.hf.callbacks.schema import schema_processor
 from hf_ahsd.profile import Profile
 from hf_ahsd.tokens import left_pad
 
@@ -69,7 +69,10 @@ def answer(generate: Any, prompt: list[int], seed: int = 0, **arguments: Any) ->
 
 
 def schema(options: argparse.Namespace, tally: Tally, pair: Pair, exact: Any) -> None:
-    processors = schema_processors(json.dumps(SCHEMA), pair.model, pair.tokenizer)
+    end = pair.tokenizer.eos_token_id
+    grammar = functools.partial(
+        schema_processor, json.dumps(SCHEMA), pair.model, pair.tokenizer, end
+    )
     for turn in range(20):
         parts = (each[turn % len(each)] for each in (WORDINGS, NAMES, JOBS, CITIES))
         wording, name, job, city = parts
@@ -77,7 +80,7 @@ def schema(options: argparse.Namespace, tally: Tally, pair: Pair, exact: Any) ->
         prompt = chat(pair.tokenizer, f"Extract the person's details as JSON.\n\n{text}")
         runs = {
             name: functools.partial(
-                answer, generate, prompt, logits_processor=processors(), max_new_tokens=96
+                answer, generate, prompt, logits_processor=[grammar()], max_new_tokens=96
             )
             for name, generate in (("plain", pair.model.generate), ("exact", exact))
         }

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from common import load, parser
 from torch import Tensor
+from transformers import GenerationConfig
 
 import hf_ahsd
-from hf_ahsd.accept.gate import Gatekeeper
-from hf_ahsd.accept.greedy import GreedyPolicy
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.data.reader import Source
@@ -23,6 +22,7 @@ from hf_ahsd.engine import Engine
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.hf.assembly import start_row
+from hf_ahsd.hf.planning.plan import ExecutionPlan
 from hf_ahsd.hf.planning.settings import Settings
 from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
@@ -98,12 +98,11 @@ def replay(chances: Tensor, regrets: Tensor, costs: Costs, config: AHSDConfig) -
     targets = torch.nn.functional.pad(-regrets, (0, VOCABULARY - CHOICES), value=-99)
     targets[:, -1] = torch.where(regrets.amin(1) > 0, 0, -99)  # a token that the draft missed
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
-    policy, horizon, cpu = GreedyPolicy(CHOICES), Horizon(32, 2**20), torch.device("cpu")
+    horizon, cpu = Horizon(32, 2**20), torch.device("cpu")
     scheduler = DraftScheduler(target, draft, costs, config, horizon, 2**20, 0.75)
-    proposer = ModelProposer(draft, policy, None, False, cpu)
-    gate = Gatekeeper(hf_ahsd.ConfidenceGate(adaptive=True), config.bypass)
-    engine = Engine(scheduler, proposer, gate, target, policy, 1, horizon, cpu)
-    row = start_row(list(PROMPT), len(chances), Settings(config, draft), engine, seed=0)
+    engine = Engine(scheduler, ModelProposer(draft, False, cpu), target, 1, horizon, cpu)
+    plan = ExecutionPlan(None, Settings(config, draft), GenerationConfig(), cpu)
+    row = start_row(list(PROMPT), len(chances), plan, seed=0)
     [stats] = (done.stats(keep_trace=False) for done in engine.run([row], lambda: None))
     counts = {
         key: getattr(stats, key)

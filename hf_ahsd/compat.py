@@ -61,7 +61,7 @@ GENERATOR_STATE = {
 }
 
 # PEFT switches its adapters on and off with these.
-LORA_SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
+LORA_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
 
 
 def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import numbers
+import random
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,3 +88,16 @@ def check_number(name: str, value: Any, most: float = math.inf) -> None:
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+
+
+def spread_seed(seed: int | None) -> int:
+    """Rows count up from it, and a CPU's generator keeps only 32 bits, so like seeds must part."""
+    return random.Random(str(int(seed))).getrandbits(62) if seed else 0
+
+
+def bytes_of(name: str, size: Any) -> int:
+    """From a number of bytes, or from text such as "500MB" or "1.5 GiB"."""
+    if found := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper()):
+        number, unit, is_binary = found.groups()
+        return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(unit or " "))
+    raise ValueError(f"{name} must be a size such as '1GB' or '500MiB', not {size!r}.")

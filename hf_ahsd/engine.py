@@ -4,13 +4,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from hf_ahsd.accept.commit import commit, judge_at_once, judge_in_order, propose_padding
-from hf_ahsd.accept.gate import Gatekeeper
-from hf_ahsd.accept.policy import AcceptancePolicy
+from hf_ahsd.accept.rules import rules_of
 from hf_ahsd.propose.proposer import Proposer
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.schedule.horizon import Horizon
@@ -21,35 +20,63 @@ from hf_ahsd.sequence.row import Row
 
 @dataclass
 class Engine:
-    """Lives for one call, so that nothing learned in one call reaches the next."""
+    """It lives for one call, or for as long as the calls that share it overlap."""
 
     scheduler: Scheduler
     proposer: Proposer
-    gate: Gatekeeper
     target: ModelRunner
-    policy: AcceptancePolicy
     slots: int
     horizon: Horizon
     #: Where scores are processed.
     device: torch.device
+    #: If set, a prompt is read in pieces of this many tokens, between the other rows' rounds.
+    piece: int | None = None
+    rows: list[Row] = field(default_factory=list)
 
     def run(self, rows: Iterable[Row], on_commit: Callable[[], None]) -> Iterator[Row]:
-        """Yield each row when it is done, while its states are still in the target's cache.
-
-        `on_commit` is called whenever rows have new tokens, and may stop rows.
-        """
+        """Yield each row when it is done, while its states are still in the target's cache."""
         waiting = iter(rows)
-        active: list[Row] = []
-        while active := active + self._admit(itertools.islice(waiting, self.slots - len(active))):
-            self._round(active, on_commit)
-            for row in active:
-                if row.done:
-                    yield row
-                    self.target.release(row)
-                    self.proposer.release(row)
-            active = [row for row in active if not row.done]
+        while self.admit(list(itertools.islice(waiting, self.slots - len(self.rows)))):
+            self.step(on_commit)
+            for row in [row for row in self.rows if row.done]:
+                yield row
+                self.release(row)
+
+    def admit(self, rows: Sequence[Row]) -> bool:
+        """Returns whether there is work."""
+        if rows:
+            self.target.admit((row, row.tokens) for row in rows)
+            self.proposer.admit(rows)
+        for row in rows:
+            row.prompt_tokens = len(row.tokens) - self.target.length(row)
+        self.rows += rows
+        return bool(self.rows)
+
+    def release(self, row: Row) -> None:
+        self.rows.remove(row)
+        self.target.release(row)
+        self.proposer.release(row)
 
     @torch.no_grad()
+    def step(self, on_commit: Callable[[], None]) -> None:
+        """`on_commit` is called whenever rows have new tokens, and may stop rows."""
+        unread = self._read_ahead(self.piece) if self.piece else []
+        if rows := [row for row in self.rows if row not in unread]:
+            self._round(rows, on_commit)
+
+    def _read_ahead(self, piece: int) -> list[Row]:
+        """Read prompts, oldest first, up to one piece in all. Returns the rows that must wait."""
+        new, left = [row for row in self.rows if not row.target_passes], piece
+        for at, row in enumerate(new):
+            if (unread := len(row.tokens) - self.target.length(row)) > left:
+                if at == 0:
+                    start = time.perf_counter()
+                    self.target.read_ahead(row, row.tokens, piece)
+                    row.seconds["prefill"] += time.perf_counter() - start
+                return new[at:]
+            left -= unread
+        return []
+
     def _round(self, rows: Sequence[Row], on_commit: Callable[[], None]) -> None:
         """Schedule, propose, gate, forward, accept, commit."""
         depths = self.horizon.depths(rows)
@@ -58,7 +85,7 @@ class Engine:
         for _ in self.draft(proposals):
             # After every step, so that a confident token streams as soon as it is written.
             for proposal in proposals:
-                while bypassed := self.gate.admit(proposal):
+                while bypassed := rules_of(proposal).gate.admit(proposal):
                     proposal.row.commit(bypassed)
                     on_commit()
 
@@ -79,14 +106,6 @@ class Engine:
             yield
             step = self.scheduler.next_step(step)
 
-    def _admit(self, new: Iterable[Row]) -> list[Row]:
-        rows = list(new)
-        self.target.admit((row, row.tokens) for row in rows)
-        self.proposer.admit(rows)
-        for row in rows:
-            row.prompt_tokens = len(row.tokens) - self.target.length(row)
-        return rows
-
     def _verify(self, bucket: Sequence[Proposal], on_commit: Callable[[], None]) -> None:
         """One target pass, and the commit of what it accepts."""
         propose_padding(bucket)
@@ -97,11 +116,9 @@ class Engine:
         for cohort in dict.fromkeys(proposal.row.cohort for proposal in bucket):
             own = [proposal for proposal in bucket if proposal.row.cohort is cohort]
             for outcome in (
-                judge_at_once(own, self.policy)
-                if cohort is None
-                else judge_in_order(cohort, own, self.policy, on_commit)
+                judge_at_once(own) if cohort is None else judge_in_order(cohort, own, on_commit)
             ):
-                commit(outcome, self.gate)
+                commit(outcome)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.accept.gate import Gatekeeper
-from hf_ahsd.accept.policy import AcceptancePolicy, Verdict, exact_verdict
+from hf_ahsd.accept.policy import Verdict, exact_verdict
+from hf_ahsd.accept.rules import by_policy, rules_of
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Cohort
 from hf_ahsd.stats import TokenTrace
@@ -25,10 +25,10 @@ class Outcome(NamedTuple):
     scores: Tensor
 
 
-def commit(outcome: Outcome, gate: Gatekeeper) -> None:
+def commit(outcome: Outcome) -> None:
     """Audit a bypassed token or commit a new one, and learn from either."""
     proposal, verdict, logits, scores = outcome
-    row = proposal.row
+    row, gate = proposal.row, rules_of(proposal).gate
     if verdict is None:
         row.pad()
     elif row.finished and verdict.origin != "bypassed":
@@ -60,17 +60,16 @@ def propose_padding(bucket: Sequence[Proposal]) -> None:
             each.pad(min(min(depths) + 1 if depths else row.padding_due - row.padding, _MOST_PADS))
 
 
-def judge_at_once(proposals: Sequence[Proposal], policy: AcceptancePolicy) -> Iterator[Outcome]:
+def judge_at_once(proposals: Sequence[Proposal]) -> Iterator[Outcome]:
     """Scores every node of every block, so that the policy can pick the best path through each."""
     for each in proposals:
         each.scores = each.score([ROOT, *each.block], each.logits).final
-    writing = [each for each in proposals if not each.is_padding]
-    accepted = policy.accept(writing) if writing else []
-    for proposal, verdicts in zip(writing, accepted, strict=True):
-        index = {node: at for at, node in enumerate([ROOT, *proposal.block])}
-        for verdict in verdicts:
-            at = index[verdict.parent]
-            yield Outcome(proposal, verdict, proposal.logits[at], proposal.scores[at])
+    for policy, writing in by_policy(each for each in proposals if not each.is_padding).items():
+        for proposal, verdicts in zip(writing, policy.accept(writing), strict=True):
+            index = {node: at for at, node in enumerate([ROOT, *proposal.block])}
+            for verdict in verdicts:
+                at = index[verdict.parent]
+                yield Outcome(proposal, verdict, proposal.logits[at], proposal.scores[at])
     for proposal in (each for each in proposals if each.is_padding):
         for pair in zip(proposal.logits, proposal.scores, strict=True):
             yield Outcome(proposal, None, *pair)
@@ -79,7 +78,6 @@ def judge_at_once(proposals: Sequence[Proposal], policy: AcceptancePolicy) -> It
 def judge_in_order(
     cohort: Cohort,
     proposals: Sequence[Proposal],
-    policy: AcceptancePolicy,
     on_commit: Callable[[], None],
 ) -> Iterator[Outcome]:
     """For processors that keep state: a column is scored only once the one before is committed.
@@ -92,8 +90,10 @@ def judge_in_order(
     places = [(by_row[row], ROOT) for row in cohort.rows]
     while len(places) == len(cohort.rows) and not all(row.finished for row in cohort.rows):
         column = torch.stack([after[proposal][node] for proposal, node in places])
-        scores = cohort.process(column.clone())
-        tokens = policy.choose(places, scores)
+        scores = column
+        with cohort.rows[0].guarded():
+            scores = cohort.process(column.clone())
+        tokens = rules_of(proposals[0]).policy.choose(places, scores)
         for at, (proposal, node) in enumerate(places):
             verdict = None if proposal.row.finished else exact_verdict(proposal, node, tokens[at])
             yield Outcome(proposal, verdict, column[at], scores[at])

@@ -30,7 +30,7 @@ class CoupledPolicy(AcceptancePolicy):
         return Candidates(best.indices, best.values, final.softmax(-1), confidences, gated)
 
     def choose(self, places: Sequence[Place], scores: Tensor) -> list[int]:
-        return [_checked(token) for token in _draws(places, scores).tolist()]
+        return list(map(_checked, places, _draws(places, scores).tolist()))
 
     def accept(self, proposals: Sequence[Proposal]) -> list[list[Verdict]]:
         places = [(each, node) for each in proposals for node in (ROOT, *each.block)]
@@ -64,10 +64,12 @@ def _draws(places: Sequence[Place], scores: Tensor) -> Tensor:
     return torch.where(best.isfinite(), tokens.float(), math.nan)
 
 
-def _checked(token: float) -> int:
-    if math.isnan(token):
+def _checked(place: Place, token: float) -> int:
+    if not math.isnan(token):
+        return int(token)
+    with place[0].row.guarded():
         raise RuntimeError("There is nothing to sample: the scores hold NaN, or allow no token.")
-    return int(token)
+    return 0
 
 
 def _charged_distribution(proposal: Proposal, node: int) -> Tensor | None:
@@ -84,7 +86,7 @@ def _verdicts(proposal: Proposal, tokens: ByPlace, charges: ByPlace) -> list[Ver
         verdicts.append(Verdict(parent, tree.tokens[node], "bypassed", 1 - charge, charge))
     at: int | None = proposal.tip
     while at is not None:
-        verdict = exact_verdict(proposal, at, _checked(tokens[proposal, at]))
+        verdict = exact_verdict(proposal, at, _checked((proposal, at), tokens[proposal, at]))
         verdicts.append(verdict._replace(divergence=charges.get((proposal, at), 0.0)))
         at = proposal.pending_child(at, verdict.token)
     if proposal.tip in proposal.predictions:

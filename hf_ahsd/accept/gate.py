@@ -1,14 +1,13 @@
 """The confidence gate: as users pass it to `generate`, and as the engine applies it to each row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from hf_ahsd.accept.policy import Confidence
 from hf_ahsd.config import REGRET_PER_DIVERGENCE, check_number
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
@@ -100,7 +99,7 @@ class Gatekeeper:
         self._bypass = bypass
 
     @property
-    def own_confidence(self) -> Confidence | None:
+    def own_confidence(self) -> Callable[[Sequence[int], Tensor], float] | None:
         """The gate's measure, unless it is the top probability, which proposers have anyway."""
         return None if is_inherited(self._gate, "ConfidenceGate.confidence") else self._measure
 

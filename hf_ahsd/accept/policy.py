@@ -1,7 +1,7 @@
 """All that differs between greedy decoding and sampling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from hf_ahsd.stats import Origin
 
 #: Where a token can follow: after a node of a row's tree.
 Place = tuple[Proposal, int]
-#: A gate's own measure of confidence, from a text and the scores that follow it.
-Confidence = Callable[[Sequence[int], Tensor], float]
 
 
 class Candidates(NamedTuple):

@@ -65,7 +65,9 @@ def _draw(proposal: Proposal) -> Tensor:
     residual = residuals[kept]
     # Rounding can reject a token where p equals q, and then nothing is left over.
     residual = torch.where(residual.sum() > 0, residual, p[kept])
-    token = torch.multinomial(residual[0], 1, generator=generator)
+    token = kept
+    with proposal.row.guarded():  # the scores may hold NaN, or allow no token
+        token = torch.multinomial(residual[0], 1, generator=generator)
     return torch.cat([kept.float(), token.float(), overlaps])
 
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.compat import CACHE_ALIASES
 from hf_ahsd.config import check_count
-from hf_ahsd.hf.assembly import build_engine, draw_seed
+from hf_ahsd.hf.assembly import build_engine
 from hf_ahsd.hf.call import Call
 from hf_ahsd.hf.callbacks.stateful import processor_factory
 from hf_ahsd.hf.callbacks.stopping import Stopping
@@ -119,7 +119,7 @@ class BatchJob:
     def run(self, prompts: Iterable[Numbered], seed: int | None = None) -> Results:
         """Results as they finish. A prompt's random stream depends on `seed` and its number."""
         if seed is None:
-            seed = draw_seed() if self._setting("do_sample") else 0
+            seed = self._call.first_seed() if self._setting("do_sample") else 0
         waiting = iter(prompts)
         while window := list(itertools.islice(waiting, _SORTED_BATCHES * self._batch_size)):
             longest = max(window, key=lambda item: len(item[1]))
@@ -146,22 +146,22 @@ class BatchJob:
 
     def _run_in_slots(self, window: list[Numbered], plan: ExecutionPlan, seed: int) -> Results:
         """One engine, and a request for each prompt."""
-        settings, slots = self._fresh_settings(), min(self._batch_size, len(window))
-        engine = build_engine(dataclasses.replace(plan, settings=settings), slots, len(window))
+        settings = dataclasses.replace(self._fresh_settings(), archive=self._archive)
+        plan = dataclasses.replace(plan, settings=settings)
+        engine = build_engine(plan, min(self._batch_size, len(window)), len(window))
         numbers: dict[Request, int] = {}
 
         def start(number: int, tokens: list[int]) -> Request:
             prompt = self._prepare((number, tokens))
             prompt.config.return_dict_in_generate = False
-            request = Request(prompt, settings, engine, [seed + number], archive=self._archive)
+            request = Request(dataclasses.replace(plan, prompt=prompt), engine, [seed + number])
             [row], numbers[request] = request.rows, number
             # One row at the end of the context must not bring the others down.
             row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(tokens) + 1)
             return request
 
         for request in run_requests(engine, itertools.starmap(start, window)):
-            [row], [stats] = request.rows, self._call.report(engine, request.rows)
-            self._archive.add(row.tokens, row.new_tokens)
+            [row], [stats] = request.rows, self._call.report(request)
             yield numbers.pop(request), BatchResult([entry.token for entry in row.trace], stats)
 
     def _run_in_batches(self, window: list[Numbered], seed: int) -> Results:
@@ -172,7 +172,8 @@ class BatchJob:
             any(map(self._setting, _ROW_BY_ROW))
             or any(self._setting(name) not in (None, 1) for name in _ROW_BY_ROW_FACTORS)
             or (self._setting("forced_bos_token_id") is not None and not is_seq2seq)
-            or self._call.settings.drafts_from_states
+            or self._settings.drafts_from_states
+            or self._settings.json_schema is not None
             or self._setting("max_new_tokens") is None
             or max(len(prompt) for _, prompt in window) + self._setting("max_new_tokens") > limit
         )

@@ -10,15 +10,11 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import (
-    ahsd_arguments,
-    new_processors,
-    printable,
-    read_json_schema,
-    spread_seed,
-)
+from hf_ahsd.cli.shared import ahsd_arguments, printable, read_json_schema
+from hf_ahsd.config import spread_seed
 from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
+from hf_ahsd.hf.callbacks.schema import schema_processor
 from hf_ahsd.hf.entry import generate
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.stats import AHSDStats, describe_kernels
@@ -37,13 +33,17 @@ def run(options: argparse.Namespace) -> int:
     if packs_later:  # the model as it was is the baseline, and packing cannot be undone
         setup = dataclasses.replace(setup, target_precision=None, device=str(choose_device(setup)))
     pair = Pair.load(setup)
-    processors = new_processors(schema, pair) or list
     inputs = pair.inputs([prompt := pair.encode(options.prompt)])
     with_ahsd = functools.partial(generate, pair.model, **pair.draft_arguments, **settings)
 
     def stream(decode: Callable[..., Any]) -> tuple[float, AHSDStats | None]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        arguments = {**inputs, **pair.decoding_arguments, "logits_processor": processors()}
+        arguments = {**inputs, **pair.decoding_arguments}
+        if schema is not None:  # as a processor, which plain decoding takes too
+            end = pair.model.generation_config.eos_token_id or pair.tokenizer.eos_token_id
+            arguments["logits_processor"] = [
+                schema_processor(schema, pair.model, pair.tokenizer, end)
+            ]
         torch.manual_seed(spread_seed(options.seed))
         start = time.perf_counter()
         output = decode(**arguments, streamer=printer, return_dict_in_generate=True)

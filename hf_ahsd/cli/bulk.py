@@ -10,14 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
-from hf_ahsd.cli.shared import (
-    ahsd_arguments,
-    new_processors,
-    printable,
-    read_json_schema,
-    spread_seed,
-)
-from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE
+from hf_ahsd.cli.shared import ahsd_arguments, printable, read_json_schema
+from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, spread_seed
 from hf_ahsd.data.journal import Journal, join_processes, shortened
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example, Examples, Source, fingerprint, read_examples
@@ -97,7 +91,8 @@ def _generate(
     state: Any,
 ) -> None:
     arguments = {**pair.draft_arguments, **ahsd, **pair.decoding_arguments}
-    arguments["logits_processor"] = new_processors(read_json_schema(options), pair)
+    if schema := read_json_schema(options):
+        arguments |= {"json_schema": schema, "tokenizer": pair.tokenizer}
     job = BatchJob(pair.model, options.batch_size or _DEFAULT_BATCH_SIZE, arguments)
     progress = tqdm(total=len(todo), unit="row", disable=not state.is_local_main_process)
     samples = options.n or 1

@@ -13,6 +13,7 @@ from hf_ahsd.cli.options import build_parser
 _EXTRAS = {
     **dict.fromkeys(("datasets", "pandas", "python_calamine"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
+    **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
     **{name: name for name in ("peft", "xgrammar")},
 }
 _ONLY_WITH_DATA = (

@@ -23,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generate(command("generate", "Answer one prompt, or every prompt of a data set."))
     _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
     _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
+    _add_serve(command("serve", "Answer OpenAI's chat and completion requests over HTTP."))
     _add_quantize(command("quantize", "Save a model in int8, to load it quickly on a CPU."))
     _add_export(command("export", "Write a custom_generate folder for the Hub, with its card."))
     return parser
@@ -32,6 +33,17 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", help="the prompt, unless --data is given")
     _add_models(parser)
+    _add_budget(parser)
+    add("--compare", action="store_true", help="also run plain decoding")
+    data = _add_data(parser)
+    data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
+    data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
+    data.add_argument("--keep-columns", type=_names, help="to copy to the output, such as id,label")
+    data.add_argument("-n", type=_count, help="samples for each prompt (default 1)")
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--max-divergence",
         type=_share,
@@ -40,12 +52,6 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     )
     add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
     add("--json-schema", type=Path, help="a file; every answer follows this schema")
-    add("--compare", action="store_true", help="also run plain decoding")
-    data = _add_data(parser)
-    data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
-    data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
-    data.add_argument("--keep-columns", type=_names, help="to copy to the output, such as id,label")
-    data.add_argument("-n", type=_count, help="samples for each prompt (default 1)")
 
 
 def _add_eval(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +85,19 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
         default=0.01,
         help="the share by which perplexity and task scores may worsen (default %(default)s)",
     )
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    _add_models(parser, most_new_tokens=2048)
+    _add_budget(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default %(default)s, which only this machine reaches")
+    add("--port", type=_port, default=8000, help="default %(default)s; 0 picks a free one")
+    add("--api-key", help="that clients must send (default: $HF_AHSD_API_KEY, or none)")
+    add("--served-name", help="the model's name in requests (default: as given to --model)")
+    add("--batch-size", type=_count, default=8, help="answers at a time (default %(default)s)")
+    add("--max-queue", type=_count, default=64, help="answers that may wait (default %(default)s)")
+    add("--prefix-cache", default="1GB", help="memory for earlier texts (default %(default)s)")
 
 
 def _add_quantize(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +135,9 @@ def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> N
     data.add_argument("--per-category", type=_count, help="read only the first rows of each")
 
 
-def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> None:
+def _add_models(
+    parser: argparse.ArgumentParser, needs_draft: bool = False, most_new_tokens: int = 256
+) -> None:
     add = parser.add_argument
     add("--model", required=True, help="the target: a Hub id or a folder")
     draft = "a smaller model, best of the same family, or `self` for the target's int8 copy"
@@ -132,7 +153,7 @@ def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> N
     add("--dtype", default="auto", choices=["auto", *_DTYPES])
     add("--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy")
     add("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
-    _add_decoding(parser)
+    _add_decoding(parser, most_new_tokens)
     add(
         "--max-regret",
         type=_not_negative,
@@ -140,13 +161,13 @@ def _add_models(parser: argparse.ArgumentParser, needs_draft: bool = False) -> N
     )
 
 
-def _add_decoding(parser: argparse.ArgumentParser) -> None:
+def _add_decoding(parser: argparse.ArgumentParser, most_new_tokens: int) -> None:
     add = parser.add_argument_group("prompts and decoding").add_argument
     add("--no-chat-template", action="store_true", help="take prompts as raw text")
     add("--system", help="a system prompt")
     add("--tools", help="for the chat template: a JSON array, or a file with one")
     add("--chat-template-kwargs", help="its other variables: a JSON object, or a file with one")
-    add("--max-new-tokens", type=_count, default=256, help="default 256")
+    add("--max-new-tokens", type=_count, default=most_new_tokens, help="default %(default)s")
     add("--stop", action="append", help="end an answer at this text; may be repeated")
     add("--temperature", type=_not_negative, help="sample (default 0: greedy)")
     add("--top-p", type=_share, help="with --temperature")
@@ -184,6 +205,12 @@ def _not_negative(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be a number of 0 or more, not {text!r}") from error
     return value
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 65535, not {text!r}")
+    return int(text)
 
 
 def _count(text: str) -> int:

@@ -14,6 +14,8 @@ from hf_ahsd.data.setup import Setup
 _MOST_CHARACTERS = 4_000_000
 _MOST_CHARACTERS_A_TOKEN = 64  # real text has about four
 _TRIAL_TEXT = "a trial prompt"
+_TRIAL_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_TRIAL_TOOL = {"type": "function", "function": {"name": "a_trial_tool", **_TRIAL_FUNCTION}}
 
 
 class Prompting:
@@ -31,18 +33,32 @@ class Prompting:
         elif setup.tools or setup.chat_template_kwargs:
             raise ValueError("--tools and --chat-template-kwargs need a chat template in use.")
 
-    def encode(self, prompt: str | Chat) -> list[int]:
-        """Raises ValueError for a prompt that cannot be tokenized."""
-        text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-        self._check_text(text)
-        if self._has_template:
-            text = self._render(prompt, self._options)
-        elif isinstance(prompt, str):
-            text = f"{self._setup.system}\n\n{prompt}" if self._setup.system else prompt
-        else:
+    def encode(self, prompt: str | Chat, tools: Any = None, is_request: bool = False) -> list[int]:
+        """Raises ValueError for a prompt that cannot be tokenized.
+
+        A server's request has its own `tools`, and its system message wins over --system.
+        """
+        self._check_text(
+            prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+        )
+        if self._has_template:  # which writes its own special tokens
+            options = self._options | ({"tools": tools} if is_request else {})
+            return self.tokenize(self._render(prompt, options, is_request), special_tokens=False)
+        if not isinstance(prompt, str):
             raise ValueError("The prompt is a list of messages, and no chat template is in use.")
-        special = not self._has_template  # a template writes its own
-        return list(self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+        return self.tokenize(f"{self._setup.system}\n\n{prompt}" if self._setup.system else prompt)
+
+    def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
+        self._check_text(text)
+        return list(
+            self._tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
+        )
+
+    @functools.cached_property
+    def knows_tools(self) -> bool:
+        """Whether the chat template shows tools to the model."""
+        options = self._options | {"tools": [_TRIAL_TOOL]}
+        return self._has_template and "a_trial_tool" in self._render(_TRIAL_TEXT, options)
 
     def decode(self, tokens: list[int]) -> str:
         """Up to the first stop string, and without it."""
@@ -83,12 +99,13 @@ class Prompting:
                 f"({text[error.start]!a}), as when an emoji is cut in two."
             ) from error
 
-    def _render(self, prompt: str | Chat, options: dict[str, Any]) -> str:
+    def _render(self, prompt: str | Chat, options: dict[str, Any], is_request: bool = False) -> str:
         chat: Chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if (system := self._setup.system) is not None:
-            if chat[0]["role"] == "system":
+            if chat[0]["role"] != "system":
+                chat = [{"role": "system", "content": system}, *chat]
+            elif not is_request:
                 raise ValueError("The prompt has a system message of its own, beside --system.")
-            chat = [{"role": "system", "content": system}, *chat]
         if self._takes_parts:
             chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
         try:
@@ -104,7 +121,7 @@ class Prompting:
             text = self._render(_TRIAL_TEXT, self._options)
         if (self._setup.system or "").strip() not in text:
             raise ValueError("The chat template ignores --system. Put its text into --template.")
-        if self._setup.tools and text == self._render(_TRIAL_TEXT, self._options | {"tools": None}):
+        if self._setup.tools and not self.knows_tools:
             raise ValueError("The chat template ignores --tools.")
         for name in self._setup.chat_template_kwargs or ():
             if name not in str(self._tokenizer.chat_template):

@@ -17,6 +17,8 @@ from hf_ahsd.runner.kv.layout import POSITION_SHIFT, Line
 
 
 class CoreForward:
+    is_core = True
+
     def __init__(self, model: Any, cache_dtype: torch.dtype | None = None) -> None:
         """Raises ValueError or AttributeError if the core cannot run the model."""
         if (core := load_core()) is None:

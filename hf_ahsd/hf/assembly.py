@@ -11,6 +11,7 @@ from hf_ahsd.accept.coupled import CoupledPolicy
 from hf_ahsd.accept.gate import ConfidenceGate, Gatekeeper
 from hf_ahsd.accept.greedy import GreedyPolicy
 from hf_ahsd.accept.policy import AcceptancePolicy
+from hf_ahsd.accept.rules import Rules
 from hf_ahsd.accept.sampling import SamplingPolicy
 from hf_ahsd.compat import CANDIDATE_FACTORY
 from hf_ahsd.costs.curves import Costs
@@ -29,15 +30,15 @@ from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.propose.generator import GeneratorProposer
 from hf_ahsd.propose.lookup import LookupProposer
 from hf_ahsd.propose.proposer import Proposer
+from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.runner.mapped import MappedRunner
-from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SelfDraftRunner, SlotRunner
 from hf_ahsd.schedule.draft_scheduler import DraftScheduler
 from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.scheduler import Scheduler
 from hf_ahsd.sequence.budget import Budget
 from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
-from hf_ahsd.sequence.ngrams import Archive, NgramIndex
+from hf_ahsd.sequence.ngrams import NgramIndex
 from hf_ahsd.sequence.row import Row
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
@@ -54,10 +55,8 @@ def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
     model, settings, device = plan.model, plan.settings, plan.device
     if settings.drafts_from_states and settings.generator is None:
         settings = _with_shipped_generator(settings, plan.prompt)
-    config, traits, sampling = settings.config, read_traits(model), plan.generation_config.do_sample
-    horizon, policy = _horizon(traits, settings, plan), _policy(settings, sampling, plan)
-    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
-    gate = Gatekeeper(settings.gate or default_gate, config.bypass)
+    config, traits = settings.config, read_traits(model)
+    horizon = _horizon(traits, settings, plan)
     target = build_target(plan, slots, rows)
     own_method = Method("core" if runs_in_core(target) else "stock")
     cost = settings.costs.target if settings.costs else estimate_cost(model, own_method)
@@ -67,8 +66,7 @@ def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
     proposer: Proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
     scheduler = Scheduler(target, cost, config, horizon)
     if (generator := settings.generator) is not None:
-        rating, size = None if sampling else policy, traits.vocabulary
-        proposer = GeneratorProposer(generator, rating, gate.own_confidence, rows, size, device)
+        proposer = GeneratorProposer(generator, rows, traits.vocabulary, device)
         if settings.drafts_from_states:
             proposer.draft_from_states_of(target)
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
@@ -77,17 +75,18 @@ def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
     elif settings.has_draft_model:
         source = unwrap(settings.draft) or model
         method = draft_method(source, config, settings.self_draft)
-        draft = build_draft(plan, method, slots, rows)
         if settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
-            draft = SelfDraftRunner(DraftForward(model, method), slots, target)
-        proposer = ModelProposer(draft, policy, gate.own_confidence, config.lookup, device)
+            draft: ModelRunner = SelfDraftRunner(DraftForward(model, method), slots, target)
+        else:
+            draft = build_draft(plan, method, slots, rows)
+        proposer = ModelProposer(draft, config.lookup, device)
         costs = settings.costs or Costs(cost, estimate_cost(source, method))
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
         context = UNBOUNDED if is_mapped else read_traits(source).context
-        usual = _prior(settings, policy).acceptance
+        usual = _prior(settings, _policy(plan)).acceptance
         scheduler = DraftScheduler(target, draft, costs, config, horizon, context, usual)
-    return Engine(scheduler, proposer, gate, target, policy, slots, horizon, device)
+    return Engine(scheduler, proposer, target, slots, horizon, device)
 
 
 def _horizon(traits: Traits, settings: Settings, plan: ExecutionPlan) -> Horizon:
@@ -112,16 +111,18 @@ def _with_shipped_generator(settings: Settings, prompt: Any) -> Settings:
     return dataclasses.replace(settings, generator=generator, draft=None)
 
 
-def _policy(settings: Settings, sampling: bool, plan: ExecutionPlan) -> AcceptancePolicy:
-    config = settings.config
+def _policy(plan: ExecutionPlan) -> AcceptancePolicy:
+    settings, config = plan.settings, plan.settings.config
     takes_trees = "chain" not in (plan.target, plan.draft) and settings.generator is None
     branches = takes_trees and config.siblings and config.adaptive_blocks
     choices = _SIBLINGS if branches else 1
-    if not sampling:
+    if not plan.generation_config.do_sample:
         return GreedyPolicy(choices, _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0)
     # Block verification keeps more of a lone chain, and the target's own copy needs no siblings.
     wants_chain = settings.self_draft or _favours_bypass(settings)
-    is_coupled = plan.keeps_state or (branches and not wants_chain)
+    # A drawn chain depends on its length, and so on what else is in a shared engine.
+    is_shared = settings.batcher is not None and config.budget == 0
+    is_coupled = plan.keeps_state or is_shared or (branches and not wants_chain)
     return CoupledPolicy(choices) if is_coupled else SamplingPolicy()
 
 
@@ -131,7 +132,7 @@ def _prior(settings: Settings, policy: AcceptancePolicy) -> AcceptanceEstimator:
     prior = AcceptanceEstimator.for_sampling() if is_drawn else AcceptanceEstimator()
     if settings.self_draft:
         prior = AcceptanceEstimator.for_copy(right=0.9 if is_drawn else 0.3)
-    elif settings.draft is None and settings.generator is None:
+    elif settings.draft is None and settings.generator is None and not settings.drafts_from_states:
         prior = LookupEstimator()
     if settings.profile is not None and isinstance(policy, GreedyPolicy):
         prior.acceptance = settings.profile.acceptance
@@ -150,40 +151,34 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def start_row(
-    prompt: list[int], max_new_tokens: int, settings: Settings, engine: Engine, seed: int
-) -> Row:
-    prior, is_greedy = _prior(settings, engine.policy), isinstance(engine.policy, GreedyPolicy)
-    row = Row(prompt, max_new_tokens, Budget(settings.config), prior, dataclasses.replace(prior))
-    row.generator = None if is_greedy else torch.Generator(engine.device).manual_seed(seed)
+def start_row(prompt: list[int], max_new_tokens: int, plan: ExecutionPlan, seed: int) -> Row:
+    settings, config, policy = plan.settings, plan.settings.config, _policy(plan)
+    # A processor with state cannot vouch for a token before it has seen the target's logits.
+    budget = Budget(dataclasses.replace(config, max_divergence=0) if plan.keeps_state else config)
+    prior = _prior(settings, policy)
+    row = Row(prompt, max_new_tokens, budget, prior, dataclasses.replace(prior))
+    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
+    row.rules = Rules(policy, Gatekeeper(settings.gate or default_gate, config.bypass))
+    if not isinstance(policy, GreedyPolicy):
+        row.generator = torch.Generator(plan.device).manual_seed(seed)
     return row
 
 
-def build_rows(
-    prompt: Prompt,
-    settings: Settings,
-    engine: Engine,
-    stopping: Stopping,
-    seeds: Sequence[int],
-    archive: Archive | None = None,
-) -> list[Row]:
+def build_rows(plan: Any, stopping: Stopping, seeds: Sequence[int]) -> list[Row]:
+    prompt, settings = plan.prompt, plan.settings
     padded, stateless = prompt.input_ids, list(filter(is_stateless, prompt.processors))
-    if keeps_state := len(stateless) < len(prompt.processors):
-        # Such a processor cannot vouch for a token before it has seen the target's logits.
-        exact = dataclasses.replace(settings.config, max_divergence=0)
-        settings = dataclasses.replace(settings, config=exact)
     max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     starts = zip(token_rows(prompt), seeds, strict=True)
-    rows = [start_row(text, max_new_tokens, settings, engine, seed) for text, seed in starts]
+    rows = [start_row(text, max_new_tokens, plan, seed) for text, seed in starts]
     traces = [row.trace for row in rows]
     for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
-        row.lookup = NgramIndex(settings.longest_ngram, source, archive)
+        row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive)
         row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token
         row.should_stop = stopping.for_row(padded[at], len(row.tokens))
         row.outputs = [] if prompt.returns("scores", "logits") else None
         if stateless:
             row.scorer = row_scorer(stateless, RowView(padded, at, len(row.tokens), traces))
-    if keeps_state:
+    if plan.keeps_state:
         cohort = BatchCohort(prompt, rows)
         for row in rows:
             row.cohort = cohort

@@ -11,11 +11,12 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from hf_ahsd.accept.gate import is_gate, record_decisions
+from hf_ahsd.config import spread_seed
 from hf_ahsd.costs.machine import has_disturbed_timings
-from hf_ahsd.engine import Engine
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import uses_our_products
 from hf_ahsd.hf.assembly import build_engine, draw_seed
+from hf_ahsd.hf.callbacks.schema import schema_processor, schema_text
 from hf_ahsd.hf.inputs import (
     check_not_empty,
     check_prompt,
@@ -28,12 +29,10 @@ from hf_ahsd.hf.planning.plan import ExecutionPlan, check_call, plan_execution
 from hf_ahsd.hf.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
 from hf_ahsd.hf.planning.tryout import for_tryout
 from hf_ahsd.hf.request import Request, run_requests
-from hf_ahsd.hf.runners import runs_in_core
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.runner.prompt import Prompt, intercept
-from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
 
 _SHARED_SCALE = (
@@ -69,6 +68,10 @@ class Call:
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
         self._stock = stock
+        self._seed = arguments.get("seed")
+        self._schema = (
+            None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
+        )
         self._built: dict[str, Any] | None = None
         self._warned: set[str] = set()
 
@@ -93,7 +96,9 @@ class Call:
             return output
 
         try:
-            output = None if reason else self.intercept(inputs, loop)
+            # For `adapter_names` PEFT hooks the model before the loop, which others would see.
+            with self.alone() if self.arguments.get("adapter_names") else contextlib.nullcontext():
+                output = None if reason else self.intercept(inputs, loop)
         except Unsupported as error:
             reason = str(error)
         if reason is not None:
@@ -112,13 +117,29 @@ class Call:
     @torch.no_grad()
     def decode(self, plan: Any, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
         prompt, count = plan.prompt, len(plan.prompt.input_ids)
-        engine = build_engine(plan, count, count)
-        if not seeds:
-            seeds = range(first := draw_seed() if prompt.config.do_sample else 0, first + count)
-        streamer = self.arguments.get("streamer")
-        [request] = run_requests(engine, [Request(prompt, self.settings, engine, seeds, streamer)])
-        passes = engine.target.passes, engine.proposer.passes
-        return request.output(), combine(self.report(engine, request.rows), *passes)
+        seeds = seeds or range(
+            first := self.first_seed() if prompt.config.do_sample else 0, first + count
+        )
+        streamer, batcher = self.arguments.get("streamer"), self.settings.batcher
+        if batcher is not None and batcher.can_share(plan):
+            request = batcher.run(plan, seeds, streamer)
+            rows = request.rows
+            passes = max(row.target_passes for row in rows), max(row.draft_passes for row in rows)
+        else:
+            with self.alone():
+                engine = build_engine(plan, count, count)
+                [request] = run_requests(engine, [Request(plan, engine, seeds, streamer)])
+            passes = engine.target.passes, engine.proposer.passes
+        return request.output(), combine(self.report(request), *passes)
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Under continuous batching, this waits until no other call is using the model."""
+        batcher = self.settings.batcher
+        return contextlib.nullcontext() if batcher is None else batcher.alone()
+
+    def first_seed(self) -> int:
+        """The rows count up from it."""
+        return draw_seed() if self._seed is None else spread_seed(self._seed)
 
     def intercept(self, inputs: Mapping[str, Any], loop: Callable[[Prompt], Any]) -> Any:
         """What `generate` returns with `loop` as its decoding loop. It may raise `Unsupported`."""
@@ -128,7 +149,7 @@ class Call:
         if self._built is None:  # once, since it indexes the whole vocabulary
             self._built = with_stop_strings_built(self.model, self.arguments)
             self._built.pop("streamer", None)
-        check_not_empty(arguments := {**self._built, **inputs})
+        check_not_empty(arguments := self._with_schema({**self._built, **inputs}))
 
         def without_gate(prompt: Prompt) -> Any:
             prompt.processors = [p for p in prompt.processors if not is_gate(p)]
@@ -154,13 +175,14 @@ class Call:
             self._warn_once(_NOT_COMPILED)
         return plan
 
-    def report(self, engine: Engine, rows: Sequence[Row]) -> list[AHSDStats]:
-        """The statistics of rows that the engine has finished."""
+    def report(self, request: Request) -> list[AHSDStats]:
+        """The statistics of each row of a request that has ended."""
+        rows = request.rows
         if self.settings.gate is not None and not self.is_bulk:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:
-            each.core_forward = runs_in_core(engine.target)
+            each.core_forward = request.runs_in_core
             each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
         reason = stats[0].draft_unused or ""
         if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]):
@@ -173,15 +195,28 @@ class Call:
         return uses_our_products(unwrap(self.model))
 
     def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
-        arguments = {**self.arguments, **inputs}
+        arguments = self._with_schema({**self.arguments, **inputs})
         if self.is_bulk and (processors := arguments.get("logits_processor")):
             arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
         run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
         message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
         self._warn_once(message, topic=reason)
-        draws = seeds and generation_setting(self.model, arguments, "do_sample")
-        with OwnRandomStream(seeds[0]) if draws else contextlib.nullcontext():
+        draws = (seeds or self._seed is not None) and generation_setting(
+            self.model, arguments, "do_sample"
+        )
+        stream = OwnRandomStream(seeds[0] if seeds else self.first_seed()) if draws else None
+        with self.alone(), stream or contextlib.nullcontext():
             return run()
+
+    def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self._schema is None:
+            return arguments
+        tokenizer = self.settings.tokenizer
+        end = generation_setting(self.model, arguments, "eos_token_id")
+        end = getattr(tokenizer, "eos_token_id", None) if end is None else end
+        grammar = schema_processor(self._schema, unwrap(self.model), tokenizer, end)
+        processors = [*(arguments.get("logits_processor") or ()), grammar]
+        return arguments | {"logits_processor": processors, "eos_token_id": end}
 
     def _advice_on_costly_draft(self) -> str:
         if self.settings.profile is not None:

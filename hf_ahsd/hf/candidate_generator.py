@@ -94,10 +94,11 @@ class AHSDCandidateGenerator(CandidateGenerator):
         config = self.generation_config
         settings = Settings(AHSDConfig(max_divergence=0, siblings=False), self.assistant_model)
         settings = for_tryout(self._model, settings)
-        self._engine = build_engine(ExecutionPlan(self._model, settings, config, input_ids.device))
+        plan = ExecutionPlan(self._model, settings, config, input_ids.device)
+        self._engine = build_engine(plan)
         max_length = min(config.max_length or math.inf, read_traits(self._model).context + 1)
         seed = draw_seed() if config.do_sample else 0
-        row = start_row(list(text), int(max_length) - len(text), settings, self._engine, seed)
+        row = start_row(list(text), int(max_length) - len(text), plan, seed)
         self._engine.proposer.admit([row])
         row.end_tokens = as_token_set(config.eos_token_id)
         if self._processors:

@@ -9,14 +9,18 @@ from typing import Any
 
 from hf_ahsd import STRATEGY
 from hf_ahsd.compat import uncompiled
-from hf_ahsd.config import AHSDConfig
+from hf_ahsd.config import AHSDConfig, bytes_of, check_count
+from hf_ahsd.hf.batcher import DEFAULT_SLOTS, Batcher
+from hf_ahsd.hf.callbacks.schema import schema_text
 from hf_ahsd.hf.entry import (
     positional_names,
     run,
     stock_generate,
     without_loader_arguments,
 )
-from hf_ahsd.hf.planning.settings import read_settings
+from hf_ahsd.hf.planning.settings import Settings, read_settings
+from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
 
 _lock = threading.Lock()
@@ -39,6 +43,8 @@ class Enabled:
         with _lock:
             if self in switch.handles:
                 switch.handles.remove(self)
+                if (cache := self._defaults["kept"].get("prefix_cache")) is not None:
+                    cache.clear()
             # If other code has wrapped ours since, ours stays inside it and passes calls on.
             if not switch.handles and _switch_of(model) is switch:
                 del model.generate
@@ -87,11 +93,21 @@ def enable(
     candidate_generator: Any = None,
     tokenizer: Any = None,
     assistant_tokenizer: Any = None,
+    json_schema: Any = None,
+    continuous_batching: bool | int = False,
+    prefix_cache: str | int | None = None,
 ) -> Enabled:
-    """Make `model.generate` decode with AHSD. The arguments of each call win over these."""
+    """Make `model.generate` decode with AHSD. The arguments of each call win over these.
+
+    With `continuous_batching`, calls from all threads share passes: up to 8 rows, or as many as it
+    says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls.
+    """
     defaults = dict(locals())
     stock_generate(model := uncompiled(defaults.pop("model")))  # refuses what is not a model
+    defaults["kept"] = _kept(defaults.pop("continuous_batching"), defaults.pop("prefix_cache"))
     defaults["profile"] = read_settings(model, {}, defaults).profile
+    if json_schema is not None:
+        defaults["json_schema"] = schema_text(json_schema)
     with _lock:
         if (switch := _switch_of(model)) is None:
             switch = _Switch(vars(model).get("generate"))
@@ -99,6 +115,18 @@ def enable(
             model.generate = functools.partial(_enabled_generate, model, switch)
         switch.handles.append(handle := Enabled(model, defaults, switch))
     return handle
+
+
+def _kept(batching: bool | int, memory: str | int | None) -> dict[str, Any]:
+    """What lives from call to call."""
+    kept: dict[str, Any] = {}
+    if batching is not False:
+        check_count("continuous_batching", slots := DEFAULT_SLOTS if batching is True else batching)
+        kept["batcher"] = Batcher(slots)
+    if memory is not None:
+        kept["prefix_cache"] = PrefixStore(bytes_of("prefix_cache", memory))
+        kept["archive"] = Archive(Settings.longest_ngram)
+    return kept
 
 
 def _switch_of(model: Any) -> _Switch | None:

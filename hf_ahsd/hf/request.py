@@ -12,14 +12,12 @@ from hf_ahsd.compat import CACHE_ARGUMENT, is_callers_cache
 from hf_ahsd.engine import Engine
 from hf_ahsd.hf.assembly import build_rows
 from hf_ahsd.hf.callbacks.stopping import Stopping
-from hf_ahsd.hf.planning.settings import Settings
-from hf_ahsd.hf.runners import holder_of_cache
+from hf_ahsd.hf.runners import holder_of_cache, runs_in_core
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.kv.padded import extend_cache, read_cached_row
 from hf_ahsd.runner.prefill import PrefillRunner
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.sequence.row import Row
 
 
@@ -27,17 +25,13 @@ class Request:
     """Rows advance unevenly, but streamers and stopping criteria get one whole column at a time."""
 
     def __init__(
-        self,
-        prompt: Prompt,
-        settings: Settings,
-        engine: Engine,
-        seeds: Sequence[int],
-        streamer: Any = None,
-        archive: Archive | None = None,
+        self, plan: Any, engine: Engine, seeds: Sequence[int], streamer: Any = None
     ) -> None:
+        prompt: Prompt = plan.prompt
+        self._archive, self.runs_in_core = plan.settings.archive, runs_in_core(engine.target)
         self._prompt, self._streamer, self._sequences = prompt, streamer, prompt.input_ids
         self._stopping = Stopping.sort(prompt.criteria, len(seeds))
-        self.rows = build_rows(prompt, settings, engine, self._stopping, seeds, archive)
+        self.rows = build_rows(plan, self._stopping, seeds)
         self._columns = 0
         self._stopped = self._sequences.new_zeros(len(seeds), dtype=torch.bool)
         self._scores: tuple[Tensor, ...] | None = () if prompt.returns("scores") else None
@@ -69,6 +63,8 @@ class Request:
 
     def retire(self, row: Row) -> bool:
         """Take a row that is about to leave the engine. True if it is the last."""
+        if self._archive is not None:
+            self._archive.add(row.tokens, row.new_tokens)
         exports = self._shows_cache and isinstance(self._target, SlotRunner)
         self._states[row] = self._target.export(row) if exports else []
         return len(self._states) == len(self.rows)

@@ -10,12 +10,14 @@ from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.forward.draft import DraftForward, kept_int8_copy
 from hf_ahsd.hf.planning.draft_inputs import placeholders, prepare_for_draft, sees_media
 from hf_ahsd.hf.planning.plan import ExecutionPlan
+from hf_ahsd.introspect.stock_code import behaviour_of
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.runner.chain import ChainRunner
+from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.runner.mapped import MappedRunner, VocabularyMapping
 from hf_ahsd.runner.prefill import PrefillRunner
-from hf_ahsd.runner.prefixes import PrefixStore, SharingRunner
+from hf_ahsd.runner.sharing import SharingRunner, small_store
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tokenizer_mapping import TokenizerMapping
 
@@ -27,7 +29,7 @@ def build_target(plan: ExecutionPlan, slots: int, rows: int) -> ModelRunner:
         return plan.stand_in
     inner: SlotRunner | ChainRunner = ChainRunner()
     if plan.target != "chain":
-        lasting = PrefixStore(slots) if rows > slots else None
+        lasting = _lasting_store(plan, plan.model, None, slots, rows)
         chunk_size = plan.generation_config.prefill_chunk_size
         inner = SharingRunner(best_forward(plan.model), slots, chunk_size, lasting)
     if (prompt := plan.prompt) is None or plan.target == "slots":
@@ -53,7 +55,8 @@ def build_draft(plan: ExecutionPlan, method: Method, slots: int, rows: int) -> M
 
     runner: ModelRunner
     if prompt is None or plan.draft == "slots":
-        lasting = PrefixStore(slots) if rows > slots else _chat_store(prompt, draft, method, slots)
+        lasting = _lasting_store(plan, draft, method, slots, rows)
+        lasting = lasting or _chat_store(prompt, draft, method, slots)
         runner = SharingRunner(forward, slots, lasting=lasting)
     else:
         reader = kept_int8_copy(draft) if method.int8_copy else draft
@@ -68,11 +71,20 @@ def build_draft(plan: ExecutionPlan, method: Method, slots: int, rows: int) -> M
     return MappedRunner(runner, mapping, read_traits(draft).context)
 
 
+def _lasting_store(
+    plan: ExecutionPlan, model: Any, method: Method | None, slots: int, rows: int
+) -> PrefixStore | None:
+    """Where a row's states go when it ends, if later rows or calls may have a use for them."""
+    if (cache := plan.settings.prefix_cache) is not None:
+        return cache.for_reader((method, behaviour_of(model)))
+    return small_store(slots) if rows > slots else None
+
+
 def _chat_store(prompt: Any, draft: Any, method: Method, slots: int) -> PrefixStore | None:
     """The draft's states live as long as a cache that the caller may bring back next turn."""
     if prompt is None or not prompt.shows_cache:
         return None
     reader = weakref.ref(draft), method, draft.device
     if _chats.get(prompt.cache, (None,))[0] != reader:
-        _chats[prompt.cache] = reader, PrefixStore(slots)
+        _chats[prompt.cache] = reader, small_store(slots)
     return _chats[prompt.cache][1]

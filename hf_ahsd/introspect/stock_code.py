@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ahsd.compat import GLOBAL_HOOKS, NORM_HELPER, attention_back_end, forward_hooks
+from hf_ahsd.introspect.twins import weights_state
+from hf_ahsd.kernels.library import core_name
 
 _STOCK_CLASSES = (
     "torch.nn.modules.",
@@ -96,3 +99,14 @@ def adapter_name_hooks(module: nn.Module) -> list[int]:
     """The keys of the hooks with which PEFT gives each row of a batch its own LoRA adapter."""
     hooks = forward_hooks(module)[1].items()
     return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
+
+
+def behaviour_of(model: Any) -> object:
+    """All that decides what a pass computes, so that states are reused only while it is equal."""
+    modules = list(model.modules())
+    hooks = [key for each in modules for hooks in forward_hooks(each) for key in hooks]
+    patches = [id(vars(each)["forward"]) for each in modules if "forward" in vars(each)]
+    device = model.device.type.replace("meta", "cpu")
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    code = code_of(model), hooks, [list(each) for each in GLOBAL_HOOKS], patches, autocast
+    return weights_state(model), settings_of(model), code, core_name()

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from hf_ahsd.compat import LORA_SWITCHES, submodules
+from hf_ahsd.compat import LORA_SWITCHES, edit_count, submodules
 
 T = TypeVar("T")
 
@@ -54,8 +54,7 @@ def parts_of(value: Any) -> list[Any]:
 
 def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
     """A model has one copy at a time. What `build` returns must not refer to the model."""
-    switches = [[vars(each).get(name) for name in LORA_SWITCHES] for each in model.modules()]
-    state = kind, _fingerprint(model), repr(switches), model.config.to_dict()
+    state = kind, weights_state(model)
     with _lock:
         if model not in _copies or _copies[model][0] != state:
             _copies.pop(model, None)  # free the stale copy before building the next
@@ -63,13 +62,32 @@ def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
         return _copies[model][1]
 
 
-def _fingerprint(model: nn.Module) -> list[tuple[int, int]]:
+def weights_state(model: Any) -> object:
+    """It equals an earlier one only if weights, adapters and config are as they were."""
+    modules = list(model.modules())
+    switches = repr([[vars(each).get(name) for name in LORA_SWITCHES] for each in modules])
+    # An int8 weight is never changed, only replaced.
+    int8 = [weakref.ref(vars(each)["int8"]) for each in modules if "int8" in vars(each)]
+    return (
+        _checksums([*model.parameters(), *model.buffers()]),
+        int8,
+        switches,
+        model.config.to_dict(),
+    )
+
+
+def _checksums(tensors: list[Any]) -> list[object]:
     """Reads every weight, because edits through `.data` leave no other trace."""
-    addresses, sums = [], []
-    for weight in model.parameters():
-        raw = weight.detach().reshape(-1).view(torch.uint8)
-        aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
-        words = raw.view(torch.int64) if aligned else raw
-        addresses.append(weight.data_ptr())
-        sums.append(words.sum() + words[::61].sum())  # the stride catches reordered rows
-    return list(zip(addresses, torch.stack(sums).tolist(), strict=True))
+    found: list[object] = []
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if type(raw := tensor.detach()) is not torch.Tensor or raw.is_meta or raw.is_quantized:
+            found.append((id(tensor), raw.is_inference() or edit_count(tensor)))  # it has no bytes
+            continue
+        raw = raw.reshape(-1).view(torch.uint8)
+        is_aligned = raw.numel() and len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
+        words = raw.view(torch.int64) if is_aligned else raw
+        found.append((tensor.data_ptr(), tensor.dtype))
+        # The stride catches reordered rows.
+        sums.setdefault(raw.device, []).append(words.sum() + words[::61].sum())
+    return found + [torch.stack(each).tolist() for each in sums.values()]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from hf_ahsd.accept.policy import AcceptancePolicy, Confidence
 from hf_ahsd.propose.lookup import free_guesses
 from hf_ahsd.propose.predictions import record_predictions
 from hf_ahsd.propose.proposer import DraftPass, Proposer
@@ -22,8 +21,6 @@ class ModelProposer(Proposer):
     """Spare width in a pass goes to free guesses, so that copied or forced text takes no step."""
 
     _draft: ModelRunner
-    _policy: AcceptancePolicy
-    _confidence: Confidence | None
     _lookup: bool
     _device: torch.device
 
@@ -36,8 +33,7 @@ class ModelProposer(Proposer):
             for proposal, nodes in draft_pass.frontiers.items()
         }
         read = self._draft.forward([proposal.request(nodes) for proposal, nodes in reads.items()])
-        logits = (torch.cat(read) if len(read) > 1 else read[0]).to(self._device, torch.float32)
-        record_predictions(reads, logits, self._policy, self._confidence)
+        record_predictions(reads, read, self._device)
         self.passes = self._draft.passes
         for proposal in reads:
             proposal.row.draft_passes += 1

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
-from hf_ahsd.accept.policy import AcceptancePolicy, Confidence
 from hf_ahsd.compat import GENERATOR_STATE
 from hf_ahsd.introspect.twins import copy_beside_models
 from hf_ahsd.propose.predictions import record_predictions
@@ -26,15 +25,13 @@ _TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "cache", "pa
 class GeneratorProposer(Proposer):
     """A generator follows one text. The first row gets the user's own, and each other a copy.
 
-    `rating` turns the generator's logits into confidences. It is None under sampling, where the
-    gate has to decide before the draw, and a generator has already drawn.
+    Its logits become confidences only under greedy decoding. Under sampling the gate has to decide
+    before the draw, and a generator has already drawn.
     """
 
     def __init__(
         self,
         generator: Any,
-        rating: AcceptancePolicy | None,
-        confidence: Confidence | None,
         rows: int,
         vocabulary: int,
         device: torch.device,
@@ -45,8 +42,6 @@ class GeneratorProposer(Proposer):
         self._unused = [generator]
         self._template = copy_generator(generator) if rows > 1 else None
         self._by_row: dict[Row, Any] = {}
-        self._rating = rating
-        self._confidence = confidence
         self._vocabulary = vocabulary
         self._device = device
 
@@ -100,11 +95,11 @@ class GeneratorProposer(Proposer):
     def _record(self, proposal: Proposal, tokens: list[int], logits: Tensor | None) -> None:
         chain = proposal.tree.add_chain(tokens)
         parents = [ROOT, *chain][: len(chain)]
-        if chain and logits is not None and self._rating is not None:
-            reads = {proposal: parents}
-            record_predictions(reads, logits[: len(chain)], self._rating, self._confidence)
+        is_greedy = proposal.row.generator is None
+        if chain and logits is not None and is_greedy:
+            record_predictions({proposal: parents}, [logits[: len(chain)]], self._device)
         drawn_from = None
-        if logits is not None and self._rating is None and _draws(self._by_row[proposal.row]):
+        if logits is not None and not is_greedy and _draws(self._by_row[proposal.row]):
             drawn_from, proposal.is_drawn = logits.softmax(-1), True
 
         proposal.predictions.setdefault(ROOT, None)

@@ -6,21 +6,28 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hf_ahsd.accept.policy import AcceptancePolicy, Confidence
+from hf_ahsd.accept.policy import AcceptancePolicy
+from hf_ahsd.accept.rules import by_policy, rules_of
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Scores
 
 
 def record_predictions(
-    reads: Mapping[Proposal, Sequence[int]],
-    logits: Tensor,
-    policy: AcceptancePolicy,
-    confidence: Confidence | None,
+    reads: Mapping[Proposal, Sequence[int]], logits: Sequence[Tensor], device: torch.device
 ) -> None:
-    """Record a prediction after each node. `logits` has one row per node, in order.
+    """Record a prediction after each node, from each row's logits: [its nodes, vocabulary].
 
     A position where the draft has nothing usable to say, such as NaN, gets none.
     """
+    by_row = dict(zip(reads, logits, strict=True))
+    for policy, members in by_policy(reads).items():
+        table = torch.cat([by_row[each] for each in members]) if members[1:] else by_row[members[0]]
+        _record({each: reads[each] for each in members}, table.to(device, torch.float32), policy)
+
+
+def _record(
+    reads: Mapping[Proposal, Sequence[int]], logits: Tensor, policy: AcceptancePolicy
+) -> None:
     # Drawing and processors may raise on NaN. Otherwise it just ends up in the probabilities.
     is_delicate = any(p.row.generator or p.row.scorer or p.row.guide for p in reads)
     if is_delicate:
@@ -44,6 +51,7 @@ def record_predictions(
         choices = [(int(token), probability) for token, probability in pairs if probability > 0]
         if gated is not None and not gated[at]:
             sure = None
-        elif choices and confidence is not None:
-            sure = confidence(proposal.text_through(node), scores.constrained[at])
+        elif choices and (confidence := rules_of(proposal).gate.own_confidence) is not None:
+            with proposal.row.guarded():
+                sure = confidence(proposal.text_through(node), scores.constrained[at])
         proposal.predict(node, choices, sure, None if drawn_from is None else drawn_from[at])

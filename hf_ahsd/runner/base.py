@@ -43,6 +43,10 @@ class ModelRunner:
         """Logits for each request: after its text if that has new tokens, then after each node."""
         raise NotImplementedError
 
+    def read_ahead(self, row: Hashable, text: Sequence[int], count: int) -> None:
+        """Read up to `count` more tokens of a prompt, but not its last."""
+        raise NotImplementedError
+
     def commit_accepted(self, texts: Texts) -> None:
         """Keep the nodes that each row's committed text now follows, and roll the others back.
 

@@ -31,7 +31,7 @@ class SlotRunner(ModelRunner):
     """Gives each row a slot of its own in one cache."""
 
     def __init__(self, forward: Forward, slots: int, chunk_size: int | None = None) -> None:
-        self._cache = SlotCache(slots)
+        self._cache = SlotCache(slots, for_core=getattr(forward, "is_core", False))
         self.model = forward
         self.device = forward.device
         self._attached: dict[Hashable, dict[Hashable, Tensor]] = {}
@@ -51,7 +51,7 @@ class SlotRunner(ModelRunner):
         self._fills_gaps = audio is not None
 
     def admit(self, prompts: Texts) -> None:
-        self._cache.longest_prompt = max((len(prompt) for _, prompt in prompts), default=0)
+        self._cache.longest_prompt = max(len(prompt) for _, prompt in prompts)
 
     def length(self, row: Hashable) -> int:
         return self._cache.length(row)
@@ -63,6 +63,11 @@ class SlotRunner(ModelRunner):
             slot.tree = tree
             entries.append(Entry(slot, text[slot.length :], nodes))
         return self._run(self._read_long_prefixes(entries), wants_logits=True)
+
+    def read_ahead(self, row: Hashable, text: Sequence[int], count: int) -> None:
+        slot = self._cache.slot(row)
+        if tokens := text[slot.length : -1][:count]:
+            self._run(self._read_long_prefixes([Entry(slot, tokens, ())]), wants_logits=False)
 
     def commit_accepted(self, texts: Texts) -> None:
         self._cache.commit_accepted(texts)

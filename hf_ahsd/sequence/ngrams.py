@@ -1,6 +1,7 @@
 """Guesses that the text will repeat what followed its last few tokens before."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 
 from hf_ahsd.tokens import common_length
@@ -31,22 +32,25 @@ class _Ngrams:
 
 
 class Archive:
-    """The latest outputs of a bulk run, since its rows tend to be worded alike."""
+    """The latest answers, since those of one data set or one service tend to be worded alike."""
 
     def __init__(self, longest_ngram: int) -> None:
         self._longest = longest_ngram
         self._text: list[int] = []
         self._ngrams = _Ngrams(longest_ngram)
+        self._lock = threading.Lock()
 
     def add(self, tokens: Sequence[int], new_tokens: int) -> None:
         """With the end of the prompt, so that the first words of an answer can be found too."""
-        self._text += [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
-        if len(self._text) > _ARCHIVED_TOKENS:
-            self._text, self._ngrams = self._text[-_ARCHIVED_TOKENS // 2 :], _Ngrams(self._longest)
+        with self._lock:
+            self._text += [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
+            if len(self._text) > _ARCHIVED_TOKENS:
+                self._text = self._text[-_ARCHIVED_TOKENS // 2 :]
+                self._ngrams = _Ngrams(self._longest)
 
     def match(self, tail: tuple[int, ...]) -> tuple[int, Iterator[int]]:
-        text = self._text
-        matched, source = self._ngrams.match(text, tail)
+        with self._lock:
+            matched, source = self._ngrams.match(text := self._text, tail)
         following = (text[at] for at in range(source, len(text)))
         return matched, itertools.takewhile(_END_OF_ROW.__ne__, following)
 

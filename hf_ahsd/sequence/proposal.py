@@ -128,7 +128,10 @@ class Proposal:
         parents = [guesses.get(tree.parents[node]) for node in nodes]
         unused = {at for node, at in guesses.items() if self.ends_text(node)}
         positions = Positions(self.text, paths, parents, unused)
-        return Scores(logits, logits) if scorer is None else scorer(positions, logits)
+        if scorer is not None and self.row.error is None:
+            with self.row.guarded():
+                return scorer(positions, logits)
+        return Scores(logits, logits)
 
     def keep_chain(self) -> None:
         """Drop all that is pending but the likeliest path."""

@@ -1,7 +1,8 @@
 """The state of one sequence."""
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -68,6 +69,8 @@ class Row:
     scorer: Scorer | None = None
     cohort: Cohort | None = None
     guide: Guide | None = None
+    #: How its guesses are judged: its `Rules`, which belong to a folder above this one.
+    rules: Any = None
     #: The row's own random stream. None under greedy decoding.
     generator: torch.Generator | None = None
     noise: GumbelNoise = field(default_factory=GumbelNoise)
@@ -87,6 +90,9 @@ class Row:
     prompt_tokens: int = 0
     #: Time by phase: "prefill", "draft" and "verify".
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: Among other callers' rows, an exception in its callbacks ends only this row, and is kept.
+    fails_alone: bool = False
+    error: BaseException | None = None
     _rest_reason: str | None = None
 
     @property
@@ -112,11 +118,20 @@ class Row:
         self.trace.append(entry)
         self.budget.spend(entry.divergence, entry.regret)
         self.budget.unaudited += not entry.audited
-        self.finished = (
-            self.remaining == 0
-            or entry.token in self.end_tokens
-            or (self.should_stop is not None and self.should_stop(self.tokens))
-        )
+        self.finished = self.remaining == 0 or entry.token in self.end_tokens
+        if self.should_stop is not None and not self.finished:
+            with self.guarded():
+                self.finished = self.should_stop(self.tokens)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """For the user's code, and for whatever its results can break."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.fails_alone:
+                raise
+            self.error, self.finished = self.error or error, True
 
     def pad(self) -> None:
         self.tokens.append(self.pad_token)

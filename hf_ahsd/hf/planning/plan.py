@@ -178,7 +178,7 @@ def _slots_for(prompt: Prompt) -> RunnerKind | None:
     model, mask, positions = prompt.model, prompt.mask, prompt.positions
     traits = read_traits(model)
     has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    if _longest_text(prompt) > traits.exact_length or not _slots_can_fill(prompt):
+    if longest_text(prompt) > traits.exact_length or not _slots_can_fill(prompt):
         return None
     if not mask[:, -1].all() or (has_gaps and any(traits.windows.values())):
         return None
@@ -231,7 +231,7 @@ def _check_chain(prompt: Prompt) -> None:
         name = type(self_attention(prompt.cache)).__name__
         raise Unsupported(f"AHSD cannot roll this {name} back (use a DynamicCache)")
     traits = read_traits(prompt.model)
-    switches = _longest_text(prompt) >= traits.stepwise.start
+    switches = longest_text(prompt) >= traits.stepwise.start
     if switches and len(prompt.input_ids) > 1 and prompt.mask.sum(1).max() < traits.stepwise.stop:
         raise Unsupported(
             f"{traits.exact_length_cause} changes a batch's attention past "
@@ -241,6 +241,6 @@ def _check_chain(prompt: Prompt) -> None:
         raise Unsupported(f"the model {cause}")
 
 
-def _longest_text(prompt: Prompt) -> int:
+def longest_text(prompt: Prompt) -> int:
     hidden_columns = prompt.mask.shape[1] - prompt.input_ids.shape[1]
     return Stopping.sort(prompt.criteria, rows=1).max_length + hidden_columns

@@ -16,9 +16,19 @@ from hf_ahsd.config import DEFAULT_MAX_BLOCK, SELF_DRAFT, AHSDConfig, check_coun
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.profile import Profile
+from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.sequence.ngrams import Archive
 
 #: The arguments that stock `generate` does not have.
-OWN_ARGUMENTS = ("max_divergence", "max_regret", "ahsd_config", "profile", "candidate_generator")
+OWN_ARGUMENTS = (
+    "max_divergence",
+    "max_regret",
+    "ahsd_config",
+    "profile",
+    "candidate_generator",
+    "json_schema",
+    "seed",
+)
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 _DRAFTS_FROM_STATES = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
@@ -43,6 +53,12 @@ class Settings:
     drafts_from_states: bool = False
     #: What passes cost, if that is not to be estimated from this machine's timings.
     costs: Costs | None = None
+    #: What `enable` keeps from call to call: states, earlier answers, and the shared engine.
+    prefix_cache: PrefixStore | None = None
+    archive: Archive | None = None
+    batcher: Any = None
+    json_schema: Any = None
+    tokenizer: Any = None
 
     @property
     def has_draft_model(self) -> bool:
@@ -92,6 +108,8 @@ def read_settings(
     gate = _find_gate(arguments.get("logits_processor") or ())
     if gate is not None:
         _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
+    if arguments.get("seed") is not None:
+        check_count("seed", arguments["seed"], least=-(2**63))
     if self_draft := isinstance(draft, str):
         check_self_draft(model, config.draft_precision)
         draft = None
@@ -109,6 +127,11 @@ def read_settings(
         tokenizers=None if draft is None else _if_different(first("tokenizer"), theirs),
         drafts_from_states=bool(from_states),
         costs=profile.costs if profile else None,
+        json_schema=arguments["json_schema"]
+        if "json_schema" in arguments
+        else first("json_schema"),
+        tokenizer=first("tokenizer"),
+        **(defaults or {}).get("kept", {}),
     )
 
 
@@ -215,5 +238,7 @@ def _refuse_misspellings(names: Iterable[str]) -> None:
     for name in set(names).difference(OWN_ARGUMENTS):
         if name in _FINER_SETTINGS:
             raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
+        if name in ("continuous_batching", "prefix_cache"):
+            raise ValueError(f"`{name}` spans calls, so it is an argument of hf_ahsd.enable.")
         if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
             raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

@@ -80,8 +80,10 @@ class Placement:
 class SlotCache:
     """Buffers of shape [slots, heads, cells, dim]. Rollback is forgetting the guesses."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, for_core: bool = False) -> None:
         self.slots = slots
+        #: The core reads no cell that was not written, so unused ones need no zeros and no memory.
+        self._is_lazy = for_core
         #: Buffers get room for it at once, or they would be copied after each piece that is read.
         self.longest_prompt = 0
         self._slots: dict[Hashable, KVSlot] = {}
@@ -119,7 +121,7 @@ class SlotCache:
         if self._bound is None or span >= self._bound.shape[3]:
             self._bound = None  # which would keep the old buffers alive
             self._bound = BoundCache(
-                [self._buffer(at, like, span, retype=True, is_core=True) for at in range(count)]
+                [self._buffer(at, like, span, retype=True) for at in range(count)]
             )
         return self._bound
 
@@ -193,9 +195,10 @@ class SlotCache:
         last = max([freed, *self._slots.values()], key=lambda slot: slot.index)
         for buffer in self.buffers.values():
             if last is not freed:
-                buffer[freed.index] = buffer[last.index]
-            # A mask hides any stale number except NaN.
-            buffer[last.index] = 0
+                used = last.end if self._is_lazy else None
+                buffer[freed.index, :, :used] = buffer[last.index, :, :used]
+            if not self._is_lazy:  # a mask hides any stale number except NaN
+                buffer[last.index] = 0
         if last is not freed:
             for values in self.attached.values():
                 values[freed.index] = values[last.index]
@@ -217,9 +220,7 @@ class SlotCache:
         for index, state in enumerate(states):
             self._buffer(index, state[None], slot.length)[slot.index, :, : slot.length] = state
 
-    def _buffer(
-        self, index: int, like: Tensor, span: int, retype: bool = False, is_core: bool = False
-    ) -> Tensor:
+    def _buffer(self, index: int, like: Tensor, span: int, retype: bool = False) -> Tensor:
         old = self.buffers.get(index)
         if old is not None and span < old.shape[2] and (old.dtype == like.dtype or not retype):
             return old
@@ -227,12 +228,13 @@ class SlotCache:
         span = max(span, self.longest_prompt)
         cells = span + span // 8 + _SPARE_CELLS
         # Attention libraries plan anew for every stride, so sizes must recur. The core needs none.
-        cells = cells if is_core else -(-cells // _CELL_STEP) * _CELL_STEP
+        cells = cells if self._is_lazy else -(-cells // _CELL_STEP) * _CELL_STEP
         cells = max(cells, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
         with torch.inference_mode(False):  # so that it can be written in either mode
-            new = kind.new_zeros(self.slots, like.shape[1], cells, like.shape[3])
+            allocate = kind.new_empty if self._is_lazy else kind.new_zeros
+            new = allocate(self.slots, like.shape[1], cells, like.shape[3])
         if old is not None:
-            new[:, :, : old.shape[2] - 1] = old[:, :, :-1]
+            new[: len(self._slots), :, : old.shape[2] - 1] = old[: len(self._slots), :, :-1]
         self.buffers[index], self._bound = new, None
         return new

@@ -1,0 +1,26 @@
+"""What one call has asked for, by which its rows are judged."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hf_ahsd.accept.gate import Gatekeeper
+from hf_ahsd.accept.policy import AcceptancePolicy
+from hf_ahsd.sequence.proposal import Proposal
+
+
+class Rules(NamedTuple):
+    policy: AcceptancePolicy
+    gate: Gatekeeper
+
+
+def rules_of(proposal: Proposal) -> Rules:
+    rules: Rules = proposal.row.rules
+    return rules
+
+
+def by_policy(proposals: Iterable[Proposal]) -> dict[AcceptancePolicy, list[Proposal]]:
+    """Rows with equal policies are judged together, in one read from the device."""
+    groups: dict[AcceptancePolicy, list[Proposal]] = {}
+    for proposal in proposals:
+        groups.setdefault(rules_of(proposal).policy, []).append(proposal)
+    return groups

@@ -1,0 +1,59 @@
+"""`hf-ahsd serve`."""
+
+import argparse
+import os
+import signal
+import socket
+import sys
+
+import uvicorn
+
+from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
+from hf_ahsd.config import bytes_of
+from hf_ahsd.data.pair import Pair
+from hf_ahsd.data.setup import Setup
+from hf_ahsd.hf.enable import enable
+from hf_ahsd.server.app import Api
+from hf_ahsd.server.jobs import Planner
+from hf_ahsd.server.service import Service
+
+_MOST_CONNECTIONS = 1024
+_WARM_UP_TOKENS = 8
+
+
+def run(options: argparse.Namespace) -> int:
+    setup = Setup.from_options(vars(options))
+    if options.temperature == 0:  # to a setup it means "not given", which to a server is 1
+        vars(setup)["temperature"] = 0
+    memory = bytes_of("--prefix-cache", options.prefix_cache)
+    schema, settings = read_json_schema(options), ahsd_arguments(options)
+    # Before the models load, so that a port that is taken shows at once.
+    family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+    with socket.create_server(address, family=family) as listener:
+        pair = Pair.load(setup)
+        settings |= {"tokenizer": pair.tokenizer, **pair.draft_arguments}
+        enable(
+            pair.model,
+            **settings,
+            continuous_batching=options.batch_size,
+            prefix_cache=memory or None,
+        )
+        # So that the first client does not wait for trials, timings and the draft's copy.
+        pair.model.generate(**pair.inputs([[0, 0]]), max_new_tokens=_WARM_UP_TOKENS, num_beams=1)
+
+        service = Service(pair, options.batch_size, options.max_queue)
+        api_key = options.api_key or os.environ.get("HF_AHSD_API_KEY")
+        api = Api(options.served_name or options.model, Planner(pair, schema), service, api_key)
+        host, port = listener.getsockname()[:2]
+        print(
+            f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1",
+            file=sys.stderr,
+            flush=True,
+        )
+        # uvicorn lets running answers end, and then raises the signal again for this handler.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        config = uvicorn.Config(
+            api.application(), log_level="warning", limit_concurrency=_MOST_CONNECTIONS
+        )
+        uvicorn.Server(config).run([listener])
+    return 0

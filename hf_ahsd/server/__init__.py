@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over one enabled model. It needs the `serve` extra."""
