@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hf_ahsd.bulk.collator import LengthBucketCollator as LengthBucketCollator
     from hf_ahsd.bulk.generate_batch import generate_batch as generate_batch
     from hf_ahsd.config import AHSDConfig as AHSDConfig
+    from hf_ahsd.eagle.head import Eagle3Draft as Eagle3Draft
     from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
     from hf_ahsd.hf.enable import enable as enable
     from hf_ahsd.hf.entry import generate as generate
@@ -29,6 +30,7 @@ _MODULES = {
     "AHSDConfig": "config",
     "AHSDStats": "stats",
     "ConfidenceGate": "accept.gate",
+    "Eagle3Draft": "eagle.head",
     "Int8Config": "quantize.quantizer",
     "LengthBucketCollator": "bulk.collator",
     "enable": "hf.enable",

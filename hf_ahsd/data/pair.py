@@ -16,6 +16,9 @@ from hf_ahsd.config import SELF_DRAFT
 from hf_ahsd.data.prompting import Prompting
 from hf_ahsd.data.records import Chat
 from hf_ahsd.data.setup import Setup
+from hf_ahsd.eagle.checkpoint import is_eagle3_checkpoint
+from hf_ahsd.eagle.head import Eagle3Draft
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.hf.inputs import check_prompt
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.quantize.int8_layers import int8_layers
@@ -47,7 +50,11 @@ class Pair:
 
     def with_draft(self, draft: Any) -> "Pair":
         theirs, setup = None, self.setup
-        if isinstance(draft, str) and draft != SELF_DRAFT:
+        if isinstance(draft, str) and draft != SELF_DRAFT and is_eagle3_checkpoint(draft):
+            device = input_device(self.model)
+            draft = Eagle3Draft.from_pretrained(draft, dtype=setup.dtype, device_map=device)
+            draft.feature_layers(self.model)  # which raises if it does not fit
+        elif isinstance(draft, str) and draft != SELF_DRAFT:
             trust = {"trust_remote_code": setup.trust_remote_code}
             theirs = transformers.AutoTokenizer.from_pretrained(draft, **trust)
             theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
@@ -68,8 +75,8 @@ class Pair:
 
     @property
     def second_model(self) -> Any:
-        """The draft, if it is a model of its own."""
-        return None if isinstance(self.draft, str) else self.draft
+        """The draft, if it is a model of its own, and so can write without the target."""
+        return None if isinstance(self.draft, str) or is_head(self.draft) else self.draft
 
     def encode(self, prompt: str | Chat) -> list[int]:
         """Raises ValueError for a prompt that the model cannot take."""

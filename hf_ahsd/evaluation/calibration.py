@@ -11,6 +11,7 @@ from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.data.pair import Pair, plain_settings
 from hf_ahsd.data.reader import Example
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
@@ -77,7 +78,8 @@ def _tune(
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
     if reason := tuned[0]["fallback"]:
         raise ValueError(f"AHSD cannot run this pair, because {reason}.")
-    if pair.draft is not None and pair.draft_tokenizer is None and not plan.temperature:
+    can_read = pair.draft is not None and pair.draft_tokenizer is None and not is_head(pair.draft)
+    if can_read and not plan.temperature:
         draft = pair.second_model or kept_int8_copy(unwrap(pair.model))
         texts = [(pair.encode(e["prompt"]), e["outputs"][PLAIN]["tokens"]) for e in entries]
         regrets = [

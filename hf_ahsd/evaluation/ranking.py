@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.setup import NO_DRAFT
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.hf.call import Call
 from hf_ahsd.hf.entry import generate, stock_generate
 from hf_ahsd.hf.planning.abilities import Unsupported
@@ -75,6 +76,8 @@ def rank_drafts(pair: Pair, drafts: Sequence[str], texts: list[Text], cost: Pass
     ranks = []
     for name in drafts:
         pair = pair.with_draft(None if name == NO_DRAFT else name)
+        if is_head(pair.draft):
+            raise ValueError(f"{name} is an EAGLE-3 head, which cannot be ranked. Give it alone.")
         _replay(pair, (texts[0][0], texts[0][1][:_WARM_UP_TOKENS]), cost)
         runs = [_replay(pair, text, cost) for text in texts]
         plain = sum(cost(each.prompt_tokens) + (each.new_tokens - 1) * cost(1) for each, _ in runs)

@@ -9,9 +9,10 @@ import torch
 
 from hf_ahsd.config import SELF_DRAFT, AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.estimate import estimate_cost
+from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.data.pair import Pair
-from hf_ahsd.forward.choice import best_forward
+from hf_ahsd.eagle.runner import head_method, is_head
+from hf_ahsd.forward.choice import best_forward, core_forward
 from hf_ahsd.forward.draft import DraftForward, draft_method
 from hf_ahsd.hf.planning.abilities import unsupported_runner
 from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
@@ -27,6 +28,11 @@ _REPEATS = 7
 def measure_costs(pair: Pair) -> Costs:
     """Timed in KV slots. A model that needs another runner gets the estimate."""
     model = unwrap(pair.model)
+    if is_head(head := pair.draft):  # it cannot be timed without the target's passes
+        own = Method("core" if core_forward(model) else "stock")
+        return Costs(
+            estimate_cost(model, own), estimate_cost(head, head_method(head, AHSDConfig()))
+        )
     source = unwrap(pair.second_model) or model
     method = draft_method(source, AHSDConfig(), is_self=pair.draft == SELF_DRAFT)
     if any(hears_encoder(each) or unsupported_runner(each, "slots") for each in (model, source)):

@@ -13,6 +13,7 @@ from hf_ahsd.costs.estimate import STOCK
 from hf_ahsd.data.journal import Entry, shortened
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
@@ -166,6 +167,8 @@ class Trial:
         size = 0 if contender.mode == "draft" else _weight_bytes(model)
         if not contender.uses_draft or self._pair.draft is None:
             return size
+        if is_head(head := self._pair.draft):
+            return size + sum(weight.nbytes for weight in head.parameters())
         if draft is None:
             return size + Workload.of(model).weights  # its own int8 copy
         method = draft_method(draft, contender.config) if contender.config else STOCK

@@ -26,7 +26,7 @@ class CoreForward:
         spec = read_decoder(model)
         self.device = torch.device("cpu")
         self._decoder = BoundDecoder(core, spec)
-        self._buffer_count = 2 * len(spec.layers)
+        self._buffer_count, self._hidden = 2 * len(spec.layers), spec.embedding.shape[1]
         shape = 0, spec.kv_heads, 0, spec.head_size
         self._states = torch.empty(shape, dtype=cache_dtype or model.dtype, device="cpu")
 
@@ -34,7 +34,18 @@ class CoreForward:
         tokens = [token for line in lines for token in _tokens(line, cache)]
         span = max(line.slot.end for line in lines)
         buffers = cache.for_core(self._buffer_count, self._states, span)
-        logits = self._decoder(tokens, buffers, cache.take_moves())
+        moves, layers = cache.take_moves(), cache.feature_layers
+        if not layers:
+            logits = self._decoder(tokens, buffers, moves)
+        else:
+            features = self._states.new_empty(
+                len(tokens), len(layers), self._hidden, dtype=torch.float32
+            )
+            logits = self._decoder(tokens, buffers, moves, (layers, features))
+            like = self._states.new_empty(0, 1, 0, features[0].numel())
+            kept = cache.feature_buffer(like, span)[:, 0]
+            kept[moves[::3], moves[2::3]] = kept[moves[::3], moves[1::3]]
+            kept[[t.slot for t in tokens], [t.cell for t in tokens]] = features.flatten(1).to(like)
         return logits.split_with_sizes([line.outputs for line in lines])
 
 

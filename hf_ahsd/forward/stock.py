@@ -1,9 +1,14 @@
 """Drives a model's own `forward` with per-row positions, a 4D mask and a `SlotCache`."""
 
+import contextlib
+import functools
 import inspect
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -58,7 +63,7 @@ class StockForward(PaddedForward):
 
     def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
-        with self._products(batch.tokens.numel()):
+        with self._products(batch.tokens.numel()), self._keeping_features(batch, cache):
             logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
         return logits[:, -outputs:]
 
@@ -74,6 +79,36 @@ class StockForward(PaddedForward):
             CACHE_ARGUMENT: _CacheView(cache, batch, self._trusted, gathers),
             **({"logits_to_keep": outputs} if self._trims_logits else {}),
         }
+
+    @contextlib.contextmanager
+    def _keeping_features(self, batch: ForwardBatch, cache: SlotCache) -> Iterator[None]:
+        """A layer's input is the output of the one before it, unless it is the first."""
+        found: dict[int, Tensor] = {}
+        thread = threading.get_ident()
+
+        def note(index: int, layer: Any, inputs: Any, output: Any) -> None:
+            if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
+                value = output if index else inputs
+                found[index] = value[0] if isinstance(value, tuple) else value
+
+        with contextlib.ExitStack() as hooks:
+            for index in cache.feature_layers:
+                layer = self._layers[max(index - 1, 0)]
+                hooks.enter_context(layer.register_forward_hook(functools.partial(note, index)))
+            yield
+        if cache.feature_layers:
+            features = torch.cat(
+                [found[index].to(self.device) for index in cache.feature_layers], -1
+            )
+            cache.store(cache.feature_index, features[:, None], batch.placement)
+
+    @functools.cached_property
+    def _layers(self) -> nn.ModuleList:
+        count = self._model.config.get_text_config(decoder=True).num_hidden_layers
+        parts = self._model.get_decoder().modules()
+        return next(
+            each for each in parts if isinstance(each, nn.ModuleList) and len(each) >= count
+        )
 
     def _masks(self, batch: ForwardBatch) -> Tensor | dict[str | None, Tensor] | None:
         windows = self._traits.windows

@@ -16,6 +16,7 @@ from hf_ahsd.accept.sampling import SamplingPolicy
 from hf_ahsd.compat import CANDIDATE_FACTORY
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.eagle.runner import HeadRunner, head_method, is_head
 from hf_ahsd.engine import Engine
 from hf_ahsd.forward.draft import DraftForward, draft_method
 from hf_ahsd.hf.callbacks.processors import RowView, is_stateless, row_scorer
@@ -24,7 +25,7 @@ from hf_ahsd.hf.callbacks.stopping import Stopping
 from hf_ahsd.hf.inputs import source_rows, token_rows
 from hf_ahsd.hf.planning.plan import ExecutionPlan
 from hf_ahsd.hf.planning.settings import Settings
-from hf_ahsd.hf.runners import build_draft, build_target, runs_in_core
+from hf_ahsd.hf.runners import build_draft, build_target, holder_of_cache, runs_in_core
 from hf_ahsd.introspect.traits import UNBOUNDED, Traits, read_traits, unwrap
 from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.propose.generator import GeneratorProposer
@@ -74,16 +75,23 @@ def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
         scheduler = Scheduler(target, cost, whole_blocks, horizon)
     elif settings.has_draft_model:
         source = unwrap(settings.draft) or model
-        method = draft_method(source, config, settings.self_draft)
-        if settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
-            draft: ModelRunner = SelfDraftRunner(DraftForward(model, method), slots, target)
+        method = (
+            head_method(source, config)
+            if is_head(source)
+            else draft_method(source, config, settings.self_draft)
+        )
+        draft: ModelRunner
+        if is_head(source):
+            draft = HeadRunner(source, method, model, holder_of_cache(target), slots)
+        elif settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
+            draft = SelfDraftRunner(DraftForward(model, method), slots, target)
         else:
             draft = build_draft(plan, method, slots, rows)
         proposer = ModelProposer(draft, config.lookup, device)
         costs = settings.costs or Costs(cost, estimate_cost(source, method))
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
-        context = UNBOUNDED if is_mapped else read_traits(source).context
+        context = UNBOUNDED if is_mapped or is_head(source) else read_traits(source).context
         usual = _prior(settings, _policy(plan)).acceptance
         scheduler = DraftScheduler(target, draft, costs, config, horizon, context, usual)
     return Engine(scheduler, proposer, target, slots, horizon, device)

@@ -29,9 +29,11 @@ def build_target(plan: ExecutionPlan, slots: int, rows: int) -> ModelRunner:
         return plan.stand_in
     inner: SlotRunner | ChainRunner = ChainRunner()
     if plan.target != "chain":
-        lasting = _lasting_store(plan, plan.model, None, slots, rows)
+        layers = plan.settings.feature_layers(plan.model)
+        lasting = _lasting_store(plan, plan.model, layers, slots, rows)
         chunk_size = plan.generation_config.prefill_chunk_size
         inner = SharingRunner(best_forward(plan.model), slots, chunk_size, lasting)
+        inner.cache.feature_layers = layers
     if (prompt := plan.prompt) is None or plan.target == "slots":
         return inner
     return PrefillRunner(inner, lambda _: prompt)
@@ -72,9 +74,12 @@ def build_draft(plan: ExecutionPlan, method: Method, slots: int, rows: int) -> M
 
 
 def _lasting_store(
-    plan: ExecutionPlan, model: Any, method: Method | None, slots: int, rows: int
+    plan: ExecutionPlan, model: Any, method: object, slots: int, rows: int
 ) -> PrefixStore | None:
-    """Where a row's states go when it ends, if later rows or calls may have a use for them."""
+    """Where a row's states go when it ends, if later rows or calls may have a use for them.
+
+    `method` is whatever else tells this model's states from others that it may have left.
+    """
     if (cache := plan.settings.prefix_cache) is not None:
         return cache.for_reader((method, behaviour_of(model)))
     return small_store(slots) if rows > slots else None

@@ -112,11 +112,16 @@ class BoundDecoder:
         )
 
     def __call__(
-        self, tokens: Sequence[Token], cache: BoundCache, moves: Sequence[int] = ()
+        self,
+        tokens: Sequence[Token],
+        cache: BoundCache,
+        moves: Sequence[int] = (),
+        features: tuple[Sequence[int], Tensor] | None = None,
     ) -> Tensor:
         """The logits of the tokens that want them.
 
         `moves` are made in the cache first: the slot, the source cell and the target cell of each.
+        `features` are some layers, and the [tokens, layers, hidden] tensor that gets their inputs.
         """
         spec, (buffers, slots, heads, cells, size) = self._spec, cache.shape
         if (buffers, heads, size) != (2 * len(spec.layers), spec.kv_heads, spec.head_size):
@@ -131,6 +136,19 @@ class BoundDecoder:
             flags.frombytes(token.ancestry)
         arrays = numbers, flags, array.array("i", moves)
         batch = Batch(len(tokens), len(moves) // 3, *(each.buffer_info()[0] for each in arrays))
+        if features is not None:
+            layers, wanted = (
+                array.array("i", features[0]),
+                (len(tokens), len(features[0]), self._hidden),
+            )
+            if not all(_is_index(each, len(spec.layers) + 1) for each in layers):
+                raise ValueError(
+                    f"There are {len(spec.layers)} layers, so not all of {features[0]}."
+                )
+            batch.feature_count, batch.feature_layers = len(layers), layers.buffer_info()[0]
+            batch.features = check_tensor(
+                "features", features[1], wanted, [torch.float32]
+            ).data_ptr()
         shape = sum(bool(token.wants_logits) for token in tokens), spec.head.outputs
         logits = torch.empty(shape, dtype=torch.float32, device="cpu")
         self._core.call("decode", self._decoder, cache.struct, batch, logits)

@@ -74,6 +74,8 @@ class Batch(Structure):
     _fields_ = (
         *_each(c_int32, "token_count move_count"),
         *_each(c_void_p, "tokens ancestry moves"),
+        ("feature_count", c_int32),
+        *_each(c_void_p, "feature_layers features"),
     )
 
 

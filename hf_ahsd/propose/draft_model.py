@@ -46,7 +46,7 @@ class ModelProposer(Proposer):
 
     def _guesses(self, proposal: Proposal, node: int, limit: int) -> list[int]:
         limit = min(limit, proposal.max_depth - proposal.tree.depths[node] - 1)
-        if limit <= 0:
+        if limit <= 0 or not self._draft.reads_chains:
             return []
         tokens, chance = [], proposal.acceptance_prob(node)
         guesses = free_guesses(proposal, node, self._lookup)

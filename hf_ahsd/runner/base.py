@@ -31,6 +31,10 @@ class ModelRunner:
 
     #: The model's forward passes so far.
     passes = 0
+    #: Whether it is a draft that starts from the target's states, and so waits for its first pass.
+    follows_target = False
+    #: Whether it can read a node in the same pass as that node's parent.
+    reads_chains = True
 
     def admit(self, prompts: Texts) -> None:
         """Learn of new rows, before anything else is asked about them."""

@@ -31,7 +31,7 @@ class SlotRunner(ModelRunner):
     """Gives each row a slot of its own in one cache."""
 
     def __init__(self, forward: Forward, slots: int, chunk_size: int | None = None) -> None:
-        self._cache = SlotCache(slots, for_core=getattr(forward, "is_core", False))
+        self.cache = SlotCache(slots, for_core=getattr(forward, "is_core", False))
         self.model = forward
         self.device = forward.device
         self._attached: dict[Hashable, dict[Hashable, Tensor]] = {}
@@ -51,39 +51,39 @@ class SlotRunner(ModelRunner):
         self._fills_gaps = audio is not None
 
     def admit(self, prompts: Texts) -> None:
-        self._cache.longest_prompt = max(len(prompt) for _, prompt in prompts)
+        self.cache.longest_prompt = max(len(prompt) for _, prompt in prompts)
 
     def length(self, row: Hashable) -> int:
-        return self._cache.length(row)
+        return self.cache.length(row)
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         entries = []
         for row, text, tree, nodes in requests:
-            slot = self._cache.slot(row)
+            slot = self.cache.slot(row)
             slot.tree = tree
             entries.append(Entry(slot, text[slot.length :], nodes))
         return self._run(self._read_long_prefixes(entries), wants_logits=True)
 
     def read_ahead(self, row: Hashable, text: Sequence[int], count: int) -> None:
-        slot = self._cache.slot(row)
+        slot = self.cache.slot(row)
         if tokens := text[slot.length : -1][:count]:
             self._run(self._read_long_prefixes([Entry(slot, tokens, ())]), wants_logits=False)
 
     def commit_accepted(self, texts: Texts) -> None:
-        self._cache.commit_accepted(texts)
+        self.cache.commit_accepted(texts)
 
     def export(self, row: Hashable) -> list[Tensor]:
         """A copy of the row's committed keys and values by layer, each [heads, length, dim]."""
-        return self._cache.export(row)
+        return self.cache.export(row)
 
     def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
         """Start a row from states in the form that `export` returns."""
-        self._cache.load(row, states)
+        self.cache.load(row, states)
         for name, value in self._attached.get(row, {}).items():
-            self._cache.attach(row, name, value)
+            self.cache.attach(row, name, value)
 
     def release(self, row: Hashable) -> None:
-        self._cache.release(row)
+        self.cache.release(row)
 
     def _read_long_prefixes(self, entries: list[Entry]) -> list[Entry]:
         """Read committed tokens, piece by piece, until what is left fits one pass."""
@@ -100,18 +100,20 @@ class SlotRunner(ModelRunner):
         return entries
 
     def _run(self, entries: Sequence[Entry], wants_logits: bool) -> list[Tensor]:
-        idle = self._cache.between([each.slot for each in entries]) if self._fills_gaps else []
+        idle = self.cache.between([each.slot for each in entries]) if self._fills_gaps else []
         members = [*entries, *(Entry(slot, (), ()) for slot in idle)]
         ordered = sorted(members, key=lambda entry: entry.slot.index)
         lines = [place_tokens(entry, wants_logits) for entry in ordered]
         self.passes += 1
-        logits = self.model(lines, self._cache)
+        logits = self.model(lines, self.cache)
         by_slot = {line.slot.index: each for line, each in zip(lines, logits, strict=True)}
         return [by_slot[entry.slot.index] for entry in entries]
 
 
 class SelfDraftRunner(SlotRunner):
     """For a copy whose states are the target's but for rounding, so that it reads no prompt."""
+
+    follows_target = True
 
     def __init__(self, forward: Forward, slots: int, target: SlotRunner) -> None:
         super().__init__(forward, slots)
@@ -121,6 +123,6 @@ class SelfDraftRunner(SlotRunner):
         return super().length(row) or self._target.length(row)
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
-        for row in (request.row for request in requests if not self._cache.length(request.row)):
+        for row in (request.row for request in requests if not self.cache.length(request.row)):
             self.load(row, self._target.export(row))
         return super().forward(requests)

@@ -9,7 +9,6 @@ from hf_ahsd.costs.curves import Costs
 from hf_ahsd.propose.lookup import LookupProposer
 from hf_ahsd.propose.proposer import DraftPass
 from hf_ahsd.runner.base import ModelRunner
-from hf_ahsd.runner.slots import SelfDraftRunner
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
 from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.pacing import Backoff, Pace, ThroughputTracker
@@ -75,7 +74,7 @@ class DraftScheduler(Scheduler):
         acceptance = statistics.fmean(proposal.row.estimator.acceptance for proposal in proposals)
         self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
         able = [proposal for proposal in proposals if self._has_room(proposal)]
-        if isinstance(self._draft, SelfDraftRunner):  # it starts from the target's states
+        if self._draft.follows_target:
             able = [proposal for proposal in able if proposal.row.target_passes]
         if not able or not self._should_draft(able, acceptance):
             return self._start_lookup(proposals)

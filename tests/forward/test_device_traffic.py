@@ -127,7 +127,7 @@ def test_rows_that_are_no_neighbours_read_their_lanes_in_place(kind, lean):
     runner.forward([ForwardRequest(row, text[:-2]) for row, text in enumerate(texts)])
     with Calls() as calls:
         logits = runner.forward([ForwardRequest(row, texts[row]) for row in (0, 2, 3)])
-    buffers = {each.untyped_storage().data_ptr() for each in runner._cache.buffers.values()}
+    buffers = {each.untyped_storage().data_ptr() for each in runner.cache.buffers.values()}
     assert {each["key"].untyped_storage().data_ptr() for each in calls.attention} <= buffers
     expected = [model(torch.tensor([texts[row]])).logits[:, -1] for row in (0, 2, 3)]
     torch.testing.assert_close(

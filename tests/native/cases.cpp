@@ -123,8 +123,11 @@ void passes(Type type, Type cache_type, int size, int heads, int kv_heads, int p
   tokens.push_back({4, prompt, 1, prompt + 1, prompt, prompt, 1, 1});
   tokens.push_back({5, prompt + 1, 1, prompt + 2, prompt, prompt + 1, 3, 1});
   float* logits = allocate<float>(6 * vocabulary);
-  Batch batch{int(tokens.size()), 0, tokens.data(), ancestry, nullptr};
+  const int32_t handed_over[] = {1, type == Type::kInt8 ? 2 : 0};
+  float* features = allocate<float>(2 * hidden * tokens.size());
+  Batch batch{int(tokens.size()), 0, tokens.data(), ancestry, nullptr, 2, handed_over, features};
   ahsd_decode(&kThreads, &model, &cache, &batch, logits);
+  print("pass", type, features, 2 * hidden * tokens.size());
 
   Token last = committed(1, prompt + 2);
   last.wants_logits = 1;

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.compat import CACHE_ARGUMENT, CANDIDATE_FACTORY, RECORDS_STATES
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.hf.callbacks.processors import is_stateless
 from hf_ahsd.hf.planning.abilities import has_own_generate, unsupported_model, unsupported_runner
 from hf_ahsd.hf.planning.draft_inputs import MEDIA
@@ -76,7 +77,7 @@ def _stock_can_assist(
     def setting(name: str) -> Any:
         return generation_setting(model, arguments, name)
 
-    if is_sharded(model) or is_sharded(draft):
+    if is_sharded(model) or is_sharded(draft) or is_head(draft):
         return False
     if setting("speculation_type"):
         return True  # the user asked for one of transformers' methods that needs this draft

@@ -12,6 +12,7 @@ from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from hf_ahsd.compat import CACHE_ARGUMENT, is_parallel, would_compile
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import has_lean_form
@@ -78,7 +79,8 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     if (generation_setting(model, arguments, "num_beams") or 1) > 1:
         raise Unsupported("`num_beams` asks for beam search (pass `num_beams=1`)")
     for name in (*_OTHER_METHODS, *_OTHER_OUTPUTS):
-        if generation_setting(model, arguments, name):
+        is_native = name == "speculation_type" and settings.drafts_from_states
+        if generation_setting(model, arguments, name) and not is_native:
             raise Unsupported(f"`{name}` is set (leave it out)")
     for name in _OTHER_ARGUMENTS:
         if arguments.get(name) is not None and arguments[name] is not False:
@@ -86,7 +88,7 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     cache_kind = generation_setting(model, arguments, "cache_implementation")
     if cache_kind not in (None, "dynamic", "static", "hybrid", "sliding_window"):
         raise Unsupported(f"`cache_implementation` is {cache_kind!r} (leave it out)")
-    if settings.draft is None or settings.drafts_from_states:
+    if settings.draft is None or settings.drafts_from_states or is_head(settings.draft):
         return
     if has_other_tokenizer(model, settings) and None in (settings.tokenizers or [None]):
         raise Unsupported(
@@ -115,6 +117,10 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     if settings.drafts_from_states or _is_tied_to_rows(prompt.model, prompt):
         target = None
     if target is None or unsupported_runner(prompt.model, target):
+        if is_head(settings.draft):
+            raise Unsupported(
+                "an EAGLE-3 head needs a model that runs in KV slots, with SDPA or eager attention"
+            )
         target = "chain"
         _check_chain(prompt)
     draft = _draft_runner(prompt, settings)
@@ -122,7 +128,7 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
 
 
 def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
-    if settings.drafts_from_states or not settings.has_draft_model:
+    if settings.drafts_from_states or is_head(settings.draft) or not settings.has_draft_model:
         return "slots"
     draft = unwrap(settings.draft) or prompt.model
     check_encoder(draft, prompt, settings)

@@ -14,7 +14,9 @@ from hf_ahsd.accept.gate import ConfidenceGate, is_gate, is_inherited
 from hf_ahsd.compat import CANDIDATE_FACTORY
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, SELF_DRAFT, AHSDConfig, check_count
 from hf_ahsd.costs.curves import Costs
+from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.draft import check_self_draft
+from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.profile import Profile
 from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.sequence.ngrams import Archive
@@ -59,6 +61,10 @@ class Settings:
     batcher: Any = None
     json_schema: Any = None
     tokenizer: Any = None
+
+    def feature_layers(self, model: Any) -> list[int]:
+        """The target's layers whose inputs the draft reads."""
+        return self.draft.feature_layers(model) if is_head(self.draft) else []
 
     @property
     def has_draft_model(self) -> bool:
@@ -113,6 +119,8 @@ def read_settings(
     if self_draft := isinstance(draft, str):
         check_self_draft(model, config.draft_precision)
         draft = None
+    if is_head(draft):
+        draft.feature_layers(unwrap(model))  # which raises if it does not fit
     profile = _as_profile(first("profile"))
     # A tokenizer that `enable` was given belongs to the draft that it was given.
     own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
@@ -121,6 +129,10 @@ def read_settings(
         type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
         or getattr(generator, "requires_model_outputs", False)
         or generation_setting(model, arguments, "use_mtp")
+        or (
+            draft is not None
+            and generation_setting(model, arguments, "speculation_type") == "dflash"
+        )
     )
     return Settings(
         *(config, draft, profile, max_block, ngram, generator, gate, self_draft),

@@ -32,4 +32,4 @@ def for_tryout(model: Any, settings: Settings) -> Settings:
 
 def is_toy(model: Any) -> bool:
     """The head is left out, since a toy may have a real vocabulary."""
-    return Workload.of(model.base_model).weights < _TOY_WEIGHTS
+    return Workload.of(getattr(model, "base_model", model)).weights < _TOY_WEIGHTS

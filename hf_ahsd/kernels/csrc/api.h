@@ -90,6 +90,11 @@ struct Batch {
   const Token* tokens;  // each after those that it sees
   const uint8_t* ancestry;
   const Move* moves;
+  // The inputs of these layers are written to `features`, as [tokens, feature_count, hidden].
+  // The index after the last layer stands for that layer's output.
+  int32_t feature_count = 0;
+  const int32_t* feature_layers = nullptr;
+  float* features = nullptr;
 };
 
 }  // namespace ahsd

@@ -40,11 +40,15 @@ class Pass {
         chunk.add(batch_.tokens[chunks_.start(piece) + at], at);
       embed(worker, chunk);
       for (int index = 0; index < model_.layer_count; ++index) {
+        hand_over(worker, index, chunks_.start(piece), chunk);
         read_keys(worker, index, chunk);
-        if (index == model_.layer_count - 1) chunk = chunk.wanting_logits();
+        if (index == model_.layer_count - 1 && !is_handed_over(index + 1))
+          chunk = chunk.wanting_logits();
         attend(worker, index, chunk);
         feed_forward(worker, model_.layers[index], chunk);
       }
+      hand_over(worker, model_.layer_count, chunks_.start(piece), chunk);
+      chunk = chunk.wanting_logits();
       const int vocabulary = outputs_of(model_.head);
       project_normed(worker, model_.final_norm, model_.head, chunk, logits, vocabulary);
       logits += int64_t{chunk.count} * vocabulary;
@@ -111,6 +115,21 @@ class Pass {
                     angles_[row] + rope * model_.head_size);
       }
     });
+  }
+
+  bool is_handed_over(int index) const {
+    return std::count(batch_.feature_layers, batch_.feature_layers + batch_.feature_count, index);
+  }
+
+  // Copies the residual stream before a layer out, for a draft head that reads it.
+  void hand_over(Worker& worker, int index, int64_t first_token, const Chunk& chunk) const {
+    for (int feature = 0; feature < batch_.feature_count; ++feature) {
+      if (batch_.feature_layers[feature] != index) continue;
+      worker.share(chunk.count, [&](int row) {
+        const int64_t place = (first_token + row) * batch_.feature_count + feature;
+        std::copy_n(hidden_[row], hidden_size_, batch_.features + place * hidden_size_);
+      });
+    }
   }
 
   // Leaves the queries in `wide_`, and the keys and values in the cache.

@@ -34,6 +34,8 @@ class KVSlot:
 
     index: int
     length: int = 0
+    #: The first position with features. States that came from elsewhere have none.
+    first_feature: int = 0
     tree: DraftTree = field(default_factory=DraftTree)
     guesses: dict[int, Guess] = field(default_factory=dict)
 
@@ -90,6 +92,8 @@ class SlotCache:
         self.buffers: dict[int, Tensor] = {}
         #: What else belongs to a row and never changes, as [slots, ...].
         self.attached: dict[Hashable, Tensor] = {}
+        #: The layers whose inputs the forward is to keep for a draft head, in one more buffer.
+        self.feature_layers: Sequence[int] = ()
         self._moves: list[int] = []
         #: The buffers as the core knows them, until one is replaced.
         self._bound: BoundCache | None = None
@@ -124,6 +128,24 @@ class SlotCache:
                 [self._buffer(at, like, span, retype=True) for at in range(count)]
             )
         return self._bound
+
+    @property
+    def feature_index(self) -> int:
+        """That of the buffer after all the pairs of keys and values."""
+        return len(self.buffers) // 2 * 2
+
+    def feature_buffer(self, like: Tensor, span: int) -> Tensor:
+        return self._buffer(self.feature_index, like, span, retype=True)
+
+    def features(self, row: Hashable, start: int, end: int) -> list[Tensor]:
+        """Views of a row's features at these positions, which join to [end - start, size]."""
+        index = self._slots[row].index
+        own, moves = self.buffers[self.feature_index][index, 0], self._moves
+        triples = zip(moves[::3], moves[1::3], moves[2::3], strict=True)
+        unmoved = {target: source for slot, source, target in triples if slot == index}
+        settled = max(min([end, *unmoved]), start)
+        cells = (unmoved.get(at, at) for at in range(settled, end))
+        return [own[start:settled], *(own[cell : cell + 1] for cell in cells)]
 
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
         if name not in self.attached:
@@ -217,6 +239,7 @@ class SlotCache:
         """Start a row from states in the form that `export` returns."""
         slot = self.slot(row)
         slot.length = states[0].shape[1]
+        slot.first_feature = 0 if len(states) % 2 else slot.length
         for index, state in enumerate(states):
             self._buffer(index, state[None], slot.length)[slot.index, :, : slot.length] = state
 

@@ -1,0 +1,140 @@
+"""Runs an EAGLE-3 head on the hidden states that the target's own passes have left in its cache."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_ahsd.config import AHSDConfig
+from hf_ahsd.costs.estimate import Method
+from hf_ahsd.costs.float_products import faster_products
+from hf_ahsd.forward.attention import attend
+from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
+from hf_ahsd.forward.draft import kept_int8_copy
+from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.kernels.library import load_core
+from hf_ahsd.quantize.quantizing import quantizable_weights
+from hf_ahsd.runner.base import ForwardRequest, Texts
+from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.runner.kv.layout import Line
+from hf_ahsd.runner.slots import SlotRunner
+
+
+def is_head(draft: Any) -> bool:
+    # Not by class, since an exported folder runs the installed package's heads.
+    return hasattr(type(draft), "feature_layers")
+
+
+def head_method(head: Any, config: AHSDConfig) -> Method:
+    if config.cuda_graphs:
+        raise ValueError("cuda_graphs=True is not available for an EAGLE-3 head.")
+    if (wanted := config.draft_precision) == "int8" and head.device.type != "cpu":
+        raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
+    gains = wanted == "auto" and head.device.type == "cpu" and load_core() is not None
+    return Method("lean", int8_copy=(wanted == "int8" or gains) and bool(quantizable_weights(head)))
+
+
+class HeadRunner(SlotRunner):
+    """The head's position p pairs the target's features at p with the token at p + 1."""
+
+    follows_target = True
+    reads_chains = False
+
+    def __init__(
+        self, head: Any, method: Method, model: Any, target: SlotRunner, slots: int
+    ) -> None:
+        self._target = target.cache
+        self._forward = _HeadForward(head, method, model, self._target)
+        super().__init__(self._forward, slots)
+
+    def length(self, row: Hashable) -> int:
+        read = super().length(row)
+        return read and read + self._first_token(row)
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        self._forward.rows = {self.cache.slot(each.row).index: each.row for each in requests}
+        return super().forward(
+            [each._replace(text=each.text[self._first_token(each.row) :]) for each in requests]
+        )
+
+    def commit_accepted(self, texts: Texts) -> None:
+        """It keeps no guess. Accepted tokens are read again, now with the target's own features."""
+        for row, text in texts:
+            if self.cache.length(row):
+                self.cache.slot(row).guesses.clear()
+                super().commit_accepted([(row, text[self._first_token(row) :])])
+
+    def _first_token(self, row: Hashable) -> int:
+        return self._target.slot(row).first_feature + 1
+
+
+class _HeadForward(PaddedForward):
+    def __init__(self, head: Any, method: Method, model: Any, target: SlotCache) -> None:
+        self.device = head.device
+        #: The rows of the coming pass, by the index of their slot.
+        self.rows: dict[int, Hashable] = {}
+        self._original, self._method, self._target = head, method, target
+        self._vocabulary = read_traits(model).vocabulary
+        self._table = (head.embed_tokens or model.get_input_embeddings()).weight.detach()
+        self._token_ids = head.d2t + torch.arange(len(head.d2t), device=head.device)
+        kinds = getattr(head.config, "layer_types", None) or [None] * len(head.layers)
+        self._windows = [
+            head.config.sliding_window if k == "sliding_attention" else None for k in kinds
+        ]
+        #: The buffer after its keys and values holds its outputs, which a node's children read.
+        self._outputs = 2 * len(head.layers)
+        self._inputs: Tensor
+
+    @functools.cached_property
+    def _head(self) -> Any:
+        return kept_int8_copy(self._original) if self._method.int8_copy else self._original
+
+    @functools.cached_property
+    def _products(self) -> Any:
+        return faster_products(self._head)
+
+    def __call__(self, lines: Sequence[Line], cache: SlotCache) -> Sequence[Tensor]:
+        with self._products(sum(len(line.places) for line in lines)):
+            self._inputs = self._hidden_inputs(lines, cache)
+            return super().__call__(lines, cache)
+
+    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+        head, at, dtype = self._head, batch.placement, self._inputs.dtype
+        masks = {
+            w: batch.mask(dtype, w) if batch.needs_mask(w) else None for w in set(self._windows)
+        }
+
+        def attend_in_slots(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            keys, values = cache.store(2 * layer, keys, at), cache.store(2 * layer + 1, values, at)
+            return attend(queries, keys, values, masks[self._windows[layer]], at.runs)
+
+        tokens = batch.tokens.to(self._table.device).clamp(max=len(self._table) - 1)
+        embeddings = functional.embedding(tokens, self._table).to(self._inputs)
+        hidden = head(embeddings, self._inputs, batch.positions, attend_in_slots)
+        cache.store(self._outputs, hidden[:, None], at)
+        own = head.logits(hidden[:, -outputs:])
+        logits = own.new_full((*own.shape[:2], self._vocabulary), -math.inf)
+        return logits.index_copy_(2, self._token_ids, own)
+
+    def _hidden_inputs(self, lines: Sequence[Line], cache: SlotCache) -> Tensor:
+        """[rows, width, hidden], put together from views, which takes no upload."""
+        features, counts = [], []
+        for slot, places, _ in lines:
+            row = self.rows[slot.index]
+            start = self._target.slot(row).first_feature + places[0].position
+            counts.append(sum(not place.ancestry for place in places))
+            features += self._target.features(row, start, start + counts[-1])
+        fused = self._head.fuse(torch.cat(features).to(self.device, self._head.dtype))
+        width = max(len(line.places) for line in lines)
+        padding, pieces = fused.new_zeros(width, fused.shape[1]), []
+        for (slot, places, _), own in zip(lines, fused.split(counts), strict=True):
+            pieces += padding[: width - len(places)], own
+            for place in places[len(own) :]:
+                # The last flag before its own is its parent's. With none, that is the text's end.
+                parent = place.trunk_end + place.ancestry[:-1].rfind(1)
+                pieces.append(cache.buffers[self._outputs][slot.index, 0, parent : parent + 1])
+        return torch.cat(pieces).view(len(lines), width, -1)
