@@ -7,7 +7,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import DynamicCache, PrefixConstrainedLogitsProcessor
+from transformers import (
+    DynamicCache,
+    PrefixConstrainedLogitsProcessor,
+    configuration_utils,
+    core_model_loading,
+    modeling_utils,
+)
 from transformers.generation import candidate_generator
 
 import hf_ahsd
@@ -40,7 +46,7 @@ def private_names(tree):
 
 def own_names(tree):
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             yield node.name
         elif isinstance(node, ast.AnnAssign):
             yield getattr(node.target, "id", None)
@@ -63,7 +69,9 @@ def test_those_of_a_module():
     assert list(compat.own_parameters(layer)) == ["weight", "bias"]
     assert set(compat.own_buffers(layer)) == compat.unsaved_buffers(layer) == {"table"}
     assert compat.submodules(torch.nn.Sequential(layer)) == {"0": layer}
-    assert compat.writes_in_place(torch.ops.aten.zero_.default)
+    assert compat.written_arguments(torch.ops.aten.add.out, (1, 2), {"out": 3}) == [3]
+    edits = compat.edit_count(layer.bias)
+    assert compat.edit_count(layer.bias.detach().zero_()) == edits + 1
     with torch.nn.modules.module.register_module_forward_hook(print):
         assert any(compat.GLOBAL_HOOKS)
 
@@ -89,6 +97,8 @@ def test_those_of_generate(model):
     prompt = intercept(model.generate, arguments, lambda prepared: prepared)
     assert compat.is_prepared(prompt.config) and not compat.is_prepared(model.generation_config)
     assert compat.is_callers_cache(prompt.cache) and not compat.is_callers_cache(DynamicCache())
+    mask = prompt.inputs["attention_mask"]
+    assert (compat.dropped_mask_length(prompt.config) if mask is None else mask.shape[1]) == 3
     assert compat.prepared_pad_token(prompt.config) == tiny.PAD
     assert not compat.would_compile(model)(prompt.inputs, prompt.config)
     outputs = compat.prefill(model)(prompt.input_ids, prompt.config, prompt.inputs)
@@ -105,3 +115,18 @@ def test_those_of_generate(model):
 @pytest.mark.parametrize("name", compat.GENERATOR_STATE)
 def test_those_of_candidate_generators(name):
     assert f"self.{name}" in inspect.getsource(candidate_generator)
+
+
+@pytest.mark.parametrize(
+    "name",
+    "_is_hf_initialized _weight_conversions _experts_implementation_internal".split(),
+)
+def test_those_that_are_only_set(name):
+    assert name in inspect.getsource(compat)
+    modules = modeling_utils, core_model_loading, configuration_utils
+    assert any(name in inspect.getsource(each) for each in modules)
+
+
+def test_the_mark_of_a_parameter():
+    compat.mark_as_parameter(tensor := torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {})))
+    assert isinstance(tensor, torch.nn.Parameter)

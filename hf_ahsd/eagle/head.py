@@ -98,7 +98,8 @@ class Eagle3Draft(nn.Module):
         elif not 0 <= min(layers) <= max(layers) <= count:
             mismatch = f"it reads the layers {layers}, and the model has {count}"
         elif self._last_token >= size or abs(self.config.vocab_size - size) > _VOCABULARY_PADDING:
-            mismatch = f"its vocabulary has {max(self.config.vocab_size, self._last_token + 1)} tokens, and the model's {size}"
+            tokens = max(self.config.vocab_size, self._last_token + 1)
+            mismatch = f"its vocabulary has {tokens} tokens, and the model's {size}"
         else:
             return layers
         raise ValueError(f"This EAGLE-3 head was trained for another model: {mismatch}.")

@@ -130,7 +130,8 @@ class _HeadForward(PaddedForward):
             features += self._target.features(row, start, start + counts[-1])
         fused = self._head.fuse(torch.cat(features).to(self.device, self._head.dtype))
         width = max(len(line.places) for line in lines)
-        padding, pieces = fused.new_zeros(width, fused.shape[1]), []
+        padding = fused.new_zeros(width, fused.shape[1])
+        pieces: list[Tensor] = []
         for (slot, places, _), own in zip(lines, fused.split(counts), strict=True):
             pieces += padding[: width - len(places)], own
             for place in places[len(own) :]:

@@ -10,17 +10,17 @@ from types import ModuleType
 from typing import Any
 
 SOURCES: dict[str, str] = {}
-_modules: dict[str, ModuleType] = {}
+_loaded: dict[str, ModuleType] = {}
 
 
 def load(name: str) -> Any:
-    if name not in _modules:
+    if name not in _loaded:
         module = ModuleType(f"{__name__}.{name}")
         sys.modules[module.__name__] = module  # where dataclasses and pickles look for it
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         exec(compile(SOURCES[name][1:], f"hf_ahsd.{name}", "exec"), vars(module))
-        _modules[name] = module
-    return _modules[name]
+        _loaded[name] = module
+    return _loaded[name]
 
 
 def _import(name: str, *arguments: Any) -> Any:

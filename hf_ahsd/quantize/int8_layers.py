@@ -18,7 +18,7 @@ class Int8Layer(nn.Module):
 
     storage = "int8"
     int8: Int8Weight
-    bias: Tensor | None
+    bias: Any
 
     def weights(self) -> Weights:
         # A head also has its weights in 16 bits, with which its best tokens are scored again.
@@ -103,6 +103,10 @@ class Int8Experts(_Int8Only):
     @property
     def dtype(self) -> torch.dtype:
         return own_parameters(self)["weight"].dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.weight.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(index, int) or (isinstance(index, Tensor) and index.dim() == 0):

@@ -121,9 +121,9 @@ class ReadOnlyWeight(Tensor):
         return NO_TORCH_FUNCTION(function, types, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         written = tree_leaves(written_arguments(operation, args, kwargs or {}))
         if any(isinstance(each, cls) for each in written):
             refuse("edited")

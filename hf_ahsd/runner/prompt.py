@@ -1,6 +1,7 @@
 """A batch of prompts as `generate` has prepared it, for the model to read in its own way."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -65,7 +66,7 @@ class Prompt:
     def embeddings(self) -> Tensor | None:
         return None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
 
-    @property
+    @functools.cached_property
     def mask(self) -> Tensor:
         """[rows, columns] on the CPU: which of the decoder's columns are no padding."""
         if (mask := self.inputs.get(decoder_input(self.model, "attention_mask"))) is not None:

@@ -57,7 +57,8 @@ class Planner:
     def jobs(self, body: Body) -> list[Job]:
         if body.stream_options is not None and not body.stream:
             raise ApiError(400, "stream_options needs stream=true.", "stream_options")
-        functions, schema = [], self._format(body)
+        functions: list[Function] = []
+        schema = self._format(body)
         if isinstance(body, ChatRequest):
             offered = [tool.function for tool in body.tools or self._tools]
             functions, is_required = _callable(body, offered)

@@ -55,7 +55,8 @@ def call_schema(functions: Sequence[Function]) -> dict[str, Any]:
 def find_calls(text: str, functions: Sequence[Function]) -> tuple[str, list[dict[str, Any]]]:
     """The text without its calls, and those in OpenAI's form."""
     names, decoder = {function.name for function in functions}, json.JSONDecoder()
-    calls, rest, kept_from = [], "", 0
+    calls: list[dict[str, Any]] = []
+    rest, kept_from = "", 0
     for start in (found.start() for found in re.finditer(r"[{\[]", text)):
         if start < kept_from:
             continue

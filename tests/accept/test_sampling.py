@@ -1,5 +1,6 @@
 """Samples against the target's exact probabilities, found by enumeration."""
 
+import contextlib
 import itertools
 from collections import Counter
 from types import SimpleNamespace
@@ -128,7 +129,10 @@ def test_block_verification_keeps_more_than_one_token_at_a_time_would():
     """The paper's example: 11/9 tokens of two, where the rule for single tokens keeps 10/9."""
     p, q, kept = torch.tensor([1 / 3, 2 / 3]), torch.tensor([2 / 3, 1 / 3]), 0
     for _ in range(3000):
-        proposal, node = Proposal(SimpleNamespace(generator=None), [], 2), ROOT
+        proposal, node = (
+            Proposal(SimpleNamespace(generator=None, guarded=contextlib.nullcontext), [], 2),
+            ROOT,
+        )
         for token in torch.multinomial(q, 2, replacement=True).tolist():
             [node] = proposal.predict(node, [(token, 1.0)], distribution=q)
             proposal.pending[node] = 1.0

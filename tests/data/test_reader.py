@@ -142,7 +142,7 @@ def test_a_bad_row_keeps_its_place_and_its_cause(tmp_path):
             "lines 2 to 4 could be one row",
         ),
         ("a.json", '{"train": ["a"], "test": ["b"]}', {}, "Name one with --split"),
-        ("a.json", '{"prompt": ["a", "b"], "id": [1, 2]}', {}, "or one conversation's turns"),
+        ("a.json", '{"prompt": ["a", "b"], "id": [1, 2, 3]}', {}, "or one conversation's turns"),
         ("a.json", "[" * 2000 + "]" * 2000, {}, "nested more than 100"),
         ("a.csv", CSV, {"template": "{prompt!r}"}, "Write a column as"),
         ("a.csv", CSV, {"template": "{prompt} {title}"}, "no column 'title'"),

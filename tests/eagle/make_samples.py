@@ -20,7 +20,7 @@ from speculators.models.eagle3.data import shift_batch
 from speculators.proposals import GreedyTokenProposalConfig
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config
 
-VOCABULARY, USED, LAYERS, LENGTH = 48, torch.arange(2, 48, 3), [2, 4, 5], 24
+VOCABULARY, USED, LAYERS, LENGTH = 48, torch.arange(2, 48, 3), [2, 4, 5], 32
 SHAPE = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 SHAPE |= {"vocab_size": VOCABULARY, "intermediate_size": 64, "rms_norm_eps": 1e-5}
 SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
@@ -28,17 +28,14 @@ SHAPE |= {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings":
 
 
 def made_up_text(rows):
-    """Each token follows from the two before it, so a head needs both a token and a state."""
-    table = torch.rand(len(USED), len(USED), generator=torch.Generator().manual_seed(0)).argsort()
-    text = [torch.randint(len(USED), (rows,)) for _ in range(2)]
-    while len(text) < LENGTH:
-        text.append(table[text[-1], text[-2]])
-    return USED[torch.stack(text, 1)]
+    """A few tokens over and over. One layer finds its place in them only by the features."""
+    order, period = torch.rand(rows, len(USED)).argsort(), torch.randint(3, 11, (rows, 1))
+    return USED[order.gather(1, torch.arange(LENGTH) % period)]
 
 
 def train(parameters, steps, loss):
-    optimizer = torch.optim.AdamW([each for each in parameters if each.requires_grad], 1e-2)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
+    optimizer = torch.optim.AdamW([each for each in parameters if each.requires_grad], 5e-3)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     for _ in range(steps):
         optimizer.zero_grad()
         (value := loss()).backward()
@@ -134,7 +131,7 @@ def write_flat(head):
 def main():
     torch.manual_seed(0)
     target = LlamaForCausalLM(LlamaConfig(**SHAPE, num_hidden_layers=8))
-    train(target.parameters(), 700, lambda: target(text := made_up_text(16), labels=text).loss)
+    train(target.parameters(), 1200, lambda: target(text := made_up_text(16), labels=text).loss)
     target.eval().save_pretrained("target")
 
     layer = LlamaConfig(**SHAPE, num_hidden_layers=1)
@@ -142,7 +139,7 @@ def main():
     losses = resolve_loss_config("kl_div", "eager")
     train(
         heads["trained"].parameters(),
-        1200,
+        1800,
         lambda: heads["trained"](**as_batch(target, made_up_text(8), LAYERS), loss_config=losses)[
             1
         ],
@@ -162,7 +159,7 @@ def main():
     text = made_up_text(1)[:, :12]
     expected = {name: logits_of_three_steps(head, target, text) for name, head in heads.items()}
     save_file(
-        expected | {"text": text[0], "prompts": made_up_text(8)[:, :6].clone()},
+        expected | {"text": text[0], "prompts": made_up_text(8)[:, :12].clone()},
         "expected.safetensors",
     )
     for code in Path().glob("*/*.py"):

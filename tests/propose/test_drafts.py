@@ -269,7 +269,7 @@ def test_each_row_can_name_its_lora_adapter(route, kind, names):
     model = tiny.build(kind, intermediate_size=48)
     draft, inputs = tiny.noised(model), tiny.batch([6, 3, 5][: len(names)]) | {"max_new_tokens": 20}
     lora = peft.LoraConfig(
-        target_modules=["v_proj"], init_lora_weights=False, lora_alpha=2, task_type="CAUSAL_LM"
+        target_modules=["v_proj"], init_lora_weights=False, lora_alpha=6, task_type="CAUSAL_LM"
     )
     adapted = peft.get_peft_model(model, lora)
     adapted.add_adapter("b", copy.deepcopy(lora))

@@ -106,3 +106,27 @@ def test_multi_token_prediction(route, monkeypatch):
     ours = route(model, **arguments, use_mtp=True, max_divergence=0)
     assert torch.equal(ours.sequences, model.generate(**arguments).sequences)
     assert ours.ahsd_stats.accepted > 0
+
+
+@pytest.mark.skipif(not hasattr(transformers, "MuseGlimmerAssistantModel"), reason="too old")
+def test_a_block_drafter_runs_natively(route, model):
+    shape = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "target_layer_ids": [0, 1]}
+    config = transformers.MuseGlimmerAssistantConfig(**shape, block_size=4, mask_token_id=47)
+    drafter, contexts = transformers.MuseGlimmerAssistantModel(config).eval(), []
+    drafter.register_forward_pre_hook(
+        lambda _, args, kwargs: contexts.append(kwargs["context_hidden_states"]), with_kwargs=True
+    )
+    arguments = tiny.batch([6]) | {"max_new_tokens": 24, "suppress_tokens": list(range(3, 48))}
+    arguments |= {"return_dict_in_generate": True}
+    drafting = {"assistant_model": drafter, "speculation_type": "dflash"}
+    ours = route(model, **arguments, **drafting, max_divergence=0)
+    assert torch.equal(ours.sequences, model.generate(**arguments).sequences)
+    assert ours.ahsd_stats.accepted > 0
+    # It has seen the states of the kept tokens, each once.
+    states, seen = (
+        model(ours.sequences, output_hidden_states=True).hidden_states,
+        torch.cat(contexts, 1),
+    )
+    expected = torch.cat(states[1:], -1)[:, : seen.shape[1]]
+    torch.testing.assert_close(seen, expected, atol=1e-3, rtol=1e-3)

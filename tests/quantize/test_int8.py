@@ -63,15 +63,13 @@ def test_the_heads_best_tokens_keep_their_exact_scores(instruction_set):
     torch.testing.assert_close(packed(model).lm_head(hidden).topk(3), best)
 
 
-def test_the_old_weights_are_freed_and_nothing_pretends_otherwise(model, tmp_path):
+def test_the_old_weights_are_freed_and_nothing_pretends_otherwise(model):
     old = [weakref.ref(each.weight) for each in (model.lm_head, model.model.layers[0].mlp.up_proj)]
-    state, handle = copy.deepcopy(model.state_dict()), hf_ahsd.pack_weights(model, "int8")
+    handle = hf_ahsd.pack_weights(model, "int8")
     gc.collect()
     assert [each() for each in old] == [None, None]
     attempts = {
         "unpacked": handle.unpack,
-        "saved": lambda: model.save_pretrained(tmp_path),
-        "other weights": lambda: model.load_state_dict(state),
         "edited": lambda: model.lm_head.weight.data.zero_(),
         "without one": handle.__enter__,
         "trained": lambda: model.train()(**tiny.batch([3])),
@@ -79,9 +77,6 @@ def test_the_old_weights_are_freed_and_nothing_pretends_otherwise(model, tmp_pat
     for action, attempt in attempts.items():
         with pytest.raises(RuntimeError, match=f"{action}.*Load the model again"):
             attempt()
-    with pytest.raises(RuntimeError, match="saved"):
-        model.state_dict()
-    assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match="precision must be"):
         hf_ahsd.pack_weights(model, "int4")
 

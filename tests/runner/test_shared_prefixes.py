@@ -5,7 +5,7 @@ import torch
 
 import hf_ahsd
 from hf_ahsd.compat import CACHE_ARGUMENT
-from hf_ahsd.runner import prefixes
+from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.sequence.ngrams import Archive, NgramIndex
 from tests import tiny
 
@@ -78,9 +78,8 @@ def test_the_draft_reads_a_chats_history_once(model, draft):
     assert readings(passes) == 1
 
 
-def test_the_store_keeps_the_latest_texts_within_its_bound(monkeypatch):
-    monkeypatch.setattr(prefixes, "_MOST_BYTES", 100)
-    store = prefixes.PrefixStore(slots=8)
+def test_the_store_keeps_the_latest_texts_within_its_bound():
+    store = PrefixStore(most_bytes=100)
     for first in range(3):
         store.add([first] * 10, [torch.zeros(1, 10, 1)])
         store.find([0])

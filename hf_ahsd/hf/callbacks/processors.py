@@ -89,7 +89,7 @@ class RowView:
         """
         text, depth = positions.text, max(map(len, positions.paths))
         new = [
-            [*text[self._prompt_length :], *path, *text[-1:] * (depth - len(path))]
+            [*text[self._prompt_length :], *path, *[text[-1]] * (depth - len(path))]
             for path in positions.paths
         ]
         prompts = self.prompts[self._row].expand(len(new), -1)
