@@ -15,10 +15,10 @@ FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
 PLAIN_SCORES = HERE / "results/quality-plain.json"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
-_PEERS = "--per-group 1 --contenders exact:int8 exact"
+_PEERS = "--per-group 1 --contenders exact:int8 exact plain assisted"
 _LEVERS = (
-    "--groups translation math_reasoning qa chat --per-group 1 --contenders plain exact default "
-    "self self-allowance-32 exact:int8 plain:packed exact:packed"
+    "--groups translation math_reasoning qa chat --per-group 1 --contenders plain plain:packed "
+    "plain:int8 exact default self no-draft:int8 exact:int8 default:int8"
 )
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted default"
@@ -29,6 +29,10 @@ PARTS = {
     "int8-loss": ["int8_loss.py {data}"],
     "peers": [f"peers.py {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
     "short-prompts": [f"peers.py {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
+    "loading": ["loading.py {data} {llama} {checkout}"],
+    "serving": ["serving.py threads {data}", "serving.py clients {data} {llama}"],
+    "soak": ["serving.py soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "int8-loss-pythia": ["int8_loss.py {data} --model EleutherAI/pythia-410m --dtype float16"],
     "modalities": [f"modalities.py {kind} {{data}}" for kind in ("speech", "summaries", "images")],
     "calls": [f"calls.py {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")],
     "batches": ["batches.py single {data} {checkout}"],
@@ -94,6 +98,7 @@ def main() -> None:
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),
             "peers": handed_on(options, "openvino", "llama_cpp", "release"),
+            "llama": handed_on(options, "llama_cpp"),
             "checkout": handed_on(options, "release"),
         }
         for part in options.parts or [name for name in PARTS if name != "quality"]:

@@ -15,7 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: The most seconds for each part. What a part has measured by then is kept.
-PARTS = {"tests": 70, "differential": 50, "passes": 70, "calls": 110, "compiled": 160}
+PARTS = {"tests": 60, "differential": 50, "head": 40, "passes": 60, "calls": 110, "compiled": 150}
 REHEARSAL_SECONDS = 300  # for each part, since a CPU may be slow even to import torch
 LOG_TAIL = 3000
 
@@ -25,6 +25,8 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
     pytest += ["-p", "no:cacheprovider"]
     if part == "tests":
         return [*pytest, "tests/forward/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
+    if part == "head":
+        return [*pytest, "tests/eagle", "-k", "equals_plain or (pays and stock and not int8)"]
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]
     pair = "tiny" if options.rehearse else options.pair

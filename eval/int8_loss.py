@@ -4,6 +4,7 @@ The int8 target writes the texts. Then every build reads them, and the fp32 mode
 that it would have chosen at each position.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -12,7 +13,7 @@ from common import Tally, parser, spec_bench
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
-from hf_ahsd.forward.core import CoreForward
+from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.kernels.library import runnable_builds
 from hf_ahsd.kernels.targets import REFERENCE
 from hf_ahsd.runner.base import ForwardRequest
@@ -26,7 +27,7 @@ FEWEST_TOKENS, MOST_PER_ANSWER = 2000, 256
 def choices(model: Any, prompt: list[int], text: list[int]) -> torch.Tensor:
     tree = DraftTree()
     request = ForwardRequest(0, prompt, tree, tree.add_chain(text[:-1]))
-    return SlotRunner(CoreForward(model), slots=1).forward([request])[0].argmax(-1, keepdim=True)
+    return SlotRunner(best_forward(model), slots=1).forward([request])[0].argmax(-1, keepdim=True)
 
 
 @torch.no_grad()
@@ -34,15 +35,9 @@ def main() -> None:
     options = parser(__doc__).parse_args()
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
     prompts = [each for turn in zip(*map(groups.get, GROUPS), strict=False) for each in turn]
-    model, draft, judge = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        for name, dtype in (
-            (options.model, options.dtype),
-            (options.draft, options.dtype),
-            (options.model, "float32"),
-        )
-    )
-    hf_ahsd.pack_weights(model, precision="int8")
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, options.model)
+    model = load(dtype=options.dtype, quantization_config=hf_ahsd.Int8Config())
+    judge = load(dtype="float32")
     builds, tally = [name for name in runnable_builds() if name != REFERENCE], Tally(options)
 
     def total(build: str, key: str) -> float:
@@ -53,7 +48,7 @@ def main() -> None:
             break
         os.environ["HF_AHSD_ISA"] = builds[0]
         arguments = {"max_divergence": 0, "max_new_tokens": MOST_PER_ANSWER, "progress": False}
-        [answer] = hf_ahsd.generate_batch(model, [prompt], assistant_model=draft, **arguments)
+        [answer] = hf_ahsd.generate_batch(model, [prompt], **arguments)
         text, case = answer.tokens, {}
         logits = judge(torch.tensor([prompt + text[:-1]]), logits_to_keep=len(text)).logits[0]
         for build in builds:

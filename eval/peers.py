@@ -19,7 +19,7 @@ import hf_ahsd
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
 
-MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "self-allowance-32")
+MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "no-draft")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -37,15 +37,14 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         stock = targets[twin].generate
         # The dict is wanted for its statistics alone, so no cache is built to be returned in it.
         ours = functools.partial(hf_ahsd.generate, targets[twin], use_cache=False)
-        itself = functools.partial(ours, assistant_model="self")
         return {
             "plain": stock,
             "assisted": functools.partial(stock, assistant_model=draft),
             "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
             "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
             "default": functools.partial(ours, assistant_model=draft),
-            "self": itself,
-            "self-allowance-32": functools.partial(itself, ahsd_config={"allowance": 32}),
+            "self": functools.partial(ours, assistant_model="self", max_divergence=0),
+            "no-draft": ours,
         }[mode]
 
     def write(generate: Any, prompt: list[int], limit: int) -> dict[str, Any]:

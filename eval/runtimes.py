@@ -92,12 +92,12 @@ def openvino(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Co
 class LlamaServer:
     """`folder` holds llama-server, model-FORMAT.gguf and draft-Q8_0.gguf."""
 
-    def __init__(self, folder: Path, weights: str, flags: str) -> None:
+    def __init__(self, folder: Path, weights: str, flags: str, slots: int = 1) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self._address = f"http://127.0.0.1:{port}"
+        self.address = f"http://127.0.0.1:{port}"
         settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} {flags}"
-        settings += " --parallel 1 --ctx-size 2048 --cache-ram 0 --log-disable"
+        settings += f" --parallel {slots} --ctx-size {2048 * slots} --cache-ram 0 --log-disable"
         command = [folder / "llama-server", "--model", folder / f"model-{weights}.gguf"]
         if "--spec-draft" in flags:
             command += ["--spec-type", "draft-simple", "--model-draft", folder / "draft-Q8_0.gguf"]
@@ -108,7 +108,7 @@ class LlamaServer:
             with contextlib.suppress(OSError):
                 self.version = self._ask("props")["build_info"]
                 return
-            time.sleep(0.2)
+            time.sleep(0.02)
         raise SystemExit(f"llama-server did not start, with {settings}.")
 
     def __call__(self, prompt: list[int], limit: int) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class LlamaServer:
     def _ask(self, path: str, content: Any = None) -> Any:
         body = content and json.dumps(content).encode()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self._address}/{path}", body) as response:
+        with direct.open(f"{self.address}/{path}", body) as response:
             return json.load(response)
 
 

@@ -20,6 +20,7 @@ _DEFAULT_THRESHOLD = 0.9
 # Up to this risk, the tokens that clear a threshold lie mostly far above it, and are wrong a
 # fraction as often as the worst of them. So a small budget can afford up to twice its size.
 _SMALL_RISK = 0.03
+_MISTAKE_NATS = 2.5  # the mean regret of a draft's confident mistake
 
 
 class ConfidenceGate(LogitsProcessor):
@@ -113,6 +114,8 @@ class Gatekeeper:
         share = min(budget.max_divergence, budget.max_regret / REGRET_PER_DIVERGENCE)
         # Debt closes the gate, and idle credit opens nothing.
         risk = max(share, min(2 * share, _SMALL_RISK)) * min(1 + credit.tokens, 1)
+        if self._insures(row):
+            risk = min(risk, credit.nats / _MISTAKE_NATS)
         return min(max(row.gate_estimator.confidence_for(risk), self._gate._floor), CLOSED)
 
     def admit(self, proposal: Proposal) -> TokenTrace | None:
@@ -133,12 +136,19 @@ class Gatekeeper:
             # Checking only this outcome of a draw bends the distribution too, so it is charged.
             prediction.charged = prediction.distribution is not None
             return None
+        if self._insures(row):
+            risk = 1 - row.gate_estimator.acceptance_prob(prediction.confidence)
+            row.budget.insure(risk * _MISTAKE_NATS)
         proposal.bypassed_prefix.append(node)
         return TokenTrace(token, "bypassed", prediction.confidence, threshold, audited=False)
 
     def observe(self, row: Row, confidence: float, agreement: float) -> None:
         if not math.isnan(confidence):
             row.gate_estimator.observe(min(max(confidence, 0.0), 1.0), agreement)
+
+    def _insures(self, row: Row) -> bool:
+        """Samples have no regret, and a fixed threshold is the user's own rule."""
+        return self._gate.adaptive and row.generator is None
 
     def _measure(self, text: Sequence[int], scores: Tensor) -> float:
         input_ids = torch.tensor([text], device=scores.device)

@@ -33,6 +33,8 @@ class Budget:
         self.spent = 0.0
         self.regret = 0.0
         self.unaudited = 0
+        #: The regret that its bypassed tokens were expected to bring, and have not brought.
+        self._reserve = 0.0
         self._allowance = config.allowance
         self._relaxes = config.relax and config.budget > 0
         #: The most regret that still counts as a near-tie.
@@ -42,9 +44,23 @@ class Budget:
         self.spent += divergence
         self.regret += regret
 
+    def insure(self, regret: float) -> None:
+        """Charge a bypass its expected regret.
+
+        One confident mistake costs more than a short answer ever earns. So rows keep within the cap
+        together only if the lucky ones leave unspent what the unlucky ones overdraw.
+        """
+        self._reserve += regret
+
+    def audit(self, divergence: float, regret: float) -> None:
+        self.spend(divergence, regret)
+        self.unaudited -= 1
+        self._reserve = max(self._reserve - regret, 0)
+
     def credit(self, n: int) -> Loss:
-        """What n new tokens have earned, less what is lost."""
-        return Loss(self.max_divergence * n - self.spent, self.max_regret * n - self.regret)
+        """What n new tokens have earned, less what is lost or reserved."""
+        nats = self.max_regret * n - self.regret - self._reserve
+        return Loss(self.max_divergence * n - self.spent, nats)
 
     def covers_bypass(self, n: int, may_borrow: bool) -> bool:
         """Whether the bound would hold if the n-th token and all unaudited ones were wrong."""

@@ -141,8 +141,7 @@ class Row:
         """Give the oldest unaudited token its verdict."""
         entry = self.trace[-self.budget.unaudited]
         entry.divergence, entry.regret, entry.audited = divergence, regret, True
-        self.budget.spend(divergence, regret)
-        self.budget.unaudited -= 1
+        self.budget.audit(divergence, regret)
 
     def stop_after(self, new_tokens: int) -> None:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""

@@ -54,8 +54,9 @@ def head_for(model, samples, folder, layers=(0, 1, 2)):
 
 def tokens_per_pass(model, head, expected, **config):
     config, tokens, passes = {"lookup": False, **config}, 0, 0
+    model.to(tiny.DEVICE), head.to(tiny.DEVICE)
     for prompt in expected["prompts"].tolist():
-        inputs = tiny.pad([prompt])
+        inputs = tiny.on_device(tiny.pad([prompt]))
         stats = tiny.assert_equals_plain(model, head, inputs, config, max_new_tokens=18).ahsd_stats
         tokens, passes = tokens + stats.new_tokens, passes + stats.target_passes
     return tokens / passes
@@ -97,7 +98,6 @@ def test_the_trained_head_pays_only_when_it_is_wired_right(
 
     monkeypatch.setattr(SlotCache, "features", one_too_early)
     wrong_shift = tokens_per_pass(model, head, expected)
-    print(f"tokens a pass: {right:.2f}, {wrong_layers:.2f}, {wrong_shift:.2f}")
     assert right >= 2.5
     assert max(wrong_layers, wrong_shift) < 0.6 * right
 
