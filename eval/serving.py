@@ -83,10 +83,8 @@ def our_server(options: argparse.Namespace, *flags: str) -> Iterator[tuple[str, 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             lines: Any = process.stderr
-            yield (
-                next(line.split()[-1] for line in lines if line.startswith("Serving")),
-                process.pid,
-            )
+            greeting = next(line for line in lines if line.startswith("Serving"))
+            yield greeting.split()[-1], process.pid
         finally:
             process.terminate()
 

@@ -1,6 +1,4 @@
-"""Programs and files of the first release. It wrote all that is in tests/released,
-but for the pickles, which the second wrote.
-"""
+"""Programs and files of earlier releases, in tests/released. None of them may ever be changed."""
 
 import dataclasses
 import inspect
@@ -12,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import hf_ahsd
 from hf_ahsd.cli.options import build_parser
@@ -19,6 +19,8 @@ from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.quantize.packed_layers import layers_of
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
+from tests.kernels.test_kernels import error
+from tests.quantize.test_checkpoint import logits
 
 RELEASED = Path(__file__).parent / "released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
@@ -112,3 +114,14 @@ def test_an_exported_folder_runs_with_todays_config_and_can_be_updated(model, dr
         for name in ("exported", "fresh")
     )
     assert updated == fresh
+
+
+@pytest.mark.parametrize("name", ["llama", "tied", "mixtral"])
+def test_an_int8_folder_loads_and_is_written_alike(name):
+    shutil.unpack_archive("int8.zip")
+    model = AutoModelForCausalLM.from_pretrained(name)
+    expected = load_file("int8-logits.safetensors")[name]
+    assert error(logits(model), expected) < 0.03  # the floats around the products round by CPU
+    model.save_pretrained("again")
+    saved, again = (load_file(f"{folder}/model.safetensors") for folder in (name, "again"))
+    torch.testing.assert_close(again, saved, rtol=0, atol=0)

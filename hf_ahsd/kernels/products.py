@@ -14,21 +14,29 @@ from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.structs import FLOATS, TYPES, Binder, Weights, check_tensor, is_readable
 
 _RESCORED = 8  # as in csrc/linear.h
-_HUGE_PAGE = 2**21
+_SMALLEST_MAPPED = 2**18  # bytes
 _MANY_TOKENS = 16  # from here on BLAS repacks each tile, and larger tiles pay
 _TILE_PER_THREAD = 2**17  # half a megabyte of fp32, which stays in a CPU core's own cache
 
 
-def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """In huge pages where Linux grants them, since a pass reads every weight."""
+def mapped_zeros(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    """A page takes memory only once it is written, and goes back to the system with the tensor.
+
+    On the heap, large buffers that come and go leave holes, and a server would grow for ever.
+    """
     size = math.prod(shape) * dtype.itemsize
     with torch.inference_mode(False):
-        if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return torch.empty(shape, dtype=dtype, device="cpu")
+        if size < _SMALLEST_MAPPED or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.zeros(shape, dtype=dtype, device="cpu")
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel that was built without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         return torch.frombuffer(memory, dtype=dtype).view(*shape)
+
+
+def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """In huge pages where Linux grants them, since a pass reads every weight."""
+    return mapped_zeros(shape, dtype, huge_pages=True)
 
 
 def quantize_weight(weight: Tensor) -> Tensor:

@@ -1,13 +1,20 @@
 """Bypass, relaxing, the feedback threshold, and the bound that holds them."""
 
 import itertools
+import random
+from collections import Counter
 
 import pytest
 import torch
 
 from hf_ahsd import AHSDConfig
+from hf_ahsd.accept.gate import ConfidenceGate, Gatekeeper
 from hf_ahsd.sequence.budget import Budget, Loss
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
+from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.row import Row
+from hf_ahsd.stats import TokenTrace
+from hf_ahsd.tree import ROOT
 from tests import tiny
 
 DRAFTS = {
@@ -232,3 +239,29 @@ def test_the_same_seed_gives_the_same_tokens(model, draft, inputs, budget, do_sa
     first, other, again = run(1), run(2), run(1)
     assert torch.equal(first, again)
     assert torch.equal(first, other) != do_sample
+
+
+@pytest.mark.parametrize("budget", [0.02, 0.1])
+def test_many_short_answers_keep_under_the_cap_on_regret_together(budget, monkeypatch):
+    """The draft is as right as it claims, and its mistakes cost what a real draft's do."""
+
+    def pooled():
+        rng, total = random.Random(0), Counter()
+        for _ in range(300):
+            config, keeper = AHSDConfig(budget), Gatekeeper(ConfidenceGate(adaptive=True), True)
+            row = Row([0], 150, Budget(config), AcceptanceEstimator(), AcceptanceEstimator())
+            while not row.finished:
+                proposal, confidence = Proposal(row, row.tokens, 1), 1 - 0.7 * rng.random() ** 4
+                proposal.predict(ROOT, [(1, confidence)], confidence)
+                is_wrong = rng.random() > confidence - 0.005
+                row.commit(keeper.admit(proposal) or TokenTrace(1, "decoded", None, None))
+                if row.budget.unaudited:
+                    row.audit(is_wrong, is_wrong * rng.expovariate(1 / 2.5))
+                keeper.observe(row, confidence, not is_wrong)
+            total.update(regret=row.budget.regret, bypassed=row.stats(False).bypassed)
+        return total["regret"] / (300 * 150 * config.regret_budget), total["bypassed"] / (300 * 150)
+
+    share_of_cap, bypassed = pooled()
+    assert share_of_cap < 1 and bypassed > 0.05
+    monkeypatch.setattr(Gatekeeper, "_insures", lambda *_: False)
+    assert pooled()[0] > 1

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.kernels.decoder import BoundCache
+from hf_ahsd.kernels.products import mapped_zeros
 from hf_ahsd.tree import ROOT, DraftTree
 
 _CELL_STEP = 512
@@ -230,10 +231,12 @@ class SlotCache:
         """A copy of the row's committed states: one [heads, length, dim] tensor per buffer."""
         slot = self._slots[row]
         self._move_now()
-        return [
-            buffer[slot.index, :, : slot.length].clone()
-            for _, buffer in sorted(self.buffers.items())
-        ]
+        own = [buffer[slot.index, :, : slot.length] for _, buffer in sorted(self.buffers.items())]
+        if not self._is_lazy or len({each.dtype for each in own}) != 1:
+            return [each.clone() for each in own]
+        sizes = [each.numel() for each in own]  # in one block, which leaves no holes in the heap
+        parts = mapped_zeros([sum(sizes)], own[0].dtype).split(sizes)
+        return [part.view_as(each).copy_(each) for part, each in zip(parts, own, strict=True)]
 
     def load(self, row: Hashable, states: Sequence[Tensor]) -> None:
         """Start a row from states in the form that `export` returns."""
@@ -255,8 +258,8 @@ class SlotCache:
         cells = max(cells, 0 if old is None else old.shape[2])
         kind = like if retype or old is None else old
         with torch.inference_mode(False):  # so that it can be written in either mode
-            allocate = kind.new_empty if self._is_lazy else kind.new_zeros
-            new = allocate(self.slots, like.shape[1], cells, like.shape[3])
+            shape = self.slots, like.shape[1], cells, like.shape[3]
+            new = mapped_zeros(shape, kind.dtype) if self._is_lazy else kind.new_zeros(shape)
         if old is not None:
             new[: len(self._slots), :, : old.shape[2] - 1] = old[: len(self._slots), :, :-1]
         self.buffers[index], self._bound = new, None
