@@ -91,7 +91,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("benchmark", choices=("single", "data-set"))
     only = arguments.add_argument_group("for `single`")
-    only.add_argument("--batches", type=int, default=5)
+    only.add_argument("--batches", type=int, default=2)
     only.add_argument(
         "--contenders", nargs="+", choices=("plain", "exact", "plain:int8", "exact:int8")
     )

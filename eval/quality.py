@@ -35,7 +35,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "gsm8k": Task(200, 40, 256, "accuracy", (0, 0.02, 0.1)),
+    "gsm8k": Task(200, 40, 256, "accuracy", (0, 0.02)),
     "translation": Task(40, 40, 96, "chrf", (0, 0.02)),
     "summarization": Task(40, 10, 96, "rougeL", (0, 0.02)),
 }

@@ -20,7 +20,7 @@ _DEFAULT_THRESHOLD = 0.9
 # Up to this risk, the tokens that clear a threshold lie mostly far above it, and are wrong a
 # fraction as often as the worst of them. So a small budget can afford up to twice its size.
 _SMALL_RISK = 0.03
-_MISTAKE_NATS = 2.5  # the mean regret of a draft's confident mistake
+_MISTAKE_NATS = 3.0  # a little above the mean regret of a draft's confident mistake
 
 
 class ConfidenceGate(LogitsProcessor):

@@ -74,7 +74,7 @@ class _Int8Only(Int8Layer):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         if (weight := state_dict.get(key := f"{prefix}weight")) is not None:
-            self.weight = weight.cpu() if weight.is_floating_point() else weight.cpu().clone()  # type: ignore[misc]
+            self.weight = weight.cpu() if weight.is_floating_point() else weight.cpu().clone()
             own = {prefix + name: value for name, value in own_buffers(self).items()}
             state_dict = own | state_dict | {key: own_parameters(self)["weight"]}
         super()._load_from_state_dict(state_dict, prefix, *others)

@@ -196,7 +196,7 @@ def test_the_gate_stays_shut_while_max_regret_is_exceeded(model):
 
 def test_idle_credit_opens_nothing(model, monkeypatch):
     monkeypatch.setattr(AcceptanceEstimator, "observe", lambda *_: None)
-    trace = lossy_trace(model, model, 0.1, {"relax": False})
+    trace = lossy_trace(model, model, 0.1, {"relax": False}, max_regret=9)
     assert len({token.threshold for token in trace}) == 1
 
 
@@ -247,19 +247,22 @@ def test_many_short_answers_keep_under_the_cap_on_regret_together(budget, monkey
 
     def pooled():
         rng, total = random.Random(0), Counter()
-        for _ in range(300):
-            config, keeper = AHSDConfig(budget), Gatekeeper(ConfidenceGate(adaptive=True), True)
+        for _ in range(1000):
+            config = AHSDConfig(max_divergence=budget)
+            keeper = Gatekeeper(ConfidenceGate(adaptive=True), bypass=True)
             row = Row([0], 150, Budget(config), AcceptanceEstimator(), AcceptanceEstimator())
             while not row.finished:
                 proposal, confidence = Proposal(row, row.tokens, 1), 1 - 0.7 * rng.random() ** 4
                 proposal.predict(ROOT, [(1, confidence)], confidence)
-                is_wrong = rng.random() > confidence - 0.005
+                is_wrong = rng.random() > confidence - 0.002  # as in recorded traces
                 row.commit(keeper.admit(proposal) or TokenTrace(1, "decoded", None, None))
                 if row.budget.unaudited:
                     row.audit(is_wrong, is_wrong * rng.expovariate(1 / 2.5))
                 keeper.observe(row, confidence, not is_wrong)
             total.update(regret=row.budget.regret, bypassed=row.stats(False).bypassed)
-        return total["regret"] / (300 * 150 * config.regret_budget), total["bypassed"] / (300 * 150)
+        return total["regret"] / (1000 * 150 * config.regret_budget), total["bypassed"] / (
+            1000 * 150
+        )
 
     share_of_cap, bypassed = pooled()
     assert share_of_cap < 1 and bypassed > 0.05

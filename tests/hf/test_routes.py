@@ -103,8 +103,12 @@ def test_a_deep_copy_of_an_enabled_model_drives_itself(model, draft):
 @pytest.mark.parametrize("through_config", [False, True])
 def test_settings_are_honoured_and_no_config_changes(route, model, inputs, through_config):
     draft = copy.deepcopy(model)
-    settings = {"num_assistant_tokens": 2, "max_divergence": 1, "max_new_tokens": 20}
-    settings |= {"return_dict_in_generate": True, "ahsd_config": AHSDConfig(trace=True)}
+    settings = {"num_assistant_tokens": 2, "max_divergence": 1, "max_regret": 9}
+    settings |= {
+        "max_new_tokens": 20,
+        "return_dict_in_generate": True,
+        "ahsd_config": AHSDConfig(trace=True),
+    }
     arguments = {"generation_config": GenerationConfig(**settings)} if through_config else settings
 
     def snapshot():
