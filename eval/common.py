@@ -5,14 +5,15 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import hf_ahsd
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.kernels.library import core_name
 
@@ -90,7 +91,9 @@ class Tally:
             "format": "hf-ahsd-benchmark",
             "version": 2,
             "settings": {k: v for k, v in vars(options).items() if not isinstance(v, Path | None)},
-            "versions": {name: version(name) for name in ("hf_ahsd", "torch", "transformers")},
+            "versions": {
+                each.__name__: each.__version__ for each in (hf_ahsd, torch, transformers)
+            },
             "hardware": {
                 "device": device_name(DEVICE),
                 "threads": torch.get_num_threads(),

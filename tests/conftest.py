@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hf_ahsd
-from hf_ahsd.costs import machine
+from hf_ahsd.costs import machine, timing
 from hf_ahsd.kernels.library import NO_CORE, runnable_builds
 from tests import tiny
 
@@ -33,9 +33,16 @@ def pytest_addoption(parser):
     parser.addoption("--timings", help="a folder of stored timings to use, or `disturbed`")
 
 
+def _disturbed(name, *arguments, **options):
+    rng = random.Random(name)
+    return [
+        each * 4 ** rng.uniform(-1, 1) for each in machine.measured(name, *arguments, **options)
+    ]
+
+
 def pytest_configure(config):
     if (timings := config.getoption("timings")) == "disturbed":
-        machine._rounded = lambda figure: figure * 4 ** random.uniform(-1, 1)
+        timing.measured = _disturbed
     elif timings:
         os.environ["HF_AHSD_CACHE"] = timings
 

@@ -74,7 +74,7 @@ class _Int8Only(Int8Layer):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         if (weight := state_dict.get(key := f"{prefix}weight")) is not None:
-            self.weight = weight.cpu() if weight.is_floating_point() else weight.cpu().clone()
+            self.take(weight.to("cpu", copy=not weight.is_floating_point()), self.int8.shape)
             own = {prefix + name: value for name, value in own_buffers(self).items()}
             state_dict = own | state_dict | {key: own_parameters(self)["weight"]}
         super()._load_from_state_dict(state_dict, prefix, *others)
@@ -84,7 +84,7 @@ class _Int8Only(Int8Layer):
         return super()._apply(convert, recurse)
 
 
-class Int8Linear(_Int8Only, nn.Linear):  # type: ignore[misc, override]
+class Int8Linear(_Int8Only, nn.Linear):  # type: ignore[override]
     pass
 
 
