@@ -112,6 +112,7 @@ def test_those_of_generate(model):
     assert compat.prefix_constraint(PrefixConstrainedLogitsProcessor(print, 2)) == (print, 2)
 
 
+@pytest.mark.skipif(not compat.RECORDS_STATES, reason="older releases have only some of them")
 @pytest.mark.parametrize("name", compat.GENERATOR_STATE)
 def test_those_of_candidate_generators(name):
     assert f"self.{name}" in inspect.getsource(candidate_generator)

@@ -150,7 +150,7 @@ def test_the_collator_buckets_pads_and_restores(model, draft, prompts):
         {"no_repeat_ngram_size": 1},
         {"encoder_no_repeat_ngram_size": 1},
         {"forced_bos_token_id": 0},
-        {"sequence_bias": [[[2, 2, 9], 0.1], [[0, 9, 3], 50.0]]},
+        {"sequence_bias": {(2, 2, 9): 0.1, (0, 9, 3): 50.0}},
     ],
 )
 def test_padding_reaches_no_row_on_a_chain(arguments):
