@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +18,13 @@ from hf_ahsd.hf.planning.plan import ExecutionPlan, longest_text
 from hf_ahsd.hf.request import Request
 from hf_ahsd.introspect.stock_code import behaviour_of
 from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.quantize.memory import return_freed_memory
 from hf_ahsd.sequence.row import Row
 
 DEFAULT_SLOTS = 8
 # Of a prompt, between two rounds. Products are at full speed by then, and others wait little.
 _CPU_PIECE, _ACCELERATOR_PIECE = 256, 2048
+_CALLS_BETWEEN_TRIMS = 32  # each thread has a heap of its own, and all of them keep their holes
 
 
 @dataclass(eq=False)
@@ -45,7 +48,7 @@ class Batcher:
     """First come, first served. A call that cannot join waits until the engine is empty."""
 
     def __init__(self, slots: int = DEFAULT_SLOTS) -> None:
-        self._slots = slots
+        self._slots, self._calls = slots, itertools.count(1)
         self._line: collections.deque[_Ticket] = collections.deque()
         self._changed = threading.Condition()
         #: The thread that is using the model: the engine's, or that of a call which runs alone.
@@ -78,6 +81,8 @@ class Batcher:
                     streamer.put(message)
         finally:
             ticket.is_cancelled = True
+        if next(self._calls) % _CALLS_BETWEEN_TRIMS == 0:
+            return_freed_memory()
         if isinstance(message, BaseException):
             raise message
         return cast(Request, message)

@@ -1,4 +1,4 @@
-"""Gives memory back to the system while a model is quantized. It does nothing outside Linux."""
+"""Gives memory that is no longer used back to the system. It does nothing outside Linux."""
 
 import contextlib
 import ctypes
