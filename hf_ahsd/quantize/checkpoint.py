@@ -11,7 +11,12 @@ from torch import nn
 from hf_ahsd.compat import keep_own_names_when_saving, mark_loaded
 from hf_ahsd.quantize.int8_layers import Int8TiedHead, int8_layers
 from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
-from hf_ahsd.quantize.quantizing import finish_quantizing, quantizable_weights, quantize_weight_of
+from hf_ahsd.quantize.quantizing import (
+    embedding_tables,
+    finish_quantizing,
+    quantizable_weights,
+    quantize_weight_of,
+)
 
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -70,13 +75,11 @@ def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[st
 
 
 def finish_loading(model: Any, is_saved: bool) -> None:
-    head = model.get_output_embeddings()
-    tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    is_tied = any(table.weight is head for table in embedding_tables(model))
     for name in quantizable_weights(model):
-        is_tied_head = any(
-            model.get_parameter(name) is each is getattr(head, "weight", None) for each in tables
-        )
-        if is_tied_head or not is_saved:  # what was saved as floats stays so
+        # What was saved as floats stays so, except a tied head.
+        if not is_saved or (is_tied and model.get_parameter(name) is head):
             quantize_weight_of(model, name)
     finish_quantizing(model)
     return_freed_memory()

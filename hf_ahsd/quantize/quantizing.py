@@ -67,7 +67,7 @@ def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> A
     else:
         if layer is _head_of(model):
             if values is None and any(
-                own.data_ptr() == t.weight.data_ptr() for t in _tables(model)
+                own.data_ptr() == t.weight.data_ptr() for t in embedding_tables(model)
             ):
                 layer.__class__ = Int8TiedHead
                 return layer
@@ -82,7 +82,7 @@ def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> A
 def finish_quantizing(model: Any) -> None:
     """All else is frozen, and runs in fp32, which on a CPU is faster and rounds less."""
     heads = [layer for layer in model.modules() if isinstance(layer, Int8TiedHead)]
-    tables = _tables(model)
+    tables = embedding_tables(model)
     frozen: dict[Tensor, nn.Parameter] = {}
     kept = {table.weight.data_ptr() for table in tables}  # too large to upcast as a whole
     rest = [each for each in model.parameters() if each.data_ptr() not in kept or not each.numel()]
@@ -139,5 +139,5 @@ def _head_of(model: Any) -> Any:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
-def _tables(model: nn.Module) -> list[Any]:
+def embedding_tables(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, nn.Embedding)]
