@@ -1,10 +1,9 @@
-"""The private names of torch, transformers and PEFT that we rely on, and how releases differ.
+"""The private names of torch, transformers and PEFT that we rely on.
 
 No other module touches such a name, and tests/test_compat.py fails when one goes away.
 """
 
 import copy
-import dataclasses
 import sys
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -13,18 +12,8 @@ import torch
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 __all__ = ["tree_leaves", "tree_map_only"]
-
-_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
-#: What `forward`, `generate` and their outputs call the key-value cache.
-CACHE_ARGUMENT = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
-#: The names under which users pass a cache, whichever release they wrote for.
-CACHE_ALIASES = ("cache", "past_key_values")
-#: Whether recurrent layers can keep their past states, static layers can be cropped, and a sliding
-#: layer can take a second pass before it is cropped. These came in one release.
-RECORDS_STATES = hasattr(Cache, "get_recurrent_states_to_keep")
 
 # torch
 GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
@@ -98,17 +87,12 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
-def is_recurrent(model: Any) -> bool:
-    """Only the releases that cannot roll recurrent states back mark such models."""
-    return bool(getattr(model, "_is_stateful", False))
-
-
 def is_prepared(generation_config: Any) -> bool:
     return hasattr(generation_config, "_eos_token_tensor")
 
 
 def dropped_mask_length(generation_config: Any) -> int | None:
-    """Newer releases drop a mask that is all ones, and keep only its length."""
+    """`generate` drops a mask that is all ones, and keeps only its length."""
     return getattr(generation_config, "_mask_length", None)
 
 
@@ -134,5 +118,4 @@ def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> Any:
 
 def record_past(cache: Cache) -> None:
     """Have sliding and recurrent layers keep what a rollback needs."""
-    limit = {"recurrent_states_to_keep": sys.maxsize} if RECORDS_STATES else {}
-    cache.activate_past_recording(**limit)
+    cache.activate_past_recording(recurrent_states_to_keep=sys.maxsize)

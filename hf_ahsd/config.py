@@ -56,9 +56,7 @@ class AHSDConfig:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), most=1)
         check_number("allowance", self.allowance)
-        if self.max_regret is None:
-            del vars(self)["max_regret"]  # folders exported by 0.1 refuse a field that they lack
-        else:
+        if self.max_regret is not None:
             check_number("max_regret", self.max_regret)
         if (precision := self.draft_precision) not in _PRECISIONS:
             raise ValueError(f"draft_precision must be one of {_PRECISIONS}, not {precision!r}.")

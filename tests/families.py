@@ -5,12 +5,10 @@ import functools
 import random
 from typing import NamedTuple
 
-import pytest
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import AutoConfig
 
-from hf_ahsd.compat import RECORDS_STATES
 from tests import tiny
 
 IMAGE = 45  # this id and the next two mark images, and prompts stay below them
@@ -213,11 +211,6 @@ _KINDS = {
 MULTIMODAL = [name for name, family in FAMILIES.items() if "vision_config" in family.settings]
 
 
-def is_available(name):
-    family = FAMILIES[name]
-    return family.kind in CONFIG_MAPPING and (RECORDS_STATES or not family.is_recurrent)
-
-
 def build(name, **overrides):
     family = FAMILIES[name]
     config = AutoConfig.for_model(family.kind, **copy.deepcopy(family.settings | overrides))
@@ -233,8 +226,6 @@ def build(name, **overrides):
 @functools.cache
 def pair(name, noise=0.05):
     """Shared between tests, so that each model has its trial once."""
-    if not is_available(name):
-        pytest.skip("this transformers lacks the family, or cannot roll its states back")
     model = build(name) if noise == 0.05 else pair(name)[0]
     return model, tiny.noised(model, noise)
 

@@ -19,7 +19,7 @@ from transformers.generation import candidate_generator
 import hf_ahsd
 from hf_ahsd import compat
 from hf_ahsd.runner.prompt import intercept
-from tests import families, tiny
+from tests import tiny
 
 SOURCES = {
     path: ast.parse(path.read_text()) for path in Path(hf_ahsd.__file__).parent.rglob("*.py")
@@ -93,7 +93,7 @@ def test_those_of_other_kinds_of_layer(model):
 
 
 def test_those_of_generate(model):
-    arguments = {**tiny.batch([3]), "max_new_tokens": 1, compat.CACHE_ARGUMENT: DynamicCache()}
+    arguments = {**tiny.batch([3]), "max_new_tokens": 1, "cache": DynamicCache()}
     prompt = intercept(model.generate, arguments, lambda prepared: prepared)
     assert compat.is_prepared(prompt.config) and not compat.is_prepared(model.generation_config)
     assert compat.is_callers_cache(prompt.cache) and not compat.is_callers_cache(DynamicCache())
@@ -105,14 +105,11 @@ def test_those_of_generate(model):
     assert compat.next_inputs(model, outputs, prompt.inputs)["position_ids"][0, -1] == 3
     assert hasattr(model, compat.SAMPLING_LOOP) and hasattr(model, compat.CANDIDATE_FACTORY)
     assert compat.takes_dynamic_cache(model) and compat.takes_attention_back_end(model)
-    assert compat.RECORDS_STATES or compat.is_recurrent(families.build("mamba"))
-    assert not compat.is_recurrent(model)
     compat.set_attention_back_end(model.config, "eager")
     assert compat.attention_back_end(model.config) == "eager"
     assert compat.prefix_constraint(PrefixConstrainedLogitsProcessor(print, 2)) == (print, 2)
 
 
-@pytest.mark.skipif(not compat.RECORDS_STATES, reason="older releases have only some of them")
 @pytest.mark.parametrize("name", compat.GENERATOR_STATE)
 def test_those_of_candidate_generators(name):
     assert f"self.{name}" in inspect.getsource(candidate_generator)

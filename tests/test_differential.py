@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.hf import assembly
 from tests import families, tiny
@@ -106,7 +105,7 @@ def draw_tested_pair(rng, seed):
 
 
 def draw_family(rng, seed):
-    name = rng.choice([name for name in families.FAMILIES if families.is_available(name)])
+    name = rng.choice(list(families.FAMILIES))
     model, draft = families.pair(name, rng.choice([0.05, 0.05, 0.2]))
     others = [None, model, model_of("llama", "sdpa"), families.pair("bloom")[0]]
     draft = rng.choice([draft] * 6 + others)
@@ -189,7 +188,7 @@ def test_a_continued_cache_in_each_form_equals_plain(seed):
     cache, count = DynamicCache(config=model.config), rng.randint(1, 12)
     text = model.generate(**inputs, max_new_tokens=count + 3)
     stop = raising_at(count - 1, lambda ids, _: ids[:, 0] < 0)
-    first = {CACHE_ARGUMENT: cache, "stopping_criteria": [stop] * (seed % 2)}
+    first = {"cache": cache, "stopping_criteria": [stop] * (seed % 2)}
     with contextlib.suppress(Interrupted):
         tiny.ahsd(model, draft, inputs, max_new_tokens=count, **first)
 
@@ -202,5 +201,5 @@ def test_a_continued_cache_in_each_form_equals_plain(seed):
         turn["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
     if name != "lfm2" and not start and rng.random() < 0.3:
         turn["inputs_embeds"] = model.get_input_embeddings()(turn.pop("input_ids")).detach()
-    ours = tiny.ahsd(model, draft, turn, max_new_tokens=9, **{CACHE_ARGUMENT: cache})
+    ours = tiny.ahsd(model, draft, turn, max_new_tokens=9, cache=cache)
     assert torch.equal(ours.sequences[:, -9:], expected)

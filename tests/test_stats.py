@@ -6,7 +6,6 @@ import pytest
 from transformers import pipeline
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.hf import call
 from hf_ahsd.hf.planning import tryout
@@ -20,7 +19,7 @@ def test_prompt_tokens_leave_out_padding_and_a_passed_cache(model, draft):
     )
     first = tiny.ahsd(model, draft, tiny.batch([7]), max_new_tokens=4)
     turn = tiny.pad([[*first.sequences[0].tolist(), 5, 6]])
-    second = tiny.ahsd(model, draft, turn, max_new_tokens=4, cache=first[CACHE_ARGUMENT])
+    second = tiny.ahsd(model, draft, turn, max_new_tokens=4, cache=first["cache"])
     assert second.ahsd_stats.prompt_tokens == 3
 
 

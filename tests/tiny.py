@@ -67,7 +67,7 @@ def build(kind="llama", seed=0, attention="sdpa", vocab_size=VOCABULARY, **overr
     settings = {**_SHARED, **ARCHITECTURES.get(kind, {}), **overrides}
     config = AutoConfig.for_model(kind, vocab_size=vocab_size, **copy.deepcopy(settings))
     if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa and attention == "sdpa":
-        attention = "eager"  # newer releases of transformers refuse SDPA for Gemma 2
+        attention = "eager"  # transformers refuses SDPA for Gemma 2
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()

@@ -11,7 +11,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import pad_prompts
-from hf_ahsd.compat import CACHE_ALIASES
 from hf_ahsd.config import check_count
 from hf_ahsd.hf.assembly import build_engine
 from hf_ahsd.hf.call import Call
@@ -19,7 +18,7 @@ from hf_ahsd.hf.callbacks.stateful import processor_factory
 from hf_ahsd.hf.callbacks.stopping import Stopping
 from hf_ahsd.hf.entry import stock_generate
 from hf_ahsd.hf.inputs import check_prompt
-from hf_ahsd.hf.planning.abilities import Unsupported
+from hf_ahsd.hf.planning.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.hf.planning.plan import ExecutionPlan
 from hf_ahsd.hf.planning.settings import Settings, generation_setting
 from hf_ahsd.hf.request import Request, run_requests
@@ -36,7 +35,7 @@ Numbered = tuple[int, list[int]]
 
 _SORTED_BATCHES = 128  # enough for neighbours of like length, and it bounds the memory
 _ONLY_FOR_GENERATE = (
-    *CACHE_ALIASES,
+    *"cache past_key_values".split(),
     *"attention_mask input_ids inputs inputs_embeds position_ids streamer".split(),
     *"output_attentions output_hidden_states output_logits output_scores".split(),
     *"max_time return_dict_in_generate".split(),
@@ -172,6 +171,7 @@ class BatchJob:
             any(map(self._setting, _ROW_BY_ROW))
             or any(self._setting(name) not in (None, 1) for name in _ROW_BY_ROW_FACTORS)
             or (self._setting("forced_bos_token_id") is not None and not is_seq2seq)
+            or shares_activation_scale(self._model)
             or self._settings.drafts_from_states
             or self._settings.json_schema is not None
             or self._setting("max_new_tokens") is None

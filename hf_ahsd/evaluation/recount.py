@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.compat import CACHE_ARGUMENT, is_recurrent
 from hf_ahsd.runner.prompt import decoder_input, input_device
 
 _TOKENS_PER_PASS = 256
@@ -32,9 +31,8 @@ def recount(model: Any, prompt: list[int], outputs: Iterable[list[int]]) -> list
         first = prompt[-1]
         if len(prompt) > 1:
             read = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
-            shared[CACHE_ARGUMENT] = read.get(CACHE_ARGUMENT)
-    # A recurrent cache cannot always be continued by several tokens, and some models have none.
-    if not shared.get(CACHE_ARGUMENT, True) or is_recurrent(model):
+            shared["cache"] = read.get("cache")
+    if not shared.get("cache", True):  # some models have none
         found = {text: _recount_whole(model, ids, text) for text in set(texts)}
     else:
         found = {text: _recount_on(model, shared, first, text) for text in set(texts)}
@@ -46,7 +44,7 @@ def _recount_on(model: Any, state: dict[str, Any], first: int, output: tuple[int
     state = copy.deepcopy(state)
     for inputs, targets in torch.stack([ids[:-1], ids[1:]]).split(_TOKENS_PER_PASS, 1):
         result = model(**{decoder_input(model, "input_ids"): inputs[None]}, **state, use_cache=True)
-        state[CACHE_ARGUMENT] = result[CACHE_ARGUMENT]
+        state["cache"] = result["cache"]
         pieces.append(_judge(result.logits[0], targets))
     return Recount([r for each in pieces for r in each.regrets], sum(p.surprise for p in pieces))
 

@@ -12,7 +12,7 @@ from hf_ahsd.results.file import load_results
 
 _MANIFEST = "hf_ahsd_export.json"
 _HEADER = {"format": "hf-ahsd-export", "version": 1}
-_REQUIREMENTS = "torch>=2.7\ntransformers>=5.17\n"
+_REQUIREMENTS = "torch>=2.7\ntransformers>=5.27\n"
 _ENTRY = "strategy.custom_generate.generate"
 _OWN_IMPORT = re.compile(r"^from hf_ahsd\.([\w.]+) import ", re.MULTILINE)
 

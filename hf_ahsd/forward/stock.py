@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.forward.attention import attention_twin
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
@@ -76,7 +75,7 @@ class StockForward(PaddedForward):
             "input_ids": batch.tokens,
             "position_ids": batch.model_positions(cache),
             "attention_mask": self._masks(batch),
-            CACHE_ARGUMENT: _CacheView(cache, batch, self._trusted, gathers),
+            "cache": _CacheView(cache, batch, self._trusted, gathers),
             **({"logits_to_keep": outputs} if self._trims_logits else {}),
         }
 
@@ -132,7 +131,7 @@ class WhisperForward(StockForward):
         # With its keys cached, the encoder's output is only checked for being there.
         unread = keys.new_empty(len(keys), 0, self._model.config.d_model)
         return {
-            CACHE_ARGUMENT: EncoderDecoderCache(own.pop(CACHE_ARGUMENT), audio),
+            "cache": EncoderDecoderCache(own.pop("cache"), audio),
             "encoder_outputs": BaseModelOutput(last_hidden_state=unread),
             **{
                 decoder_input(self._model, name): own[name]

@@ -30,16 +30,10 @@ from hf_ahsd.hf.planning.settings import OWN_ARGUMENTS, generation_setting, read
 from hf_ahsd.hf.planning.tryout import for_tryout
 from hf_ahsd.hf.request import Request, run_requests
 from hf_ahsd.introspect.traits import unwrap
-from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.runner.prompt import Prompt, intercept
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
 
-_SHARED_SCALE = (
-    "The model is dynamically quantized, so all the tokens of a pass share one activation scale. "
-    "AHSD's passes hold several tokens, and can leave plain decoding even at max_divergence=0. "
-    'Use hf_ahsd.pack_weights(model, precision="int8"), which scales each token on its own.'
-)
 _NOT_COMPILED = (
     "AHSD runs the model without its compiled code, which would be compiled again for each shape "
     "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
@@ -169,8 +163,6 @@ class Call:
         for length in set(prompt.mask.sum(1).tolist()):
             check_prompt(prompt.model, length)
         plan = plan_execution(prompt, self.settings)
-        if any(each.storage == "dynamic int8" for each in Workload.of(prompt.model).matrices):
-            self._warn_once(_SHARED_SCALE)
         if plan.target != "chain" and is_compiled(prompt.model):
             self._warn_once(_NOT_COMPILED)
         return plan

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from hf_ahsd.compat import CACHE_ALIASES, CACHE_ARGUMENT
 from hf_ahsd.hf.planning.settings import generation_setting
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.prompt import Prompt
@@ -16,12 +15,13 @@ _EMBEDDINGS_AT_ONCE = 256  # each is compared with the whole vocabulary
 
 
 def with_cache_renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments, with a cache under the name that this release of transformers takes."""
-    caches = [arguments[name] for name in CACHE_ALIASES if arguments.get(name) is not None]
-    if len(caches) > 1:
-        raise ValueError("Pass either `cache` or `past_key_values`, not both.")
-    renamed = {name: value for name, value in arguments.items() if name not in CACHE_ALIASES}
-    return renamed | ({CACHE_ARGUMENT: caches[0]} if caches else {})
+    """`generate` takes its cache under two names. From here on it is `cache`."""
+    renamed = dict(arguments)
+    if (cache := renamed.pop("past_key_values", None)) is not None:
+        if renamed.get("cache") is not None:
+            raise ValueError("Pass either `cache` or `past_key_values`, not both.")
+        renamed["cache"] = cache
+    return renamed
 
 
 def with_stop_strings_built(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

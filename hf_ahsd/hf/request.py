@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from hf_ahsd.compat import CACHE_ARGUMENT, is_callers_cache
+from hf_ahsd.compat import is_callers_cache
 from hf_ahsd.engine import Engine
 from hf_ahsd.hf.assembly import build_rows
 from hf_ahsd.hf.callbacks.stopping import Stopping
@@ -76,7 +76,7 @@ class Request:
         sequences = torch.cat([prompt.input_ids, prompt.input_ids.new_tensor(new)], 1)
         if not prompt.config.return_dict_in_generate:
             return sequences
-        fields = {"sequences": sequences, CACHE_ARGUMENT: cache}
+        fields = {"sequences": sequences, "cache": cache}
         for at, name in enumerate(("logits", "scores")):
             if prompt.returns(name):
                 steps = zip(*(row.outputs or () for row in self.rows), strict=True)

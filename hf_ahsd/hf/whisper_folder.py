@@ -2,7 +2,6 @@
 
 import contextvars
 import traceback
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,6 @@ from hf_ahsd.hf.planning.settings import generation_setting
 from hf_ahsd.stats import AHSDStats
 
 _SETTING = "begin_suppress_tokens"
-_LOST_SETTING = (
-    f"With `custom_generate=` and a draft, Whisper in this transformers hides the call's own "
-    f"`{_SETTING}` from AHSD, which uses the model's. `hf_ahsd.enable` has no such limit."
-)
 _latest_stats = contextvars.ContextVar[AHSDStats | None]("latest_stats", default=None)
 
 
@@ -34,19 +29,20 @@ def undo_assisted_set_up(model: Any, arguments: dict[str, Any]) -> dict[str, Any
         vars(config).pop("force_unique_generate_call", None)
     if "assistant_model" not in arguments:
         return arguments
-    if (given := _users_arguments(model)) is None:
-        warnings.warn(_LOST_SETTING, stacklevel=2)
-    return arguments | {_SETTING: generation_setting(model, given or {}, _SETTING)}
+    return arguments | {_SETTING: generation_setting(model, _users_arguments(model), _SETTING)}
 
 
-def _users_arguments(model: Any) -> dict[str, Any] | None:
+def _users_arguments(model: Any) -> dict[str, Any]:
     """Whisper has overwritten the setting by now. Only the decorator around it still has it."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") == "transformers.utils.deprecation":
             (owner, *positional), named = frame.f_locals["args"], frame.f_locals["kwargs"]
             if owner is model and _is_whispers(frame.f_locals["func"]):
                 return dict(zip(("inputs", "generation_config"), positional, strict=False)) | named
-    return None
+    raise ValueError(
+        f"With `custom_generate=` and a draft, Whisper hides the call's `{_SETTING}` from AHSD. "
+        "Use `hf_ahsd.enable` instead."
+    )
 
 
 def _is_whispers(function: Any) -> bool:

@@ -59,7 +59,7 @@ class _Int8Only(Int8Layer):
         self.int8 = Int8Weight.of(weight, shape)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # In old pickles every layer has this entry, by which an old exported folder would know it.
+        # Stored pickles give every layer this entry, where today only a head has it.
         super().__setstate__({k: v for k, v in state.items() if k != "exact_rows" or v is not None})
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_ahsd.compat import CACHE_ARGUMENT, RECORDS_STATES, next_inputs, record_past
+from hf_ahsd.compat import next_inputs, record_past
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.runner.kv.padded import self_attention
@@ -111,7 +111,7 @@ class ChainRunner(ModelRunner):
         model = self._prompt.model
         for known in range(max(self._inputs), new_tokens):
             self._inputs[known + 1] = next_inputs(model, self.outputs, self._inputs[known])
-        return self._inputs[new_tokens] | {CACHE_ARGUMENT: self._cache}
+        return self._inputs[new_tokens] | {"cache": self._cache}
 
     def _agreeing(self, chain: _Chain, line: list[int]) -> int:
         """The first column that has to be read again for this line."""
@@ -130,11 +130,10 @@ class ChainRunner(ModelRunner):
 
     def _roll_back(self, columns: int) -> None:
         committed = self._committed_columns()
-        # Sliding and recurrent layers forget their past at a crop, so no later one can go deeper.
-        forgets = any(hasattr(layer, "record_past") for layer in self_attention(self._cache).layers)
-        if columns >= self._columns > committed and (RECORDS_STATES or not forgets):
+        if columns >= self._columns > committed:
             return  # a draft goes on from its own guesses
-        if forgets:
+        # Sliding and recurrent layers forget their past at a crop, so no later one can go deeper.
+        if any(hasattr(layer, "record_past") for layer in self_attention(self._cache).layers):
             columns = min(columns, committed)
         with self._prompt.writing_cache():
             self._cache.crop(columns - self._columns)
@@ -153,7 +152,7 @@ class ChainRunner(ModelRunner):
             inputs["logits_to_keep"] = outputs
         with self._prompt.writing_cache(), self._products(len(lines) * width):
             self.outputs = model(**{**inputs, **self.overrides}, return_dict=True)
-        if (cache := self.outputs[CACHE_ARGUMENT]) is not self._cache:  # Phi-3 starts a new one
+        if (cache := self.outputs["cache"]) is not self._cache:  # Phi-3 starts a new one
             self._cache = cache
             record_past(cache)
         self._columns = end

@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
 from hf_ahsd.compat import (
-    CACHE_ARGUMENT,
     dropped_mask_length,
     is_callers_cache,
     prefill,
@@ -46,7 +45,7 @@ class Prompt:
 
     @property
     def cache(self) -> Any:
-        return self.inputs.get(CACHE_ARGUMENT)
+        return self.inputs.get("cache")
 
     @property
     def shows_cache(self) -> bool:
@@ -117,11 +116,11 @@ class Prompt:
         """Run plain decoding's first pass. `inputs` then holds a cache that can grow and shrink."""
         if not is_dynamic(self.cache):
             config = self.model.config.get_text_config(decoder=True)
-            self.inputs[CACHE_ARGUMENT] = DynamicCache(config=config)
+            self.inputs["cache"] = DynamicCache(config=config)
         if "encoder_outputs" in self.inputs and isinstance(self.cache, DynamicCache):
             # A lone Whisper decoder's config would give it as many layers as the encoder had.
             own = self.cache if self.past_length else DynamicCache()
-            self.inputs[CACHE_ARGUMENT] = EncoderDecoderCache(own, DynamicCache())
+            self.inputs["cache"] = EncoderDecoderCache(own, DynamicCache())
         self.inputs["use_cache"] = True
         with self.writing_cache(), faster_products(self.model)(self.mask.numel()):
             return prefill(self.model)(self.input_ids, self.config, self.inputs | overrides)

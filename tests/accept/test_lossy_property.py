@@ -13,7 +13,6 @@ from transformers import (
 )
 
 from hf_ahsd import AHSDConfig, ConfidenceGate
-from hf_ahsd.compat import CACHE_ARGUMENT
 from tests import tiny
 
 TOLERANCE = 1e-3
@@ -66,7 +65,7 @@ def test_every_row_keeps_every_promise(seed):
     if has_cache := rng.random() < 0.3:
         start = {name: value[:, :-1] for name, value in inputs.items()}
         first = model.generate(**start, max_new_tokens=1, return_dict_in_generate=True)
-        arguments["cache"] = first[CACHE_ARGUMENT]
+        arguments["cache"] = first["cache"]
 
     output = tiny.ahsd(model, draft, inputs, budget, config, **arguments)
 
@@ -97,5 +96,5 @@ def test_every_row_keeps_every_promise(seed):
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, len(text) - width), value=1)
         turn = {"input_ids": output.sequences, "attention_mask": mask, "max_new_tokens": 1}
         turn |= {"output_logits": True, "return_dict_in_generate": True}
-        cached = model.generate(**turn, **{CACHE_ARGUMENT: copy.deepcopy(arguments["cache"])})
+        cached = model.generate(**turn, cache=copy.deepcopy(arguments["cache"]))
         torch.testing.assert_close(cached.logits, model.generate(**turn).logits, atol=2e-3, rtol=0)

@@ -125,7 +125,6 @@ def test_chat_options_reach_the_template_or_are_refused(saved_pair):
 
 @pytest.mark.parametrize("name", ["t5", "llava", "mamba2"])
 def test_every_command_loads_other_classes(name, folder):
-    families.pair(name)  # skips what this transformers lacks
     size = {"vocab_size": len(TOKENIZER)}
     model = families.build(
         name, **({"text_config": families.DECODER | size} if name == "llava" else size)

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.costs.estimate import Method
 from hf_ahsd.eagle.runner import HeadRunner
 from hf_ahsd.forward.choice import best_forward
@@ -158,7 +157,7 @@ def test_it_works_in_bulk_and_with_threads_and_both_kinds_of_cache(model, head, 
     def second_turn(prompt, keeps_cache=False):
         arguments = {"return_dict_in_generate": True}
         first = model.generate(prompt[None], max_new_tokens=11, **arguments)
-        arguments |= {CACHE_ARGUMENT: first[CACHE_ARGUMENT]} if keeps_cache else {}
+        arguments |= {"cache": first["cache"]} if keeps_cache else {}
         return model.generate(first.sequences, max_new_tokens=7, **arguments)
 
     options["ahsd_config"] = {"lookup": False}

@@ -1,7 +1,6 @@
 """Which models run natively, and that the others are never silently wrong."""
 
 import copy
-import inspect
 import warnings
 
 import pytest
@@ -77,8 +76,6 @@ def test_the_others_give_plain_output_and_one_warning(kind, settings, lengths):
 @pytest.mark.parametrize(("kind", "settings"), [("llama", DYNAMIC), ("phi3", LONGROPE)])
 def test_one_row_crosses_a_switch_of_rope_exactly(kind, settings, length):
     model, inputs = tiny.build(kind, **settings), tiny.batch([length])
-    if "next_sequence_length" not in inspect.getsource(model.prepare_inputs_for_generation):
-        pytest.skip("in this transformers, plain Phi-3 loses its text at the switch")
     draft, arguments = tiny.noised(model, 0.02), {"max_new_tokens": 24, "output_logits": True}
     plain = copy.deepcopy(model).generate(**inputs, **arguments, return_dict_in_generate=True)
     ours = tiny.ahsd(model, draft, inputs, **arguments)

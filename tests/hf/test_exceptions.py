@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache
 
-from hf_ahsd.compat import CACHE_ARGUMENT
 from tests import families, tiny
 
 TOKENS = 18
@@ -30,7 +29,7 @@ def raising_at(count, otherwise=lambda *_: None):
 
 def interrupt(model, draft, inputs, cache, source, at, budget):
     """The new tokens that the streamer has received."""
-    streamer, arguments = tiny.Recorder(), {CACHE_ARGUMENT: cache, "max_new_tokens": TOKENS}
+    streamer, arguments = tiny.Recorder(), {"cache": cache, "max_new_tokens": TOKENS}
     if source == "streamer":
         streamer.put = raising_at(at + 1, streamer.put)
     elif source == "criterion":
@@ -48,7 +47,7 @@ def assert_next_turn_is_plains(model, inputs, sent, cache):
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, sent.shape[1] + 1), value=1)
     turn = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 1}
     turn |= {"output_logits": True, "return_dict_in_generate": True}
-    reused = model.generate(**turn, **{CACHE_ARGUMENT: cache})
+    reused = model.generate(**turn, cache=cache)
     torch.testing.assert_close(reused.logits, model.generate(**turn).logits, atol=2e-3, rtol=1e-3)
 
 

@@ -198,12 +198,10 @@ def test_a_lora_target(route, model, draft, inputs):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")
-def test_a_dynamically_quantized_target_is_warned_of(model, draft, inputs):
+def test_a_dynamically_quantized_target_gets_plains_tokens(model, draft, inputs):
     quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
-    with pytest.warns(UserWarning, match="share one activation scale"):
-        output = tiny.ahsd(quantized, draft, inputs, max_new_tokens=20)
-    for prompt, row in zip(tiny.unpadded(inputs), output.sequences[:, -20:].tolist(), strict=True):
-        assert max(tiny.recount(quantized, prompt, row)) < 0.5
+    with pytest.warns(UserWarning, match="share one scale.*without the draft"):
+        tiny.assert_equals_plain(quantized, draft, inputs, max_new_tokens=20)
 
 
 def test_bf16_differs_from_plain_only_at_a_near_tie(model, draft, inputs):

@@ -108,7 +108,6 @@ def test_multi_token_prediction(route, monkeypatch):
     assert ours.ahsd_stats.accepted > 0
 
 
-@pytest.mark.skipif(not hasattr(transformers, "MuseGlimmerAssistantModel"), reason="too old")
 def test_a_block_drafter_runs_natively(route, model):
     shape = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "num_hidden_layers": 1}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "target_layer_ids": [0, 1]}

@@ -12,7 +12,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.quantize.int8_layers import int8_layers
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
@@ -50,8 +49,8 @@ def test_exact_mode_equals_plain_on_the_int8_model_and_its_cache_is_standard(kin
     assert first.ahsd_stats.accepted > 0
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 20), value=1)
     turn = {"input_ids": first.sequences, "attention_mask": mask, "max_new_tokens": 5}
-    cache, fresh = first[CACHE_ARGUMENT], model.generate(**turn)
-    assert torch.equal(model.generate(**turn, **{CACHE_ARGUMENT: copy.deepcopy(cache)}), fresh)
+    cache, fresh = first["cache"], model.generate(**turn)
+    assert torch.equal(model.generate(**turn, cache=copy.deepcopy(cache)), fresh)
     assert torch.equal(tiny.ahsd(model, draft, turn, cache=cache).sequences, fresh)
 
 

@@ -8,7 +8,6 @@ import torch
 from transformers import DynamicCache
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.hf import call
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.chain import ChainRunner
@@ -109,7 +108,7 @@ def test_a_chat_passes_its_cache_back(name, lengths):
     model, draft = families.pair(name)
     inputs = families.inputs(name, lengths)
     stop = [lambda ids, scores, **_: torch.tensor([ids.shape[1] >= max(lengths) + 9] * len(ids))]
-    cache = {CACHE_ARGUMENT: DynamicCache(config=model.config.get_text_config())}
+    cache = {"cache": DynamicCache(config=model.config.get_text_config())}
     first = tiny.ahsd(model, draft, inputs, max_new_tokens=TOKENS, stopping_criteria=stop, **cache)
     ids = torch.nn.functional.pad(first.sequences, (0, 1), value=7)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 10), value=1)
@@ -194,9 +193,3 @@ def test_a_generate_that_hands_its_arguments_on_is_native(model, inputs):
         ours = own.generate(**inputs, max_new_tokens=9)
     assert torch.equal(ours, own.generate(**inputs, max_new_tokens=9))
     assert handle.last_stats.accepted > 0
-
-
-@pytest.mark.skipif(families.RECORDS_STATES, reason="this transformers rolls recurrent states back")
-def test_an_older_transformers_is_named_as_the_cause():
-    with pytest.warns(UserWarning, match="this transformers cannot roll"):
-        hf_ahsd.generate(families.build("mamba2"), **tiny.batch([4]), max_new_tokens=3)

@@ -7,7 +7,6 @@ import torch
 from transformers import DynamicCache
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from tests import tiny
 
 
@@ -52,11 +51,11 @@ def test_a_second_turn_equals_a_fresh_run(kind, inputs, ends_early, maker, name)
         first = tiny.ahsd(model, draft, inputs, **first_turn)
     else:
         first = model.generate(**inputs, **first_turn, return_dict_in_generate=True)
-    cache = first[CACHE_ARGUMENT]
+    cache = first["cache"]
     assert type(cache) is DynamicCache
     turn = next_turn(inputs, first.sequences)
     fresh = model.generate(**turn, max_new_tokens=10)
-    by_plain = model.generate(**turn, max_new_tokens=10, **{CACHE_ARGUMENT: copy.deepcopy(cache)})
+    by_plain = model.generate(**turn, max_new_tokens=10, cache=copy.deepcopy(cache))
     assert torch.equal(by_plain, fresh)
 
     given_to_draft = []
@@ -79,7 +78,7 @@ def test_a_callers_cache_is_filled_as_plain_fills_it(model, draft, inputs):
     ours, plain = DynamicCache(), DynamicCache()
     arguments = {**inputs, "max_new_tokens": 90, "eos_token_id": end}
     hf_ahsd.generate(model, **arguments, assistant_model=draft, max_divergence=0, cache=ours)
-    model.generate(**arguments, **{CACHE_ARGUMENT: plain})
+    model.generate(**arguments, cache=plain)
     width = inputs["input_ids"].shape[1]
     for mine, theirs in zip(ours.layers, plain.layers, strict=True):
         torch.testing.assert_close(
@@ -125,10 +124,8 @@ def test_a_long_prompt_is_read_in_pieces_and_without_its_logits(draft):
 def test_only_the_new_tokens_with_the_whole_mask(model, draft):
     text, caches = tiny.batch([14]), [DynamicCache(), DynamicCache()]
     for cache in caches:
-        model(text["input_ids"][:, :5], **{CACHE_ARGUMENT: cache})
+        model(text["input_ids"][:, :5], cache=cache)
     turn = text | {"input_ids": text["input_ids"][:, 5:], "position_ids": torch.arange(5, 14)[None]}
     with pytest.warns(UserWarning, match="pass the whole text"):
         ours = tiny.ahsd(model, draft, turn, max_new_tokens=9, cache=caches[0]).sequences
-    assert torch.equal(
-        ours, model.generate(**turn, max_new_tokens=9, **{CACHE_ARGUMENT: caches[1]})
-    )
+    assert torch.equal(ours, model.generate(**turn, max_new_tokens=9, cache=caches[1]))

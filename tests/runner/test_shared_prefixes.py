@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import hf_ahsd
-from hf_ahsd.compat import CACHE_ARGUMENT
 from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.sequence.ngrams import Archive, NgramIndex
 from tests import tiny
@@ -73,7 +72,7 @@ def test_the_draft_reads_a_chats_history_once(model, draft):
             assert output.ahsd_stats.accepted > 0
             text, cache = (
                 [*output.sequences[0].tolist(), 8, 9],
-                {CACHE_ARGUMENT: output[CACHE_ARGUMENT]},
+                {"cache": output["cache"]},
             )
     assert readings(passes) == 1
 

@@ -105,7 +105,7 @@ def test_a_draft_agrees_with_its_target_in_each_precision(pair, precision, least
 
 @pytest.mark.parametrize("in_config", [False, True])
 @pytest.mark.parametrize("suppressed", [[], list(range(3, 33))])
-def test_the_calls_own_begin_suppress_tokens_hold(route, pair, suppressed, in_config, recwarn):
+def test_the_calls_own_begin_suppress_tokens_hold(route, pair, suppressed, in_config):
     model, draft = pair
     setting = {"begin_suppress_tokens": suppressed, "output_scores": True}
     setting["return_dict_in_generate"] = True
@@ -115,9 +115,5 @@ def test_the_calls_own_begin_suppress_tokens_hold(route, pair, suppressed, in_co
         setting = {"generation_config": config}
     arguments = audio(1) | setting | {"force_unique_generate_call": True}
     ours = route(model, **arguments, assistant_model=draft, max_divergence=0)
-    if not any("hides the call's own" in str(each.message) for each in recwarn):
-        torch.testing.assert_close(
-            ours.scores, model.generate(**arguments).scores, atol=1e-3, rtol=1e-3
-        )
-    else:
-        assert not hasattr(type(model).generate, "__wrapped__")
+    plain = model.generate(**arguments)
+    torch.testing.assert_close(ours.scores, plain.scores, atol=1e-3, rtol=1e-3)

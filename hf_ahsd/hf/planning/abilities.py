@@ -6,12 +6,11 @@ from typing import Any
 from transformers import GenerationMixin
 
 from hf_ahsd.compat import (
-    CACHE_ARGUMENT,
+    DYNAMIC_INT8_WEIGHTS,
     NEXT_INPUTS,
-    RECORDS_STATES,
     SAMPLING_LOOP,
     attention_back_end,
-    is_recurrent,
+    submodules,
     takes_attention_back_end,
     takes_dynamic_cache,
 )
@@ -36,8 +35,6 @@ def unsupported_model(wrapped: Any) -> str | None:
         return "has a decoding loop of its own"
     if not takes_dynamic_cache(model):
         return "has a kind of cache that cannot roll back"
-    if is_recurrent(model) and not RECORDS_STATES:
-        return "is recurrent, and this transformers cannot roll its states back (upgrade it)"
     both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if both_ways or not getattr(config, "is_causal", True):
         return "attends in both directions"
@@ -60,6 +57,11 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
         advice = ", perhaps through dropout (call `.eval()`)" if model.training else ""
         return f"failed a trial{advice}: {failure}"
     return None
+
+
+def shares_activation_scale(model: Any) -> bool:
+    """After torch's `quantize_dynamic`, a token's logits depend on the others in its pass."""
+    return any(DYNAMIC_INT8_WEIGHTS in submodules(each) for each in model.modules())
 
 
 def has_own_generate(model: Any) -> bool:
@@ -85,10 +87,10 @@ def _takes_masks_and_positions(model: Any) -> bool:
         return False
     parameters = inspect.signature(type(model).forward).parameters
     return is_tested(model) or (
-        {"position_ids", CACHE_ARGUMENT} <= set(parameters)
+        {"position_ids", "cache"} <= set(parameters)
         and takes_attention_back_end(model)
         and _inherits(model, NEXT_INPUTS)
-        and not (model.config.is_encoder_decoder or is_recurrent(model))
+        and not model.config.is_encoder_decoder
         and not (getattr(config, "alibi", False) or getattr(config, "add_cross_attention", False))
     )
 

@@ -10,11 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hf_ahsd.compat import CACHE_ARGUMENT, CANDIDATE_FACTORY, RECORDS_STATES
+from hf_ahsd.compat import CANDIDATE_FACTORY
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.hf.callbacks.processors import is_stateless
-from hf_ahsd.hf.planning.abilities import has_own_generate, unsupported_model, unsupported_runner
+from hf_ahsd.hf.planning.abilities import (
+    has_own_generate,
+    shares_activation_scale,
+    unsupported_model,
+    unsupported_runner,
+)
 from hf_ahsd.hf.planning.draft_inputs import MEDIA
 from hf_ahsd.hf.planning.plan import is_sharded
 from hf_ahsd.hf.planning.settings import Settings, generation_setting
@@ -79,6 +84,8 @@ def _stock_can_assist(
 
     if is_sharded(model) or is_sharded(draft) or is_head(draft):
         return False
+    if shares_activation_scale(model):
+        return False
     if setting("speculation_type"):
         return True  # the user asked for one of transformers' methods that needs this draft
     if any(setting(name) for name in _NEED_PLAIN_DECODING) or setting("use_cache") is False:
@@ -89,7 +96,7 @@ def _stock_can_assist(
         return False
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     prompt = next((tensors[name] for name in _PROMPT_ARGUMENTS if name in tensors), None)
-    if prompt is None or len(prompt) != 1 or arguments.get(CACHE_ARGUMENT) is not None:
+    if prompt is None or len(prompt) != 1 or arguments.get("cache") is not None:
         return False
     if not _stock_can_crop(setting("cache_implementation"), model):
         return False
@@ -110,7 +117,7 @@ def _stock_can_assist(
 
 def _stock_can_crop(cache_kind: str | None, model: Any) -> bool:
     if cache_kind == "static":
-        return RECORDS_STATES and not any(read_traits(model).windows.values())
+        return not any(read_traits(model).windows.values())
     return cache_kind in (None, "dynamic", "hybrid", "offloaded")
 
 

@@ -11,14 +11,19 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ahsd.compat import CACHE_ARGUMENT, is_parallel, would_compile
+from hf_ahsd.compat import is_parallel, would_compile
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import has_lean_form
 from hf_ahsd.hf.callbacks.processors import is_stateless
 from hf_ahsd.hf.callbacks.stopping import Stopping
-from hf_ahsd.hf.planning.abilities import Unsupported, unsupported_model, unsupported_runner
+from hf_ahsd.hf.planning.abilities import (
+    Unsupported,
+    shares_activation_scale,
+    unsupported_model,
+    unsupported_runner,
+)
 from hf_ahsd.hf.planning.draft_inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.hf.planning.settings import Settings, generation_setting
 from hf_ahsd.introspect.stock_code import adapter_name_hooks
@@ -34,7 +39,7 @@ _OTHER_METHODS = (
 ).split()
 _OTHER_OUTPUTS = ("output_attentions", "output_hidden_states")
 _OTHER_ARGUMENTS = ("custom_generate", "synced_gpus")
-_PLAIN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", CACHE_ARGUMENT}
+_PLAIN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache"}
 _TOKEN_TYPES = frozenset({"token_type_ids", "mm_token_type_ids"})
 _WHISPER_INPUTS = frozenset({"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"})
 _MOST_VOCABULARY_PADDING = 1024  # models of one family pad their embeddings by a few hundred rows
@@ -75,6 +80,11 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
         raise Unsupported(
             "the weights are sharded (FSDP, ZeRO-3, or tensor or pipeline parallelism), so all "
             "processes have to run the same passes"
+        )
+    if shares_activation_scale(model):
+        raise Unsupported(
+            "the model is dynamically quantized, so the tokens of a pass would share one scale "
+            "(use hf_ahsd.Int8Config, which scales each token on its own)"
         )
     if (generation_setting(model, arguments, "num_beams") or 1) > 1:
         raise Unsupported("`num_beams` asks for beam search (pass `num_beams=1`)")
