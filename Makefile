@@ -23,7 +23,7 @@ INT8 = import torch; torch.accelerator.is_available() or print("--target-precisi
 
 demo: $(VENV)/.base
 	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" --max-new-tokens 96 \
-		--compare $$($(VENV)/bin/python -c '$(INT8)') -- "$$PROMPT"
+		--compare --max-divergence 0.02 $$($(VENV)/bin/python -c '$(INT8)') -- "$$PROMPT"
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --quiet --numprocesses 2

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hf_ahsd.eagle.head import Eagle3Draft as Eagle3Draft
     from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
     from hf_ahsd.hf.enable import enable as enable
-    from hf_ahsd.hf.entry import generate as generate
+    from hf_ahsd.hf.generate import generate as generate
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
     from hf_ahsd.quantize.quantizer import Int8Config as Int8Config
     from hf_ahsd.stats import AHSDStats as AHSDStats
@@ -34,7 +34,7 @@ _MODULES = {
     "Int8Config": "quantize.quantizer",
     "LengthBucketCollator": "bulk.collator",
     "enable": "hf.enable",
-    "generate": "hf.entry",
+    "generate": "hf.generate",
     "generate_batch": "bulk.generate_batch",
     "pack_weights": "quantize.packing",
 }

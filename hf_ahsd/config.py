@@ -8,7 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-DEFAULT_MAX_DIVERGENCE = 0.02
+#: The budget of a caller who asks for loss, and does not say how much.
+IMPLIED_BUDGET = 0.02
 DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own costs
 # The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
 # about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
@@ -23,7 +24,7 @@ class AHSDConfig:
     """The finer settings, passed to `generate` as `ahsd_config=`."""
 
     #: The share of new tokens that may differ from the target's choice. The `max_divergence`
-    #: argument wins over it, and with neither the budget is 0.02.
+    #: argument wins over it. With neither, decoding is exact unless another setting asks for loss.
     max_divergence: float | None = None
     #: Nats a token that relaxing may not exceed, and above which the gate is shut (greedy decoding
     #: only). The `max_regret` argument wins over it. With neither, it is 0.15 times the budget.
@@ -67,8 +68,11 @@ class AHSDConfig:
 
     @property
     def budget(self) -> float:
-        """`max_divergence`, or its default."""
-        return DEFAULT_MAX_DIVERGENCE if self.max_divergence is None else float(self.max_divergence)
+        """`max_divergence`, or else what the other settings imply."""
+        if self.max_divergence is not None:
+            return float(self.max_divergence)
+        asks_for_loss = self.max_regret is not None or self.fixed_threshold is not None
+        return IMPLIED_BUDGET if asks_for_loss else 0.0
 
     @property
     def regret_budget(self) -> float:

@@ -9,7 +9,9 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import hf_ahsd
 from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.export.folder import export
 from hf_ahsd.hf import assembly
 from tests import families, tiny
 from tests.hf.test_exceptions import Interrupted, raising_at
@@ -123,9 +125,23 @@ def draw_family(rng, seed):
     return model, draft, inputs, arguments
 
 
+@pytest.fixture(scope="module")
+def routes(tmp_path_factory):
+    def enabled(model, assistant_model, **arguments):
+        with hf_ahsd.enable(model, assistant_model):
+            return model.generate(**arguments)
+
+    def through(folder):
+        loading = {"custom_generate": str(folder), "trust_remote_code": True}
+        return lambda model, **arguments: model.generate(**arguments, **loading)
+
+    export(exported := tmp_path_factory.mktemp("exported"))
+    return [hf_ahsd.generate, enabled, through(hf_ahsd.STRATEGY), through(exported)]
+
+
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
 @pytest.mark.parametrize("seed", range(CASES))
-def test_exact_mode_equals_plain(seed, monkeypatch):
+def test_a_call_that_names_no_budget_equals_plain(seed, routes, monkeypatch):
     if seed % 4 == 2:  # half of the tested pairs run as on an accelerator
         monkeypatch.setenv("HF_AHSD_ISA", "torch")
     rng = random.Random(seed)
@@ -136,7 +152,8 @@ def test_exact_mode_equals_plain(seed, monkeypatch):
     switches = ("siblings", "lookup", "adaptive_blocks", "block_buckets")
     config = {name: rng.random() < 0.85 for name in switches}
 
-    ours = tiny.ahsd(model, draft, inputs, config=config, **arguments)
+    settings = {"assistant_model": draft, "ahsd_config": config, "return_dict_in_generate": True}
+    ours = routes[seed // 4 % len(routes)](model, **inputs, **arguments, **settings)
     plain = model.generate(**inputs, **arguments, return_dict_in_generate=True)
 
     assert ours.sequences.tolist() == plain.sequences.tolist()
@@ -144,6 +161,20 @@ def test_exact_mode_equals_plain(seed, monkeypatch):
         torch.testing.assert_close(
             ours.get(name), plain.get(name), atol=2e-3, rtol=1e-3, equal_nan=True
         )
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize("seed", range(CASES // 10))
+def test_generate_batch_with_no_budget_equals_plain(seed):
+    model, draft, inputs, arguments = draw_tested_pair(random.Random(seed), seed)
+    for name in ("output_scores", "output_logits", "prefix_allowed_tokens_fn"):
+        arguments.pop(name, None)  # it refuses two, and numbers the rows for the third
+    model, draft = model.to(tiny.DEVICE), draft and draft.to(tiny.DEVICE)
+    prompts = tiny.unpadded(inputs)
+    results = hf_ahsd.generate_batch(model, prompts, assistant_model=draft, **arguments)
+    for prompt, result in zip(prompts, results, strict=True):
+        plain = model.generate(**tiny.on_device(tiny.pad([prompt])), **arguments)
+        assert result.tokens == plain[0, len(prompt) :].tolist()
 
 
 @functools.cache

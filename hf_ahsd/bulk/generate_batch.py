@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from hf_ahsd.hf.assembly import build_engine
 from hf_ahsd.hf.call import Call
 from hf_ahsd.hf.callbacks.stateful import processor_factory
 from hf_ahsd.hf.callbacks.stopping import Stopping
+from hf_ahsd.hf.enable import current_handle
 from hf_ahsd.hf.entry import stock_generate
 from hf_ahsd.hf.inputs import check_prompt
 from hf_ahsd.hf.planning.abilities import Unsupported, shares_activation_scale
@@ -74,7 +75,10 @@ def generate_batch(
     A freed slot takes the next prompt at once. `arguments` are those of `hf_ahsd.generate`, and
     apply to each prompt as if it were alone.
     """
-    job = BatchJob(model, batch_size, arguments, sort_by_length)
+    handle = current_handle(model)
+    job = BatchJob(
+        model, batch_size, arguments, sort_by_length, handle.defaults if handle else None
+    )
     numbered = [(at, job.checked(prompt, f"Prompt {at}")) for at, prompt in enumerate(prompts)]
     finished = tqdm(job.run(numbered), total=len(numbered), unit="prompt", disable=not progress)
     with generating(model):
@@ -85,7 +89,12 @@ class BatchJob:
     """The settings of a bulk run, checked before any prompt is read."""
 
     def __init__(
-        self, model: Any, batch_size: int, arguments: dict[str, Any], sort_by_length: bool = True
+        self,
+        model: Any,
+        batch_size: int,
+        arguments: dict[str, Any],
+        sort_by_length: bool = True,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         check_count("batch_size", batch_size)
         for name in _ONLY_FOR_GENERATE:
@@ -98,7 +107,7 @@ class BatchJob:
             self._new_processors = processor_factory(given)
             arguments = arguments | {"logits_processor": self._new_processors()}
         self._model = model
-        self._call = Call(model, stock_generate(model), arguments)
+        self._call = Call(model, stock_generate(model), arguments, defaults)
         self._call.is_bulk, self._settings = True, self._call.settings
         self._archive = Archive(self._settings.longest_ngram)
         self._batch_size = batch_size

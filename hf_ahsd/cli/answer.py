@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import ahsd_arguments, printable, read_json_schema
+from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
 from hf_ahsd.config import spread_seed
 from hf_ahsd.data.pair import Pair, choose_device
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.hf.callbacks.schema import schema_processor
-from hf_ahsd.hf.entry import generate
+from hf_ahsd.hf.generate import generate
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.stats import AHSDStats, describe_kernels
 
@@ -54,8 +54,16 @@ def run(options: argparse.Namespace) -> int:
             print(_describe(stats))
         return tokens / seconds, stats
 
+    contenders = {
+        "Plain": pair.model.generate,
+        "AHSD": functools.partial(with_ahsd, max_divergence=0),
+    }
+    if budget := budget_asked(options):
+        contenders[f"Lossy AHSD at {budget:g}"] = with_ahsd
+
     def race(suffix: str) -> Iterator[tuple[str, float]]:
-        for name, decode in ((f"Plain{suffix}", pair.model.generate), (f"AHSD{suffix}", with_ahsd)):
+        for contender, decode in contenders.items():
+            name = contender + suffix
             # Each is timed warm: weights paged in, and the draft's copy built.
             short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
             decode(**pair.decoding_arguments | short)

@@ -10,8 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
-from hf_ahsd.cli.shared import ahsd_arguments, printable, read_json_schema
-from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, spread_seed
+from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
+from hf_ahsd.config import spread_seed
 from hf_ahsd.data.journal import Journal, join_processes, shortened
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Example, Examples, Source, fingerprint, read_examples
@@ -66,7 +66,7 @@ def _settings(
     """What a resumed run must keep. Batch size, device and process count may change."""
     profile, budget = ahsd["profile"], ahsd["max_divergence"]
     if budget is None:
-        budget = profile.max_divergence if profile else DEFAULT_MAX_DIVERGENCE
+        budget = budget_asked(options) or 0
     described = {name: value for name, value in setup.described().items() if name != "device"}
     return described | {
         "limit": options.limit,

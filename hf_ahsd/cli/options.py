@@ -1,11 +1,12 @@
 """The command's arguments."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
 from hf_ahsd import __version__
-from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, check_number
+from hf_ahsd.config import IMPLIED_BUDGET, check_number
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -34,7 +35,7 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", help="the prompt, unless --data is given")
     _add_models(parser)
     _add_budget(parser)
-    add("--compare", action="store_true", help="also run plain decoding")
+    add("--compare", action="store_true", help="also run plain decoding and exact mode")
     data = _add_data(parser)
     data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
     data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
@@ -47,8 +48,7 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-divergence",
         type=_share,
-        help="share of tokens that may differ from the target's choice; 0 is exact "
-        f"(default {DEFAULT_MAX_DIVERGENCE})",
+        help="share of tokens that may differ from the target's choice (default 0: exact)",
     )
     add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
     add("--json-schema", type=Path, help="a file; every answer follows this schema")
@@ -57,7 +57,7 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
 def _add_eval(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_models(parser)
-    _add_measurement(parser, budgets=[0, DEFAULT_MAX_DIVERGENCE])
+    _add_measurement(parser, budgets=[0, IMPLIED_BUDGET])
     add("--output", type=Path, required=True, help="the folder to write or resume")
     add(
         "--compare",
@@ -93,7 +93,18 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default %(default)s, which only this machine reaches")
     add("--port", type=_port, default=8000, help="default %(default)s; 0 picks a free one")
-    add("--api-key", help="that clients must send (default: $HF_AHSD_API_KEY, or none)")
+    add(
+        "--api-key",
+        action="append",
+        help="that clients must send; repeat it to give each its own (default: $HF_AHSD_API_KEY)",
+    )
+    add("--no-api-key", action="store_true", help="let anybody in who can reach --host")
+    add(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        help="of a web page that may call, such as http://localhost:3000; may be repeated",
+    )
     add("--served-name", help="the model's name in requests (default: as given to --model)")
     add("--batch-size", type=_count, default=8, help="answers at a time (default %(default)s)")
     add("--max-queue", type=_count, default=64, help="answers that may wait (default %(default)s)")
@@ -205,6 +216,14 @@ def _not_negative(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be a number of 0 or more, not {text!r}") from error
     return value
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
+        raise argparse.ArgumentTypeError(f"must be like https://example.com:3000, not {text!r}")
+    return origin
 
 
 def _port(text: str) -> int:

@@ -13,6 +13,7 @@ from hf_ahsd.config import bytes_of
 from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.hf.enable import enable
+from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
@@ -29,6 +30,7 @@ def run(options: argparse.Namespace) -> int:
     schema, settings = read_json_schema(options), ahsd_arguments(options)
     # Before the models load, so that a port that is taken shows at once.
     family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+    access = _access(options, str(address[0]))
     with socket.create_server(address, family=family) as listener:
         pair = Pair.load(setup)
         settings |= {"tokenizer": pair.tokenizer, **pair.draft_arguments}
@@ -42,8 +44,7 @@ def run(options: argparse.Namespace) -> int:
         pair.model.generate(**pair.inputs([[0, 0]]), max_new_tokens=_WARM_UP_TOKENS, num_beams=1)
 
         service = Service(pair, options.batch_size, options.max_queue)
-        api_key = options.api_key or os.environ.get("HF_AHSD_API_KEY")
-        api = Api(options.served_name or options.model, Planner(pair, schema), service, api_key)
+        api = Api(options.served_name or options.model, Planner(pair, schema), service, access)
         host, port = listener.getsockname()[:2]
         print(
             f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1",
@@ -57,3 +58,17 @@ def run(options: argparse.Namespace) -> int:
         )
         uvicorn.Server(config).run([listener])
     return 0
+
+
+def _access(options: argparse.Namespace, address: str) -> Access:
+    keys = options.api_key or list(filter(None, [os.environ.get("HF_AHSD_API_KEY")]))
+    if not all(key and key == key.strip() for key in keys):
+        raise ValueError("An API key is empty, or has white space around it.")
+    if keys and options.no_api_key:
+        raise ValueError("--no-api-key cannot go with --api-key or $HF_AHSD_API_KEY.")
+    if not (keys or options.no_api_key or is_loopback(address)):
+        raise ValueError(
+            f"Other machines can reach --host {options.host}. Give --api-key, or --no-api-key to "
+            "let anybody in."
+        )
+    return Access(keys, options.allow_origin or (), is_public=options.no_api_key)

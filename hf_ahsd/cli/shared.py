@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from hf_ahsd.config import IMPLIED_BUDGET
 from hf_ahsd.hf.callbacks.schema import schema_text
 from hf_ahsd.profile import Profile
 
@@ -23,6 +24,15 @@ def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "max_regret": options.max_regret,
         "profile": profile,
     }
+
+
+def budget_asked(options: argparse.Namespace) -> float | None:
+    """None if no option bears on the budget."""
+    if options.max_divergence is not None:
+        return float(options.max_divergence)
+    if options.profile is not None:
+        return Profile.load(options.profile).max_divergence
+    return None if options.max_regret is None else IMPLIED_BUDGET
 
 
 def given_options(options: argparse.Namespace, *leaving_out: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.float_products import takes_our_products
 from hf_ahsd.eagle.runner import is_head
-from hf_ahsd.hf.entry import generate, stock_generate
+from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
 from hf_ahsd.quantize.packing import pack_weights
@@ -75,7 +75,7 @@ class Contender:
         arguments = self.arguments | (draft if self.uses_draft else {})
         if self.config is None:
             return functools.partial(stock_generate(model), **arguments)
-        return functools.partial(generate, model, ahsd_config=self.config, **arguments)
+        return functools.partial(generate_as_given, model, ahsd_config=self.config, **arguments)
 
 
 def choose_contenders(

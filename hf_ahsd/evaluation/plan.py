@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hf_ahsd.config import DEFAULT_MAX_DIVERGENCE, SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import IMPLIED_BUDGET, SELF_DRAFT, check_count, check_number
 from hf_ahsd.data.pair import load_target
 from hf_ahsd.data.reader import Example, Source, read_examples
 from hf_ahsd.data.setup import Setup
@@ -37,7 +37,7 @@ class Plan(Setup):
     subset: str | None = None
     encoding: str | None = None
 
-    max_divergence: Sequence[float] = (0, DEFAULT_MAX_DIVERGENCE)
+    max_divergence: Sequence[float] = (0, IMPLIED_BUDGET)
     max_regret: float | None = None
     compare: Sequence[str] = ()
     profile: str | os.PathLike[str] | None = None

@@ -12,7 +12,7 @@ from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.setup import NO_DRAFT
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.hf.call import Call
-from hf_ahsd.hf.entry import generate, stock_generate
+from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.hf.planning.abilities import Unsupported
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
@@ -66,7 +66,9 @@ def write_texts(pair: Pair, prompts: list[list[int]]) -> list[Text]:
     texts = []
     for prompt in prompts:
         inputs, limit = pair.inputs([prompt]), pair.setup.max_new_tokens
-        output = generate(pair.model, **inputs, **pair.prompting.stopping, max_new_tokens=limit)
+        output = generate_as_given(
+            pair.model, **inputs, **pair.prompting.stopping, max_new_tokens=limit
+        )
         texts.append((prompt, pair.new_tokens(output, inputs)[0]))
     return texts
 

@@ -180,7 +180,8 @@ def build_rows(plan: Any, stopping: Stopping, seeds: Sequence[int]) -> list[Row]
     rows = [start_row(text, max_new_tokens, plan, seed) for text, seed in starts]
     traces = [row.trace for row in rows]
     for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
-        row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive)
+        row.cache_salt = settings.cache_salt
+        row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive, row.cache_salt)
         row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token
         row.should_stop = stopping.for_row(padded[at], len(row.tokens))
         row.outputs = [] if prompt.returns("scores", "logits") else None

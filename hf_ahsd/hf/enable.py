@@ -33,7 +33,7 @@ class Enabled:
         #: The statistics of the latest call that ran with this handle's settings.
         self.last_stats: AHSDStats | None = None
         self._model = model
-        self._defaults = defaults
+        self.defaults = defaults
         self._switch = switch
         self._thread = threading.get_ident()
         self._in_block = False
@@ -43,7 +43,7 @@ class Enabled:
         with _lock:
             if self in switch.handles:
                 switch.handles.remove(self)
-                if (cache := self._defaults["kept"].get("prefix_cache")) is not None:
+                if (cache := self.defaults["kept"].get("prefix_cache")) is not None:
                     cache.clear()
             # If other code has wrapped ours since, ours stays inside it and passes calls on.
             if not switch.handles and _switch_of(model) is switch:
@@ -96,11 +96,13 @@ def enable(
     json_schema: Any = None,
     continuous_batching: bool | int = False,
     prefix_cache: str | int | None = None,
+    cache_salt: str | None = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these.
 
     With `continuous_batching`, calls from all threads share passes: up to 8 rows, or as many as it
-    says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls.
+    says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls
+    with the same `cache_salt`.
     """
     defaults = dict(locals())
     stock_generate(model := uncompiled(defaults.pop("model")))  # refuses what is not a model
@@ -117,6 +119,12 @@ def enable(
     return handle
 
 
+def current_handle(model: Any) -> Enabled | None:
+    """The one whose settings apply to a call from this thread."""
+    switch = _switch_of(uncompiled(model))
+    return None if switch is None else switch.current()
+
+
 def _kept(batching: bool | int, memory: str | int | None) -> dict[str, Any]:
     """What lives from call to call."""
     kept: dict[str, Any] = {}
@@ -130,7 +138,7 @@ def _kept(batching: bool | int, memory: str | int | None) -> dict[str, Any]:
 
 
 def _switch_of(model: Any) -> _Switch | None:
-    generate = vars(model).get("generate")
+    generate = getattr(model, "__dict__", {}).get("generate")
     if isinstance(generate, functools.partial) and generate.func is _enabled_generate:
         return generate.args[1]
     return None
@@ -151,5 +159,5 @@ def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **argume
         del arguments["custom_generate"]
         arguments = without_loader_arguments(arguments)
     reason = "other code had replaced the model's `generate`" if switch.replaced else None
-    output, handle.last_stats = run(model, stock, arguments, handle._defaults, reason)
+    output, handle.last_stats = run(model, stock, arguments, handle.defaults, reason)
     return output

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from hf_ahsd.compat import is_prepared, uncompiled
+from hf_ahsd.compat import uncompiled
 from hf_ahsd.hf.call import Call
 from hf_ahsd.hf.planning.abilities import has_own_generate
 from hf_ahsd.hf.whisper_folder import keep_statistics, undo_assisted_set_up
@@ -20,26 +20,10 @@ _LOADER_ARGUMENTS = frozenset(
     "cache_dir code_revision force_download local_files_only proxies repo_type revision "
     "subfolder token".split()
 )
-_WORKING_FORMS = """\
-custom_generate=hf_ahsd.generate cannot work, because transformers gives a callable neither \
-`assistant_model` nor `streamer`. Use one of:
-    model.generate(**inputs, assistant_model=draft, custom_generate=hf_ahsd.STRATEGY, \
-trust_remote_code=True)
-    hf_ahsd.enable(model); model.generate(**inputs, assistant_model=draft)
-    hf_ahsd.generate(model, **inputs, assistant_model=draft)"""
 
 
-def generate(model: Any, inputs: Any = None, **arguments: Any) -> Any:
-    """`model.generate`, decoded with AHSD.
-
-    Takes the arguments of `generate`, and also `max_divergence`, `max_regret`, `ahsd_config`,
-    `profile`, `candidate_generator`, `json_schema` and `seed`. With `return_dict_in_generate=True`
-    the output also has `.ahsd_stats`.
-    """
-    if is_prepared(arguments.get("generation_config")):
-        raise ValueError(_WORKING_FORMS)
-    if inputs is not None:
-        arguments[positional_names(model)[0]] = inputs
+def generate_as_given(model: Any, **arguments: Any) -> Any:
+    """For measurements, which must not take on what `enable` has set."""
     return run(model, stock_generate(model), arguments)[0]
 
 

@@ -64,7 +64,7 @@ class Request:
     def retire(self, row: Row) -> bool:
         """Take a row that is about to leave the engine. True if it is the last."""
         if self._archive is not None:
-            self._archive.add(row.tokens, row.new_tokens)
+            self._archive.add(row.tokens, row.new_tokens, row.cache_salt)
         exports = self._shows_cache and isinstance(self._target, SlotRunner)
         self._states[row] = self._target.export(row) if exports else []
         return len(self._states) == len(self.rows)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -35,7 +36,7 @@ class _Start:
 
 
 class SharingRunner(SlotRunner):
-    """Its new rows start from what a neighbour or an earlier row has read."""
+    """Its new rows start from what a neighbour or an earlier row with their salt has read."""
 
     def __init__(
         self,
@@ -56,13 +57,14 @@ class SharingRunner(SlotRunner):
     def admit(self, prompts: Texts) -> None:
         super().admit(prompts := list(prompts))
         new = {row: list(prompt[:-1]) for row, prompt in prompts if not self.length(row)}
-        rows = sorted(new, key=new.__getitem__)
-        common = [0, *(common_length(new[a], new[b]) for a, b in itertools.pairwise(rows)), 0]
-        for at, row in enumerate(rows):
-            held = self._store.find(new[row])[0]
-            spared = common[at] if common[at] >= held + self._shortest else held
-            self._starts[row] = _Start(new[row], max(common[at : at + 2]), spared)
-            self._texts[row] = new[row]
+        self._texts.update(new)
+        for salt in dict.fromkeys(map(_salt_of, new)):
+            rows = sorted((row for row in new if _salt_of(row) == salt), key=new.__getitem__)
+            common = [0, *(common_length(new[a], new[b]) for a, b in itertools.pairwise(rows)), 0]
+            for at, row in enumerate(rows):
+                held = self._store.find(new[row], salt)[0]
+                spared = common[at] if common[at] >= held + self._shortest else held
+                self._starts[row] = _Start(new[row], max(common[at : at + 2]), spared)
 
     def length(self, row: Hashable) -> int:
         return super().length(row) or (self._starts[row].spared if row in self._starts else 0)
@@ -85,7 +87,7 @@ class SharingRunner(SlotRunner):
     def release(self, row: Hashable) -> None:
         text, read = self._texts.pop(row, None), super().length(row)
         if text and self._keeps_rows and read >= self._shortest:
-            self._store.add(list(text[:read]), self.export(row))
+            self._store.add(list(text[:read]), self.export(row), _salt_of(row))
         self._starts.pop(row, None)
         super().release(row)
 
@@ -93,7 +95,7 @@ class SharingRunner(SlotRunner):
         """Load what is held, and read up to `most` shared tokens. Returns whether it read any."""
         start = self._starts[row]
         if not super().length(row):
-            held, states = self._store.find(start.tokens)
+            held, states = self._store.find(start.tokens, _salt_of(row))
             if held:
                 self.load(row, states)
             if start.shared < held + self._shortest:
@@ -101,6 +103,11 @@ class SharingRunner(SlotRunner):
                 return False
         super().read_ahead(row, [*start.tokens[: start.shared], 0], most)
         if super().length(row) == start.shared:
-            self._store.add(start.tokens[: start.shared], self.export(row))
+            self._store.add(start.tokens[: start.shared], self.export(row), _salt_of(row))
             del self._starts[row]
         return True
+
+
+def _salt_of(row: Any) -> str | None:
+    salt: str | None = row.cache_salt
+    return salt

@@ -32,38 +32,62 @@ class _Ngrams:
 
 
 class Archive:
-    """The latest answers, since those of one data set or one service tend to be worded alike."""
+    """The latest answers, since those of one data set or one service tend to be worded alike.
+
+    Each salt has its own, because a guess that holds shows in the speed. They share one bound.
+    """
 
     def __init__(self, longest_ngram: int) -> None:
         self._longest = longest_ngram
-        self._text: list[int] = []
-        self._ngrams = _Ngrams(longest_ngram)
+        #: The salt that was written to last comes last.
+        self._answers: dict[str | None, tuple[list[int], _Ngrams]] = {}
+        self._size = 0
         self._lock = threading.Lock()
 
-    def add(self, tokens: Sequence[int], new_tokens: int) -> None:
+    def add(self, tokens: Sequence[int], new_tokens: int, salt: str | None = None) -> None:
         """With the end of the prompt, so that the first words of an answer can be found too."""
+        answer = [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
         with self._lock:
-            self._text += [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
-            if len(self._text) > _ARCHIVED_TOKENS:
-                self._text = self._text[-_ARCHIVED_TOKENS // 2 :]
-                self._ngrams = _Ngrams(self._longest)
+            text, ngrams = self._answers.pop(salt, None) or ([], _Ngrams(self._longest))
+            text += answer
+            self._answers[salt] = text, ngrams
+            self._size += len(answer)
+            while self._size > _ARCHIVED_TOKENS:
+                self._halve_oldest()
 
-    def match(self, tail: tuple[int, ...]) -> tuple[int, Iterator[int]]:
+    def match(self, tail: tuple[int, ...], salt: str | None) -> tuple[int, Iterator[int]]:
         with self._lock:
-            matched, source = self._ngrams.match(text := self._text, tail)
+            if salt not in self._answers:
+                return 0, iter(())
+            text, ngrams = self._answers[salt]
+            matched, source = ngrams.match(text, tail)
         following = (text[at] for at in range(source, len(text)))
         return matched, itertools.takewhile(_END_OF_ROW.__ne__, following)
+
+    def _halve_oldest(self) -> None:
+        """Its index has to be built again, so it gives up much at once."""
+        salt, (text, _) = next(iter(self._answers.items()))
+        kept = text[len(text) // 2 + 1 :]
+        self._size -= len(text) - len(kept)
+        if kept:
+            self._answers[salt] = kept, _Ngrams(self._longest)
+        else:
+            del self._answers[salt]
 
 
 class NgramIndex:
     """One row's lookup."""
 
     def __init__(
-        self, longest_ngram: int = 3, source: Sequence[int] = (), archive: Archive | None = None
+        self,
+        longest_ngram: int = 3,
+        source: Sequence[int] = (),
+        archive: Archive | None = None,
+        salt: str | None = None,
     ) -> None:
         """`source` is what an encoder has read, from which the decoder may copy as well."""
         self._source = list(source)
-        self._archive = archive
+        self._archive, self._salt = archive, salt
         self._ngrams = _Ngrams(longest_ngram)
 
     def guess(self, text: Sequence[int], path: Sequence[int]) -> Iterator[tuple[int, float]]:
@@ -75,7 +99,7 @@ class NgramIndex:
         copied = itertools.chain((text[at] for at in range(source, len(text))), path)
         matches: list[tuple[int, Iterator[int]]] = [(matched, itertools.cycle(copied))]
         if self._archive is not None:
-            matches.append(self._archive.match(tail))
+            matches.append(self._archive.match(tail, self._salt))
         matched, tokens = max(matches, key=lambda each: each[0])
         return zip(tokens if matched else (), map(_chance, itertools.count(matched)), strict=False)
 

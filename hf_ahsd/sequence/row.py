@@ -62,6 +62,8 @@ class Row:
     #: The same for lookup, in the rounds in which it stands in for a resting draft.
     lookup_estimator: AcceptanceEstimator = field(default_factory=LookupEstimator)
     lookup: NgramIndex = field(default_factory=NgramIndex)
+    #: It shares states and earlier answers only with rows of the same salt.
+    cache_salt: str | None = None
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.
     should_stop: Callable[[Sequence[int]], bool] | None = None

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,10 +11,13 @@ import pydantic
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from hf_ahsd.server.access import Access, cache_salt
 from hf_ahsd.server.jobs import Body, Planner
 from hf_ahsd.server.protocol import ApiError, ChatRequest, CompletionRequest
 from hf_ahsd.server.replies import Reply
@@ -27,8 +29,8 @@ _log = logging.getLogger("hf_ahsd.server")
 
 
 class Api:
-    def __init__(self, name: str, planner: Planner, service: Service, api_key: str | None) -> None:
-        self._name, self._planner, self._service, self._api_key = name, planner, service, api_key
+    def __init__(self, name: str, planner: Planner, service: Service, access: Access) -> None:
+        self._name, self._planner, self._service, self._access = name, planner, service, access
         self._started = int(time.time())
 
     def application(self) -> Starlette:
@@ -41,7 +43,10 @@ class Api:
             Route("/health", lambda _: JSONResponse({"status": "ok"})),
         ]
         handlers: Any = dict.fromkeys((ApiError, HTTPException), self._refuse)
-        return Starlette(routes=routes, exception_handlers=handlers)
+        cors = Middleware(
+            CORSMiddleware, self._access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+        return Starlette(routes=routes, middleware=[cors], exception_handlers=handlers)
 
     async def _chat(self, request: Request) -> Response:
         return await self._answer(request, ChatRequest)
@@ -50,7 +55,7 @@ class Api:
         return await self._answer(request, CompletionRequest)
 
     async def _models(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.identify(request)
         self._check_name(name := request.path_params.get("name"))
         model = {
             "id": self._name,
@@ -61,18 +66,18 @@ class Api:
         return JSONResponse(model if name else {"object": "list", "data": [model]})
 
     async def _metrics(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.identify(request)
         return Response(
             generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST
         )
 
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
-        arrival = time.monotonic()
-        self._authorize(request)
+        arrival, caller = time.monotonic(), self._access.identify(request)
         self._service.check_room()
         body = _parse(await _read(request), kind)
         self._check_name(body.model)
-        run = self._service.start(await asyncio.to_thread(self._planner.jobs, body), arrival)
+        jobs = await asyncio.to_thread(self._planner.jobs, body, cache_salt(caller, body))
+        run = self._service.start(jobs, arrival)
         reply, watcher = Reply(body, run, self._name), asyncio.create_task(_watch(request, run))
         # Even a stream waits for its first chunk, so that a call that fails at once has a status.
         chunks = reply.chunks()
@@ -90,11 +95,6 @@ class Api:
             )
         watcher.cancel()
         return JSONResponse(first)
-
-    def _authorize(self, request: Request) -> None:
-        given = request.headers.get("authorization", "").encode()
-        if self._api_key and not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     def _check_name(self, name: str | None) -> None:
         """It is only ever compared, so a request cannot have anything loaded."""

@@ -54,7 +54,7 @@ class Planner:
         )
         self._tools = [Tool.model_validate(each) for each in self._setup.tools or ()]
 
-    def jobs(self, body: Body) -> list[Job]:
+    def jobs(self, body: Body, cache_salt: str) -> list[Job]:
         if body.stream_options is not None and not body.stream:
             raise ApiError(400, "stream_options needs stream=true.", "stream_options")
         functions: list[Function] = []
@@ -73,7 +73,7 @@ class Planner:
         if len(prompts) * body.n > MOST_CHOICES:
             raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices at most.", "prompt")
         return [
-            self._job(body, prompt, sample, top, schema, functions)
+            self._job(body, prompt, sample, top, schema, functions, cache_salt)
             for prompt in prompts
             for sample in range(body.n)
         ]
@@ -86,6 +86,7 @@ class Planner:
         top: int | None,
         schema: str | None,
         functions: list[Function],
+        cache_salt: str,
     ) -> Job:
         is_seq2seq = self._pair.model.config.is_encoder_decoder
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or self._setup.stop or []
@@ -103,6 +104,7 @@ class Planner:
             "sequence_bias": self._biases(body) or None,
             "eos_token_id": sorted(self._end_tokens) or None,
             "json_schema": schema,
+            "cache_salt": cache_salt,
         }
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments |= self._sampling(body) | {"max_new_tokens": self._limit(body, len(prompt))}

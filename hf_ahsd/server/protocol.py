@@ -19,7 +19,12 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kinds = {
+            401: "authentication_error",
+            403: "permission_error",
+            429: "rate_limit_error",
+            500: "server_error",
+        }
         kind = kinds.get(status, "invalid_request_error")
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -73,10 +78,13 @@ class _Common(_Strict):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
-    #: It identifies the client's own user, and asks for nothing.
+    #: Requests share the prefix cache only if these, and `cache_salt`, are the same.
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     # OpenAI has none of these.
+    cache_salt: str | None = None
     max_divergence: Share | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None

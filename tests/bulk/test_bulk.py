@@ -41,7 +41,6 @@ def test_results_are_solo_runs_in_input_order(kind, prompts, options, arguments)
         model,
         iter(prompts),
         assistant_model=tiny.noised(model),
-        max_divergence=0,
         **options,
         **arguments,
         **ARGUMENTS,

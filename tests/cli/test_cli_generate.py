@@ -26,7 +26,6 @@ def command(saved_pair, tmp_path, output):
     return [
         "generate",
         *saved_pair,
-        "--max-divergence=0",
         "--max-new-tokens=24",
         "--batch-size=2",
         "--data",
@@ -52,7 +51,6 @@ def test_one_prompt_is_streamed_beside_plain(saved_pair, capsys):
         run(
             "generate",
             *saved_pair,
-            "--max-divergence=0",
             "--max-new-tokens=60",
             "--compare",
             "Hello",
@@ -69,15 +67,18 @@ def test_one_prompt_is_streamed_beside_plain(saved_pair, capsys):
 
 
 def test_compare_with_an_int8_target_keeps_the_untouched_baseline(saved_pair, capsys):
-    command = ["generate", *saved_pair, "--max-divergence=0", "--max-new-tokens=60", "--compare"]
+    command = ["generate", *saved_pair, "--max-divergence=0.5", "--max-new-tokens=60", "--compare"]
     texts = []
     for extra in ([], ["--target-precision=int8"]):
         assert run(*command, *extra, "Hello") == 0
         printed = capsys.readouterr().out
-        texts.append(re.findall(r"== [\w ]+ ==\n(.*?)\n\d+ tokens in", printed, re.DOTALL))
-    assert texts[1][:2] == texts[0]
+        texts.append(re.findall(r"== [\w .]+ ==\n(.*?)\n\d+ tokens in", printed, re.DOTALL))
+    assert texts[1][:3] == texts[0]
+    plain, exact, lossy = texts[0]
+    assert plain == exact != lossy
     names = re.findall(r"^(.*) ran at [\d.]+x", printed, re.MULTILINE)
-    assert names == ["AHSD", "Plain on an int8 target", "AHSD on an int8 target"]
+    ours = ["AHSD", "Lossy AHSD at 0.5"]
+    assert names == [*ours, *(f"{name} on an int8 target" for name in ["Plain", *ours])]
 
 
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expected):

@@ -1,10 +1,15 @@
 """What several rows have in common is read once, and lookup learns from earlier rows."""
 
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import hf_ahsd
+from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.runner.sharing import SharingRunner
 from hf_ahsd.sequence.ngrams import Archive, NgramIndex
 from tests import tiny
 
@@ -108,3 +113,38 @@ def test_lookup_goes_on_while_the_draft_rests(model):
     stats = tiny.assert_equals_plain(model, short, tiny.batch([9]), **cycle).ahsd_stats
     assert stats.draft_passes == 0
     assert stats.target_passes < 20
+
+
+def test_the_archive_keeps_salts_apart_within_one_bound():
+    archive = Archive(3)
+    for start in range(0, 100_000, 100):
+        archive.add(range(start, start + 100), 100, salt=str(start))
+
+    def guesses(salt, token):
+        return len(list(NgramIndex(archive=archive, salt=salt).guess([token], [])))
+
+    assert [guesses(salt, 99_950) for salt in ("99900", "99800", None)] == [49, 0, 0]
+    assert guesses("0", 50) == 0
+
+
+@pytest.mark.parametrize("through", ["enable", "generate", "generate_batch"])
+def test_a_call_gains_nothing_from_one_with_another_salt(model, draft, through):
+    def stats(salt):
+        arguments = ARGUMENTS | {"cache_salt": salt}
+        if through == "generate_batch":
+            return hf_ahsd.generate_batch(model, [PREFIX], **arguments)[0].stats
+        generate = model.generate if through == "enable" else partial(hf_ahsd.generate, model)
+        return generate(**tiny.pad([PREFIX]), **arguments, return_dict_in_generate=True).ahsd_stats
+
+    settings = {"ahsd_config": {"draft_precision": "stock"}, "prefix_cache": "1MB"}
+    with tiny.passes_of(draft) as passes, hf_ahsd.enable(model, draft, **settings):
+        first, *others, again = map(stats, ["ann", "bob", "", None, "ann"])
+    assert all(each.to_dict() == first.to_dict() for each in others)
+    assert (first.prompt_tokens, again.prompt_tokens, readings(passes)) == (len(PREFIX), 1, 4)
+
+
+def test_rows_that_arrive_together_share_only_within_their_salt(model):
+    runner = SharingRunner(best_forward(model), slots=4)
+    rows = [Mock(cache_salt=salt) for salt in ("ann", "bob", "ann", None)]
+    runner.admit((row, PREFIX) for row in rows)
+    assert [runner.length(row) for row in rows] == [0, 0, len(PREFIX) - 1, 0]

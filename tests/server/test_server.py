@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM
 
 from hf_ahsd.server.app import MOST_BODY_BYTES
 from tests import tiny
+from tests.commands import run
 from tests.hf.test_json_schema import Verdict
 
-KEY, TOKENIZER = "secret", tiny.byte_tokenizer()
+KEY, OTHER_KEY, TOKENIZER = "secret", "other", tiny.byte_tokenizer()
 CHAT = [{"role": "user", "content": "Tell me a long story, please."}]
 #: Only letters, so that every token is text, and the answer never ends.
 LETTERS = {str(token): 100 for token in TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz")}
@@ -31,9 +32,9 @@ TOOL = {
 
 
 @contextlib.contextmanager
-def serving(*options):
+def serving(*options, keys=(KEY, OTHER_KEY)):
     command = [sys.executable, "-m", "hf_ahsd", "serve", "--port=0", "--served-name=tiny"]
-    command += [f"--api-key={KEY}", "--max-divergence=0", *options]
+    command += [*(f"--api-key={key}" for key in keys), *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line.split()[-1] for line in process.stderr if line.startswith("Serving"))
@@ -49,9 +50,9 @@ def client(saved_pair):
         yield client
 
 
-def connect(client, method, path, body=None, key=KEY):
+def connect(client, method, path, body=None, key=KEY, **headers):
     connection = http.client.HTTPConnection(urlsplit(str(client.base_url)).netloc, timeout=120)
-    connection.request(method, path, body, {"Authorization": f"Bearer {key}"})
+    connection.request(method, path, body, {"Authorization": f"Bearer {key}", **headers})
     return connection
 
 
@@ -190,6 +191,58 @@ def test_the_key_the_name_and_the_size_are_checked(client):
         assert response.status == 400 and json.load(response)["error"]["message"]
     with pytest.raises(openai.APIStatusError, match="413"):
         answer(client, user="a" * MOST_BODY_BYTES)
+
+
+def cached_tokens(client, prompt, **fields):
+    reply = client.completions.create(prompt=prompt, **GREEDY, extra_body=fields)
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def test_callers_learn_nothing_of_each_others_prompts(client):
+    prompt, other = "My door code is 739104. " * 10, client.with_options(api_key=OTHER_KEY)
+    fields = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+    narrowings = [{}, *({field: value} for field in fields for value in ("ann", "bob", KEY))]
+    for expected in (0, len(prompt) - 1):
+        found = {cached_tokens(c, prompt, **each) for c in (client, other) for each in narrowings}
+        assert found == {expected}
+
+
+def test_without_a_key_no_web_page_gets_an_answer(saved_pair):
+    page, body = "http://localhost:3000", json.dumps(GREEDY | {"prompt": "a"})
+    with serving(*saved_pair, f"--allow-origin={page}/", keys=()) as (client, _):
+
+        def post(**headers):
+            headers = {"Content-Type": "application/json; charset=utf-8"} | headers
+            return connect(client, "POST", "/v1/completions", body, **headers).getresponse()
+
+        assert content(client)
+        assert post(**{"Content-Type": "text/plain"}).status == 415
+        for host in ("localhost", "LOCALHOST:80", "[::1]:8000", "127.0.0.1"):
+            assert post(Host=host).status == 200
+        for host in ("site.example", "localhost.site.example", "127.0.0.1.example", "a@localhost"):
+            assert post(Host=host).status == 403
+        for origin in ("https://site.example", "null", "http://localhost:3001"):
+            assert post(Origin=origin).status == 403
+        assert connect(client, "GET", "/metrics", Host="site.example").getresponse().status == 403
+
+        asking = {"Origin": page, "Access-Control-Request-Method": "POST"}
+        preflight = connect(client, "OPTIONS", "/v1/completions", **asking).getresponse()
+        for response in (preflight, post(Origin=page)):
+            assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, page)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--host=0.0.0.0"], "Give --api-key, or --no-api-key"),
+        (["--host=0.0.0.0", "--api-key="], "empty"),
+        (["--api-key=a", "--no-api-key"], "cannot go with"),
+    ],
+)
+def test_an_open_server_has_to_be_asked_for(options, cause, capsys, monkeypatch):
+    monkeypatch.delenv("HF_AHSD_API_KEY", raising=False)
+    assert run("serve", "--model=/no/such/model", *options) == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_answers_to_many_clients_are_not_mixed_up(client):

@@ -12,7 +12,7 @@ from torch import nn
 
 from hf_ahsd.accept.gate import ConfidenceGate, is_gate, is_inherited
 from hf_ahsd.compat import CANDIDATE_FACTORY
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, SELF_DRAFT, AHSDConfig, check_count
+from hf_ahsd.config import DEFAULT_MAX_BLOCK, IMPLIED_BUDGET, SELF_DRAFT, AHSDConfig, check_count
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.draft import check_self_draft
@@ -30,6 +30,7 @@ OWN_ARGUMENTS = (
     "candidate_generator",
     "json_schema",
     "seed",
+    "cache_salt",
 )
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
@@ -59,6 +60,8 @@ class Settings:
     prefix_cache: PrefixStore | None = None
     archive: Archive | None = None
     batcher: Any = None
+    #: Only calls with the same salt share states or earlier answers.
+    cache_salt: str | None = None
     json_schema: Any = None
     tokenizer: Any = None
 
@@ -114,6 +117,17 @@ def read_settings(
     gate = _find_gate(arguments.get("logits_processor") or ())
     if gate is not None:
         _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
+        if config.max_divergence is None:  # to pass a gate is to ask for loss
+            config = dataclasses.replace(config, max_divergence=IMPLIED_BUDGET)
+    if (
+        config.max_divergence is None
+        and not config.budget
+        and config.allowance > AHSDConfig.allowance
+    ):
+        message = "AHSD does not use `allowance` in exact mode. Pass `max_divergence` too."
+        warnings.warn(message, stacklevel=2)
+    if not isinstance(cache_salt := first("cache_salt"), str | None):
+        raise ValueError(f"cache_salt must be text, not {cache_salt!r}.")
     if arguments.get("seed") is not None:
         check_count("seed", arguments["seed"], least=-(2**63))
     if self_draft := isinstance(draft, str):
@@ -143,6 +157,7 @@ def read_settings(
         if "json_schema" in arguments
         else first("json_schema"),
         tokenizer=first("tokenizer"),
+        cache_salt=cache_salt,
         **(defaults or {}).get("kept", {}),
     )
 

@@ -16,6 +16,7 @@ _MOST_TEXTS = 1024  # each is compared with every new prompt
 @dataclass(eq=False)
 class _Entry:
     reader: object
+    salt: str | None
     tokens: list[int]
     states: list[Tensor]
 
@@ -48,10 +49,11 @@ class PrefixStore:
         view._reader = next((r for r in {id(r): r for r in known}.values() if r == reader), reader)
         return view
 
-    def find(self, tokens: Sequence[int]) -> tuple[int, list[Tensor]]:
-        """The longest prefix of the tokens that is held: its length and its states."""
+    def find(self, tokens: Sequence[int], salt: str | None = None) -> tuple[int, list[Tensor]]:
+        """The longest prefix of the tokens that is held for the salt: its length and its states."""
         with self._lock:
-            found = ((common_length(each.tokens, tokens), each) for each in reversed(self._own()))
+            newest_first = reversed(self._own(salt))
+            found = ((common_length(each.tokens, tokens), each) for each in newest_first)
             length, entry = max(found, key=lambda pair: pair[0], default=(0, None))
             if not length or entry is None:
                 return 0, []
@@ -59,15 +61,14 @@ class PrefixStore:
             self._entries.append(entry)
             return length, [state[:, :length] for state in entry.states]
 
-    def add(self, tokens: list[int], states: list[Tensor]) -> None:
-        new = _Entry(self._reader, tokens, states)
+    def add(self, tokens: list[int], states: list[Tensor], salt: str | None = None) -> None:
+        new = _Entry(self._reader, salt, tokens, states)
         if self._is_strict and new.bytes > self._most_bytes:  # its beginning is still of use
             fitting = len(tokens) * self._most_bytes // new.bytes
-            new = _Entry(
-                self._reader, tokens[:fitting], [each[:, :fitting].clone() for each in states]
-            )
+            states = [each[:, :fitting].clone() for each in states]
+            new = _Entry(self._reader, salt, tokens[:fitting], states)
         with self._lock:
-            for each in self._own():
+            for each in self._own(salt):
                 if each.tokens == new.tokens[: len(each.tokens)]:
                     self._entries.remove(each)
             self._entries.append(new)
@@ -81,5 +82,5 @@ class PrefixStore:
         with self._lock:
             self._entries.clear()
 
-    def _own(self) -> list[_Entry]:
-        return [each for each in self._entries if each.reader is self._reader]
+    def _own(self, salt: str | None) -> list[_Entry]:
+        return [each for each in self._entries if each.reader is self._reader and each.salt == salt]
