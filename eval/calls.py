@@ -87,7 +87,7 @@ def schema(options: argparse.Namespace, tally: Tally, pair: Pair, exact: Any) ->
         if len(tokens := in_turns(tally, "schema", turn, runs)) == len(runs):
             if (
                 tokens["plain"] != tokens["exact"]
-                or json.loads(pair.decode(tokens["exact"])).keys() != FIELDS.keys()
+                or json.loads(pair.decode(prompt, tokens["exact"])).keys() != FIELDS.keys()
             ):
                 raise SystemExit(f"Answer {turn} is not plain's, or lacks a field.")
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_ahsd
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.saving import save_files
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
@@ -123,10 +124,8 @@ class Tally:
         self.save()
 
     def save(self) -> None:
-        self._output.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._output.with_suffix(".part")  # so that a kill cannot tear the file
-        draft.write_text(json.dumps({**self._header, "results": self.results}, indent=1) + "\n")
-        draft.replace(self._output)
+        text = json.dumps({**self._header, "results": self.results}, indent=1) + "\n"
+        save_files({self._output: [text]}, is_ours=lambda _: True)  # its header has been checked
 
     def report(self) -> None:
         """Each contender against the first of its case."""

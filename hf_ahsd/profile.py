@@ -10,6 +10,7 @@ from typing import Any
 
 from hf_ahsd.config import check_count, check_number
 from hf_ahsd.costs.curves import Costs, PassCost
+from hf_ahsd.saving import save_files
 
 _FORMAT = "hf-ahsd-profile"
 _VERSION = 1
@@ -25,8 +26,9 @@ class Profile:
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Of existing files, it replaces only a profile."""
         content = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
-        Path(path).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        save_files({Path(path): [json.dumps(content, indent=1), "\n"]}, is_profile)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
@@ -44,6 +46,14 @@ class Profile:
             raise ValueError(f"profile {str(path)!r} lacks the entry {error}.") from error
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"profile {str(path)!r} cannot be used: {error}.") from error
+
+
+def is_profile(path: Path) -> bool:
+    try:
+        Profile.load(path)
+    except ValueError:
+        return False
+    return True
 
 
 def _read_curve(content: dict[str, Any]) -> PassCost:

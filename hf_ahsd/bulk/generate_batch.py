@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.collator import pad_prompts
+from hf_ahsd.bulk.prompts import SpecialTokens, unpadded_prompts
 from hf_ahsd.config import check_count
 from hf_ahsd.hf.assembly import build_engine
 from hf_ahsd.hf.call import Call
@@ -37,7 +38,7 @@ Numbered = tuple[int, list[int]]
 _SORTED_BATCHES = 128  # enough for neighbours of like length, and it bounds the memory
 _ONLY_FOR_GENERATE = (
     *"cache past_key_values".split(),
-    *"attention_mask input_ids inputs inputs_embeds position_ids streamer".split(),
+    *"input_ids inputs inputs_embeds position_ids streamer".split(),
     *"output_attentions output_hidden_states output_logits output_scores".split(),
     *"max_time return_dict_in_generate".split(),
 )
@@ -63,23 +64,25 @@ Results = Iterator[tuple[int, BatchResult]]
 
 def generate_batch(
     model: Any,
-    prompts: Iterable[Iterable[int]],
+    prompts: Any,
     *,
     batch_size: int = 8,
     sort_by_length: bool = True,
     progress: bool = True,
     **arguments: Any,
 ) -> list[BatchResult]:
-    """One result for each list of token ids, in input order.
+    """One result for each prompt, in input order.
 
+    `prompts` are lists of token ids, a tokenizer's encoding or a tokenized data set, padded or not.
     A freed slot takes the next prompt at once. `arguments` are those of `hf_ahsd.generate`, and
     apply to each prompt as if it were alone.
     """
-    handle = current_handle(model)
+    handle, mask = current_handle(model), arguments.pop("attention_mask", None)
     job = BatchJob(
         model, batch_size, arguments, sort_by_length, handle.defaults if handle else None
     )
-    numbered = [(at, job.checked(prompt, f"Prompt {at}")) for at, prompt in enumerate(prompts)]
+    rows = unpadded_prompts(prompts, mask, SpecialTokens.of(model, arguments))
+    numbered = [(at, job.checked(row, f"Prompt {at}")) for at, row in enumerate(rows)]
     finished = tqdm(job.run(numbered), total=len(numbered), unit="prompt", disable=not progress)
     with generating(model):
         return [result for _, result in sorted(finished, key=operator.itemgetter(0))]
@@ -95,7 +98,9 @@ class BatchJob:
         arguments: dict[str, Any],
         sort_by_length: bool = True,
         defaults: Mapping[str, Any] | None = None,
+        stopping: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     ) -> None:
+        """`stopping` gives the arguments that end the answers to a batch's inputs."""
         check_count("batch_size", batch_size)
         for name in _ONLY_FOR_GENERATE:
             if arguments.get(name) is not None and arguments[name] is not False:
@@ -107,6 +112,7 @@ class BatchJob:
             self._new_processors = processor_factory(given)
             arguments = arguments | {"logits_processor": self._new_processors()}
         self._model = model
+        self._stopping = stopping
         self._call = Call(model, stock_generate(model), arguments, defaults)
         self._call.is_bulk, self._settings = True, self._call.settings
         self._archive = Archive(self._settings.longest_ngram)
@@ -114,11 +120,7 @@ class BatchJob:
         self._sort_by_length = sort_by_length
         self._traits = read_traits(unwrap(model))
 
-    def checked(self, prompt: Iterable[int], name: str) -> list[int]:
-        try:
-            tokens = [operator.index(token) for token in prompt]
-        except TypeError as error:
-            raise ValueError(f"{name} is not a list of token ids. Tokenize it first.") from error
+    def checked(self, tokens: list[int], name: str) -> list[int]:
         check_prompt(unwrap(self._model), len(tokens), name)
         if not 0 <= min(tokens) <= max(tokens) < (size := self._traits.vocabulary):
             raise ValueError(f"{name} has an id outside the vocabulary of {size}.")
@@ -178,6 +180,7 @@ class BatchJob:
         is_seq2seq = self._model.config.is_encoder_decoder
         alone = (
             any(map(self._setting, _ROW_BY_ROW))
+            or self._stopping is not None
             or any(self._setting(name) not in (None, 1) for name in _ROW_BY_ROW_FACTORS)
             or (self._setting("forced_bos_token_id") is not None and not is_seq2seq)
             or shares_activation_scale(self._model)
@@ -208,6 +211,8 @@ class BatchJob:
     def _inputs(self, batch: list[Numbered]) -> dict[str, Any]:
         prompts, pad = [prompt for _, prompt in batch], self._setting("pad_token_id") or 0
         inputs: dict[str, Any] = pad_prompts(self._model, prompts, pad)
+        if self._stopping is not None:
+            inputs |= self._stopping(inputs)
         if self._new_processors is not None:
             inputs["logits_processor"] = self._new_processors()
         if allowed := self._call.arguments.get("prefix_allowed_tokens_fn"):

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
     def stream(decode: Callable[..., Any]) -> tuple[float, AHSDStats | None]:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        arguments = {**inputs, **pair.decoding_arguments}
+        arguments = {**inputs, **pair.decoding_arguments, **pair.stopping(inputs)}
         if schema is not None:  # as a processor, which plain decoding takes too
             end = pair.model.generation_config.eos_token_id or pair.tokenizer.eos_token_id
             arguments["logits_processor"] = [
@@ -48,11 +48,14 @@ def run(options: argparse.Namespace) -> int:
         start = time.perf_counter()
         output = decode(**arguments, streamer=printer, return_dict_in_generate=True)
         seconds = time.perf_counter() - start
-        tokens = len(pair.new_tokens(output.sequences, inputs)[0])
-        print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")
+        [answer] = pair.new_tokens(output.sequences, inputs)
+        rate = len(answer) / seconds
+        print(f"\n{len(answer)} tokens in {seconds:.2f} s: {rate:.1f} tokens/s")
+        if pair.finish_reason(answer) == "length":
+            print("The answer was cut off by --max-new-tokens or a full context.")
         if stats := getattr(output, "ahsd_stats", None):
             print(_describe(stats))
-        return tokens / seconds, stats
+        return rate, stats
 
     contenders = {
         "Plain": pair.model.generate,

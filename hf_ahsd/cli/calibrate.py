@@ -6,14 +6,14 @@ from hf_ahsd.cli.shared import given_options
 from hf_ahsd.data.setup import NO_DRAFT
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.profile import Profile
+from hf_ahsd.profile import is_profile
 from hf_ahsd.results.file import FEWEST_EXAMPLES
 from hf_ahsd.results.tables import Table
+from hf_ahsd.saving import check_replaceable
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.output.exists():
-        Profile.load(options.output)  # only a profile may be overwritten
+    check_replaceable(options.output, is_profile)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     drafts = list(dict.fromkeys(name for each in options.draft for name in each.split(",")))
     given = given_options(options, "max_quality_loss", "output", "draft")

@@ -11,14 +11,14 @@ from hf_ahsd.cli.options import build_parser
 
 #: The extra that brings each optional module.
 _EXTRAS = {
-    **dict.fromkeys(("datasets", "pandas", "python_calamine"), "data"),
+    **dict.fromkeys(("datasets", "openpyxl", "pandas", "python_calamine", "xxhash"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
     **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
     **{name: name for name in ("peft", "xgrammar")},
 }
 _ONLY_WITH_DATA = (
     *("output", "batch_size", "prompt_column", "template", "keep_columns", "n"),
-    *("limit", "split", "subset", "encoding"),
+    *("limit", "split", "subset", "encoding", "system_column"),
 )
 
 

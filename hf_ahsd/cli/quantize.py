@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import generate_batch
@@ -39,7 +40,10 @@ def run(options: argparse.Namespace) -> int:
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{options.model} is quantized already. Give the original model.")
     pair = Pair.load(Setup(model=options.model, target_precision="int8", device="cpu", **loading))
-    _save(pair, folder.resolve(), loading)
+    try:
+        _save(pair, folder.resolve(), loading)
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"{folder} cannot be written: {error}") from error
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     print(f"Wrote {folder}, with {size / 1e6:,.1f} MB of weights.", flush=True)
     print(_describe_loss(pair))
@@ -67,7 +71,7 @@ def _describe_loss(pair: Pair) -> str:
     limit = min(_TOKENS_PER_ANSWER, read_traits(pair.model).context - max(map(len, prompts)))
     # The model's own penalties would make it leave its best token on purpose.
     with plain_settings(pair):
-        answers = generate_batch(pair.model, prompts, max_new_tokens=limit, max_divergence=0)
+        answers = generate_batch(pair.model, prompts, max_new_tokens=limit)
     original = load_target(pair.setup, "auto", torch.device("cpu"))
     regrets = []
     with faster_products(original)(_TOKENS_PER_ANSWER):

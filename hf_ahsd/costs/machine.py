@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.saving import save_files
 
 _METHOD = 2  # rises when figures are measured in a new way, which outdates the stored ones
 _STEPS_PER_DOUBLING = 6  # 12% apart, so that measuring again mostly gives the same figures
@@ -122,8 +123,6 @@ def _read(path: Path, count: int) -> list[float] | None:
 
 
 def _write(path: Path, figures: list[float]) -> None:
-    with contextlib.suppress(OSError):  # with no place to write, each process measures for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(figures))
-        draft.replace(path)
+    # With no place to write, each process measures for itself.
+    with contextlib.suppress(OSError, ValueError):
+        save_files({path: [json.dumps(figures)]}, is_ours=lambda _: True)

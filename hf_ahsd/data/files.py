@@ -15,6 +15,7 @@ from hf_ahsd.data.tables import parse_csv, parse_workbook
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+FILE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
 
 _MOST_UNPACKED_BYTES = 2**31
 _DOS_END_OF_FILE = "\x1a"
@@ -35,7 +36,7 @@ def read_file(
     kind, raw = format_of(path), _read_bytes(path)
     try:
         if kind in WORKBOOK_SUFFIXES:
-            return parse_workbook(raw, wanted, part)
+            return parse_workbook(raw, kind, wanted, part)
         text = _decode(raw, encoding)
         if kind == ".txt" or not text.strip():
             return [{"text": line} for line in text.split("\n") if line.strip()]

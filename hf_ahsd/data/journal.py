@@ -5,21 +5,28 @@ import datetime
 import glob
 import json
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 
+from hf_ahsd.saving import check_replaceable, naming, save_files
+
 Entry = dict[str, Any]
 
-_VERSION = 1
+_VERSION = 2
+_ENTRY_OPENING = b'{"index": '
 _LONGEST_FAILED_PROMPT = 100_000
 _LONGEST_WAIT_FOR_A_PEER = datetime.timedelta(days=7)
+
+
+class StoredRun(NamedTuple):
+    version: int
+    settings: dict[str, Any]
 
 
 def join_processes(device: str | None) -> PartialState:
@@ -46,37 +53,47 @@ class Journal:
         self,
         path: Path,
         kind: str,
-        settings: Mapping[str, Any],
         state: PartialState,
         key: Callable[[Entry], int] = operator.itemgetter("index"),
     ) -> None:
-        self._path = path = path.resolve() if path.is_symlink() else path
-        self._key = key
+        check_replaceable(path, lambda _: True)  # the header tells, once the lock is held
+        self._path = path.resolve() if path.is_symlink() else path
+        self._header_path = self._beside(".run.json")
+        self._kind = kind
         self._state = state
-        self._header_path = path.with_name(f"{path.name}.run.json").resolve()
-        self._header = {
-            "format": kind,
-            "version": _VERSION,
-            "settings": json.loads(json.dumps(settings)),
-        }
-        part = path.with_name(f"{path.name}.part-{state.process_index}")
-        self._own_path = path if state.is_main_process else part
+        self._key = key
+        part = self._beside(f".hf-ahsd-part-{state.process_index}")
+        self._own_path = self._path if state.is_main_process else part
         self.entries: dict[int, Entry] = {}
 
+    def stored_run(self) -> StoredRun | None:
+        """The run that is to be resumed, as the first process sees it."""
+        stored: StoredRun | None = gather_object([self._read_stored_run()])[0]
+        return stored
+
     @contextlib.contextmanager
-    def open(self) -> Iterator["Journal"]:
-        """Take up what an earlier run left. On a clean exit, `path` has every entry in order."""
+    def open(self, settings: Mapping[str, Any], assumed: Mapping[str, Any]) -> Iterator["Journal"]:
+        """Take up what an earlier run left. On a clean exit, `path` has every entry in order.
+
+        `assumed` are the earlier run's settings where its format did not record them.
+        """
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(_private(self._own_path, "lock"), timeout=0)
+        lock = FileLock(self._own_path.with_name(f".{self._own_path.name}.hf-ahsd-lock"), timeout=0)
         try:
             lock.acquire()
         except Timeout as error:
             raise ValueError(f"Another run is writing to {self._path}.") from error
         try:
-            self._check_header()
+            if stored := self._read_stored_run():
+                self._compare({**stored.settings, **assumed}, json.loads(json.dumps(settings)))
             self._merge()
-            with self._own_path.open("a", encoding="utf-8") as self._file:
-                yield self
+            if self._state.is_local_main_process:
+                header = {"format": self._kind, "version": _VERSION, "settings": settings}
+                self._save(self._header_path, [json.dumps(header, indent=1), "\n"])
+            if not self._own_path.exists():
+                self._save(self._own_path, [])
+            self._state.wait_for_everyone()  # no entry is written before its header
+            yield self
             self._merge()
         finally:
             lock.release()
@@ -90,40 +107,50 @@ class Journal:
             return list(share)
 
     def add(self, entry: Entry) -> None:
-        self._file.write(_line(entry))
-        self._file.flush()
+        """It replaces an earlier entry with the same key."""
+        with naming(self._own_path), self._own_path.open("a", encoding="utf-8") as file:
+            file.write(_line(entry))
+
+    def _beside(self, suffix: str) -> Path:
+        return self._path.with_name(self._path.name + suffix)
+
+    def _save(self, path: Path, lines: Iterable[str]) -> None:
+        save_files({path: lines}, is_ours=lambda _: True, like=self._path)
 
     def _parts(self) -> list[Path]:
-        return list(self._path.parent.glob(f"{glob.escape(self._path.name)}.part-*[0-9]"))
+        def numbered(suffix: str) -> list[Path]:
+            found = self._path.parent.glob(f"{glob.escape(self._path.name)}{suffix}*")
+            return [each for each in found if each.name.rpartition(suffix)[2].isdecimal()]
 
-    def _check_header(self) -> None:
+        parts = numbered(".hf-ahsd-part-")
+        if self._header_path.exists() and self._read_header().version == 1:
+            parts += filter(_is_part_of_version_1, numbered(".part-"))
+        return parts
+
+    def _read_stored_run(self) -> StoredRun | None:
+        """Raises ValueError unless every file in the way is ours."""
         if any(path.exists() and path.stat().st_size for path in [self._path, *self._parts()]):
-            self._compare(self._read_header())
-        elif self._header_path.exists():
-            self._read_header()  # only one of ours may be replaced
-        self._state.wait_for_everyone()
-        if self._state.is_local_main_process:
-            _replace(self._header_path, [json.dumps(self._header, indent=1) + "\n"], self._state)
+            return self._read_header()
+        return None
 
-    def _read_header(self) -> Entry:
+    def _read_header(self) -> StoredRun:
         try:
-            header: Entry = json.loads(self._header_path.read_bytes())
-            if header["format"] != self._header["format"] or type(header["settings"]) is not dict:
+            header = json.loads(self._header_path.read_bytes())
+            if header["format"] != self._kind or type(header["settings"]) is not dict:
                 raise ValueError("another command wrote it")
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(
                 f"{self._path} or {self._header_path.name} exists, and the latter does not say "
                 "that this command wrote it. Choose another --output."
             ) from error
-        if (version := header.get("version")) != _VERSION:
+        if (version := header.get("version")) not in range(1, _VERSION + 1):
             raise ValueError(f"{self._path} has format version {version}. Upgrade hf_ahsd.")
-        return header
+        return StoredRun(version, header["settings"])
 
-    def _compare(self, header: Entry) -> None:
-        old, new = header["settings"], self._header["settings"]
+    def _compare(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         changes = [
-            "the data has changed"
-            if name == "data"
+            f"the {name.removesuffix('_checksum')} has changed"
+            if name == "data" or name.endswith("_checksum")
             else f"{name} was {old.get(name)!r}, not {value!r}"
             for name, value in new.items()
             if old.get(name) != value
@@ -141,7 +168,7 @@ class Journal:
         found = gather_object([entry for path in paths for entry in _read_entries(path)])
         self.entries = dict(sorted({self._key(entry): entry for entry in found}.items()))
         if state.is_main_process:
-            _replace(self._path, map(_line, self.entries.values()), state)
+            self._save(self._path, map(_line, self.entries.values()))
         state.wait_for_everyone()  # parts go only once their entries are safe
         if state.is_local_main_process:
             for part in self._parts():
@@ -164,9 +191,10 @@ def _read_entries(path: Path) -> Iterator[Entry]:
                     _check_entry(entry)
                     yield entry
             except (ValueError, KeyError, TypeError, RecursionError) as error:
-                if line.endswith(b"\n"):  # a kill can only tear the last line, which is run again
+                if not _is_torn(line, error):
                     raise ValueError(
-                        f"Line {number} of {path} is damaged. Delete it to run its row again."
+                        f"Line {number} of {path} is damaged, or is not from this command. Delete "
+                        "it to run its row again, or choose another --output."
                     ) from error
 
 
@@ -176,15 +204,19 @@ def _check_entry(entry: Entry) -> None:
         raise ValueError("a field is missing")
 
 
-def _private(path: Path, purpose: str) -> Path:
-    """A name beside the path that no other program would use."""
-    return path.with_name(f".{path.name}.hf-ahsd-{purpose}")
+def _is_torn(line: bytes, error: Exception) -> bool:
+    """Whether it is the start of an entry, as a kill leaves one. A power cut may add zeros."""
+    opens_an_entry = _ENTRY_OPENING.startswith(line.rstrip(b"\0")[: len(_ENTRY_OPENING)])
+    is_json = not isinstance(error, json.JSONDecodeError | UnicodeDecodeError)
+    return opens_an_entry and not is_json and not line.endswith(b"\n")
 
 
-def _replace(path: Path, lines: Iterable[str], state: PartialState) -> None:
-    draft = _private(path, f"draft-{state.process_index}")
-    with draft.open("w", encoding="utf-8") as file:
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def _is_part_of_version_1(path: Path) -> bool:
+    """Those had names that users give to files too, so only their content tells."""
+    if not path.is_file() or path.with_name(f"{path.name}.run.json").exists():
+        return False
+    try:
+        writers = {entry.get("process") for entry in _read_entries(path)}
+    except ValueError:
+        return False
+    return writers - {None} == {int(path.name.rpartition("-")[2])}

@@ -7,9 +7,15 @@ from typing import Any
 
 import pandas
 
-from hf_ahsd.data.records import TOO_DEEP, Number, Record, cell, normalized
-
-_ONE_CONVERSATION = ("messages", "turns")
+from hf_ahsd.data.records import (
+    CONVERSATION_COLUMNS,
+    TOO_DEEP,
+    Number,
+    Record,
+    cell,
+    is_chat,
+    normalized,
+)
 
 
 def parse_json(text: str, wanted: Sequence[str], key: str | None) -> list[Record]:
@@ -40,14 +46,14 @@ def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -
         if key not in lists:
             raise ValueError(f"it has no list under {key!r}, only under {list(lists)}")
         return lists[key]
-    columns = {normalized(name.partition(".")[0]) for name in wanted} | {*_ONE_CONVERSATION}
+    columns = {normalized(name.partition(".")[0]) for name in wanted} | {*CONVERSATION_COLUMNS}
     own = [name for name in document if normalized(name) in columns]
     if (table := _as_table(document, own, columns, wanted)) is not None:
         return list(table.astype(object).where(table.notna(), None).to_dict("records"))
     holders = {
         name: value
         for name, value in lists.items()
-        if normalized(name) not in _ONE_CONVERSATION and not _is_chat(value)
+        if normalized(name) not in CONVERSATION_COLUMNS and not is_chat(value)
     }
     if len(document) == 1 and holders:
         [(name, rows)] = holders.items()
@@ -73,10 +79,10 @@ def _as_table(
         return pandas.DataFrame(document["data"], columns=document["columns"], dtype=object)
     if own and all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
         first = document[own[0]]
-        is_turns = normalized(own[0]) in _ONE_CONVERSATION and all(
+        is_turns = normalized(own[0]) in CONVERSATION_COLUMNS and all(
             type(t) is not list for t in first
         )
-        return None if is_turns or _is_chat(first) else pandas.DataFrame(document, dtype=object)
+        return None if is_turns or is_chat(first) else pandas.DataFrame(document, dtype=object)
     if not values or not all(isinstance(each, dict) for each in values):
         return None
     if any(isinstance(cell(document, name), str) for name in wanted):
@@ -89,10 +95,6 @@ def _as_table(
         )
     orient: Any = "columns" if own else "index"
     return pandas.DataFrame.from_dict(document, orient, dtype=object) if own or inner else None
-
-
-def _is_chat(values: list[Any]) -> bool:
-    return all(isinstance(each, dict) and "role" in each and "content" in each for each in values)
 
 
 def _parse_lines(text: str) -> Iterator[Record]:

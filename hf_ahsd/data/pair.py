@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -15,10 +15,11 @@ from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.config import SELF_DRAFT
 from hf_ahsd.data.prompting import Prompting
 from hf_ahsd.data.records import Chat
-from hf_ahsd.data.setup import Setup
+from hf_ahsd.data.setup import Setup, find_file
 from hf_ahsd.eagle.checkpoint import is_eagle3_checkpoint
 from hf_ahsd.eagle.head import Eagle3Draft
 from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.hf.callbacks.stopping import AnswerStops
 from hf_ahsd.hf.inputs import check_prompt
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.quantize.int8_layers import int8_layers
@@ -46,6 +47,8 @@ class Pair:
         if isinstance(model, str):
             device = choose_device(setup, default_device)
             model = load_target(setup, setup.dtype, device, int8=bool(setup.target_precision))
+            if setup.tokenizer_source[0] == setup.adapter:
+                _add_end_token(unwrap(model).generation_config, tokenizer.eos_token_id)
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
     def with_draft(self, draft: Any) -> "Pair":
@@ -69,9 +72,21 @@ class Pair:
 
     @property
     def decoding_arguments(self) -> dict[str, Any]:
-        """What plain `generate` takes too."""
-        length = {"max_new_tokens": self.setup.max_new_tokens}
-        return length | self.setup.sampling | self.prompting.stopping
+        """What plain `generate` takes too, apart from `stopping`."""
+        arguments = {"max_new_tokens": self.setup.max_new_tokens} | self.setup.sampling
+        if self.setup.temperature and self.model.generation_config.top_k is None:
+            arguments.setdefault("top_k", 0)  # or transformers would keep only 50 tokens
+        return arguments
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return as_token_set(self.model.generation_config.eos_token_id)
+
+    def stopping(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """The arguments with which `generate` ends an answer to these inputs at --stop."""
+        if (criteria := self.prompting.stop_criteria) is None:
+            return {}
+        return {"stopping_criteria": [AnswerStops(criteria, self._answer_start(inputs))]}
 
     @property
     def second_model(self) -> Any:
@@ -84,25 +99,39 @@ class Pair:
         check_prompt(self.model, len(tokens))
         return tokens
 
-    def decode(self, tokens: list[int]) -> str:
-        return self.prompting.decode(tokens)
+    def decode(self, prompt: list[int], tokens: list[int]) -> str:
+        """The answer up to the first stop string, and without it."""
+        continues = not (self.prompting.has_template or self.model.config.is_encoder_decoder)
+        return self.prompting.decode(prompt if continues else [], tokens)
+
+    def finish_reason(self, tokens: list[int]) -> Literal["stop", "length"]:
+        """An answer that the limit or a full context has cut off ends for its length."""
+        forces_end = self.model.generation_config.forced_eos_token_id is not None
+        if tokens[-1] in self.end_tokens:
+            return "length" if forces_end and len(tokens) == self.setup.max_new_tokens else "stop"
+        return "stop" if self.prompting.ends_in_stop(tokens) else "length"
 
     def inputs(self, prompts: list[list[int]], pad_token: int = 0) -> dict[str, Tensor]:
         return pad_prompts(self.model, prompts, pad_token)
 
     def new_tokens(self, sequences: Tensor, inputs: dict[str, Tensor]) -> list[list[int]]:
-        skipped = 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        return sequences[:, skipped:].tolist()
+        return sequences[:, self._answer_start(inputs) :].tolist()
+
+    def _answer_start(self, inputs: dict[str, Tensor]) -> int:
+        return 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
 
 
 def load_tokenizer(setup: Setup) -> Any:
     if setup.tokenizer is not None and not isinstance(setup.tokenizer, str):
         return setup.tokenizer
-    return transformers.AutoTokenizer.from_pretrained(
-        setup.tokenizer or setup.model,
-        revision=None if setup.tokenizer else setup.revision,
-        trust_remote_code=setup.trust_remote_code,
+    source, revision = setup.tokenizer_source
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        source, revision=revision, trust_remote_code=setup.trust_remote_code
     )
+    if setup.adapter and setup.tokenizer is None:
+        if template := find_file(setup.adapter, "chat_template.jinja"):
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
+    return tokenizer
 
 
 def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = False) -> Any:
@@ -113,10 +142,15 @@ def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = Fal
             f"{setup.model} is an int8 model, which runs on a CPU. Leave out --device."
         )
     if setup.adapter is not None:
-        import peft  # which is optional
+        from hf_ahsd.data.adapter import with_adapter  # PEFT is optional
 
-        model = peft.PeftModel.from_pretrained(model, setup.adapter).eval()
+        model = with_adapter(model, setup.adapter)
     return model
+
+
+def _add_end_token(config: GenerationConfig, token: int | None) -> None:
+    """An adapter's chat template may end a turn with a token of its own."""
+    config.eos_token_id = sorted(as_token_set(config.eos_token_id) | as_token_set(token)) or None
 
 
 def _load_model(

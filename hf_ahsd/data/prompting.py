@@ -1,10 +1,10 @@
 """Turns prompts into token ids, and new tokens into text."""
 
-import bisect
 import functools
 import json
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 from transformers import StopStringCriteria
 
@@ -25,10 +25,10 @@ class Prompting:
         self._tokenizer = tokenizer
         self._setup = setup
         self._most_characters = min(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context)
-        self._has_template = not setup.no_chat_template and bool(tokenizer.chat_template)
+        self.has_template = not setup.no_chat_template and bool(tokenizer.chat_template)
         self._options = {"tools": setup.tools, **(setup.chat_template_kwargs or {})}
         self._takes_parts = False
-        if self._has_template:
+        if self.has_template:
             self._check_template()
         elif setup.tools or setup.chat_template_kwargs:
             raise ValueError("--tools and --chat-template-kwargs need a chat template in use.")
@@ -41,12 +41,14 @@ class Prompting:
         self._check_text(
             prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
         )
-        if self._has_template:  # which writes its own special tokens
+        if self.has_template:  # which writes its own special tokens
             options = self._options | ({"tools": tools} if is_request else {})
             return self.tokenize(self._render(prompt, options, is_request), special_tokens=False)
-        if not isinstance(prompt, str):
+        chat = self._as_chat(prompt, is_request)
+        is_one_turn = [each["role"] for each in chat] in (["user"], ["system", "user"])
+        if is_request or not is_one_turn:
             raise ValueError("The prompt is a list of messages, and no chat template is in use.")
-        return self.tokenize(f"{self._setup.system}\n\n{prompt}" if self._setup.system else prompt)
+        return self.tokenize("\n\n".join(each["content"] for each in chat if each["content"]))
 
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
         self._check_text(text)
@@ -58,29 +60,30 @@ class Prompting:
     def knows_tools(self) -> bool:
         """Whether the chat template shows tools to the model."""
         options = self._options | {"tools": [_TRIAL_TOOL]}
-        return self._has_template and "a_trial_tool" in self._render(_TRIAL_TEXT, options)
+        return self.has_template and "a_trial_tool" in self._render(_TRIAL_TEXT, options)
 
-    def decode(self, tokens: list[int]) -> str:
-        """Up to the first stop string, and without it."""
-        text, stops = self._text(tokens), self._setup.stop or ()
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+    def decode(self, context: list[int], tokens: list[int]) -> str:
+        """What `tokens` add to the context, up to the first stop string and without it."""
+        # Alone, they would lose their first space to some tokenizers.
+        before, whole = self._text(context), self._text(context + tokens)
+        text = whole.removeprefix(before) if whole.startswith(before) else self._text(tokens)
+        stops = (text.index(stop) for stop in self._setup.stop or () if stop in text)
+        return text[: min(stops, default=None)]
 
     def up_to_stop(self, tokens: list[int]) -> list[int]:
         """A row without what a batch, or a block of stock's, added after its stop string."""
+        ends = (end for end in range(1, len(tokens)) if self.ends_in_stop(tokens[:end]))
+        return tokens[: next(ends, None)]
 
-        def has_stopped(count: int) -> bool:
-            return self.decode(tokens[:count]) != self._text(tokens[:count])
-
-        if not self._setup.stop:
-            return tokens
-        return tokens[: bisect.bisect_left(range(len(tokens)), True, key=has_stopped)]
+    def ends_in_stop(self, tokens: list[int]) -> bool:
+        criteria = self.stop_criteria
+        return criteria is not None and bool(criteria(torch.tensor([tokens]), None))
 
     @functools.cached_property
-    def stopping(self) -> dict[str, Any]:
-        """The arguments for `generate`. Built once, since it indexes the vocabulary."""
-        if not self._setup.stop:
-            return {}
-        return {"stopping_criteria": [StopStringCriteria(self._tokenizer, list(self._setup.stop))]}
+    def stop_criteria(self) -> Any:
+        """Built once, since it indexes the vocabulary."""
+        stops = self._setup.stop
+        return StopStringCriteria(self._tokenizer, list(stops)) if stops else None
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
@@ -99,13 +102,17 @@ class Prompting:
                 f"({text[error.start]!a}), as when an emoji is cut in two."
             ) from error
 
-    def _render(self, prompt: str | Chat, options: dict[str, Any], is_request: bool = False) -> str:
+    def _as_chat(self, prompt: str | Chat, is_request: bool) -> Chat:
         chat: Chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if (system := self._setup.system) is not None:
             if chat[0]["role"] != "system":
                 chat = [{"role": "system", "content": system}, *chat]
             elif not is_request:
                 raise ValueError("The prompt has a system message of its own, beside --system.")
+        return chat
+
+    def _render(self, prompt: str | Chat, options: dict[str, Any], is_request: bool = False) -> str:
+        chat = self._as_chat(prompt, is_request)
         if self._takes_parts:
             chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
         try:

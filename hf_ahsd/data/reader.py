@@ -1,34 +1,26 @@
-"""Turns the rows of a file or a data set into examples."""
+"""Reads a file or a data set, and finds the columns that hold its examples."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import os
-import shlex
 import string
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_ahsd.data.data_sets import read_data_set, rows_of
-from hf_ahsd.data.files import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_file
-from hf_ahsd.data.records import (
-    TOO_DEEP,
-    Chat,
-    Record,
-    as_prompt,
-    cell,
-    is_too_deep,
-    normalized,
-    with_numbers,
-)
+from hf_ahsd.data.data_sets import files_by_split, read_data_set, rows_in_memory, select
+from hf_ahsd.data.examples import Examples, Layout, as_example
+from hf_ahsd.data.files import FILE_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_file
+from hf_ahsd.data.records import Record, cell, normalized
 
 _USUAL_COLUMNS = ("prompt", "question", "messages", "turns", "instruction", "text", "input")
-_SECOND_HALVES = ("input", "context")  # of an instruction, in the Alpaca and Dolly formats
-_FILE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+#: Columns that make one prompt together, in this order, as in Alpaca, Dolly and SQuAD.
+_PARTS = {
+    "instruction": ("instruction", "input", "context"),
+    "question": ("instruction", "input", "context", "question"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +29,8 @@ class Source:
     data: Any
     prompt_column: str | None = None
     reference_column: str | None = None
+    #: An empty name leaves out a column that would be taken for the system prompt.
+    system_column: str | None = None
     limit: int | None = None
     split: str | None = None
     subset: str | None = None
@@ -58,21 +52,6 @@ class Source:
         return self.data if isinstance(self.data, str) else "The data"
 
 
-@dataclass
-class Example:
-    prompt: str | Chat = ""
-    references: list[str] = field(default_factory=list)
-    category: str | None = None
-    #: Why the row cannot be run.
-    error: str | None = None
-    kept: dict[str, Any] = field(default_factory=dict)
-
-
-class Examples(list[Example]):
-    #: The columns that the prompts came from.
-    columns: Sequence[str] = ()
-
-
 def read_examples(source: Source) -> Examples:
     """Blank rows are skipped. Any other bad row stays, with its cause."""
     named = _template_columns(source) or list(filter(None, [source.prompt_column]))
@@ -86,6 +65,13 @@ def read_examples(source: Source) -> Examples:
     rows = list(itertools.islice(records, source.limit))
     if not rows:
         raise ValueError(f"{source.name} is empty: it has no rows.")
+    layout = _find_layout(source, named, rows)
+    examples = Examples(as_example(row, layout) for row in rows)
+    examples.columns = [*filter(None, [layout.system]), *layout.prompt]
+    return examples
+
+
+def _find_layout(source: Source, named: list[str], rows: list[Record]) -> Layout:
     columns = list(dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row))
     if not columns:
         raise ValueError(f"{source.name} has no readable row: {rows[0]}.")
@@ -100,27 +86,25 @@ def read_examples(source: Source) -> Examples:
             f"Its columns are {', '.join(map(repr, columns))}. Name one with {flag}."
         )
 
+    def filled(names: Sequence[str], *taken: str | None) -> list[str]:
+        free = [name for name in names if name not in map(normalized, filter(None, taken))]
+        return [name for name in free if any(cell(row, name) not in (None, "") for row in rows)]
+
+    reference = source.reference_column or None
     flag = "--prompt-column" if source.template is None else "--template"
-    usual = columns if len(columns) == 1 else _USUAL_COLUMNS
-    used = [choose([name], flag) for name in named] or [choose(usual, flag)]
-    for name in source.keep_columns or ():
-        choose([name], "--keep-columns")
-    if source.reference_column:
-        choose([source.reference_column], "--reference-column")
-    if source.template is None:
-        _warn_of_second_half(source, used[0], rows)
-    examples = Examples(_as_example(row, used[0], source) for row in rows)
-    examples.columns = used
-    return examples
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for each in examples:
-        # The first release hashed these four, and its runs have to resume.
-        parts = [each.prompt, each.references, each.category, each.error]
-        digest.update(json.dumps([*parts, each.kept] if each.kept else parts).encode())
-    return digest.hexdigest()
+    if not (prompt := [choose([name], flag) for name in named]):
+        main = choose(columns if len(columns) == 1 else _USUAL_COLUMNS, flag)
+        parts = filled(_PARTS.get(main, ()), reference, source.system_column)
+        prompt = parts if main in parts else [main]
+    if (system := source.system_column) is None:
+        system = next(iter(filled(_SYSTEM_COLUMNS, reference, *prompt)), None)
+    return Layout(
+        prompt,
+        source.template,
+        system=choose([system], "--system-column") if system else None,
+        reference=reference and choose([reference], "--reference-column"),
+        kept=[choose([name], "--keep-columns") for name in source.keep_columns or ()],
+    )
 
 
 def _read_records(source: Source, wanted: Sequence[str]) -> Iterable[Record]:
@@ -128,26 +112,28 @@ def _read_records(source: Source, wanted: Sequence[str]) -> Iterable[Record]:
         if given := [name for name in names if getattr(source, name)]:
             raise ValueError(f"--{given[0]} does not apply to {source.name}, which is {kind}.")
 
+    def read(path: Path, part: str | None = None) -> Iterable[Record]:
+        refuse("no text file", *["encoding"] * (format_of(path) not in TEXT_SUFFIXES))
+        if format_of(path) == ".parquet":
+            return read_data_set(str(path), None, None)
+        # The loaders in `datasets` guess types (007, NA, dates), and give up on the first bad line.
+        return read_file(path, wanted, source.encoding, part)
+
     if not isinstance(source.data, str):
         refuse("in memory", "subset", "encoding")
-        if not isinstance(source.data, Iterable) or hasattr(source.data, "iloc"):
-            raise ValueError("data must be a path, a Hub id, a `datasets.Dataset` or a list.")
-        return rows_of(source.data, source.split)
-    path = Path(source.data)
-    if not path.is_file():
-        is_local = format_of(path) in _FILE_SUFFIXES or path.is_absolute()
-        if is_local and not path.exists() and not source.data.startswith("https://"):
-            raise ValueError(f"{path} does not exist.")
-        refuse("no text file", "encoding")
-        return read_data_set(source.data, source.subset, source.split)
-    if (kind := format_of(path)) not in _FILE_SUFFIXES:
-        raise ValueError(f"{path} is not one of {', '.join(_FILE_SUFFIXES)}, compressed or not.")
-    refuse("a file", "subset", *["split"] * (kind not in (*WORKBOOK_SUFFIXES, ".json")))
-    refuse("no text file", *["encoding"] * (kind not in TEXT_SUFFIXES))
-    if kind == ".parquet":
-        return read_data_set(source.data, None, None)
-    # The loaders in `datasets` guess types (007, NA, dates), and give up on the first bad line.
-    return read_file(path, wanted, source.encoding, source.split)
+        return rows_in_memory(source.data, source.split)
+    if (path := Path(source.data)).is_file():
+        if (kind := format_of(path)) not in FILE_SUFFIXES:
+            raise ValueError(f"{path} is not one of {', '.join(FILE_SUFFIXES)}, compressed or not.")
+        refuse("a file", "subset", *["split"] * (kind not in (*WORKBOOK_SUFFIXES, ".json")))
+        return read(path, source.split)
+    if path.is_dir() and (splits := files_by_split(path, source.subset)):
+        return select(splits, source.split, lambda files: [r for f in files for r in read(f)])
+    is_local = format_of(path) in FILE_SUFFIXES or path.is_absolute()
+    if is_local and not path.exists() and not source.data.startswith("https://"):
+        raise ValueError(f"{path} does not exist.")
+    refuse("no text file", "encoding")
+    return read_data_set(source.data, source.subset, source.split)
 
 
 def _template_columns(source: Source) -> list[str]:
@@ -165,48 +151,3 @@ def _template_columns(source: Source) -> list[str]:
         advice = "Write a column as {name}, and a brace as {{ or }}."
         raise ValueError(f"--template cannot be used: {error}. {advice}") from error
     return list(dict.fromkeys(names))
-
-
-def _filled_template(template: str, row: dict[str, Any]) -> str | None:
-    """Values are put in as text, and never read as a template themselves."""
-    pieces, has_content = [], False
-    for literal, name, _, _ in string.Formatter().parse(template):
-        value = cell(row, name) if name else None
-        if isinstance(value, list | dict):
-            value = json.dumps(with_numbers(value), ensure_ascii=False, default=str)
-        pieces += [literal, "" if value is None else str(value)]
-        has_content |= bool(pieces[-1].strip())
-    return "".join(pieces) if has_content else None
-
-
-def _warn_of_second_half(source: Source, column: str, rows: Sequence[Record]) -> None:
-    for name in _SECOND_HALVES if normalized(column) in ("instruction", "question") else ():
-        if name != source.reference_column and any(cell(row, name) for row in rows):
-            template = shlex.quote(f"{{{column}}} {{{name}}}")
-            message = f"The prompts leave out the column {name!r}. To add it: --template {template}"
-            warnings.warn(message, stacklevel=2)
-
-
-def _as_example(row: Record, prompt_column: str, source: Source) -> Example:
-    if isinstance(row, str):
-        return Example(error=row)
-    if is_too_deep(row):
-        return Example(error=TOO_DEEP)
-    category = cell(row, "category")
-    example = Example(category=str(category) if category else None)
-    kept = {name: with_numbers(cell(row, name)) for name in source.keep_columns or ()}
-    example.kept = json.loads(json.dumps(kept, default=str))
-    prompt = cell(row, prompt_column)
-    prompt = prompt if source.template is None else _filled_template(source.template, row)
-    reference = cell(row, source.reference_column) if source.reference_column else None
-    if isinstance(prompt, list) and prompt and all(isinstance(turn, str) for turn in prompt):
-        # A user's turns, as in Spec-Bench. The first is answered, so the first reference applies.
-        prompt = prompt[0]
-        reference = reference[0] if isinstance(reference, list) and reference else reference
-    references = reference if isinstance(reference, list) else [reference]
-    example.references = [str(each) for each in references if each not in (None, "")]
-    try:
-        example.prompt = as_prompt(prompt)
-    except ValueError as error:
-        example.error = str(error)
-    return example

@@ -9,12 +9,17 @@ Record = dict[str, Any] | str
 DEEPEST_NESTING = 100
 TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} deep"
 Chat = list[dict[str, Any]]
+CONVERSATION_COLUMNS = ("messages", "turns")
 
 _NO_PROMPT = "the prompt is neither text nor a list of messages with role and content"
 
 
 class Number(str):
     """A JSON number as it was written, so that 1.50 stays 1.50 in a prompt."""
+
+
+class SheetError(str):
+    """What a spreadsheet shows for a formula that failed, such as #N/A."""
 
 
 def normalized(name: str) -> str:
@@ -33,6 +38,15 @@ def cell(row: Any, column: str) -> Any:
             return value
     outer, dot, inner = column.partition(".")
     return cell(cell(row, outer), inner) if dot else None
+
+
+def is_chat(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(each, dict) and "role" in each and ("content" in each or "tool_calls" in each)
+        for each in value
+    )
 
 
 def is_too_deep(value: Any) -> bool:
@@ -61,13 +75,13 @@ def as_prompt(value: Any) -> str | Chat:
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise ValueError("the prompt is empty")
     if isinstance(value, list):
-        return [_as_message(each) for each in value]
+        return [as_message(each) for each in value]
     if isinstance(value, dict | bytes):
         raise ValueError(_NO_PROMPT)
     return str(value)
 
 
-def _as_message(value: Any) -> dict[str, Any]:
+def as_message(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         raise ValueError(_NO_PROMPT)
     about_tools = ("tool_call_id", "name") if value["role"] == "tool" else ("tool_calls",)

@@ -1,7 +1,7 @@
 """The options that `generate`, `eval` and `calibrate` share, checked before any model loads."""
 
+import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from transformers.utils import cached_file
 
 from hf_ahsd.config import SELF_DRAFT, check_count, check_number
 
@@ -96,11 +96,27 @@ class Setup:
         return {k: v for k, v in given.items() if v is not None}
 
     def described(self) -> dict[str, Any]:
-        """What a resumed run must keep, as JSON. A loaded model is known by its weights."""
+        """What a resumed run must keep, as JSON."""
         settings = {name: _describe(value) for name, value in vars(self).items()}
         del settings["trust_remote_code"]
-        loaded = [each for each in (self.model, self.draft) if isinstance(each, torch.nn.Module)]
-        return settings | {"weights": _checksum(loaded) if loaded else None}
+        return settings
+
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """The name and the revision to load it by. An adapter may bring its own."""
+        source = self.tokenizer or self.model
+        if self.tokenizer is None and self.adapter:
+            if find_file(self.adapter, "tokenizer_config.json"):
+                source = self.adapter
+        return source, self.revision if source == self.model else None
+
+
+def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
+    """In a folder or a Hub repository. What is wrong with `source` shows when it is loaded."""
+    with contextlib.suppress(OSError, ValueError):
+        if path := cached_file(source, name, revision=revision):
+            return Path(path)
+    return None
 
 
 def _describe(value: Any) -> Any:
@@ -110,15 +126,6 @@ def _describe(value: Any) -> Any:
         return value
     names = (getattr(value, name, None) for name in ("name_or_path", "__name__", "name"))
     return next(filter(None, names), type(value).__name__)
-
-
-@torch.no_grad()
-def _checksum(models: Sequence[torch.nn.Module]) -> str:
-    weights = (each for model in models for each in model.parameters())
-    # A quantized tensor may not know how to add itself up, and an offloaded one is not there.
-    plain = (each.data for each in weights if type(each.data) is torch.Tensor and not each.is_meta)
-    sums = [int(each.contiguous().view(-1).view(torch.uint8)[::61].sum()) for each in plain]
-    return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
 
 def _read_json(option: str, value: Any, kind: type) -> Any:

@@ -9,9 +9,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import openpyxl
 from python_calamine import CalamineError, CalamineWorkbook
 
-from hf_ahsd.data.records import Record, normalized
+from hf_ahsd.data.records import Record, SheetError, normalized
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -42,20 +43,38 @@ def parse_csv(text: str, wanted: Sequence[str]) -> list[Record]:
     return _as_records(header.cells, rows, advice)
 
 
-def parse_workbook(raw: bytes, wanted: Sequence[str], sheet: str | None) -> list[Record]:
+def parse_workbook(raw: bytes, kind: str, wanted: Sequence[str], name: str | None) -> list[Record]:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        names = [name for name in book.sheet_names if sheet in (None, name)]
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in names}
+        sheets = [book.get_sheet_by_name(each) for each in book.sheet_names if name in (None, each)]
     except CalamineError as error:
         raise ValueError(f"it is no readable workbook ({error})") from error
-    if len(filled := [name for name, rows in sheets.items() if rows]) != 1:
+    if len(filled := [sheet for sheet in sheets if sheet.start]) != 1:
         raise ValueError(f"name the sheet with the prompts with --split. It has {book.sheet_names}")
-    rows = [[_as_text(value) for value in row] for row in sheets[filled[0]]]
+    rows = [[_as_text(value) for value in row] for row in filled[0].to_python()]
     top = rows[:_MOST_ROWS_ABOVE_HEADER]
     headers = [_Header(at, "", row) for at, row in enumerate(top) if _names_one(row, wanted)]
     header = _choose_header(headers, lambda _, line: top[line], top[0], wanted)
+    # Calamine reads a failed formula as an empty cell.
+    if kind in (".xlsx", ".xlsm"):
+        _mark_errors(rows, raw, filled[0])
+    elif kind == ".xls" and len(header.cells) == 1:
+        rows = [[text or SheetError("nothing, or an error such as #N/A")] for [text] in rows]
     return _as_records(header.cells, list(enumerate(rows, 1))[header.line + 1 :], "")
+
+
+def _mark_errors(rows: list[list[str]], raw: bytes, sheet: Any) -> None:
+    if all(map(all, rows)):
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about styles and extensions, which are not read
+        book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
+        top, left = sheet.start
+        area = book[sheet.name].iter_rows(top + 1, top + len(rows), left + 1, left + len(rows[0]))
+        for texts, cells in zip(rows, area, strict=False):
+            for at, cell in enumerate(cells):
+                if cell.data_type == "e":
+                    texts[at] = SheetError(cell.value)
 
 
 def _as_text(value: Any) -> str:
@@ -86,16 +105,24 @@ def _quoted_rows(lines: list[str], header: _Header) -> Iterator[tuple[int, list[
     spaced = f"{header.delimiter} " in lines[header.line]
     below = (f"{line}\n" for line in lines[header.line + 1 :])
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    end = header.line + 1
+    end, joined, has_bare_quote = header.line + 1, None, False
     try:
         for row in reader:
             start, end = end, header.line + 1 + reader.line_num
+            has_bare_quote |= '"' in lines[start] and not lines[start].startswith('"')
             if end - start > 1:
+                joined = joined or (start + 1, end)
                 _check_for_swallowed_rows(row, lines[start:end], start + 1, header, spaced)
             yield end, row
     except csv.Error as error:
         line = header.line + 1 + reader.line_num
         raise csv.Error(f"line {line} has a stray or unclosed quote ({error})") from error
+    # A program that quotes a text over several lines also quotes every text with a quote in it.
+    if joined and has_bare_quote and len(header.cells) == 1:
+        raise ValueError(
+            f"lines {joined[0]} to {joined[1]} could be one quoted prompt, or several with quotes "
+            "in their text. Save one prompt a line as .txt, or save the rows as JSON Lines"
+        )
 
 
 def _check_for_swallowed_rows(
@@ -104,7 +131,6 @@ def _check_for_swallowed_rows(
     """A quote that was never meant as one can be closed by another, lines later."""
     where = f"lines {first} to {first + len(lines) - 1}"
     if len(header.cells) == 1:
-        warnings.warn(f"The quotes make {where} one prompt.", stacklevel=2)
         return
 
     def outline(line: str) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.costs.machine import forget_measurements
+from hf_ahsd.data.examples import Example
 from hf_ahsd.data.journal import Entry
 from hf_ahsd.data.pair import Pair, plain_settings
-from hf_ahsd.data.reader import Example
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders

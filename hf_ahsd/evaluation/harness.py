@@ -10,18 +10,24 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.config import check_number
+from hf_ahsd.data.examples import fingerprint
 from hf_ahsd.data.journal import Journal, join_processes
 from hf_ahsd.data.pair import Pair, load_tokenizer, plain_settings
-from hf_ahsd.data.reader import fingerprint
+from hf_ahsd.data.resuming import resume
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
+from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.evaluation.report import render_plot, render_report
+from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.profile import Profile
-from hf_ahsd.results.file import HEADER
+from hf_ahsd.results.file import HEADER, is_results
 from hf_ahsd.results.verdict import failures, recommendation
+from hf_ahsd.saving import check_replaceable, save_files
+
+_FILES = ("results.json", "report.html", "plot.svg")
+_LAYOUT_OPTIONS = ("prompt_column", "system_column", "template")
 
 
 def evaluate(
@@ -47,14 +53,17 @@ def evaluate(
     )
     examples = plan.examples()
     scorer = plan.scorer(examples)
-    settings = plan.described() | {
-        "data": fingerprint(examples),
-        "profile": profile and dataclasses.asdict(profile),
-    }
+    for name in _FILES:
+        check_replaceable(folder / name, _is_ours)
 
     state = join_processes(plan.device)
-    journal = Journal(folder / "examples.jsonl", "hf-ahsd-examples", settings, state)
-    with journal.open():
+    journal = Journal(folder / "examples.jsonl", "hf-ahsd-examples", state)
+    plan, settings, assumed = resume(plan, journal.stored_run(), reads_generation_config=False)
+    settings |= {"data": fingerprint(examples), "profile": profile and dataclasses.asdict(profile)}
+    # How the prompts were put together may change, so long as they come out the same.
+    binding = {k: v for k, v in settings.items() if k not in _LAYOUT_OPTIONS}
+    with journal.open(binding, assumed):
+        _score_again(journal, scorer)
         missing = [item for item in enumerate(examples) if item[0] not in journal.entries]
         if todo := journal.share_of(missing):
             pair = Pair.load(plan, str(state.device))
@@ -86,11 +95,29 @@ def evaluate(
         results["check"] = {"limit": max_quality_loss, "strict": strict, "failures": missed}
     if state.is_main_process:
         decode = functools.partial(load_tokenizer(plan).decode, skip_special_tokens=True)
-        report = render_report(results, entries, decode)
-        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-        (folder / "report.html").write_text(report, encoding="utf-8")
-        (folder / "plot.svg").write_text(render_plot(results), encoding="utf-8")
+        texts = (
+            json.dumps(results, indent=1) + "\n",
+            render_report(results, entries, decode),
+            render_plot(results),
+        )
+        contents = {folder / name: [text] for name, text in zip(_FILES, texts, strict=True)}
+        save_files(contents, _is_ours, like=folder / "examples.jsonl")
     return results
+
+
+def _score_again(journal: Journal, scorer: TaskScorer) -> None:
+    """A metric may have been edited since the stored texts were scored."""
+    for entry in journal.share_of([each for each in journal.entries.values() if not each["error"]]):
+        outputs = {
+            name: output | {"scores": scorer(output["text"], entry["references"])}
+            for name, output in entry["outputs"].items()
+        }
+        if outputs != entry["outputs"]:
+            journal.add(entry | {"outputs": outputs})
+
+
+def _is_ours(path: Path) -> bool:
+    return is_results(path) if path.name == "results.json" else is_rendered(path)
 
 
 def _name(data: Any) -> str | None:

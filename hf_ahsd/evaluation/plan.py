@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from hf_ahsd.config import IMPLIED_BUDGET, SELF_DRAFT, check_count, check_number
+from hf_ahsd.data.examples import Example
 from hf_ahsd.data.pair import load_target
-from hf_ahsd.data.reader import Example, Source, read_examples
+from hf_ahsd.data.reader import Source, read_examples
 from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
@@ -30,6 +31,7 @@ class Plan(Setup):
     suite: str | None = None
     prompt_column: str | None = None
     reference_column: str | None = None
+    system_column: str | None = None
     template: str | None = None
     limit: int | None = None
     per_category: int | None = None

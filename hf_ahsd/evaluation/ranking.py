@@ -67,7 +67,7 @@ def write_texts(pair: Pair, prompts: list[list[int]]) -> list[Text]:
     for prompt in prompts:
         inputs, limit = pair.inputs([prompt]), pair.setup.max_new_tokens
         output = generate_as_given(
-            pair.model, **inputs, **pair.prompting.stopping, max_new_tokens=limit
+            pair.model, **inputs, **pair.stopping(inputs), max_new_tokens=limit
         )
         texts.append((prompt, pair.new_tokens(output, inputs)[0]))
     return texts

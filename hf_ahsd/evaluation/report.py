@@ -1,8 +1,10 @@
 """One HTML page with the tables, the plot and the worst examples. It loads nothing."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,6 +14,10 @@ from hf_ahsd.display import COLOURS, token_texts
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.tables import build_notes, build_opening, build_tables
 
+_OPENINGS = {
+    ".html": re.compile(rb"<!doctype html>.*default-src 'none'.*<title>AHSD on ", re.DOTALL),
+    ".svg": re.compile(rb'<svg [^>]*aria-label="Speed-up against '),
+}
 _WORST_PER_CONTENDER = 3
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
 
@@ -52,6 +58,12 @@ def render_plot(results: dict[str, Any]) -> str:
         plain_y=y(1),
         measure=measure or "perplexity under the target",
     )
+
+
+def is_rendered(path: Path) -> bool:
+    """Whether the file is a report or a plot of ours."""
+    with path.open("rb") as file:
+        return _OPENINGS[path.suffix].match(file.read(1024)) is not None
 
 
 def _render(name: str, **values: Any) -> str:

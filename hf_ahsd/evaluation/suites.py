@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_ahsd.data.reader import Example, Source, read_examples
+from hf_ahsd.data.examples import Example
+from hf_ahsd.data.reader import Source, read_examples
 
 _SPEC_BENCH_URL = (
     "https://raw.githubusercontent.com/hemingkx/Spec-Bench/main/data/spec_bench/question.jsonl"
@@ -15,9 +16,11 @@ _SPEC_BENCH_GROUPS = ("translation", "summarization", "qa", "math_reasoning", "r
 @dataclass(frozen=True)
 class Suite:
     source: Source
-    #: Put before a prompt that does not start with it already.
     instruction: str = ""
     metrics: tuple[str, ...] = ()
+
+    def asked(self, text: str) -> str:
+        return self.instruction + text.removeprefix(self.instruction)
 
 
 SUITES = {
@@ -49,8 +52,10 @@ def read_suite(name: str, given: Source) -> list[Example]:
         defaults = dataclasses.replace(defaults, prompt_column=None)
     examples = read_examples(dataclasses.replace(defaults, **overrides))
     for example in examples:
-        if isinstance(example.prompt, str) and not example.prompt.startswith(suite.instruction):
-            example.prompt = suite.instruction + example.prompt
+        if isinstance(example.prompt, str):
+            example.prompt = suite.asked(example.prompt)
+        else:
+            example.prompt[-1]["content"] = suite.asked(example.prompt[-1]["content"])
         if name == "spec-bench" and example.category not in _SPEC_BENCH_GROUPS:
             example.category = "chat"  # MT-Bench's eight categories
     return examples

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_ahsd.costs.estimate import STOCK
+from hf_ahsd.data.examples import Example
 from hf_ahsd.data.journal import Entry, shortened
 from hf_ahsd.data.pair import Pair
-from hf_ahsd.data.reader import Example
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
@@ -22,7 +22,7 @@ from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.tokens import as_token_set, up_to_end
+from hf_ahsd.tokens import up_to_end
 
 _WARM_UP_TOKENS = 8
 
@@ -59,7 +59,6 @@ class Trial:
         self._judge = judge or pair.model
         self._warm: set[str] = set()
         self._turn = self._target_passes = 0
-        self._end_tokens = as_token_set(pair.model.generation_config.eos_token_id)
         self._targets = {twin: build_twin(pair.model, twin) for twin in {None, *twins}}
 
     def prepare(
@@ -118,7 +117,8 @@ class Trial:
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
         pair, target = self._pair, self._targets[contender.twin]
         inputs = pair.inputs(prompts, pair.model.generation_config.pad_token_id)
-        arguments = {**inputs, **pair.decoding_arguments, "max_new_tokens": limit}
+        arguments = {**inputs, **pair.decoding_arguments, **pair.stopping(inputs)}
+        arguments["max_new_tokens"] = limit
         with contextlib.ExitStack() as undo:
             # AHSD counts its own passes, and a hook would keep it from the compiled core.
             if contender.config is None:
@@ -133,7 +133,7 @@ class Trial:
             output = generate(**arguments, streamer=watch, return_dict_in_generate=True)
             rows = pair.new_tokens(output.sequences, inputs)
             seconds = time.perf_counter() - watch.times[0]
-        rows = [pair.prompting.up_to_stop(up_to_end(row, self._end_tokens)) for row in rows]
+        rows = [pair.prompting.up_to_stop(up_to_end(row, pair.end_tokens)) for row in rows]
 
         call = getattr(output, "ahsd_stats", None)
         results = []
@@ -143,7 +143,7 @@ class Trial:
             results.append(
                 {
                     "tokens": tokens,
-                    "cut_off": len(tokens) == limit and tokens[-1] not in self._end_tokens,
+                    "cut_off": pair.finish_reason(tokens) == "length",
                     "seconds": seconds * len(tokens) / sum(map(len, rows)),
                     "first_token_seconds": watch.times[-1] - watch.times[0],
                     "target_passes": passes,
@@ -156,7 +156,7 @@ class Trial:
     def _judge_outputs(self, case: Case, outputs: list[Entry]) -> None:
         counts = recount(self._judge, case.prompt, [output["tokens"] for output in outputs])
         for output, count in zip(outputs, counts, strict=True):
-            output["text"] = self._pair.decode(output["tokens"])
+            output["text"] = self._pair.decode(case.prompt, output["tokens"])
             output["regrets"] = [round(regret, 6) for regret in count.regrets]
             output["surprise"] = count.surprise
             output["scores"] = self._scorer(output["text"], case.example.references)

@@ -9,6 +9,7 @@ from pathlib import Path
 from hf_ahsd import __version__
 from hf_ahsd.export.card import render_card
 from hf_ahsd.results.file import load_results
+from hf_ahsd.saving import save_files
 
 _MANIFEST = "hf_ahsd_export.json"
 _HEADER = {"format": "hf-ahsd-export", "version": 1}
@@ -24,22 +25,18 @@ def export(folder: Path, results: Path | None = None, repo_id: str | None = None
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Export to a folder.")
 
-    ours = _unchanged_files(folder)
-    for name in texts:
-        path = folder / name
-        if path.exists() and path not in ours and path.read_bytes() != texts[name].encode():
-            raise ValueError(
-                f"{path} has been edited, or is not from an export. Move it away, or export to "
-                "another folder."
-            )
-    for path in ours:
-        path.unlink()
-    (folder / "custom_generate").mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        (folder / name).write_bytes(text.encode())
-    digests = {name: _digest(folder / name) for name in texts}
+    ours, manifest_path = _unchanged_files(folder), folder / _MANIFEST
+    digests = {name: _digest(text.encode()) for name, text in texts.items()}
     manifest = _HEADER | {"hf_ahsd": __version__, "files": digests}
-    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+    contents = {folder / name: [text] for name, text in texts.items()}
+    contents[manifest_path] = [json.dumps(manifest, indent=1), "\n"]
+
+    def is_ours(path: Path) -> bool:
+        return path in {*ours, manifest_path} or _digest(path.read_bytes()) in digests.values()
+
+    save_files(contents, is_ours)
+    for outdated in ours - contents.keys():
+        outdated.unlink()
 
 
 def _unchanged_files(folder: Path) -> set[Path]:
@@ -57,13 +54,14 @@ def _unchanged_files(folder: Path) -> set[Path]:
     return {
         file
         for file in present
-        if file.is_file() and digests.get(file.relative_to(folder).as_posix()) == _digest(file)
+        if file.is_file()
+        and digests.get(file.relative_to(folder).as_posix()) == _digest(file.read_bytes())
     }
 
 
-def _digest(file: Path) -> str:
+def _digest(content: bytes) -> str:
     # A checkout on Windows changes the line ends, which is no edit.
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def bundled_source() -> str:

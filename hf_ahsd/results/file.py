@@ -25,3 +25,11 @@ def load_results(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"The results in {path} cannot be used: {error}.") from error
     return results
+
+
+def is_results(path: Path) -> bool:
+    try:
+        load_results(path)
+    except ValueError:
+        return False
+    return True

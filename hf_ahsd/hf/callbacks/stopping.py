@@ -8,16 +8,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria, StopStringCriteria
 
 from hf_ahsd.tokens import as_token_set
+
+
+class AnswerStops(StoppingCriteria):
+    """Stop strings that must lie wholly in the answer. Stock ones may begin in the prompt."""
+
+    def __init__(self, criteria: StopStringCriteria, start: int) -> None:
+        self._criteria, self._start = criteria, start
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        if input_ids.shape[1] <= self._start:
+            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        return self._criteria(input_ids[:, self._start :], scores)
 
 
 @dataclass
 class Stopping:
     max_length: int
     end_tokens: frozenset[int]
-    stop_strings: list[StopStringCriteria]
+    stop_strings: list[StopStringCriteria | AnswerStops]
     #: Criteria that may keep state, and so see whole columns, once each and in order.
     whole_batch: list[Any]
     #: With no end token, plain decoding has no padding: a stopped row writes on until all stop.
@@ -32,7 +44,7 @@ class Stopping:
                 stopping.max_length = min(stopping.max_length, criterion.max_length)
             elif type(criterion) is EosTokenCriteria:
                 stopping.end_tokens |= as_token_set(criterion.eos_token_id)
-            elif type(criterion) is StopStringCriteria and pads:
+            elif type(criterion) in (StopStringCriteria, AnswerStops) and pads:
                 stopping.stop_strings.append(criterion)
             else:
                 stopping.whole_batch.append(criterion)
