@@ -190,6 +190,7 @@ def _add_data(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("data set")
     group.add_argument("--data", help="a Hub id, or a JSON(L), CSV, Excel, Parquet or text file")
     group.add_argument("--prompt-column", help="default: prompt, question, messages, text, ...")
+    group.add_argument("--system-column", help="default: system or system_prompt; '' for none")
     group.add_argument("--template", help="the prompt from any columns: '{title}: {body}'")
     group.add_argument("--limit", type=_count, help="read only the first rows")
     group.add_argument("--split", help="such as test[:100]; or a workbook's sheet, or a JSON key")

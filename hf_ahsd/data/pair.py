@@ -148,6 +148,15 @@ def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = Fal
     return model
 
 
+def auto_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _add_end_token(config: GenerationConfig, token: int | None) -> None:
     """An adapter's chat template may end a turn with a token of its own."""
     config.eos_token_id = sorted(as_token_set(config.eos_token_id) | as_token_set(token)) or None
@@ -157,18 +166,12 @@ def _load_model(
     name: str, dtype: str, device: torch.device, int8: bool = False, **options: Any
 ) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options)
-    kind = transformers.AutoModelForCausalLM
-    if config.is_encoder_decoder:
-        kind = transformers.AutoModelForSeq2SeqLM
-    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            kind = transformers.AutoModelForImageTextToText
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
         device = torch.device("cpu")
     elif int8:
         options["quantization_config"] = Int8Config()
     try:
-        return kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
+        return auto_class(config).from_pretrained(name, dtype=dtype, device_map=device, **options)
     except SafetensorError as error:
         raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
 

@@ -12,6 +12,9 @@ import torch
 
 from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
+from hf_ahsd.data.pair import Pair, auto_class
+from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.quantize.int8_layers import int8_layers
 from hf_ahsd.quantize.memory import return_freed_memory
 
@@ -28,6 +31,20 @@ def described(model: Any) -> dict[str, Any]:
     dtype = "int8" if int8_layers(model) else str(model.dtype).removeprefix("torch.")
     device, threads = device_name(model.device), torch.get_num_threads()
     return {"versions": found, "hardware": {"device": device, "threads": threads, "dtype": dtype}}
+
+
+def described_models(pair: Pair) -> dict[str, Any]:
+    """What the options do not say about how to load the same models again."""
+    target, draft = unwrap(pair.model), unwrap(pair.second_model)
+    draft_class = draft and auto_class(draft.config).__name__
+    has_own_tokenizer = pair.setup.adapter and pair.setup.tokenizer_source[0] == pair.setup.adapter
+    return {
+        "target_class": auto_class(target.config).__name__,
+        "draft_class": type(pair.draft).__name__ if is_head(pair.draft) else draft_class,
+        "draft_has_own_tokenizer": pair.draft_tokenizer is not None,
+        "has_adapter": hasattr(pair.model, "peft_config"),
+        "adapter_vocabulary": read_traits(target).vocabulary if has_own_tokenizer else None,
+    }
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -67,7 +67,9 @@ def evaluate(
         missing = [item for item in enumerate(examples) if item[0] not in journal.entries]
         if todo := journal.share_of(missing):
             pair = Pair.load(plan, str(state.device))
-            where = environment.described(pair.model)
+            where = environment.described(pair.model) | {
+                "models": environment.described_models(pair)
+            }
             with plain_settings(pair):
                 twins = [contender.twin for contender in contenders]
                 trial = Trial(pair, scorer, plan.load_judge(pair.model), twins)
@@ -86,6 +88,7 @@ def evaluate(
         "settings": json.loads(json.dumps(settings)) | {"data_name": _name(plan.data)},
         "versions": measured["versions"],
         "hardware": measured["hardware"],
+        "models": measured.get("models"),
         **summary,
     }
     results["recommendation"] = recommendation(results, max_quality_loss)

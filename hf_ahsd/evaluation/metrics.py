@@ -7,22 +7,22 @@ import json
 import numbers
 import re
 import statistics
+import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import datasets
 import evaluate
+import regex
 from rouge_score.rouge_scorer import RougeScorer
+from rouge_score.tokenizers import DefaultTokenizer
 from sacrebleu.metrics import CHRF
 
-from hf_ahsd.evaluation.answers import is_answered, plain_form, stated_labels
+from hf_ahsd.evaluation.answers import UNSPACED, is_answered, plain_form, stated_labels
 
-#: Scores of `evaluate`'s own metrics that count errors.
-LOWER_IS_BETTER = ("wer", "cer", "ter", "character")
-
-_ROUGE = RougeScorer(["rougeL", "rougeLsum", "rouge2"], use_stemmer=True)
-_SENTENCE_END = re.compile(r"(?<=[.!?]) +(?=[A-Z\"])")
+_WORD = regex.compile(rf"{UNSPACED}|(?:(?!{UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
+_SENTENCE_END = regex.compile(r"(?<=[.!?]) +(?=[\p{Lu}\"])|(?<=\u3002)")
 _CODE_FENCE = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
@@ -39,6 +39,18 @@ class _MeanOverExamples(evaluate.Metric):
     def _compute(self, predictions: list[str], references: list[list[str]]) -> dict[str, float]:
         scores = [self._score(*pair) for pair in zip(predictions, references, strict=True)]
         return {key: statistics.fmean(score[key] for score in scores) for key in scores[0]}
+
+
+class _AnyScriptTokenizer(DefaultTokenizer):
+    """ROUGE's own drops every letter outside ASCII. On ASCII, this one gives the same words."""
+
+    def tokenize(self, text: str) -> list[str]:
+        stem = super().tokenize
+        words = _WORD.findall(unicodedata.normalize("NFC", text).casefold())
+        return [each for word in words for each in (stem(word) if word.isascii() else [word])]
+
+
+_ROUGE = RougeScorer(["rougeL", "rougeLsum", "rouge2"], tokenizer=_AnyScriptTokenizer(True))
 
 
 def _rouge(prediction: str, references: list[str]) -> dict[str, float]:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from hf_ahsd.data.journal import Entry
-from hf_ahsd.evaluation.metrics import LOWER_IS_BETTER
 from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
-from hf_ahsd.results.verdict import budget_of
+from hf_ahsd.results.verdict import budget_of, is_higher_better
 
 _RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2**18
@@ -58,6 +57,7 @@ def summarize(entries: Sequence[Entry]) -> dict[str, Any]:
     return {
         "examples": len(ran),
         "failed": len(entries) - len(ran),
+        "without_reference": sum(not entry["references"] for entry in ran),
         "overall": _pool(ran),
         "by_category": {
             name: _pool([entry for entry in ran if entry["category"] == name])
@@ -91,6 +91,9 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "bypassed": sum(each["bypassed"] for each in stats) / tokens,
         "budget_spent": sum(each["diverged"] for each in stats) / tokens,
         "fallback": next((each["fallback"] for each in stats if each["fallback"]), None),
+        "kernels": next((each.get("kernels") for each in stats), None),
+        "undrafted": sum(not each["draft_passes"] for each in stats),
+        "draft_unused": next(filter(None, (each.get("draft_unused") for each in stats)), None),
         "cut_off": sum(output.get("cut_off", False) for output in outputs),
         "against_exact": _against_exact(name, entries),
         "peak_bytes": max(filter(None, (output["peak_bytes"] for output in outputs)), default=None),
@@ -98,11 +101,7 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
-    measure = _Measure(
-        lambda out, _: (out["scores"][key], 1),
-        key.partition(".")[0] not in LOWER_IS_BETTER,
-        is_score=True,
-    )
+    measure = _Measure(lambda out, _: (out["scores"][key], 1), is_higher_better(key), is_score=True)
     scored = [
         entry
         for entry in entries

@@ -2,26 +2,24 @@
 
 import re
 from importlib import resources
-from pathlib import PurePath
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_ahsd import __version__
+from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.export.example import Recipe, example_code
+from hf_ahsd.kernels.library import NO_CORE
 from hf_ahsd.results.tables import Table, build_notes, build_tables
 
-_EXAMPLE_PAIR = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&!#~$]")
 
 
 def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
-    model, draft = _EXAMPLE_PAIR
-    measured = None
+    recipe, measured = Recipe(), None
     if results is not None:
         try:
-            model, draft = (_public_name(results["settings"][key]) for key in ("model", "draft"))
-            measured = _measurements(results)
+            recipe, measured = Recipe.from_results(results), _measurements(results)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"The results file is incomplete or damaged: {error!r}.") from error
     template = resources.files(__package__).joinpath("model_card_template.md")
@@ -29,12 +27,30 @@ def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
         ModelCardData(),
         template_str=template.read_text(encoding="utf-8"),
         version=__version__,
-        model=_as_text(model),
-        draft=_as_text(draft),
-        literals={"model": repr(model), "draft": repr(draft), "repo_id": repr(repo_id)},
+        models=_as_text(_describe(recipe)),
+        needs_package=recipe.needs_package,
+        example=example_code(recipe, repo_id),
         measured=measured,
     )
     return f"{card.content.rstrip()}\n"
+
+
+def _describe(recipe: Recipe) -> str:
+    target = recipe.model + " in int8" * recipe.is_int8
+    target += f" with the adapter {recipe.adapter}" * bool(recipe.adapter)
+    draft = {"": "n-gram lookup", SELF_DRAFT: "its own int8 copy"}.get(recipe.draft, recipe.draft)
+    return f"The target is {target}, and its draft is {draft}."
+
+
+def _kernels(results: dict[str, Any]) -> str:
+    used = {figures.get("kernels") for figures in results["overall"].values()} - {None}
+    if cores := sorted(used - {NO_CORE}):
+        return (
+            f"AHSD ran on the compiled core ({cores[0]}), so install hf_ahsd to get these speeds."
+        )
+    if used:
+        return "AHSD ran on torch's kernels."
+    return "On a CPU, these speeds may need the compiled core, which comes with hf_ahsd."
 
 
 def _measurements(results: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +63,8 @@ def _measurements(results: dict[str, Any]) -> dict[str, Any]:
         f"{hardware['threads']} CPU threads ({versions})."
     )
     return {
-        "setup": _as_text(" ".join([setup, *build_notes(results)])),
+        "decoding": "sampling" if settings.get("temperature") else "greedy decoding",
+        "setup": _as_text(" ".join([setup, _kernels(results), *build_notes(results)])),
         "tables": [(table.title, _markdown(table)) for table in build_tables(results)],
     }
 
@@ -59,8 +76,3 @@ def _markdown(table: Table) -> str:
 
 def _as_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
-
-
-def _public_name(model: str | None) -> str:
-    """A Hub id as it is, and a local model without the folders above it."""
-    return model if model and _HUB_ID.fullmatch(model) else PurePath(model or "").name

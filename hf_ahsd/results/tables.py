@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
+from hf_ahsd.results.verdict import budget_of, is_untried
 
 
 class Table(NamedTuple):
@@ -77,6 +78,8 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     notes = [f"{results['examples']} examples ran."]
     if results["failed"]:
         notes.append(f"{results['failed']} could not: examples.jsonl gives each cause.")
+    if 0 < (unscored := results.get("without_reference", 0)) < results["examples"]:
+        notes.append(f"{unscored} have no reference, and so no score against one.")
     if results["examples"] < FEWEST_EXAMPLES:
         notes.append(f"The sample is too small to tell differences: use {FEWEST_EXAMPLES} or more.")
     elif results["overall"][PLAIN]["tokens_per_second"]["verdict"] == TOO_FEW:
@@ -84,6 +87,10 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     for name, figures in results["overall"].items():
         if figures["fallback"]:
             notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
+        elif budget_of(name) and (undrafted := figures.get("undrafted")):
+            where = "" if is_untried(name, figures) else f" on {undrafted} examples"
+            reason = figures["draft_unused"] or "no draft pass ran"
+            notes.append(f"The budget of {name} was not tried{where}, because {reason}.")
     if cut := {k: each["cut_off"] for k, each in results["overall"].items() if each.get("cut_off")}:
         counts = ", ".join(f"{count} of {name}" for name, count in cut.items())
         limit = results["settings"]["max_new_tokens"]

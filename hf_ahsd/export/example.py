@@ -1,0 +1,124 @@
+"""The model card's example: code that loads and runs what an evaluation measured."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from hf_ahsd.config import SELF_DRAFT
+
+_CAUSAL, _HEAD = "AutoModelForCausalLM", "Eagle3Draft"
+_CLASSES = (_CAUSAL, _HEAD, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    draft: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer: str = ""
+    adapter: str = ""
+    revision: str | None = None
+    dtype: str | None = None
+    is_int8: bool = False
+    target_class: str = _CAUSAL
+    draft_class: str = _CAUSAL
+    draft_has_own_tokenizer: bool = False
+    adapter_vocabulary: int | None = None
+    #: Further arguments of `generate`.
+    decoding: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_results(cls, results: dict[str, Any]) -> "Recipe":
+        settings, models = results["settings"], results.get("models") or {}
+        classes = {key: models.get(key) or _CAUSAL for key in ("target_class", "draft_class")}
+        if unknown := set(classes.values()) - set(_CLASSES):  # they go into code as they are
+            raise ValueError(f"no model class {unknown.pop()!r}")
+        names = ("model", "draft", "tokenizer", "adapter")
+        model, draft, tokenizer, adapter = (_public_name(settings.get(key)) for key in names)
+        vocabulary, dtype = models.get("adapter_vocabulary"), results["hardware"]["dtype"]
+        return cls(
+            model,
+            draft,
+            tokenizer=adapter if vocabulary else tokenizer,
+            adapter=adapter or "the-adapter" * bool(models.get("has_adapter")),
+            revision=settings.get("revision"),
+            dtype=None if dtype == "int8" else dtype,
+            is_int8=dtype == "int8",
+            draft_has_own_tokenizer=bool(models.get("draft_has_own_tokenizer")),
+            adapter_vocabulary=vocabulary,
+            decoding=_decoding(settings),
+            **classes,
+        )
+
+    @property
+    def needs_package(self) -> bool:
+        return self.is_int8 or self.draft == SELF_DRAFT or self.draft_class == _HEAD
+
+
+def example_code(recipe: Recipe, repo_id: str) -> str:
+    classes = {"AutoTokenizer", recipe.target_class, recipe.draft_class} - {_HEAD}
+    imports = ["import hf_ahsd"] * recipe.needs_package
+    imports += ["from peft import PeftModel"] * bool(recipe.adapter)
+    imports += [f"from transformers import {', '.join(sorted(classes))}"]
+    arguments = [
+        '**tokenizer("The tides are caused by", return_tensors="pt")',
+        *_keywords(custom_generate=repo_id, trust_remote_code=True),
+        *_draft_arguments(recipe),
+        *_keywords(**recipe.decoding, max_new_tokens=64),
+    ]
+    call = ["output = model.generate(", *(f"    {each}," for each in arguments), ")"]
+    loading = [*_loading_target(recipe), *_loading_draft(recipe)]
+    return "\n".join([*imports, "", *loading, "", *call, "print(tokenizer.decode(output[0]))"])
+
+
+def _loading_target(recipe: Recipe) -> list[str]:
+    revision = _keywords(revision=recipe.revision)
+    source = [repr(recipe.tokenizer)] if recipe.tokenizer else [repr(recipe.model), *revision]
+    options = [repr(recipe.model), *revision, *_keywords(dtype=recipe.dtype)]
+    options += ["quantization_config=hf_ahsd.Int8Config()"] * recipe.is_int8
+    lines = [
+        f"tokenizer = AutoTokenizer.from_pretrained({', '.join(source)})",
+        f"model = {recipe.target_class}.from_pretrained({', '.join(options)})",
+    ]
+    if recipe.adapter_vocabulary:
+        lines.append(f"model.resize_token_embeddings({recipe.adapter_vocabulary!r})")
+    if recipe.adapter:
+        lines.append(f"model = PeftModel.from_pretrained(model, {recipe.adapter!r})")
+    return lines
+
+
+def _loading_draft(recipe: Recipe) -> list[str]:
+    if recipe.draft in ("", SELF_DRAFT):
+        return []
+    loader = f"hf_ahsd.{_HEAD}" if recipe.draft_class == _HEAD else recipe.draft_class
+    options = [repr(recipe.draft), *_keywords(dtype=recipe.dtype)]
+    return [f"draft = {loader}.from_pretrained({', '.join(options)})"]
+
+
+def _draft_arguments(recipe: Recipe) -> list[str]:
+    if recipe.draft in ("", SELF_DRAFT):
+        return _keywords(assistant_model=recipe.draft or None)
+    theirs = f"assistant_tokenizer=AutoTokenizer.from_pretrained({recipe.draft!r})"
+    both = ["tokenizer=tokenizer", theirs] if recipe.draft_has_own_tokenizer else []
+    return ["assistant_model=draft", *both]
+
+
+def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the smallest budget that was measured."""
+    arguments = {}
+    if budget := min(settings["max_divergence"]):
+        arguments = {"max_divergence": budget, "max_regret": settings.get("max_regret")}
+    if settings.get("temperature"):
+        arguments |= {"do_sample": True, "top_k": settings.get("top_k") or 0}
+        arguments |= {name: settings.get(name) for name in ("temperature", "top_p")}
+    return arguments
+
+
+def _keywords(**values: Any) -> list[str]:
+    return [f"{name}={value!r}" for name, value in values.items() if value is not None]
+
+
+def _public_name(model: str | None) -> str:
+    """A Hub id as it is, and a local model without the folders above it."""
+    return model if model and _HUB_ID.fullmatch(model) else PurePath(model or "").name
