@@ -51,13 +51,37 @@ def test_bulk_output_resumes():
     assert hf_ahsd.AHSDStats(**rows[0]["stats"]).new_tokens == 8
 
 
+def test_a_run_that_was_lossy_by_default_keeps_its_budget_and_its_parts(capsys):
+    rows = read_rows(output := Path("lossy.jsonl"))
+    write_rows(output, rows[:1])
+    part = write_rows(Path("lossy.jsonl.part-1"), [rows[1] | {"process": 1}])
+    assert run("generate", *OPTIONS, "--output", output) == 0
+    assert "begun with --max-divergence 0.02" in capsys.readouterr().err
+    assert [row["process"] for row in read_rows(output)] == [0, 1, 0, 0]
+    assert not part.exists()
+    assert run("generate", *OPTIONS, "--output", output, "--max-divergence=0") == 2
+
+
+def test_a_sampled_run_keeps_the_top_k_that_it_had():
+    rows = read_rows(output := Path("sampled.jsonl"))
+    write_rows(output, rows[:1])
+    for _ in range(2):
+        assert run("generate", *OPTIONS, "--temperature=2", "--output", output) == 0
+        assert json.loads(Path("sampled.jsonl.run.json").read_text())["settings"]["top_k"] == 50
+    assert len(read_rows(output)) == len(rows)
+
+
 def test_an_evaluation_resumes_and_its_results_fill_a_card():
     assert run("export", "hub", "--results=evaluation/results.json") == 0
     assert "| ahsd 0.02 |" in Path("hub/README.md").read_text()
     entries = read_rows(journal := Path("evaluation/examples.jsonl"))
     write_rows(journal, entries[:3])
     assert run("eval", *OPTIONS, "--reference-column=answer", "--output=evaluation") == 0
-    assert read_rows(journal)[:3] == entries[:3]
+    resumed = read_rows(journal)[:3]
+    for old, new in zip(entries, resumed, strict=False):
+        for name, output in old["outputs"].items():  # the stored texts are scored anew
+            assert output.pop("scores").items() <= new["outputs"][name].pop("scores").items()
+    assert resumed == entries[:3]
     assert json.loads(Path("evaluation/results.json").read_text())["examples"] == 4
 
 

@@ -48,7 +48,7 @@ class Archive:
         """With the end of the prompt, so that the first words of an answer can be found too."""
         answer = [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
         with self._lock:
-            text, ngrams = self._answers.pop(salt, None) or ([], _Ngrams(self._longest))
+            text, ngrams = self._answers.pop(salt, ([], _Ngrams(self._longest)))
             text += answer
             self._answers[salt] = text, ngrams
             self._size += len(answer)

@@ -183,3 +183,15 @@ def test_a_gate_keeps_no_record_of_a_data_set(kind, prompts):
     model, gate = tiny.build(kind, attention="eager"), hf_ahsd.ConfidenceGate(0.1)
     generate_batch(model, prompts[:4], assistant_model=model, logits_processor=[gate], **ARGUMENTS)
     assert gate.confidences == gate.decisions == []
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_is_no_part_of_a_prompt(side):
+    model, tokenizer = tiny.build(vocab_size=257), tiny.byte_tokenizer()
+    texts = ["Hi", "A longer prompt", "Third"]
+    expected = solo(model, tokenizer(texts).input_ids, max_new_tokens=6)
+    padded = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    rows = datasets.Dataset.from_dict(dict(padded))
+    for prompts in (padded, padded.input_ids, padded.input_ids.tolist(), tokenizer(texts), rows):
+        results = generate_batch(model, prompts, max_new_tokens=6)
+        assert [each.tokens for each in results] == expected

@@ -110,7 +110,9 @@ def test_a_part_left_by_another_process_is_taken_up(command, output, expected):
     run(*command)
     rows = read_rows(output)
     write_rows(output, rows[:5])
-    write_rows(output.with_name("out.jsonl.part-1"), [row | {"process": 1} for row in rows[3:20]])
+    write_rows(
+        output.with_name("out.jsonl.hf-ahsd-part-1"), [row | {"process": 1} for row in rows[3:20]]
+    )
     run(*command)
     assert results(output) == expected
     assert sum(row["process"] for row in read_rows(output)) == 17

@@ -184,7 +184,7 @@ def test_an_adapter_by_name_or_loaded_with_data_in_memory(saved_pair, folder):
     assert a == b != c
     with torch.no_grad():
         next(each for each in tuned.parameters() if each.requires_grad).add_(1)
-    with pytest.raises(ValueError, match="weights was"):
+    with pytest.raises(ValueError, match="the model has changed"):
         evaluate(**loaded, **options, draft=saved_pair[3], output="a")
 
 

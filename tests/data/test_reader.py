@@ -141,6 +141,8 @@ def test_a_bad_row_keeps_its_place_and_its_cause(tmp_path):
             {},
             "lines 2 to 4 could be one row",
         ),
+        ("a.csv", 'prompt\n"Open\nSay "a"\nIt is 15"\n', {}, "stray or unclosed quote"),
+        ("a.csv", 'prompt\nSay "a"\n"Open\nIt is 15"\n', {}, "lines 3 to 4 could be one"),
         ("a.json", '{"train": ["a"], "test": ["b"]}', {}, "Name one with --split"),
         ("a.json", '{"prompt": ["a", "b"], "id": [1, 2, 3]}', {}, "or one conversation's turns"),
         ("a.json", "[" * 2000 + "]" * 2000, {}, "nested more than 100"),
@@ -196,12 +198,13 @@ def test_quotes_that_are_text_and_text_over_several_lines(tmp_path):
 
 def test_messages_with_parts_and_tool_calls(tmp_path):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"n": 3}}}]}
+    result = {"role": "tool", "content": "4"}
     rows = [
-        [{"role": "user", "content": [{"type": "text", "text": "hi"}]}, call],
+        [{"role": "user", "content": [{"type": "text", "text": "hi"}]}, call, result],
         [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}],
     ]
     good, bad = read(tmp_path, "a.jsonl", "\n".join(json.dumps({"messages": row}) for row in rows))
-    assert good.prompt == [{"role": "user", "content": "hi"}, call | {"content": ""}]
+    assert good.prompt == [{"role": "user", "content": "hi"}, call | {"content": ""}, result]
     assert "'image_url'" in bad.error
 
 
@@ -216,10 +219,8 @@ def test_a_row_that_is_nested_too_deep_fails_alone(tmp_path):
     ]
 
 
-def test_templates_keep_values_as_text_and_are_suggested(tmp_path):
+def test_templates_keep_values_as_text(tmp_path):
     rows = json.dumps([{"instruction": "Say {input}", "input": "{0.__class__}"}])
-    with pytest.warns(UserWarning, match="--template '{instruction} {input}'"):
-        read(tmp_path, "a.json", rows)
     examples = read(tmp_path, "a.json", rows, template="{{{instruction}}}: {input}")
     assert prompts(examples) == ["{Say {input}}: {0.__class__}"]
 
@@ -273,3 +274,53 @@ def test_a_title_that_holds_a_columns_name_is_never_taken_for_the_header(tmp_pat
 def test_a_cell_that_holds_a_columns_name_is_no_header(tmp_path):
     examples = read(tmp_path, "kinds.csv", ",text,kind\n0,Why?,question\n1,Because.,prompt\n")
     assert [each.prompt for each in examples] == ["Why?", "Because."]
+
+
+def test_a_folder_is_read_as_its_files_are(tmp_path):
+    (folder := tmp_path / "run[1]").mkdir()
+    (folder / "train.csv").write_text("prompt\nother\n")
+    (folder / "test.csv").write_text(CSV, encoding="utf-16")
+    assert prompts(read_examples(Source(str(folder)))) == PROMPTS
+    assert prompts(read_examples(Source(str(folder), split="train+test[:40%]")))[1:] == PROMPTS[:2]
+    (folder / "test.jsonl").write_text(JSONL)
+    with pytest.raises(ValueError, match="files of several kinds"):
+        read_examples(Source(str(folder)))
+
+
+def test_brackets_in_a_name_are_no_pattern(tmp_path):
+    for name in ("run[1]", "run1"):
+        (tmp_path / name).mkdir()
+        for path in (f"{name}.parquet", f"{name}/a.parquet"):
+            pandas.DataFrame({"prompt": [name]}).to_parquet(tmp_path / path)
+    for name in ("run[1]", "run[1].parquet", "run1"):
+        assert prompts(read_examples(Source(str(tmp_path / name)))) == [name.partition(".")[0]]
+
+
+def test_data_in_memory_gives_the_plain_data_sets_rows():
+    columns = {"id": ["x", "y", "z"], "prompt": ["a", "b", "c"], "label": [0, 1, 0]}
+    data = datasets.Dataset.from_dict(columns)
+    stream = data.to_iterable_dataset()
+    formatted = [each.with_format(kind) for each in (data, stream) for kind in ("torch", "pandas")]
+    for each in (columns, {"test": data}, *formatted):
+        examples = read_examples(Source(each, reference_column="label"))
+        assert [(e.prompt, *e.references) for e in examples] == [("a", "0"), ("b", "1"), ("c", "0")]
+    with pytest.raises(ValueError, match="needs the data's length"):
+        read_examples(Source(stream, split="train[:34%]"))
+    with pytest.raises(ValueError, match="columns of one length"):
+        read_examples(Source(columns | {"id": []}))
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_failed_formula_is_its_rows_error(tmp_path, columns):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for line, text in enumerate(["prompt", "a", "#N/A", None, "b", "#DIV/0!"], 3):
+        for column, value in enumerate([text, text and "id"][:columns], 2):
+            book.active.cell(line, column, value)
+    book.save(path)
+    failed = "the cell under 'prompt' holds {}".format
+    assert prompts(read_examples(Source(str(path)))) == [
+        "a",
+        failed("#N/A"),
+        "b",
+        failed("#DIV/0!"),
+    ]

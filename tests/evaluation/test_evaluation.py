@@ -4,6 +4,7 @@ import json
 from html.parser import HTMLParser
 
 import pytest
+from rouge_score.rouge_scorer import RougeScorer
 
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
@@ -195,10 +196,60 @@ def test_bad_options_are_named_before_a_model_loads(command, tmp_path, capsys, o
         ("Not positive. It is negative.", "negative", True),
         ("It isn't very positive", "positive", False),
         ("No, it is positive", "positive", True),
+        (r"So \boxed{9{,}500}, in 2 steps", "9500", True),
+        (r"\boxed{9{,}500}", "500", False),
+        ("It is \u22123", "-3", True),
+        ("It is \u22123", "3", False),
+        ("About .5", "0.5", True),
+        ("It is 1/2.", "2", False),
+        ("It is 1/2.", "0.5", True),
+        (r"$\frac{7}{2}$", "3 1/2", True),
+        ("1.5e3", r"Thus $\boxed{1500}$.", True),
+        ("It is 1/0", "1", False),
+        ("答案是-3。", "-3", True),
+        ("B. It is a mammal.", "A", False),
+        ("B. It is a mammal.", "B", True),
+        ("A whale breathes air, so (c).", "C", True),
+        ("A is tempting, but the answer is D.", "(D)", True),
+        ("I think A", "a", True),
+        ("A. fish\nB. mammal", "A", False),
+        ("答案是北京。", "北京", True),
+        ("答案是B。", "B", True),
+        ("答案是南京。", "北京", False),
     ],
 )
 def test_answer_accuracy(text, reference, right):
     assert TaskScorer(["accuracy"], [])(text, [reference]) == {"accuracy": right}
+
+
+@pytest.mark.parametrize("text", ["Кошка спит дома", "γάτα κοιμάται", "猫在睡觉。", "बिल्ली सो रही"])
+def test_rouge_reads_every_script(text):
+    scorer = TaskScorer(["rouge"], [])
+    assert set(scorer(text, [text]).values()) == {1}
+    assert 0 < scorer(text[: len(text) // 2 + 1], [text])["rougeL"] < 1
+
+
+def test_rouge_on_ascii_is_the_usual_one():
+    text, reference = "The dogs' run_time was 3.5 hours!", "Dog running: time is 3 5 hour"
+    usual = RougeScorer(["rougeL", "rouge2"], use_stemmer=True).score(reference, text)
+    ours = TaskScorer(["rouge"], [])(text, [reference])
+    assert all(ours[key] == score.fmeasure > 0 for key, score in usual.items())
+
+
+def test_a_budget_that_no_draft_pass_spent_is_not_passed(saved_pair, tmp_path):
+    results = evaluate(
+        model=saved_pair[1],
+        draft=saved_pair[3],
+        data=["a", "b"],
+        output=tmp_path,
+        max_new_tokens=1,
+        max_divergence=[0, 1],
+        max_quality_loss=0.01,
+    )
+    [failure] = results["check"]["failures"]
+    assert "The budget of ahsd 1 was not tried" in failure
+    assert "max_divergence=1" not in results["recommendation"]
+    assert "was not tried, because" in (tmp_path / "report.html").read_text()
 
 
 def test_shipped_and_own_metrics(tmp_path):

@@ -19,7 +19,7 @@ def output(score, seconds=1.0, passes=4):
 
 
 def results_of(outputs):
-    common = {"error": None, "category": None}
+    common = {"error": None, "category": None, "references": ["a"]}
     return summary.summarize(
         [{"index": n, "batch": n, "outputs": x, **common} for n, x in enumerate(outputs)]
     )
@@ -76,3 +76,10 @@ def test_no_change_in_ten_examples_rules_little_out():
 def test_the_recommendation(exact, lossy, start):
     results = results_of([{"plain": output(1), "ahsd 0": exact, "ahsd 0.1": lossy}] * 12)
     assert recommendation(results).startswith(start)
+
+
+def test_a_lossy_setting_cannot_pass_on_zero_against_zero():
+    results = results_of([{name: output(0) for name in ("plain", "ahsd 0", "ahsd 0.1")}] * 12)
+    assert failures(results, 0.01, strict=False) == [
+        "ahsd 0.1 cannot be checked, since plain decoding scores 0 on the task."
+    ]

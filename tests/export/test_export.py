@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -14,6 +16,7 @@ from transformers.dynamic_module_utils import check_imports, get_imports
 
 import hf_ahsd
 from hf_ahsd.evaluation import evaluate
+from hf_ahsd.quantize.int8_layers import int8_layers
 from tests import tiny
 from tests.commands import run, write_rows
 
@@ -46,7 +49,7 @@ def test_the_cards_example_gives_the_packages_tokens_without_the_package(
     [code] = re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.DOTALL)
     for size, folder in (("1.7B", saved_pair[1]), ("135M", saved_pair[3])):
         code = code.replace(f"'HuggingFaceTB/SmolLM2-{size}-Instruct'", repr(folder))
-    code = code.replace("max_divergence=0.02", "max_divergence=0.3")
+    code = code.replace("max_new_tokens=64", "max_new_tokens=64, max_divergence=0.3")
     printed = subprocess.run(
         [sys.executable, "-c", f"{WITHOUT_THE_PACKAGE}{code}print();print(output.tolist())"],
         cwd=tmp_path,
@@ -110,6 +113,24 @@ def test_the_card_is_filled_from_the_results_and_keeps_text_as_text(results, tmp
     assert "custom_generate='me/ahsd'" in card.text
     assert "too small to tell" in card.text
     assert saved_pair[1] not in card.text
+
+
+def test_the_card_describes_and_runs_what_was_measured(saved_pair, tmp_path, monkeypatch):
+    shutil.copytree(Path(saved_pair[1]).parent, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    peft.get_peft_model(tiny.build(vocab_size=257), lora).save_pretrained("lora")
+    measured = {"adapter": "lora", "target_precision": "int8", "max_divergence": [0.1, 0.3]}
+    evaluate(model="model", draft="draft", data=["Hi"], max_new_tokens=4, output="e", **measured)
+    assert run("export", "hub", "--results=e/results.json") == 0
+    card = Path("hub/README.md").read_text()
+    assert "The target is model in int8 with the adapter lora" in card
+    assert "AHSD ran on the compiled core" in card
+    [code] = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    assert re.findall(r"max_divergence=([\d.]+)", code) == ["0.1"]
+    exec(code, names := {})
+    assert isinstance(names["model"], peft.PeftModel)
+    assert int8_layers(names["model"])
 
 
 def test_without_results_the_card_claims_nothing(exported):
