@@ -31,7 +31,7 @@ def text(length, seed=0):
 @contextlib.contextmanager
 def gathering(handle, count, monkeypatch):
     """The engine's first round waits for `count` calls. It yields the rows of each round."""
-    line, step, rounds = handle._defaults["kept"]["batcher"]._line, Engine.step, []
+    line, step, rounds = handle.defaults["kept"]["batcher"]._line, Engine.step, []
 
     def waiting_step(engine, on_commit):
         deadline = time.monotonic() + 60
@@ -178,7 +178,7 @@ def test_the_least_recently_used_text_is_dropped(model):
             call(model, text(40, seed), max_new_tokens=1).ahsd_stats.prompt_tokens
             for seed in (1, 2, 1, 3, 1, 2)
         ]
-        assert handle._defaults["kept"]["prefix_cache"].bytes == 2 * per_text
+        assert handle.defaults["kept"]["prefix_cache"].bytes == 2 * per_text
     assert [count < 30 for count in read] == [False, False, True, False, True, False]
 
 

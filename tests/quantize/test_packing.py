@@ -102,7 +102,7 @@ def test_edits_and_casts_are_not_lost(model):
 
 def test_gradients_reach_the_inputs_and_the_weights(model):
     def gradient():
-        embeddings = torch.ones(1, 2, 32, requires_grad=True)
+        embeddings = torch.linspace(-1, 2, 64).view(1, 2, 32).requires_grad_()
         model(inputs_embeds=embeddings).logits.sum().backward()
         return embeddings.grad
 
