@@ -47,8 +47,10 @@ class Examples(list[Example]):
 class Layout:
     """Which columns of a row hold what."""
 
-    #: Without a template, several are joined as paragraphs.
-    prompt: Sequence[str]
+    #: The one without which a row has no prompt.
+    prompt: str
+    #: All that make the prompt. Without a template, they are joined as paragraphs.
+    parts: Sequence[str]
     template: str | None
     system: str | None
     reference: str | None
@@ -105,10 +107,10 @@ def _as_text(value: Any) -> str:
 def _prompt_of(row: dict[str, Any], layout: Layout) -> Any:
     if layout.template is not None:
         return _filled_template(layout.template, row)
-    values = [_value(row, column) for column in layout.prompt]
-    if len(values) > 1:
-        return "\n\n".join(text for text in map(_as_text, values) if text.strip())
-    [value], [column] = values, layout.prompt
+    value = _value(row, column := layout.prompt)
+    if len(layout.parts) > 1 and _as_text(value).strip():
+        texts = (_as_text(_value(row, part)) for part in layout.parts)
+        return "\n\n".join(text for text in texts if text.strip())
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
     written, is_expected = _parsed(value), normalized(column) in CONVERSATION_COLUMNS

@@ -67,7 +67,7 @@ def read_examples(source: Source) -> Examples:
         raise ValueError(f"{source.name} is empty: it has no rows.")
     layout = _find_layout(source, named, rows)
     examples = Examples(as_example(row, layout) for row in rows)
-    examples.columns = [*filter(None, [layout.system]), *layout.prompt]
+    examples.columns = [*filter(None, [layout.system]), *layout.parts]
     return examples
 
 
@@ -92,14 +92,17 @@ def _find_layout(source: Source, named: list[str], rows: list[Record]) -> Layout
 
     reference = source.reference_column or None
     flag = "--prompt-column" if source.template is None else "--template"
-    if not (prompt := [choose([name], flag) for name in named]):
-        main = choose(columns if len(columns) == 1 else _USUAL_COLUMNS, flag)
-        parts = filled(_PARTS.get(main, ()), reference, source.system_column)
-        prompt = parts if main in parts else [main]
+    if parts := [choose([name], flag) for name in named]:
+        prompt = parts[0]
+    else:
+        prompt = choose(columns if len(columns) == 1 else _USUAL_COLUMNS, flag)
+        parts = filled(_PARTS.get(prompt, ()), reference, source.system_column)
+        parts = parts if prompt in parts else [prompt]
     if (system := source.system_column) is None:
-        system = next(iter(filled(_SYSTEM_COLUMNS, reference, *prompt)), None)
+        system = next(iter(filled(_SYSTEM_COLUMNS, reference, *parts)), None)
     return Layout(
         prompt,
+        parts,
         source.template,
         system=choose([system], "--system-column") if system else None,
         reference=reference and choose([reference], "--reference-column"),

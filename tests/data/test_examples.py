@@ -84,6 +84,7 @@ def test_a_reference_is_its_text(reference, texts):
         ({"messages": json.dumps([QUESTION])[:-3]}, "not valid JSON"),
         ({"turns": "['a' 'b']"}, "not valid JSON"),
         ({"messages": [SYSTEM, QUESTION], "system": "Ramble."}, "different system prompts"),
+        ({"instruction": None, "input": "A text"}, "the prompt is empty"),
         ({"prompt": float("nan")}, "the prompt is empty"),
         ({"prompt": "a", "gold": {"value": "2"}}, "column.field"),
         ({"prompt": "a", "gold": [QUESTION]}, "not the assistant's"),
