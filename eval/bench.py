@@ -18,10 +18,10 @@ LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again 
 _PEERS = "--per-group 1 --contenders exact:int8 exact plain assisted"
 _LEVERS = (
     "--groups translation math_reasoning qa chat --per-group 1 --max-new-tokens 64 --contenders "
-    "plain plain:packed plain:int8 exact self no-draft:int8 exact:int8 default:int8"
+    "plain plain:packed plain:int8 exact self no-draft:int8 exact:int8 lossy:int8"
 )
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
-_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted default"
+_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {

@@ -19,7 +19,7 @@ import hf_ahsd
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
 
-MODES = ("plain", "assisted", "lookup", "exact", "default", "self", "no-draft")
+MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "no-draft")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -42,7 +42,7 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
             "assisted": functools.partial(stock, assistant_model=draft),
             "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
             "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
-            "default": functools.partial(ours, assistant_model=draft),
+            "lossy": functools.partial(ours, assistant_model=draft, max_divergence=0.02),
             "self": functools.partial(ours, assistant_model="self", max_divergence=0),
             "no-draft": ours,
         }[mode]
