@@ -35,7 +35,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/*
 
 bench: $(VENV)/.dev
-	$(VENV)/bin/python eval/bench.py --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
+	$(VENV)/bin/python -m eval.bench --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
 		--output bench $(PARTS) $${OPENVINO:+--openvino "$$OPENVINO"} \
 		$${LLAMA_CPP:+--llama-cpp "$$LLAMA_CPP"} $${RELEASE:+--release "$$RELEASE"}
 

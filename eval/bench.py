@@ -25,24 +25,28 @@ _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain ass
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
-    "int8": ["int8.py {data}"],
-    "int8-loss": ["int8_loss.py {data}"],
-    "peers": [f"peers.py {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
-    "short-prompts": [f"peers.py {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
-    "loading": ["loading.py {data} {llama} {checkout}"],
-    "serving": ["serving.py threads {data}", "serving.py clients {data} {llama}"],
-    "soak": ["serving.py soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
-    "int8-loss-pythia": ["int8_loss.py {data} --model EleutherAI/pythia-410m --dtype float16"],
-    "modalities": [f"modalities.py {kind} {{data}}" for kind in ("speech", "summaries", "images")],
-    "calls": [f"calls.py {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")],
-    "batches": ["batches.py single {data} {checkout}"],
-    "data-set": [f"batches.py data-set {{data}} {_SMALL}"],
-    "costly-draft": [f"peers.py time {{data}} {_GPT2} {_FEW}"],
-    "useless-draft": [f"peers.py time {{data}} {_SMALL} {_FEW} --random-draft"],
-    "peak-memory": ["resources.py peak {data}"],
-    "growth": [f"resources.py lengths prompts calls {{data}} {_SMALL} --dtype float32"],
+    "int8": ["speed.int8 {data}"],
+    "int8-loss": ["quality.int8_loss {data}"],
+    "peers": [f"speed.peers {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
+    "short-prompts": [f"speed.peers {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
+    "loading": ["speed.loading {data} {llama} {checkout}"],
+    "serving": ["speed.serving threads {data}", "speed.serving clients {data} {llama}"],
+    "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "int8-loss-pythia": ["quality.int8_loss {data} --model EleutherAI/pythia-410m --dtype float16"],
+    "modalities": [
+        f"speed.modalities {kind} {{data}}" for kind in ("speech", "summaries", "images")
+    ],
+    "calls": [
+        f"speed.calls {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")
+    ],
+    "batches": ["speed.batches single {data} {checkout}"],
+    "data-set": [f"speed.batches data-set {{data}} {_SMALL}"],
+    "costly-draft": [f"speed.peers time {{data}} {_GPT2} {_FEW}"],
+    "useless-draft": [f"speed.peers time {{data}} {_SMALL} {_FEW} --random-draft"],
+    "peak-memory": ["memory.resources peak {data}"],
+    "growth": [f"memory.resources lengths prompts calls {{data}} {_SMALL} --dtype float32"],
     "quality": [
-        f"quality.py {task} {{{data}}} {{kept}}"
+        f"quality.task_scores {task} {{{data}}} {{kept}}"
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
     ],
 }
@@ -106,9 +110,9 @@ def main() -> None:
                 continue
             print(f"== {part} ==", flush=True)
             for command in PARTS[part]:
-                script, *rest = shlex.split(command.format(**fields))
+                module, *rest = shlex.split(command.format(**fields))
                 output = options.output / f"{part}.json"
-                run_in_pieces([sys.executable, str(HERE / script), *rest], output)
+                run_in_pieces([sys.executable, "-m", f"eval.{module}", *rest], output)
             done.touch()
 
 

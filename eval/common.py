@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_ahsd
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.saving import save_files
+from hf_ahsd.support.saving import save_files
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")

@@ -30,7 +30,7 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]
     pair = "tiny" if options.rehearse else options.pair
-    return [sys.executable, ROOT / "eval/gpu_timings.py", part, pair, str(options.agreement)]
+    return [sys.executable, ROOT / "eval/gpu/timings.py", part, pair, str(options.agreement)]
 
 
 def run_part(part: str, options: argparse.Namespace, device: str) -> dict[str, Any]:

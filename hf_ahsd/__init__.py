@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_ahsd.registration import register_int8
+from hf_ahsd.quantize.registration import register_int8
 
 if TYPE_CHECKING:
     from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from hf_ahsd.display import COLOURS, Html, coloured_text, legend, table, threshold_plot
+from hf_ahsd.support.display import COLOURS, Html, coloured_text, legend, table, threshold_plot
 
 Origin = Literal["bypassed", "accepted", "relaxed", "corrected", "decoded"]
 

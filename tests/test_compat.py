@@ -1,4 +1,4 @@
-"""The private names that we rely on: each still exists, and only `hf_ahsd.compat` uses one."""
+"""The private names that we rely on: each still exists, and only compat.py uses one."""
 
 import ast
 import inspect
@@ -17,8 +17,8 @@ from transformers import (
 from transformers.generation import candidate_generator
 
 import hf_ahsd
-from hf_ahsd import compat
 from hf_ahsd.runner.prompt import intercept
+from hf_ahsd.support import compat
 from tests import tiny
 
 SOURCES = {

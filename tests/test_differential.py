@@ -12,7 +12,7 @@ from transformers import DynamicCache
 import hf_ahsd
 from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.export.folder import export
-from hf_ahsd.hf import assembly
+from hf_ahsd.generation import assembly
 from tests import families, tiny
 from tests.hf.test_exceptions import Interrupted, raising_at
 

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hf_ahsd.display import COLOURS, token_texts
 from hf_ahsd.stats import AHSDStats, TokenTrace
+from hf_ahsd.support.display import COLOURS, token_texts
 from tests import tiny
 
 TEXT = "<script>alert(1)</script> costs $5 or 5 €"

@@ -7,9 +7,9 @@ from transformers import pipeline
 
 import hf_ahsd
 from hf_ahsd.costs.curves import Costs
-from hf_ahsd.hf import call
-from hf_ahsd.hf.planning import tryout
-from hf_ahsd.hf.planning.tryout import NOMINAL_COSTS
+from hf_ahsd.generation import call
+from hf_ahsd.generation.planning import tryout
+from hf_ahsd.generation.planning.tryout import NOMINAL_COSTS
 from tests import tiny
 
 
@@ -35,7 +35,7 @@ def test_the_acceptance_rate_follows_the_draft(model, draft):
 def test_each_pass_is_booked_to_its_phase(model, draft, inputs, monkeypatch):
     with tiny.passes_of(model) as target, tiny.passes_of(draft) as drafted:
         clock = type("Clock", (), {"perf_counter": lambda: 1000 * len(target) + len(drafted)})
-        monkeypatch.setattr("hf_ahsd.engine.time", clock)
+        monkeypatch.setattr("hf_ahsd.engine.speculator.time", clock)
         stats = tiny.ahsd(model, draft, inputs, max_new_tokens=30).ahsd_stats
     assert stats.prefill_seconds == pytest.approx(1001)
     assert stats.verify_seconds == pytest.approx(1000 * (stats.target_passes - 1))

@@ -17,7 +17,7 @@ from transformers import (
 
 import hf_ahsd
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.profile import Profile
+from hf_ahsd.costs.profile import Profile
 
 #: For the GPU tests and the differential test.
 DEVICE = torch.device(os.environ.get("AHSD_TEST_DEVICE", "cpu"))

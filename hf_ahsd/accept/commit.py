@@ -8,10 +8,10 @@ from torch import Tensor
 
 from hf_ahsd.accept.policy import Verdict, exact_verdict
 from hf_ahsd.accept.rules import by_policy, rules_of
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Cohort
 from hf_ahsd.stats import TokenTrace
-from hf_ahsd.tree import ROOT
 
 _MOST_PADS = 64  # in a pass; each token gets a row of logits, so this bounds the memory
 

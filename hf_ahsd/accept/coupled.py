@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hf_ahsd.accept.gate import top_probability
 from hf_ahsd.accept.policy import AcceptancePolicy, Candidates, Place, Verdict, exact_verdict
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Scores
-from hf_ahsd.tree import ROOT
 
 ByPlace = dict[Place, float]
 

@@ -12,7 +12,7 @@ from hf_ahsd.config import REGRET_PER_DIVERGENCE, check_number
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
-from hf_ahsd.tokens import as_token_set
+from hf_ahsd.support.tokens import as_token_set
 
 #: The threshold that nothing clears, not even a confidence that rounds to 1.
 CLOSED = 1.0

@@ -10,11 +10,11 @@ import torch
 
 from hf_ahsd.accept.policy import AcceptancePolicy, Candidates, Place, Verdict
 from hf_ahsd.kernels.products import best_few
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.budget import Loss
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Scores
 from hf_ahsd.stats import Origin
-from hf_ahsd.tree import ROOT
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from hf_ahsd.accept.gate import top_probability
 from hf_ahsd.accept.policy import AcceptancePolicy, Candidates, Place, Verdict
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Scores
 from hf_ahsd.stats import Origin
-from hf_ahsd.tree import ROOT
 
 
 class SamplingPolicy(AcceptancePolicy):

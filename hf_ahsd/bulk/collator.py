@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_ahsd.config import check_count
 from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.tokens import left_pad
+from hf_ahsd.support.tokens import left_pad
 
 T = TypeVar("T")
 

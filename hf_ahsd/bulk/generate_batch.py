@@ -13,24 +13,24 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.bulk.prompts import SpecialTokens, unpadded_prompts
 from hf_ahsd.config import check_count
-from hf_ahsd.hf.assembly import build_engine
-from hf_ahsd.hf.call import Call
-from hf_ahsd.hf.callbacks.stateful import processor_factory
-from hf_ahsd.hf.callbacks.stopping import Stopping
+from hf_ahsd.generation.assembly import build_engine
+from hf_ahsd.generation.call import Call
+from hf_ahsd.generation.callbacks.stateful import processor_factory
+from hf_ahsd.generation.callbacks.stopping import Stopping
+from hf_ahsd.generation.inputs import check_prompt
+from hf_ahsd.generation.planning.abilities import Unsupported, shares_activation_scale
+from hf_ahsd.generation.planning.plan import ExecutionPlan
+from hf_ahsd.generation.planning.settings import Settings, generation_setting
+from hf_ahsd.generation.request import Request, run_requests
 from hf_ahsd.hf.enable import current_handle
 from hf_ahsd.hf.entry import stock_generate
-from hf_ahsd.hf.inputs import check_prompt
-from hf_ahsd.hf.planning.abilities import Unsupported, shares_activation_scale
-from hf_ahsd.hf.planning.plan import ExecutionPlan
-from hf_ahsd.hf.planning.settings import Settings, generation_setting
-from hf_ahsd.hf.request import Request, run_requests
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.propose.generator import copy_generator
 from hf_ahsd.quantize.usage import generating
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
-from hf_ahsd.tokens import as_token_set, up_to_end
+from hf_ahsd.support.tokens import as_token_set, up_to_end
 
 #: A prompt with its place in the input.
 Numbered = tuple[int, list[int]]

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hf_ahsd.hf.planning.settings import generation_setting
-from hf_ahsd.tokens import as_token_set, common_length
+from hf_ahsd.generation.planning.settings import generation_setting
+from hf_ahsd.support.tokens import as_token_set, common_length
 
 _ENCODING_KEYS = {"input_ids", "attention_mask", "token_type_ids", "length"}
 

@@ -16,11 +16,11 @@ from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_jso
 from hf_ahsd.config import spread_seed
 from hf_ahsd.data.examples import Example, Examples, fingerprint
 from hf_ahsd.data.files import WORKBOOK_SUFFIXES
-from hf_ahsd.data.journal import Entry, Journal, StoredRun, join_processes, shortened
-from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.reader import Source, read_examples
-from hf_ahsd.data.resuming import resume
-from hf_ahsd.data.setup import Setup
+from hf_ahsd.loading.pair import Pair
+from hf_ahsd.loading.setup import Setup
+from hf_ahsd.runs.journal import Entry, Journal, StoredRun, join_processes, shortened
+from hf_ahsd.runs.resuming import resume
 
 _DEFAULT_BATCH_SIZE = 8
 _OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")

@@ -3,13 +3,13 @@
 import argparse
 
 from hf_ahsd.cli.shared import given_options
-from hf_ahsd.data.setup import NO_DRAFT
+from hf_ahsd.costs.profile import is_profile
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.profile import is_profile
+from hf_ahsd.loading.setup import NO_DRAFT
 from hf_ahsd.results.file import FEWEST_EXAMPLES
 from hf_ahsd.results.tables import Table
-from hf_ahsd.saving import check_replaceable
+from hf_ahsd.support.saving import check_replaceable
 
 
 def run(options: argparse.Namespace) -> int:

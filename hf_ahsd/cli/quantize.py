@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import generate_batch
 from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.data.pair import Pair, load_target, plain_settings
-from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.introspect.traits import is_multimodal, read_traits
+from hf_ahsd.loading.pair import Pair, load_target, plain_settings
+from hf_ahsd.loading.setup import Setup
 
 _PROMPTS = (
     "Explain why the sky is blue, for a child of ten.",

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.saving import save_files
+from hf_ahsd.support.saving import save_files
 
 _METHOD = 2  # rises when figures are measured in a new way, which outdates the stored ones
 _STEPS_PER_DOUBLING = 6  # 12% apart, so that measuring again mostly gives the same figures

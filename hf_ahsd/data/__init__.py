@@ -1,1 +1,1 @@
-"""Users' files: reading prompts, and keeping results safe while a long run goes on."""
+"""Reads users' prompt files and data sets."""

@@ -8,9 +8,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.costs.machine import forget_measurements
+from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
-from hf_ahsd.data.journal import Entry
-from hf_ahsd.data.pair import Pair, plain_settings
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
@@ -22,9 +21,10 @@ from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.introspect.traits import read_traits, unwrap
-from hf_ahsd.profile import Profile
+from hf_ahsd.loading.pair import Pair, plain_settings
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, shows_gain
+from hf_ahsd.runs.journal import Entry
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
 
 _RANKED_TEXTS = 8

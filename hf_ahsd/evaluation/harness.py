@@ -10,10 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from hf_ahsd.config import check_number
+from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import fingerprint
-from hf_ahsd.data.journal import Journal, join_processes
-from hf_ahsd.data.pair import Pair, load_tokenizer, plain_settings
-from hf_ahsd.data.resuming import resume
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
@@ -21,10 +19,12 @@ from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
-from hf_ahsd.profile import Profile
+from hf_ahsd.loading.pair import Pair, load_tokenizer, plain_settings
 from hf_ahsd.results.file import HEADER, is_results
 from hf_ahsd.results.verdict import failures, recommendation
-from hf_ahsd.saving import check_replaceable, save_files
+from hf_ahsd.runs.journal import Journal, join_processes
+from hf_ahsd.runs.resuming import resume
+from hf_ahsd.support.saving import check_replaceable, save_files
 
 _FILES = ("results.json", "report.html", "plot.svg")
 _LAYOUT_OPTIONS = ("prompt_column", "system_column", "template")

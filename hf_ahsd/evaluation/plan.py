@@ -13,11 +13,11 @@ import torch
 
 from hf_ahsd.config import IMPLIED_BUDGET, SELF_DRAFT, check_count, check_number
 from hf_ahsd.data.examples import Example
-from hf_ahsd.data.pair import load_target
 from hf_ahsd.data.reader import Source, read_examples
-from hf_ahsd.data.setup import Setup
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
+from hf_ahsd.loading.pair import load_target
+from hf_ahsd.loading.setup import Setup
 
 _NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", "int8"}
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.costs.curves import PassCost
-from hf_ahsd.data.pair import Pair
-from hf_ahsd.data.setup import NO_DRAFT
 from hf_ahsd.eagle.runner import is_head
-from hf_ahsd.hf.call import Call
+from hf_ahsd.generation.call import Call
+from hf_ahsd.generation.planning.abilities import Unsupported
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
-from hf_ahsd.hf.planning.abilities import Unsupported
 from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.loading.pair import Pair
+from hf_ahsd.loading.setup import NO_DRAFT
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.runner.prompt import Prompt
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.stats import AHSDStats
-from hf_ahsd.tree import ROOT
 
 #: A prompt, and what the target wrote after it.
 Text = tuple[list[int], list[int]]

@@ -9,10 +9,10 @@ from typing import Any
 
 import jinja2
 
-from hf_ahsd.data.journal import Entry
-from hf_ahsd.display import COLOURS, token_texts
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.tables import build_notes, build_opening, build_tables
+from hf_ahsd.runs.journal import Entry
+from hf_ahsd.support.display import COLOURS, token_texts
 
 _OPENINGS = {
     ".html": re.compile(rb"<!doctype html>.*default-src 'none'.*<title>AHSD on ", re.DOTALL),

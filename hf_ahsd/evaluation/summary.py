@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_ahsd.data.journal import Entry
 from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
 from hf_ahsd.results.verdict import budget_of, is_higher_better
+from hf_ahsd.runs.journal import Entry
 
 _RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2**18

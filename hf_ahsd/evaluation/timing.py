@@ -10,15 +10,15 @@ import torch
 from hf_ahsd.config import SELF_DRAFT, AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.data.pair import Pair
 from hf_ahsd.eagle.runner import head_method, is_head
 from hf_ahsd.forward.choice import best_forward, core_forward
 from hf_ahsd.forward.draft import DraftForward, draft_method
-from hf_ahsd.hf.planning.abilities import unsupported_runner
+from hf_ahsd.generation.planning.abilities import unsupported_runner
 from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
+from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import Forward, SlotRunner
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
 
 _SIZES = (1, 4, 8, 16, 32, 64)
 _SHORT_TEXT, _LONG_TEXT = 16, 768

@@ -11,8 +11,6 @@ import torch
 
 from hf_ahsd.costs.estimate import STOCK
 from hf_ahsd.data.examples import Example
-from hf_ahsd.data.journal import Entry, shortened
-from hf_ahsd.data.pair import Pair
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
@@ -21,8 +19,10 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.tokens import up_to_end
+from hf_ahsd.runs.journal import Entry, shortened
+from hf_ahsd.support.tokens import up_to_end
 
 _WARM_UP_TOKENS = 8
 

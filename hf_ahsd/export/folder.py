@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_ahsd import __version__
 from hf_ahsd.export.card import render_card
 from hf_ahsd.results.file import load_results
-from hf_ahsd.saving import save_files
+from hf_ahsd.support.saving import save_files
 
 _MANIFEST = "hf_ahsd_export.json"
 _HEADER = {"format": "hf-ahsd-export", "version": 1}

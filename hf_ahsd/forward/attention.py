@@ -10,9 +10,14 @@ from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from hf_ahsd.compat import COMPILED_FROM, attention_back_end, compiled_call, set_attention_back_end
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.runner.kv.cache import Run
+from hf_ahsd.support.compat import (
+    COMPILED_FROM,
+    attention_back_end,
+    compiled_call,
+    set_attention_back_end,
+)
 
 # One name for each copy of this module, since an exported folder may be loaded beside the package.
 _IMPLEMENTATION = f"slots {id(Run)}"

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_ahsd.compat import attention_back_end
 from hf_ahsd.costs.float_products import faster_products, float_products
 from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.forward.llama_family import is_llama_family
@@ -17,7 +16,8 @@ from hf_ahsd.kernels.library import load_core
 from hf_ahsd.quantize.int8_layers import int8_layers
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import Forward, SlotRunner
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
+from hf_ahsd.support.compat import attention_back_end
 
 # The passes of a usual call, by width: lone tokens, blocks, and a prompt.
 _USUAL_CALL = {1: 8, 8: 24, 128: 2}

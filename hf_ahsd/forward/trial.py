@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.compat import attention_back_end, forward_hooks, next_inputs
 from hf_ahsd.introspect.replica import replica_of
 from hf_ahsd.introspect.stock_code import adapter_name_hooks, code_of
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
@@ -19,7 +18,8 @@ from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner
 from hf_ahsd.runner.prompt import Prompt, padded_inputs, prepare_prompt
 from hf_ahsd.runner.slots import Forward, SlotRunner
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
+from hf_ahsd.support.compat import attention_back_end, forward_hooks, next_inputs
 
 _INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
 

@@ -1,1 +1,1 @@
-"""Everything that knows how transformers' `generate` works."""
+"""The routes by which users' calls reach AHSD."""

@@ -10,18 +10,18 @@ from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
-from hf_ahsd.engine import Engine
-from hf_ahsd.hf.assembly import build_engine, draw_seed, start_row
-from hf_ahsd.hf.callbacks.processors import RowView, is_stateless, row_scorer
-from hf_ahsd.hf.planning.plan import ExecutionPlan
-from hf_ahsd.hf.planning.settings import Settings, check_draft
-from hf_ahsd.hf.planning.tryout import for_tryout
+from hf_ahsd.engine.speculator import Engine
+from hf_ahsd.generation.assembly import build_engine, draw_seed, start_row
+from hf_ahsd.generation.callbacks.processors import RowView, is_stateless, row_scorer
+from hf_ahsd.generation.planning.plan import ExecutionPlan
+from hf_ahsd.generation.planning.settings import Settings, check_draft
+from hf_ahsd.generation.planning.tryout import for_tryout
 from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
-from hf_ahsd.tokens import as_token_set
-from hf_ahsd.tree import ROOT
+from hf_ahsd.support.tokens import as_token_set
 
 
 class AHSDCandidateGenerator(CandidateGenerator):

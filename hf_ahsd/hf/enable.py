@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd import STRATEGY
-from hf_ahsd.compat import uncompiled
 from hf_ahsd.config import AHSDConfig, bytes_of, check_count
-from hf_ahsd.hf.batcher import DEFAULT_SLOTS, Batcher
-from hf_ahsd.hf.callbacks.schema import schema_text
+from hf_ahsd.generation.batcher import DEFAULT_SLOTS, Batcher
+from hf_ahsd.generation.callbacks.schema import schema_text
+from hf_ahsd.generation.planning.settings import Settings, read_settings
 from hf_ahsd.hf.entry import (
     positional_names,
     run,
     stock_generate,
     without_loader_arguments,
 )
-from hf_ahsd.hf.planning.settings import Settings, read_settings
 from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.compat import uncompiled
 
 _lock = threading.Lock()
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from hf_ahsd.compat import uncompiled
-from hf_ahsd.hf.call import Call
-from hf_ahsd.hf.planning.abilities import has_own_generate
+from hf_ahsd.generation.call import Call
+from hf_ahsd.generation.planning.abilities import has_own_generate
 from hf_ahsd.hf.whisper_folder import keep_statistics, undo_assisted_set_up
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.quantize.usage import generating
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.compat import uncompiled
 
 # With `custom_generate=` these say where to find the folder, and transformers passes them on.
 _LOADER_ARGUMENTS = frozenset(

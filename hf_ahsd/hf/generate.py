@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hf_ahsd.compat import is_prepared
 from hf_ahsd.hf.enable import current_handle
 from hf_ahsd.hf.entry import generate_as_given, positional_names, run, stock_generate
+from hf_ahsd.support.compat import is_prepared
 
 _WORKING_FORMS = """\
 custom_generate=hf_ahsd.generate cannot work, because transformers gives a callable neither \

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.generation.utils import GenerateEncoderDecoderOutput
 
-from hf_ahsd.hf.planning.settings import generation_setting
+from hf_ahsd.generation.planning.settings import generation_setting
 from hf_ahsd.stats import AHSDStats
 
 _SETTING = "begin_suppress_tokens"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_ahsd.compat import attention_back_end, set_attention_back_end
+from hf_ahsd.support.compat import attention_back_end, set_attention_back_end
 
 _MOST_LAYERS = 6  # a whole period of Gemma 3's sliding and full layers
 _HEADS, _WINDOW, _SIZE = 2, 4, 64

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_ahsd.compat import GLOBAL_HOOKS, NORM_HELPER, attention_back_end, forward_hooks
 from hf_ahsd.introspect.twins import weights_state
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.support.compat import GLOBAL_HOOKS, NORM_HELPER, attention_back_end, forward_hooks
 
 _STOCK_CLASSES = (
     "torch.nn.modules.",

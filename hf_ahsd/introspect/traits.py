@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from hf_ahsd.compat import uncompiled
+from hf_ahsd.support.compat import uncompiled
 
 UNBOUNDED = sys.maxsize
 

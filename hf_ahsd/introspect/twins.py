@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from hf_ahsd.compat import LORA_SWITCHES, edit_count, submodules
+from hf_ahsd.support.compat import LORA_SWITCHES, edit_count, submodules
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from hf_ahsd.compat import TORCH_LIBRARY_PATH
 from hf_ahsd.kernels.structs import VERSION, Threads
 from hf_ahsd.kernels.targets import REFERENCE, targets
+from hf_ahsd.support.compat import TORCH_LIBRARY_PATH
 
 #: As `HF_AHSD_ISA`, and in the statistics: no core, but torch's own kernels.
 NO_CORE = "torch"

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
-from hf_ahsd.compat import GENERATOR_STATE
 from hf_ahsd.introspect.twins import copy_beside_models
 from hf_ahsd.propose.predictions import record_predictions
 from hf_ahsd.propose.proposer import DraftPass, Proposer
 from hf_ahsd.runner.chain import ChainRunner
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
-from hf_ahsd.tree import ROOT
+from hf_ahsd.support.compat import GENERATOR_STATE
 
 # What transformers' own generators remember of the text that they last served.
 _TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "cache", "past_key_values")

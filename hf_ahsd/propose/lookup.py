@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from hf_ahsd.propose.proposer import DraftPass, Proposer
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
-from hf_ahsd.tree import ROOT
 
 _HOPELESS = 1e-4  # no pass is so cheap that it would take a guess with this chance
 _FORCED = 0.95  # the text is certain, but the target may spell it with other tokens

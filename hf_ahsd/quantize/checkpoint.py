@@ -8,7 +8,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from hf_ahsd.compat import keep_own_names_when_saving, mark_loaded
 from hf_ahsd.quantize.int8_layers import Int8TiedHead, int8_layers
 from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.quantize.quantizing import (
@@ -17,6 +16,7 @@ from hf_ahsd.quantize.quantizing import (
     quantizable_weights,
     quantize_weight_of,
 )
+from hf_ahsd.support.compat import keep_own_names_when_saving, mark_loaded
 
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

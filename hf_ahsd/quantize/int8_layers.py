@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.compat import edit_count, own_buffers, own_parameters, tree_map_only
 from hf_ahsd.kernels.structs import Weights
 from hf_ahsd.quantize.int8_weight import Int8Weight, ReadOnlyWeight, refuse, stored_shape
 from hf_ahsd.quantize.packed_layers import layers_of
+from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree_map_only
 
 
 class Int8Layer(nn.Module):

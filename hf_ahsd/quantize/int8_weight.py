@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_ahsd.compat import (
+from hf_ahsd.kernels.int8_format import dequantize, panels_shape
+from hf_ahsd.kernels.products import linear, quantize_weight
+from hf_ahsd.kernels.structs import Weights
+from hf_ahsd.support.compat import (
     NO_TORCH_FUNCTION,
     mark_as_parameter,
     mark_loaded,
@@ -17,9 +20,6 @@ from hf_ahsd.compat import (
     wrapper_tensor,
     written_arguments,
 )
-from hf_ahsd.kernels.int8_format import dequantize, panels_shape
-from hf_ahsd.kernels.products import linear, quantize_weight
-from hf_ahsd.kernels.structs import Weights
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 

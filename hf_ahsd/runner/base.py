@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
 
 #: "slots" run trees and ragged rows in our own cache. They are "prefilled" if the model first reads
 #: the prompt in its own way. A "chain" runs one line of guesses a row, in the model's own cache.

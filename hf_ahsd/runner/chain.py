@@ -8,11 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_ahsd.compat import next_inputs, record_past
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.runner.kv.padded import self_attention
 from hf_ahsd.runner.prompt import Prompt
+from hf_ahsd.support.compat import next_inputs, record_past
 
 # A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
 # text, such as a draft has to catch up on, is read in pieces.

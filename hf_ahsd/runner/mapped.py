@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
-from hf_ahsd.tree import ROOT, DraftTree
+from hf_ahsd.runner.tree import ROOT, DraftTree
 
 
 class VocabularyMapping:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
-from hf_ahsd.compat import (
+from hf_ahsd.costs.float_products import faster_products
+from hf_ahsd.introspect.twins import twin_of
+from hf_ahsd.runner.kv.padded import self_attention
+from hf_ahsd.support.compat import (
     dropped_mask_length,
     is_callers_cache,
     prefill,
     prepared_pad_token,
 )
-from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.introspect.twins import twin_of
-from hf_ahsd.runner.kv.padded import self_attention
-from hf_ahsd.tokens import left_pad
+from hf_ahsd.support.tokens import left_pad
 
 T = TypeVar("T")
 

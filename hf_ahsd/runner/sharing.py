@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_ahsd.runner.base import ForwardRequest, Texts
 from hf_ahsd.runner.kv.prefixes import PrefixStore
 from hf_ahsd.runner.slots import Forward, SlotRunner
-from hf_ahsd.tokens import common_length
+from hf_ahsd.support.tokens import common_length
 
 _MOST_BYTES = 2**28
 _SPARE_ENTRIES = 4  # beside one for each row, so that a few prefixes can take turns

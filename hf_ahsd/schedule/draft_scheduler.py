@@ -9,13 +9,13 @@ from hf_ahsd.costs.curves import Costs
 from hf_ahsd.propose.lookup import LookupProposer
 from hf_ahsd.propose.proposer import DraftPass
 from hf_ahsd.runner.base import ModelRunner
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
 from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.pacing import Backoff, Pace, ThroughputTracker
 from hf_ahsd.schedule.scheduler import Scheduler, Step
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.stats import DRAFT_TOO_COSTLY
-from hf_ahsd.tree import ROOT
 
 _BRANCHES = 3  # nodes that one step may extend in each row; a fourth is seldom on the kept path
 _WIDEST_STEP = 12  # tokens a row; past this, lookup guesses are mostly read in vain

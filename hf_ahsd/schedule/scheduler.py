@@ -6,11 +6,11 @@ from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.propose.proposer import DraftPass
 from hf_ahsd.runner.base import ModelRunner
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
 from hf_ahsd.schedule.horizon import Horizon, share_a_cohort
 from hf_ahsd.schedule.pacing import Pace
 from hf_ahsd.sequence.proposal import Proposal
-from hf_ahsd.tree import ROOT
 
 #: The draft passes that can run before the gate and the scheduler have to look again.
 Step = list[DraftPass]

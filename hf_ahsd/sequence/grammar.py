@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_ahsd.tokens import common_length
+from hf_ahsd.support.tokens import common_length
 
 
 class Guide:

@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 
-from hf_ahsd.tokens import common_length
+from hf_ahsd.support.tokens import common_length
 
 _LONGEST_MATCH = 8  # a longer match says little more about the next token
 _ARCHIVED_TOKENS = 2**16  # about 30 MB with their index

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hf_ahsd.runner.base import ForwardRequest
+from hf_ahsd.runner.tree import ROOT, DraftTree
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.row import Positions, Row, Scores
-from hf_ahsd.tree import ROOT, DraftTree
 
 
 @dataclass

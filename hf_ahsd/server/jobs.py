@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-from hf_ahsd.data.pair import Pair
 from hf_ahsd.data.records import Chat, as_prompt
-from hf_ahsd.hf.callbacks.schema import schema_text
+from hf_ahsd.generation.callbacks.schema import schema_text
 from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.loading.pair import Pair
 from hf_ahsd.server.choice import Choice, Penalties
 from hf_ahsd.server.protocol import (
     MOST_CHOICES,
@@ -20,7 +20,7 @@ from hf_ahsd.server.protocol import (
     Tool,
 )
 from hf_ahsd.server.tools import call_schema, with_tools_as_text
-from hf_ahsd.tokens import as_token_set
+from hf_ahsd.support.tokens import as_token_set
 
 MOST_SCHEMA_BYTES = 2**16
 _MOST_REPEATS = 10_000  # a grammar spells each one out

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from hf_ahsd.data.pair import Pair
+from hf_ahsd.loading.pair import Pair
 from hf_ahsd.server.choice import Piece
 from hf_ahsd.server.jobs import Job
 from hf_ahsd.server.metrics import Metrics

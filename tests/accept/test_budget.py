@@ -9,12 +9,12 @@ import torch
 
 from hf_ahsd import AHSDConfig
 from hf_ahsd.accept.gate import ConfidenceGate, Gatekeeper
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.budget import Budget, Loss
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
-from hf_ahsd.tree import ROOT
 from tests import tiny
 
 DRAFTS = {

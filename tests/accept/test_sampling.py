@@ -17,8 +17,8 @@ from transformers import (
 from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
 from hf_ahsd.accept import coupled, sampling
+from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
-from hf_ahsd.tree import ROOT
 from tests import tiny
 
 SIZE, LENGTH, SAMPLES = 5, 3, 1500
@@ -188,7 +188,7 @@ def test_the_check_fails_for_trees_that_use_their_noise_twice(model, draft, monk
 
 @pytest.mark.parametrize("trees", [False, True])
 def test_a_bypassed_position_is_charged_its_total_variation(model, draft, trees, monkeypatch):
-    monkeypatch.setattr("hf_ahsd.hf.assembly._favours_bypass", lambda _: False)
+    monkeypatch.setattr("hf_ahsd.generation.assembly._favours_bypass", lambda _: False)
     settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
     config = {"fixed_threshold": 0.0 if trees else 0.5, "adaptive_blocks": trees}
     outputs = sample(model, draft, [prompt], 0.3, config, **settings)

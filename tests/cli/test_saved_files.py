@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hf_ahsd.evaluation import evaluate
-from hf_ahsd.saving import save_files
+from hf_ahsd.support.saving import save_files
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
 

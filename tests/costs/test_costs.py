@@ -9,7 +9,7 @@ from torch import nn
 from hf_ahsd.costs import estimate, machine
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.costs.timing import WIDTHS
-from hf_ahsd.hf.planning.tryout import is_toy
+from hf_ahsd.generation.planning.tryout import is_toy
 from hf_ahsd.introspect.workload import Workload
 from tests import tiny
 

@@ -17,7 +17,7 @@ from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.kv.cache import SlotCache
 from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.tree import ROOT, DraftTree
+from hf_ahsd.runner.tree import ROOT, DraftTree
 from tests import tiny
 from tests.accept import test_sampling as sampling
 from tests.commands import read_rows, run, write_rows

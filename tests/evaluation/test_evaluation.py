@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
+from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
@@ -15,7 +16,6 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.report import render_report
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
-from hf_ahsd.profile import Profile
 from hf_ahsd.results.tables import build_notes
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows

@@ -18,7 +18,7 @@ from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
 from tests import tiny
 from tests.kernels.test_kernels import error
 from tests.propose.test_drafts import YARN, read_a_tree

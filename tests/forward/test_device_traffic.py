@@ -15,7 +15,7 @@ from transformers import CompileConfig
 import hf_ahsd
 from hf_ahsd.costs import estimate, timing
 from hf_ahsd.costs.estimate import Method
-from hf_ahsd.engine import Engine
+from hf_ahsd.engine.speculator import Engine
 from hf_ahsd.forward.draft import DraftForward
 from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.propose.draft_model import ModelProposer

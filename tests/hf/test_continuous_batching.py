@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hf_ahsd
-from hf_ahsd.engine import Engine
+from hf_ahsd.engine.speculator import Engine
 from tests import families, tiny
 from tests.hf.test_exceptions import Interrupted, raising_at
 

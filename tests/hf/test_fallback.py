@@ -117,8 +117,8 @@ def test_sharded_weights_get_plain_decoding(route, model, draft, monkeypatch):
     group = SimpleNamespace(
         is_available=lambda: True, is_initialized=lambda: True, get_world_size=lambda: 2
     )
-    monkeypatch.setattr("hf_ahsd.hf.planning.plan.distributed", group)
-    monkeypatch.setattr("hf_ahsd.hf.planning.plan.is_fsdp_managed_module", lambda _: True)
+    monkeypatch.setattr("hf_ahsd.generation.planning.plan.distributed", group)
+    monkeypatch.setattr("hf_ahsd.generation.planning.plan.is_fsdp_managed_module", lambda _: True)
     assert not assert_falls_back(route, model, draft, "sharded", **tiny.batch([4]))
 
 

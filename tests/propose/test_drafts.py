@@ -16,7 +16,7 @@ from hf_ahsd.forward.lean import LeanForward
 from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.tree import DraftTree
+from hf_ahsd.runner.tree import DraftTree
 from tests import tiny
 
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import hf_ahsd
-from hf_ahsd.hf import call
+from hf_ahsd.generation import call
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner

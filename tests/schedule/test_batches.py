@@ -6,8 +6,8 @@ import random
 import pytest
 
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.hf.planning.tryout import NOMINAL_COSTS
-from hf_ahsd.profile import Profile
+from hf_ahsd.costs.profile import Profile
+from hf_ahsd.generation.planning.tryout import NOMINAL_COSTS
 from hf_ahsd.runner.kv.cache import SlotCache
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
 from tests import tiny

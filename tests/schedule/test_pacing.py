@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.profile import Profile
+from hf_ahsd.costs.profile import Profile
 from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
 from tests import tiny
 

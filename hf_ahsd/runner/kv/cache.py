@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_ahsd.kernels.decoder import BoundCache
 from hf_ahsd.kernels.products import mapped_zeros
-from hf_ahsd.tree import ROOT, DraftTree
+from hf_ahsd.runner.tree import ROOT, DraftTree
 
 _CELL_STEP = 512
 _SPARE_CELLS = 64  # two blocks of the default size, so that short texts seldom grow their buffers

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hf_ahsd.runner.kv.cache import Guess, KVSlot
-from hf_ahsd.tree import ROOT
+from hf_ahsd.runner.tree import ROOT
 
 #: What a model adds to a row's positions, after an image for example.
 POSITION_SHIFT = "position shift"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hf_ahsd.tokens import common_length
+from hf_ahsd.support.tokens import common_length
 
 _MOST_TEXTS = 1024  # each is compared with every new prompt
 

@@ -1,0 +1,1 @@
+"""The timed parts of the GPU check."""

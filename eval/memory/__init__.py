@@ -1,0 +1,1 @@
+"""How much memory hf_ahsd takes."""

@@ -1,0 +1,1 @@
+"""What int8 weights and budgets lose."""

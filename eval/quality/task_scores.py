@@ -1,0 +1,144 @@
+"""Task scores of the int8 target at several budgets, paired with plain greedy on the untouched one.
+
+Plain's scores have a file of their own, so that they are taken once. Both files resume.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+import hf_ahsd
+from eval.common import Tally, load, parser
+from hf_ahsd.costs.curves import Costs, PassCost
+from hf_ahsd.costs.float_products import takes_our_products
+from hf_ahsd.costs.profile import Profile
+from hf_ahsd.data.reader import Source
+from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.evaluation.metrics import TaskScorer
+from hf_ahsd.evaluation.suites import SUITES, read_suite
+from hf_ahsd.evaluation.summary import compare_task
+from hf_ahsd.support.tokens import as_token_set, left_pad, up_to_end
+
+
+class Task(NamedTuple):
+    examples: int
+    #: How many are saved together. They are one batch for plain, whose cache has to fit.
+    piece: int
+    max_new_tokens: int
+    score: str
+    budgets: tuple[float, ...]
+
+
+TASKS = {
+    "gsm8k": Task(200, 40, 256, "accuracy", (0, 0.02)),
+    "translation": Task(40, 40, 96, "chrf", (0, 0.02)),
+    "summarization": Task(40, 10, 96, "rougeL", (0, 0.02)),
+}
+# On a slow CPU a batch does not draft, and then no budget is spent. So blocks are sized by fixed
+# costs, which are about those of the default pair in int8 on two cores with VNNI.
+COSTS = Costs(PassCost((1, 8, 32), (80, 100, 203)), PassCost((1, 8, 32), (8, 11, 22)))
+TOKENS_PER_STAGE = 16
+COUNTS = ("target_passes", "bypassed", "diverged", "regret")
+
+#: For each prompt, the new tokens and the counts to keep.
+Answers = list[tuple[list[int], dict[str, float]]]
+#: A list for each kind of figure, with an entry for each example.
+Columns = dict[str, list[float]]
+
+
+@functools.cache
+def quickened(model: Any) -> Any:
+    """The same bf16 weights and fp32 sums, on faster kernels."""
+    return (
+        build_twin(build_twin(model, "packed"), "widened") if takes_our_products(model) else model
+    )
+
+
+def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers:
+    """Stock `generate` as one batch. It is not timed, so finished rows leave between stages."""
+    ids, mask = (part.to(model.device) for part in left_pad(prompts, end))
+    rows, cache = torch.arange(len(prompts), device=model.device), DynamicCache()
+    answers: list[list[int]] = [[] for _ in prompts]
+    for written in range(0, limit, TOKENS_PER_STAGE):
+        stage = {"max_new_tokens": min(TOKENS_PER_STAGE, limit - written), "do_sample": False}
+        ids = quickened(model).generate(ids, attention_mask=mask, cache=cache, **stage)
+        new = ids[:, mask.shape[1] :]
+        for row, tokens in zip(rows.tolist(), new.tolist(), strict=True):
+            answers[row] += up_to_end(tokens, as_token_set(end))
+        if not len(going := (new != end).all(1).nonzero()[:, 0]):
+            break
+        mask = torch.cat([mask, torch.ones_like(new)], 1)
+        rows, ids, mask = rows[going], ids[going], mask[going]
+        cache.batch_select_indices(going)
+    return [(tokens, {}) for tokens in answers]
+
+
+def ahsd(model: Any, draft: Any, budget: float, prompts: list[list[int]], limit: int) -> Answers:
+    profile = Profile(COSTS, budget, acceptance=0.75)
+    arguments = {"assistant_model": draft, "profile": profile, "max_new_tokens": limit}
+    results = hf_ahsd.generate_batch(model, prompts, progress=False, do_sample=False, **arguments)
+    return [(each.tokens, {key: getattr(each.stats, key) for key in COUNTS}) for each in results]
+
+
+def report(task: str, baseline: Columns, contenders: dict[str, Columns]) -> None:
+    for name, columns in contenders.items():
+        pairs = enumerate(zip(columns["score"], baseline["score"], strict=True))
+        entries = [
+            {"index": at, "outputs": {name: {"scores": {task: a}}, "plain": {"scores": {task: b}}}}
+            for at, (a, b) in pairs
+        ]
+        figure, tokens = compare_task(task, name, entries), sum(columns["tokens"])
+        low, high = figure["interval"]
+        print(
+            f"{task} at {name}: {figure['value']:.3f} [{low:+.3f}, {high:+.3f}],",
+            f"plain {figure['plain']:.3f}, {tokens / sum(columns['target_passes']):.2f} a pass,",
+            ", ".join(f"{key} {sum(columns[key]) / tokens:.4f}" for key in COUNTS[1:]),
+        )
+
+
+def main() -> None:
+    arguments = parser(__doc__, data="GSM8K's test.jsonl, or Spec-Bench's question.jsonl")
+    arguments.add_argument("task", choices=TASKS)
+    arguments.add_argument(
+        "--baseline", required=True, type=Path, help="the file of plain's scores"
+    )
+    options = arguments.parse_args()
+    task = vars(options).pop("task")
+    count, piece, limit, score, budgets = TASKS[task]
+    model, draft, tokenizer = load(options)
+    examples = read_suite(task, Source(str(options.data), limit=count))
+    chats = [[{"role": "user", "content": example.prompt}] for example in examples]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    order = sorted(range(count), key=lambda at: len(prompts[at]))
+    scorer = TaskScorer(SUITES[task].metrics, ())
+
+    def complete(tally: Tally, name: str, answer: Callable[..., Answers]) -> Columns:
+        columns = tally.results[task].setdefault(name, {"example": []})
+        while todo := order[len(columns["example"]) :][:piece]:
+            answers = answer([prompts[at] for at in todo], limit)
+            for at, (tokens, counts) in zip(todo, answers, strict=True):
+                text = tokenizer.decode(tokens, skip_special_tokens=True)
+                value = scorer(text, examples[at].references)[score]
+                for key, each in dict(counts, example=at, score=value, tokens=len(tokens)).items():
+                    columns.setdefault(key, []).append(round(each, 4))
+            tally.save()
+            print(f"{task}, {name}: {len(columns['example'])} of {count}", flush=True)
+        return columns
+
+    kept = Tally(argparse.Namespace(**vars(options) | {"output": options.baseline}), timed=False)
+    baseline = complete(kept, "plain", functools.partial(plain, model, tokenizer.eos_token_id))
+    quickened.cache_clear()
+    hf_ahsd.pack_weights(model, precision="int8")
+    tally = Tally(options)
+    for budget in budgets:
+        complete(tally, f"{budget:g}", functools.partial(ahsd, model, draft, budget))
+    report(task, baseline, tally.results[task])
+
+
+if __name__ == "__main__":
+    main()

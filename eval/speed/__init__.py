@@ -1,0 +1,1 @@
+"""How fast hf_ahsd runs, against transformers and other runtimes."""

@@ -1,0 +1,146 @@
+"""AHSD in turns with stock transformers and other runtimes, one prompt at a time.
+
+`time` runs the contenders, and resumes. `recount` then judges their texts with the fp32 target.
+docs/performance.md sets up the other runtimes.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_ahsd
+from eval.common import Tally, load, parser, rotated, spec_bench, speed_line
+from eval.runtimes.contenders import WARM_UP_TOKENS, Contender, Release, llama_cpp, openvino, timed
+from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.evaluation.recount import recount
+
+MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "no-draft")
+COUNTS = ("target_passes", "bypassed")
+PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
+
+
+def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]:
+    model, draft, _ = load(options)
+    if options.random_draft:
+        torch.manual_seed(0)
+        draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
+    twins = {name.partition(":")[2] for name in options.contenders}
+    targets = {twin: build_twin(model, twin or None) for twin in twins}
+
+    def bind(name: str) -> Callable[..., Any]:
+        mode, _, twin = name.partition(":")
+        stock = targets[twin].generate
+        # The dict is wanted for its statistics alone, so no cache is built to be returned in it.
+        ours = functools.partial(hf_ahsd.generate, targets[twin], use_cache=False)
+        return {
+            "plain": stock,
+            "assisted": functools.partial(stock, assistant_model=draft),
+            "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
+            "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
+            "lossy": functools.partial(ours, assistant_model=draft, max_divergence=0.02),
+            "self": functools.partial(ours, assistant_model="self", max_divergence=0),
+            "no-draft": ours,
+        }[mode]
+
+    def write(generate: Any, prompt: list[int], limit: int) -> dict[str, Any]:
+        ids = torch.tensor([prompt])
+        arguments = {"max_new_tokens": limit, "do_sample": False, "return_dict_in_generate": True}
+        output = generate(ids, attention_mask=torch.ones_like(ids), **arguments)
+        stats = output.ahsd_stats.to_dict(seconds=True) if hasattr(output, "ahsd_stats") else None
+        return {"tokens": output.sequences[0, len(prompt) :].tolist(), "stats": stats}
+
+    return {name: functools.partial(write, bind(name)) for name in options.contenders}
+
+
+def release_contenders(options: argparse.Namespace) -> dict[str, Contender]:
+    release = Release(options.release, options)
+
+    def write(precision: str | None, prompt: list[int], limit: int) -> dict[str, Any]:
+        ids, arguments = torch.tensor([prompt]), {"max_new_tokens": limit, "do_sample": False}
+        output = release.generate(
+            precision, input_ids=ids, attention_mask=torch.ones_like(ids), **arguments
+        )
+        return {"tokens": output[0, len(prompt) :].tolist()}
+
+    precisions = {"exact": None, "exact:int8": "int8"}
+    wanted = [name for name in precisions if name in options.contenders]
+    return {f"release-{name}": functools.partial(write, precisions[name]) for name in wanted}
+
+
+def report(cases: list[dict[str, Any]]) -> None:
+    """Each contender against the first."""
+    baseline = None
+    for name in cases[0]:
+        runs = [case[name] for case in cases]
+        tokens = [len(run["tokens"]) for run in runs]
+        timings = {"tokens": tokens, "seconds": [run["seconds"] for run in runs]}
+        line = f"{name:<22}{speed_line(timings, baseline := baseline or timings)}"
+        for key in ("diverged", "regret"):
+            if all(key in run for run in runs):
+                line += f"  {key} {sum(run[key] for run in runs) / sum(tokens):.4f}"
+        if all(run.get("stats") for run in runs):
+            totals = {key: sum(run["stats"][key] for run in runs) for key in (*COUNTS, *PHASES)}
+            line += f"  {sum(tokens) / totals['target_passes']:.2f} tokens a pass"
+            line += f"  bypassed {totals['bypassed'] / sum(tokens):.3f}"
+            line += "".join(
+                f"  {key} {totals[key] / sum(timings['seconds']):.0%}" for key in PHASES
+            )
+        print(line)
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("action", choices=("time", "recount"))
+    names = [mode + twin for mode in MODES for twin in ("", ":widened", ":packed", ":int8")]
+    arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
+    arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
+    arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--release", type=Path, help="a checkout whose exact mode runs too")
+    arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
+    arguments.add_argument("--random-draft", action="store_true", help="one that cannot help")
+    arguments.add_argument("--per-group", type=int, default=2)
+    arguments.add_argument("--max-new-tokens", type=int, default=128)
+    options = arguments.parse_args()
+    action = vars(options).pop("action")
+    groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
+    prompts = {
+        f"{name} {at + 1}": groups[name][at]
+        for at in range(options.per_group)
+        for name in options.groups or groups
+    }
+    tally = Tally(options)
+    results: Any = tally.results
+
+    if action == "time":
+        contenders = transformers_contenders(options)
+        if options.release:
+            contenders |= release_contenders(options)
+        for name, start in (("openvino", openvino), ("llama_cpp", llama_cpp)):
+            if folder := getattr(options, name):
+                contenders |= start(folder, groups["chat"][-1], results[name])
+                tally.save()
+        for contender in contenders.values():
+            contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
+        for turn, (case, prompt) in enumerate(prompts.items()):
+            for name in rotated(list(contenders), turn):
+                if name not in results[case]:
+                    results[case][name] = timed(contenders[name], prompt, options.max_new_tokens)
+                    tally.save()
+    else:
+        judge = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+        for case, prompt in prompts.items():
+            if runs := [run for run in results[case].values() if "regret" not in run]:
+                counts = recount(judge, prompt, [run["tokens"] for run in runs])
+                for run, (regrets, _) in zip(runs, counts, strict=True):
+                    run |= {"diverged": sum(each > 0 for each in regrets), "regret": sum(regrets)}
+                tally.save()
+    report([results[case] for case in prompts])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""Many callers at once, on an int8 target in exact mode.
+
+`threads` compares continuous batching with `generate_batch`. `clients` compares our server with
+llama.cpp's. `soak` sends many requests, some of them broken, and watches the server's memory.
+"""
+
+import argparse
+import contextlib
+import functools
+import http.client
+import itertools
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from transformers import AutoTokenizer
+
+import hf_ahsd
+from eval.common import Tally, load, parser, rotated, spec_bench
+from eval.runtimes.contenders import LlamaServer
+
+Prompts = list[list[int]]
+GROUPS = ("chat", "translation", "qa", "math_reasoning")
+NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 3
+LLAMA_SETTINGS = (
+    "--flash-attn off",
+    "--flash-attn on",
+    "--flash-attn off --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+)
+SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 1000, 99, 8
+
+
+def turn_of(prompts: Prompts, turn: int) -> Prompts:
+    return prompts[turn * PER_TURN :][:PER_TURN]
+
+
+def threads(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
+    model, draft, _ = load(options)
+    hf_ahsd.pack_weights(model, precision="int8")
+    exact = {"assistant_model": draft, "max_divergence": 0}
+
+    def bulk(batch: Prompts) -> int:
+        arguments = {"max_new_tokens": NEW_TOKENS, "progress": False, **exact}
+        return sum(len(each.tokens) for each in hf_ahsd.generate_batch(model, batch, **arguments))
+
+    def ask(prompt: list[int]) -> int:
+        ids = torch.tensor([prompt])
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS)
+        return output.shape[1] - len(prompt)
+
+    def in_threads(count: int, buckets: bool, batch: Prompts) -> int:
+        config = {"block_buckets": buckets}
+        with hf_ahsd.enable(model, **exact, ahsd_config=config, continuous_batching=count):
+            return sum(ThreadPoolExecutor(count).map(ask, batch))
+
+    contenders = {
+        "generate_batch": bulk,
+        "8 threads": functools.partial(in_threads, 8, True),
+        "4 threads": functools.partial(in_threads, 4, True),
+        "4 threads, no block buckets": functools.partial(in_threads, 4, False),
+    }
+    bulk(prompts[-1:])
+    for turn in range(TURNS):
+        for name in rotated(list(contenders), turn):
+            tally.time("threads", name, functools.partial(contenders[name], turn_of(prompts, turn)))
+
+
+@contextlib.contextmanager
+def our_server(options: argparse.Namespace, *flags: str) -> Iterator[tuple[str, int]]:
+    """Its address and its process id."""
+    command = [sys.executable, "-m", "hf_ahsd", "serve", "--port=0", f"--model={options.model}"]
+    command += ["--target-precision=int8", "--max-divergence=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines: Any = process.stderr
+            greeting = next(line for line in lines if line.startswith("Serving"))
+            yield greeting.split()[-1], process.pid
+        finally:
+            process.terminate()
+
+
+def post(address: str, body: str) -> http.client.HTTPConnection:
+    connection = http.client.HTTPConnection(urlsplit(address).netloc, timeout=300)
+    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    return connection
+
+
+def request(prompt: list[int], limit: int) -> str:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps({"prompt": prompt, "max_tokens": limit, "temperature": 0, **streaming})
+
+
+def complete(address: str, limit: int, prompt: list[int]) -> tuple[str, int, float]:
+    """The text, its tokens, and the seconds to its first chunk."""
+    start = time.perf_counter()
+    with contextlib.closing(post(address, request(prompt, limit))) as connection:
+        lines = (line[6:] for line in connection.getresponse() if line.startswith(b"data: {"))
+        chunks = [(json.loads(line), time.perf_counter() - start) for line in lines]
+    text = "".join(choice["text"] for chunk, _ in chunks for choice in chunk["choices"])
+    return text, chunks[-1][0]["usage"]["completion_tokens"], chunks[0][1]
+
+
+def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
+    def answers(address: str, batch: Prompts, limit: int) -> list[tuple[str, int, float]]:
+        ask = functools.partial(complete, address, limit)
+        return list(ThreadPoolExecutor(CLIENTS).map(ask, batch))
+
+    def serve(case: str, name: str, address: str, batch: Prompts, limit: int) -> int:
+        _, tokens, waits = zip(*answers(address, batch, limit), strict=True)
+        tally.results[case][name].setdefault("first token", []).extend(waits)
+        return sum(tokens)
+
+    def llama(flags: str) -> Any:
+        return contextlib.closing(LlamaServer(options.llama_cpp, "Q8_0", flags, CLIENTS))
+
+    def tuned_rate(flags: str) -> float:
+        with llama(flags) as server:
+            work = functools.partial(serve, "tuning", flags, server.address, prompts[-CLIENTS:], 24)
+            tally.time("tuning", flags, work)
+        runs = tally.results["tuning"][flags]
+        return runs["tokens"][0] / runs["seconds"][0]
+
+    with contextlib.ExitStack() as servers:
+        addresses = {}
+        if options.llama_cpp:
+            best = max(LLAMA_SETTINGS, key=tuned_rate)
+            addresses["llama.cpp"] = servers.enter_context(llama(best)).address
+        ours = our_server(options, f"--draft={options.draft}", f"--batch-size={CLIENTS}")
+        addresses["hf-ahsd serve"] = servers.enter_context(ours)[0]
+        for address in addresses.values():
+            answers(address, prompts[-1:], 4)
+        for turn in range(TURNS):
+            for name in rotated(list(addresses), turn):
+                work = "clients", name, addresses[name], turn_of(prompts, turn), NEW_TOKENS
+                tally.time("clients", name, functools.partial(serve, *work))
+    for name, runs in tally.results["clients"].items():
+        print(
+            f"{name}: a median of {statistics.median(runs['first token']):.2f} s to a first token"
+        )
+
+
+def soak(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
+    with our_server(options, "--prefix-cache=64MB") as (address, pid):
+        ask = functools.partial(complete, address, SOAK_TOKENS)
+        alone = [ask(prompt)[0] for prompt in prompts[:SOAK_PROMPTS]]
+
+        def send(number: int) -> str:
+            prompt = prompts[at := number % SOAK_PROMPTS]
+            if number % 10:
+                return "right" if ask(prompt)[0] == alone[at] else "wrong"
+            body = request(prompt, 500)
+            with contextlib.closing(post(address, body[: -9 if number % 20 else None])) as sent:
+                return f"broken, status {sent.getresponse().status}"
+
+        outcomes, resident = Counter[str](), []
+        for start in range(0, SOAK_REQUESTS, 100):
+            outcomes.update(ThreadPoolExecutor(8).map(send, range(start, start + 100)))
+            status = Path(f"/proc/{pid}/status").read_text()
+            resident.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) // 1024)
+            tally.results["soak"] = {**outcomes, "MiB after each 100": resident}
+            tally.save()
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    benchmarks = {each.__name__: each for each in (threads, clients, soak)}
+    arguments.add_argument("benchmark", choices=benchmarks)
+    arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    options = arguments.parse_args()
+    benchmark = benchmarks[vars(options).pop("benchmark")]
+    groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
+    prompts = list(itertools.chain.from_iterable(zip(*map(groups.get, GROUPS), strict=False)))
+    benchmark(options, prompts, tally := Tally(options))
+    tally.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Aids for changing the code, which measure nothing for the manual."""

@@ -1,0 +1,1 @@
+"""Admits requests, reads their prompts, and decodes them round by round."""

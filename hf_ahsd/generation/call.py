@@ -1,0 +1,225 @@
+"""The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+from transformers.utils import ModelOutput
+
+from hf_ahsd.accept.gate import is_gate, record_decisions
+from hf_ahsd.config import spread_seed
+from hf_ahsd.costs.machine import has_disturbed_timings
+from hf_ahsd.forward.attention import is_compiled
+from hf_ahsd.forward.choice import uses_our_products
+from hf_ahsd.generation.assembly import build_engine, draw_seed
+from hf_ahsd.generation.callbacks.schema import schema_processor, schema_text
+from hf_ahsd.generation.inputs import (
+    check_not_empty,
+    check_prompt,
+    with_cache_renamed,
+    with_stop_strings_built,
+)
+from hf_ahsd.generation.planning.abilities import Unsupported, hands_arguments_on, has_own_generate
+from hf_ahsd.generation.planning.fallback import OwnRandomStream, plan_fallback
+from hf_ahsd.generation.planning.plan import ExecutionPlan, check_call, plan_execution
+from hf_ahsd.generation.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
+from hf_ahsd.generation.planning.tryout import for_tryout
+from hf_ahsd.generation.request import Request, run_requests
+from hf_ahsd.introspect.traits import unwrap
+from hf_ahsd.kernels.library import NO_CORE, core_name
+from hf_ahsd.runner.prompt import Prompt, intercept
+from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
+
+_NOT_COMPILED = (
+    "AHSD runs the model without its compiled code, which would be compiled again for each shape "
+    "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
+)
+
+
+class _DictOutput(dict[str, Any]):
+    """A dict that can carry `ahsd_stats`, as Whisper returns its segments."""
+
+
+class Call:
+    """One call of `generate` or `generate_batch`, which may hold many sets of inputs."""
+
+    def __init__(
+        self,
+        model: Any,
+        stock: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        #: In a bulk run a gate keeps no record, which would grow with the data set.
+        self.is_bulk = False
+        self.settings = for_tryout(model, read_settings(model, arguments, defaults))
+        ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
+        #: The arguments as plain `generate` takes them.
+        self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
+        self._stock = stock
+        self._seed = arguments.get("seed")
+        self._schema = (
+            None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
+        )
+        self._built: dict[str, Any] | None = None
+        self._warned: set[str] = set()
+
+    @property
+    def runs_own_generate(self) -> bool:
+        """Whether code of the model's own, such as Whisper's, stands around the decoding loop."""
+        is_stock = getattr(self._stock, "func", None) is GenerationMixin.generate
+        return not is_stock and has_own_generate(self.model)
+
+    def execute(
+        self, inputs: Mapping[str, Any], seeds: Sequence[int] = (), reason: str | None = None
+    ) -> tuple[Any, AHSDStats]:
+        """What `generate` returns, and the statistics, which a bare tensor cannot carry.
+
+        With a `reason`, the call is known to be unsupported.
+        """
+        parts: list[AHSDStats] = []  # Whisper runs the loop once for each stretch of audio
+
+        def loop(prompt: Prompt) -> Any:
+            output, stats = self.decode(self.plan(prompt), seeds)
+            parts.append(stats)
+            return output
+
+        try:
+            # For `adapter_names` PEFT hooks the model before the loop, which others would see.
+            with self.alone() if self.arguments.get("adapter_names") else contextlib.nullcontext():
+                output = None if reason else self.intercept(inputs, loop)
+        except Unsupported as error:
+            reason = str(error)
+        if reason is not None:
+            output, stats = self._fall_back(inputs, reason, seeds), AHSDStats(fallback=reason)
+        elif parts:
+            passes = sum(p.target_passes for p in parts), sum(p.draft_passes for p in parts)
+            stats = combine([row for part in parts for row in part.rows], *passes)
+        else:
+            stats = AHSDStats(fallback="the model's own `generate` did not reach the decoding loop")
+            self._warn_once(f"AHSD cannot run this call because {stats.fallback}.")
+        output = _DictOutput(output) if type(output) is dict else output
+        if isinstance(output, ModelOutput | _DictOutput):
+            vars(output)["ahsd_stats"] = stats
+        return output, stats
+
+    @torch.no_grad()
+    def decode(self, plan: Any, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
+        prompt, count = plan.prompt, len(plan.prompt.input_ids)
+        seeds = seeds or range(
+            first := self.first_seed() if prompt.config.do_sample else 0, first + count
+        )
+        streamer, batcher = self.arguments.get("streamer"), self.settings.batcher
+        if batcher is not None and batcher.can_share(plan):
+            request = batcher.run(plan, seeds, streamer)
+            rows = request.rows
+            passes = max(row.target_passes for row in rows), max(row.draft_passes for row in rows)
+        else:
+            with self.alone():
+                engine = build_engine(plan, count, count)
+                [request] = run_requests(engine, [Request(plan, engine, seeds, streamer)])
+            passes = engine.target.passes, engine.proposer.passes
+        return request.output(), combine(self.report(request), *passes)
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        """Under continuous batching, this waits until no other call is using the model."""
+        batcher = self.settings.batcher
+        return contextlib.nullcontext() if batcher is None else batcher.alone()
+
+    def first_seed(self) -> int:
+        """The rows count up from it."""
+        return draw_seed() if self._seed is None else spread_seed(self._seed)
+
+    def intercept(self, inputs: Mapping[str, Any], loop: Callable[[Prompt], Any]) -> Any:
+        """What `generate` returns with `loop` as its decoding loop. It may raise `Unsupported`."""
+        if self.runs_own_generate and not hands_arguments_on(self.model):
+            raise Unsupported("the model has its own `generate`, which hands no arguments on")
+        check_call(self.model, self.settings, self.arguments)
+        if self._built is None:  # once, since it indexes the whole vocabulary
+            self._built = with_stop_strings_built(self.model, self.arguments)
+            self._built.pop("streamer", None)
+        check_not_empty(arguments := self._with_schema({**self._built, **inputs}))
+
+        def without_gate(prompt: Prompt) -> Any:
+            prompt.processors = [p for p in prompt.processors if not is_gate(p)]
+            try:
+                return loop(prompt)
+            except Unsupported as reason:
+                if self.runs_own_generate:
+                    raise
+                return reason  # PEFT would not remove its hooks after an exception
+
+        if isinstance(result := intercept(self._stock, arguments, without_gate), Unsupported):
+            raise result
+        return result
+
+    def plan(self, prompt: Prompt) -> ExecutionPlan:
+        """How the engine runs the prepared call. Raises `Unsupported` if it cannot."""
+        for length in set(prompt.mask.sum(1).tolist()):
+            check_prompt(prompt.model, length)
+        plan = plan_execution(prompt, self.settings)
+        if plan.target != "chain" and is_compiled(prompt.model):
+            self._warn_once(_NOT_COMPILED)
+        return plan
+
+    def report(self, request: Request) -> list[AHSDStats]:
+        """The statistics of each row of a request that has ended."""
+        rows = request.rows
+        if self.settings.gate is not None and not self.is_bulk:
+            record_decisions(self.settings.gate, rows)
+        stats = [row.stats(self.settings.config.trace) for row in rows]
+        for each in stats:
+            each.core_forward = request.runs_in_core
+            each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
+        reason = stats[0].draft_unused or ""
+        if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]):
+            advice = self._advice_on_costly_draft()
+            self._warn_once(f"AHSD did not use the draft, because {reason}. {advice}")
+        return stats
+
+    @functools.cached_property
+    def _uses_our_products(self) -> bool:
+        return uses_our_products(unwrap(self.model))
+
+    def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
+        arguments = self._with_schema({**self.arguments, **inputs})
+        if self.is_bulk and (processors := arguments.get("logits_processor")):
+            arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
+        run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
+        message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
+        self._warn_once(message, topic=reason)
+        draws = (seeds or self._seed is not None) and generation_setting(
+            self.model, arguments, "do_sample"
+        )
+        stream = OwnRandomStream(seeds[0] if seeds else self.first_seed()) if draws else None
+        with self.alone(), stream or contextlib.nullcontext():
+            return run()
+
+    def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self._schema is None:
+            return arguments
+        tokenizer = self.settings.tokenizer
+        end = generation_setting(self.model, arguments, "eos_token_id")
+        end = getattr(tokenizer, "eos_token_id", None) if end is None else end
+        grammar = schema_processor(self._schema, unwrap(self.model), tokenizer, end)
+        processors = [*(arguments.get("logits_processor") or ()), grammar]
+        return arguments | {"logits_processor": processors, "eos_token_id": end}
+
+    def _advice_on_costly_draft(self) -> str:
+        if self.settings.profile is not None:
+            return "Those are the profile's costs. Calibrate again if it is for other models."
+        if has_disturbed_timings():
+            return "The machine was busy when it was timed, and is timed again once it is quiet."
+        if self.settings.self_draft:
+            return "Int8 gains too little on this CPU, so pass a small draft model, or none."
+        return "Use a smaller draft, and check that target and draft are not swapped."
+
+    def _warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            warnings.warn(message, stacklevel=2)

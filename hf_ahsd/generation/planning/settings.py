@@ -1,0 +1,271 @@
+"""Collects AHSD's settings from the places where `generate` lets users put them."""
+
+import dataclasses
+import difflib
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hf_ahsd.accept.gate import ConfidenceGate, is_gate, is_inherited
+from hf_ahsd.config import DEFAULT_MAX_BLOCK, IMPLIED_BUDGET, SELF_DRAFT, AHSDConfig, check_count
+from hf_ahsd.costs.curves import Costs
+from hf_ahsd.costs.profile import Profile
+from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.forward.draft import check_self_draft
+from hf_ahsd.introspect.traits import unwrap
+from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.sequence.ngrams import Archive
+from hf_ahsd.support.compat import CANDIDATE_FACTORY
+
+#: The arguments that stock `generate` does not have.
+OWN_ARGUMENTS = (
+    "max_divergence",
+    "max_regret",
+    "ahsd_config",
+    "profile",
+    "candidate_generator",
+    "json_schema",
+    "seed",
+    "cache_salt",
+)
+_FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
+_REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
+_DRAFTS_FROM_STATES = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: AHSDConfig
+    draft: Any = None
+    profile: Profile | None = None
+    max_block: int = DEFAULT_MAX_BLOCK
+    longest_ngram: int = 3
+    #: A `CandidateGenerator` that drafts in place of a draft model.
+    generator: Any = None
+    #: The gate that the user put among the logits processors.
+    gate: ConfidenceGate | None = None
+    #: Whether the target's own int8 copy drafts. There is then no `draft`.
+    self_draft: bool = False
+    #: The target's and the draft's, if they differ. The target's is None if it was not given.
+    tokenizers: tuple[Any, Any] | None = None
+    #: Whether the drafts come from the target's hidden states, as with `use_mtp`.
+    drafts_from_states: bool = False
+    #: What passes cost, if that is not to be estimated from this machine's timings.
+    costs: Costs | None = None
+    #: What `enable` keeps from call to call: states, earlier answers, and the shared engine.
+    prefix_cache: PrefixStore | None = None
+    archive: Archive | None = None
+    batcher: Any = None
+    #: Only calls with the same salt share states or earlier answers.
+    cache_salt: str | None = None
+    json_schema: Any = None
+    tokenizer: Any = None
+
+    def feature_layers(self, model: Any) -> list[int]:
+        """The target's layers whose inputs the draft reads."""
+        return self.draft.feature_layers(model) if is_head(self.draft) else []
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self.draft is not None or self.self_draft
+
+
+def read_settings(
+    model: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Settings:
+    """Arguments win over their `generation_config`, then `defaults`, then the model's own."""
+    given = vars(arguments["generation_config"]) if arguments.get("generation_config") else {}
+    layers = [arguments, given, defaults or {}, vars(model.generation_config)]
+    _refuse_misspellings([*arguments, *given])
+    for name in _REPLACED_BY_THE_COST_MODEL:
+        if arguments.get(name) is not None:
+            message = f"AHSD does not use `{name}`: it sizes blocks by confidence and cost."
+            warnings.warn(message, stacklevel=2)
+
+    def first(name: str) -> Any:
+        return next((layer[name] for layer in layers if layer.get(name) is not None), None)
+
+    draft, generator = _source_of_drafts(layers)
+    own_cap = _drafts_own_cap(draft)
+    if is_inherited(generator, "AHSDCandidateGenerator.get_candidates"):
+        own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
+        draft, generator = generator.assistant_model, None
+    elif CANDIDATE_FACTORY in vars(model) and generator is None:
+        message = f"AHSD does not call `{CANDIDATE_FACTORY}`. Pass `candidate_generator=`."
+        warnings.warn(message, stacklevel=2)
+
+    limits = {name: _first_limit(layers, name) for name in ("max_divergence", "max_regret")}
+    config = dataclasses.replace(_as_config(first("ahsd_config")), **limits)
+    if config.max_regret is not None and generation_setting(model, arguments, "do_sample"):
+        message = "AHSD does not use `max_regret` under sampling: `max_divergence` bounds the loss."
+        warnings.warn(message, stacklevel=2)
+
+    counts = {
+        name: first(name)
+        for name in ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
+    }
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
+    ngram = counts.pop("max_matching_ngram_size") or Settings.longest_ngram
+    caps = [count for count in counts.values() if count is not None]
+    max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
+    gate = _find_gate(arguments.get("logits_processor") or ())
+    if gate is not None:
+        _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
+        if config.max_divergence is None:  # to pass a gate is to ask for loss
+            config = dataclasses.replace(config, max_divergence=IMPLIED_BUDGET)
+    if (
+        config.max_divergence is None
+        and not config.budget
+        and config.allowance > AHSDConfig.allowance
+    ):
+        message = "AHSD does not use `allowance` in exact mode. Pass `max_divergence` too."
+        warnings.warn(message, stacklevel=2)
+    if not isinstance(cache_salt := first("cache_salt"), str | None):
+        raise ValueError(f"cache_salt must be text, not {cache_salt!r}.")
+    if arguments.get("seed") is not None:
+        check_count("seed", arguments["seed"], least=-(2**63))
+    if self_draft := isinstance(draft, str):
+        check_self_draft(model, config.draft_precision)
+        draft = None
+    if is_head(draft):
+        draft.feature_layers(unwrap(model))  # which raises if it does not fit
+    profile = _as_profile(first("profile"))
+    # A tokenizer that `enable` was given belongs to the draft that it was given.
+    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
+    theirs = next(filter(None, (each.get("assistant_tokenizer") for each in own_layers)), None)
+    from_states = (
+        type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
+        or getattr(generator, "requires_model_outputs", False)
+        or generation_setting(model, arguments, "use_mtp")
+        or (
+            draft is not None
+            and generation_setting(model, arguments, "speculation_type") == "dflash"
+        )
+    )
+    return Settings(
+        *(config, draft, profile, max_block, ngram, generator, gate, self_draft),
+        tokenizers=None if draft is None else _if_different(first("tokenizer"), theirs),
+        drafts_from_states=bool(from_states),
+        costs=profile.costs if profile else None,
+        json_schema=arguments["json_schema"]
+        if "json_schema" in arguments
+        else first("json_schema"),
+        tokenizer=first("tokenizer"),
+        cache_salt=cache_salt,
+        **(defaults or {}).get("kept", {}),
+    )
+
+
+def check_draft(draft: Any) -> None:
+    if draft is not None and not (isinstance(draft, nn.Module) and hasattr(draft, "config")):
+        raise ValueError(
+            f"assistant_model must be a loaded model, not {draft!r}. "
+            "Load it with AutoModelForCausalLM.from_pretrained."
+        )
+
+
+def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """The value that stock `generate` would use, short of its global defaults."""
+    if name in arguments:
+        return arguments[name]
+    configs = (arguments.get("generation_config"), getattr(model, "generation_config", None))
+    values = (getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
+
+
+def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
+    if theirs is None or ours is theirs:
+        return None
+    return None if ours is not None and ours.get_vocab() == theirs.get_vocab() else (ours, theirs)
+
+
+def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+    """The draft model and the candidate generator of the first layer that has either."""
+    names = ("assistant_model", "candidate_generator")
+    # In the call itself, an explicit None switches off what `enable` gave.
+    switched_off = {name for name in names if layers[0].get(name, True) is None}
+    for layer in layers:
+        draft, generator = (None if name in switched_off else layer.get(name) for name in names)
+        if not (isinstance(draft, str) and draft == SELF_DRAFT):
+            check_draft(draft)
+        if generator is None and draft is None:
+            continue
+        methods = ("get_candidates", "update_candidate_strategy")
+        is_generator = all(hasattr(generator, name) for name in methods)
+        if generator is not None and (isinstance(generator, type) or not is_generator):
+            raise ValueError(f"candidate_generator must be a CandidateGenerator: {generator!r}.")
+        if None not in (draft, generator) and draft is not getattr(generator, names[0], None):
+            raise ValueError("Pass either `assistant_model` or `candidate_generator`, not both.")
+        return (draft, None) if generator is None else (None, generator)
+    return None, None
+
+
+def _find_gate(processors: Iterable[Any]) -> ConfidenceGate | None:
+    gates = list(filter(is_gate, processors))
+    if len(gates) > 1:
+        raise ValueError(f"logits_processor has {len(gates)} ConfidenceGates, and AHSD takes one.")
+    return gates[0] if gates else None
+
+
+def _warn_of_idle_settings(config: AHSDConfig, has_drafts: bool) -> None:
+    if not has_drafts:
+        message = "The ConfidenceGate has no draft to judge. Pass `assistant_model`."
+    elif not config.bypass:
+        message = "The ConfidenceGate stays shut, because ahsd_config has `bypass=False`."
+    elif config.fixed_threshold is not None:
+        message = "AHSD does not use `fixed_threshold`, because a ConfidenceGate was passed."
+    else:
+        return
+    warnings.warn(message, stacklevel=2)
+
+
+def _drafts_own_cap(draft: Any) -> int:
+    return int(generation_setting(draft, {}, "num_assistant_tokens") or 0)
+
+
+def _first_limit(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
+    for layer in layers:
+        config, profile = _as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
+        # A profile's budget was chosen under the cap on regret that `calibrate` was given.
+        calibrated = profile and getattr(profile, name, profile.about.get(name))
+        for value in (layer.get(name), getattr(config, name), calibrated):
+            if value is not None:
+                return value
+    return None
+
+
+def _as_config(value: Any) -> AHSDConfig:
+    if value is None or isinstance(value, AHSDConfig):
+        return value or AHSDConfig()
+    if type(value).__name__ == AHSDConfig.__name__:  # an exported folder has its own class
+        value = vars(value)
+    if not isinstance(value, Mapping):
+        raise ValueError(f"ahsd_config must be an hf_ahsd.AHSDConfig or a dict, not {value!r}.")
+    for name in value:
+        if name not in _FINER_SETTINGS:
+            raise ValueError(f"ahsd_config has no `{name}`. It has {', '.join(_FINER_SETTINGS)}.")
+    return AHSDConfig(**value)
+
+
+def _as_profile(value: Any) -> Profile | None:
+    if value is None or isinstance(value, Profile):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return Profile.load(value)
+    raise ValueError(f"profile must be the path of a file from `hf-ahsd calibrate`, not {value!r}.")
+
+
+def _refuse_misspellings(names: Iterable[str]) -> None:
+    for name in set(names).difference(OWN_ARGUMENTS):
+        if name in _FINER_SETTINGS:
+            raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
+        if name in ("continuous_batching", "prefix_cache"):
+            raise ValueError(f"`{name}` spans calls, so it is an argument of hf_ahsd.enable.")
+        if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
+            raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

@@ -1,0 +1,205 @@
+"""A target with its draft and its tokenizer, loaded by name unless they come loaded."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import GenerationConfig
+
+from hf_ahsd.bulk.collator import pad_prompts
+from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.data.records import Chat
+from hf_ahsd.eagle.checkpoint import is_eagle3_checkpoint
+from hf_ahsd.eagle.head import Eagle3Draft
+from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.generation.callbacks.stopping import AnswerStops
+from hf_ahsd.generation.inputs import check_prompt
+from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.loading.prompting import Prompting
+from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.quantizer import METHOD, Int8Config
+from hf_ahsd.runner.prompt import input_device
+from hf_ahsd.support.tokens import as_token_set
+
+
+@dataclass
+class Pair:
+    model: Any
+    #: What to pass as `assistant_model`: a model, "self" or None.
+    draft: Any
+    tokenizer: Any
+    setup: Setup
+    #: Only if it differs from the target's.
+    draft_tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        self.prompting = Prompting(self.tokenizer, self.setup, read_traits(self.model).context)
+
+    @classmethod
+    def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
+        tokenizer, model = load_tokenizer(setup), setup.model
+        if isinstance(model, str):
+            device = choose_device(setup, default_device)
+            model = load_target(setup, setup.dtype, device, int8=bool(setup.target_precision))
+            if setup.tokenizer_source[0] == setup.adapter:
+                _add_end_token(unwrap(model).generation_config, tokenizer.eos_token_id)
+        return cls(model, None, tokenizer, setup).with_draft(setup.draft)
+
+    def with_draft(self, draft: Any) -> "Pair":
+        theirs, setup = None, self.setup
+        if isinstance(draft, str) and draft != SELF_DRAFT and is_eagle3_checkpoint(draft):
+            device = input_device(self.model)
+            draft = Eagle3Draft.from_pretrained(draft, dtype=setup.dtype, device_map=device)
+            draft.feature_layers(self.model)  # which raises if it does not fit
+        elif isinstance(draft, str) and draft != SELF_DRAFT:
+            trust = {"trust_remote_code": setup.trust_remote_code}
+            theirs = transformers.AutoTokenizer.from_pretrained(draft, **trust)
+            theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
+            draft = _load_model(draft, setup.dtype, input_device(self.model), **trust)
+        return Pair(self.model, draft, self.tokenizer, setup, theirs)
+
+    @property
+    def draft_arguments(self) -> dict[str, Any]:
+        """What `generate` needs in order to use the draft."""
+        both = {"tokenizer": self.tokenizer, "assistant_tokenizer": self.draft_tokenizer}
+        return {"assistant_model": self.draft} | ({} if self.draft_tokenizer is None else both)
+
+    @property
+    def decoding_arguments(self) -> dict[str, Any]:
+        """What plain `generate` takes too, apart from `stopping`."""
+        arguments = {"max_new_tokens": self.setup.max_new_tokens} | self.setup.sampling
+        if self.setup.temperature and self.model.generation_config.top_k is None:
+            arguments.setdefault("top_k", 0)  # or transformers would keep only 50 tokens
+        return arguments
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return as_token_set(self.model.generation_config.eos_token_id)
+
+    def stopping(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """The arguments with which `generate` ends an answer to these inputs at --stop."""
+        if (criteria := self.prompting.stop_criteria) is None:
+            return {}
+        return {"stopping_criteria": [AnswerStops(criteria, self._answer_start(inputs))]}
+
+    @property
+    def second_model(self) -> Any:
+        """The draft, if it is a model of its own, and so can write without the target."""
+        return None if isinstance(self.draft, str) or is_head(self.draft) else self.draft
+
+    def encode(self, prompt: str | Chat) -> list[int]:
+        """Raises ValueError for a prompt that the model cannot take."""
+        tokens = self.prompting.encode(prompt)
+        check_prompt(self.model, len(tokens))
+        return tokens
+
+    def decode(self, prompt: list[int], tokens: list[int]) -> str:
+        """The answer up to the first stop string, and without it."""
+        continues = not (self.prompting.has_template or self.model.config.is_encoder_decoder)
+        return self.prompting.decode(prompt if continues else [], tokens)
+
+    def finish_reason(self, tokens: list[int]) -> Literal["stop", "length"]:
+        """An answer that the limit or a full context has cut off ends for its length."""
+        forces_end = self.model.generation_config.forced_eos_token_id is not None
+        if tokens[-1] in self.end_tokens:
+            return "length" if forces_end and len(tokens) == self.setup.max_new_tokens else "stop"
+        return "stop" if self.prompting.ends_in_stop(tokens) else "length"
+
+    def inputs(self, prompts: list[list[int]], pad_token: int = 0) -> dict[str, Tensor]:
+        return pad_prompts(self.model, prompts, pad_token)
+
+    def new_tokens(self, sequences: Tensor, inputs: dict[str, Tensor]) -> list[list[int]]:
+        return sequences[:, self._answer_start(inputs) :].tolist()
+
+    def _answer_start(self, inputs: dict[str, Tensor]) -> int:
+        return 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+
+
+def load_tokenizer(setup: Setup) -> Any:
+    if setup.tokenizer is not None and not isinstance(setup.tokenizer, str):
+        return setup.tokenizer
+    source, revision = setup.tokenizer_source
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        source, revision=revision, trust_remote_code=setup.trust_remote_code
+    )
+    if setup.adapter and setup.tokenizer is None:
+        if template := find_file(setup.adapter, "chat_template.jinja"):
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
+    return tokenizer
+
+
+def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = False) -> Any:
+    options = {"revision": setup.revision, "trust_remote_code": setup.trust_remote_code}
+    model = _load_model(setup.model, dtype, device, int8, **options)
+    if setup.device and int8_layers(model) and device.type != "cpu":
+        raise ValueError(
+            f"{setup.model} is an int8 model, which runs on a CPU. Leave out --device."
+        )
+    if setup.adapter is not None:
+        from hf_ahsd.loading.adapter import with_adapter  # PEFT is optional
+
+        model = with_adapter(model, setup.adapter)
+    return model
+
+
+def auto_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _add_end_token(config: GenerationConfig, token: int | None) -> None:
+    """An adapter's chat template may end a turn with a token of its own."""
+    config.eos_token_id = sorted(as_token_set(config.eos_token_id) | as_token_set(token)) or None
+
+
+def _load_model(
+    name: str, dtype: str, device: torch.device, int8: bool = False, **options: Any
+) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
+        device = torch.device("cpu")
+    elif int8:
+        options["quantization_config"] = Int8Config()
+    try:
+        return auto_class(config).from_pretrained(name, dtype=dtype, device_map=device, **options)
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
+
+
+def choose_device(setup: Setup, default: str | None = None) -> torch.device:
+    name = setup.device or default
+    try:
+        place = torch.device(name or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.empty(0, device=place)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {name} cannot be used: {error}") from error
+    if (setup.draft == SELF_DRAFT or setup.target_precision) and place.type != "cpu":
+        option = "--target-precision int8" if setup.target_precision else "--draft self"
+        raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
+    return place
+
+
+@contextlib.contextmanager
+def plain_settings(pair: Pair) -> Iterator[None]:
+    """Both models are in eval mode, with no generation settings but their special tokens."""
+    own = unwrap(pair.model).generation_config
+    tokens = {name: getattr(own, name) for name in ("eos_token_id", "decoder_start_token_id")}
+    tokens["pad_token_id"] = min(as_token_set(own.eos_token_id), default=0)
+    with contextlib.ExitStack() as undo:
+        for model in filter(None, (pair.model, pair.second_model)):
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            bare = unwrap(model.eval())
+            undo.callback(setattr, bare, "generation_config", bare.generation_config)
+            bare.generation_config = GenerationConfig(**tokens)
+        yield

@@ -1,0 +1,1 @@
+"""Stores a long run as it goes, so that it can resume."""
