@@ -18,12 +18,13 @@ from eval.common import load, parser
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.data.reader import Source
-from hf_ahsd.engine.speculator import Engine
+from hf_ahsd.engine.prefill import Prefiller, Reader
+from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.forward.choice import best_forward
-from hf_ahsd.generation.assembly import start_row
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings
+from hf_ahsd.generation.rows import start_row
 from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.runner.slots import SlotRunner
@@ -99,11 +100,14 @@ def replay(chances: Tensor, regrets: Tensor, costs: Costs, config: AHSDConfig) -
     targets[:, -1] = torch.where(regrets.amin(1) > 0, 0, -99)  # a token that the draft missed
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
     horizon, cpu = Horizon(32, 2**20), torch.device("cpu")
-    scheduler = DraftScheduler(target, draft, costs, config, horizon, 2**20, 0.75)
-    engine = Engine(scheduler, ModelProposer(draft, False, cpu), target, 1, horizon, cpu)
+    scheduler = DraftScheduler(target, draft, costs, config, horizon, 2**20)
+    proposer, prefiller = ModelProposer(draft, False, cpu), Prefiller(Reader(target, 1))
+    speculator = Speculator(scheduler, proposer, target, prefiller, horizon, cpu)
     plan = ExecutionPlan(None, Settings(config, draft), GenerationConfig(), cpu)
     row = start_row(list(PROMPT), len(chances), plan, seed=0)
-    [stats] = (done.stats(keep_trace=False) for done in engine.run([row], lambda: None))
+    while not row.done:
+        list(speculator.step([[row]]))
+    stats = row.stats(keep_trace=False)
     counts = {
         key: getattr(stats, key)
         for key in ("new_tokens", "bypassed", "relaxed", "diverged", "regret")

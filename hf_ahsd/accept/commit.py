@@ -1,6 +1,6 @@
 """Turns the logits of a target pass into verdicts, and commits those to the rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,11 +75,7 @@ def judge_at_once(proposals: Sequence[Proposal]) -> Iterator[Outcome]:
             yield Outcome(proposal, None, *pair)
 
 
-def judge_in_order(
-    cohort: Cohort,
-    proposals: Sequence[Proposal],
-    on_commit: Callable[[], None],
-) -> Iterator[Outcome]:
+def judge_in_order(cohort: Cohort, proposals: Sequence[Proposal]) -> Iterator[list[Outcome]]:
     """For processors that keep state: a column is scored only once the one before is committed.
 
     They then get exactly plain decoding's calls, and never see a guess. It goes on for as long as
@@ -94,9 +90,10 @@ def judge_in_order(
         with cohort.rows[0].guarded():
             scores = cohort.process(column.clone())
         tokens = rules_of(proposals[0]).policy.choose(places, scores)
+        outcomes = []
         for at, (proposal, node) in enumerate(places):
             verdict = None if proposal.row.finished else exact_verdict(proposal, node, tokens[at])
-            yield Outcome(proposal, verdict, column[at], scores[at])
-        on_commit()
+            outcomes.append(Outcome(proposal, verdict, column[at], scores[at]))
+        yield outcomes
         children = [(p, p.pending_child(node, p.row.tokens[-1])) for p, node in places]
         places = [(proposal, child) for proposal, child in children if child is not None]

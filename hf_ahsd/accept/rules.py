@@ -1,11 +1,13 @@
 """What one call has asked for, by which its rows are judged."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 from hf_ahsd.accept.gate import Gatekeeper
 from hf_ahsd.accept.policy import AcceptancePolicy
 from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.row import Row
 
 
 class Rules(NamedTuple):
@@ -13,9 +15,13 @@ class Rules(NamedTuple):
     gate: Gatekeeper
 
 
+@dataclass(eq=False, kw_only=True)
+class RuledRow(Row):
+    rules: Rules
+
+
 def rules_of(proposal: Proposal) -> Rules:
-    rules: Rules = proposal.row.rules
-    return rules
+    return cast(RuledRow, proposal.row).rules
 
 
 def by_policy(proposals: Iterable[Proposal]) -> dict[AcceptancePolicy, list[Proposal]]:

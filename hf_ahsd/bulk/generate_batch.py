@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.bulk.prompts import SpecialTokens, unpadded_prompts
 from hf_ahsd.config import check_count
-from hf_ahsd.generation.assembly import build_engine
+from hf_ahsd.generation.assembly import blueprint_for
 from hf_ahsd.generation.call import Call
 from hf_ahsd.generation.callbacks.stateful import processor_factory
 from hf_ahsd.generation.callbacks.stopping import Stopping
@@ -21,12 +21,13 @@ from hf_ahsd.generation.inputs import check_prompt
 from hf_ahsd.generation.planning.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
-from hf_ahsd.generation.request import Request, run_requests
+from hf_ahsd.generation.request import GenerateRequest
 from hf_ahsd.hf.enable import current_handle
 from hf_ahsd.hf.entry import stock_generate
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.propose.generator import copy_generator
 from hf_ahsd.quantize.usage import generating
+from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
@@ -155,24 +156,34 @@ class BatchJob:
         return None
 
     def _run_in_slots(self, window: list[Numbered], plan: ExecutionPlan, seed: int) -> Results:
-        """One engine, and a request for each prompt."""
+        """A request for each prompt."""
         settings = dataclasses.replace(self._fresh_settings(), archive=self._archive)
+        shared_slots = self._call.shared_slots(plan)
+        slots, own_cache = shared_slots or min(self._batch_size, len(window)), None
+        if not shared_slots and len(window) > slots and settings.max_kv_memory is None:
+            own_cache = PrefixCache.for_one_job(slots)
+            settings = dataclasses.replace(
+                settings, prefix_cache=settings.prefix_cache or own_cache
+            )
         plan = dataclasses.replace(plan, settings=settings)
-        engine = build_engine(plan, min(self._batch_size, len(window)), len(window))
-        numbers: dict[Request, int] = {}
+        blueprint = blueprint_for(plan, slots, has_many_rows=len(window) > 1)
+        numbers: dict[GenerateRequest, int] = {}
 
-        def start(number: int, tokens: list[int]) -> Request:
+        def start(number: int, tokens: list[int]) -> GenerateRequest:
             prompt = self._prepare((number, tokens))
             prompt.config.return_dict_in_generate = False
-            request = Request(dataclasses.replace(plan, prompt=prompt), engine, [seed + number])
-            [row], numbers[request] = request.rows, number
+            own = dataclasses.replace(plan, prompt=prompt)
+            numbers[request := GenerateRequest(own, blueprint, [seed + number])] = number
             # One row at the end of the context must not bring the others down.
-            row.max_new_tokens = min(row.max_new_tokens, self._traits.context - len(tokens) + 1)
+            request.limit(self._traits.context - len(tokens) + 1)
             return request
 
-        for request in run_requests(engine, itertools.starmap(start, window)):
+        requests = itertools.starmap(start, window)
+        for request in self._call.run(requests, shared_slots is not None, self._batch_size):
             [row], [stats] = request.rows, self._call.report(request)
             yield numbers.pop(request), BatchResult([entry.token for entry in row.trace], stats)
+        if own_cache is not None:
+            own_cache.clear()
 
     def _run_in_batches(self, window: list[Numbered], seed: int) -> Results:
         """One `generate` call for each batch, which AHSD or transformers decodes."""

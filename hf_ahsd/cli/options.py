@@ -107,6 +107,13 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     )
     add("--served-name", help="the model's name in requests (default: as given to --model)")
     add("--batch-size", type=_count, default=8, help="answers at a time (default %(default)s)")
+    add("--max-kv-memory", help="for all keys and values, such as 4GB (default: by what is free)")
+    add(
+        "--grace-seconds",
+        type=_count,
+        default=20,
+        help="that answers get to end after SIGTERM (default %(default)s)",
+    )
     add("--max-queue", type=_count, default=64, help="answers that may wait (default %(default)s)")
     add("--prefix-cache", default="1GB", help="memory for earlier texts (default %(default)s)")
 

@@ -10,12 +10,14 @@ import uvicorn
 
 from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
+from hf_ahsd.costs.estimate import execution_device
 from hf_ahsd.hf.enable import enable
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
+from hf_ahsd.server.memory import default_kv_memory
 from hf_ahsd.server.service import Service
 
 _MOST_CONNECTIONS = 1024
@@ -27,6 +29,9 @@ def run(options: argparse.Namespace) -> int:
     if options.temperature == 0:  # to a setup it means "not given", which to a server is 1
         vars(setup)["temperature"] = 0
     memory = bytes_of("--prefix-cache", options.prefix_cache)
+    limit = options.max_kv_memory and bytes_of("--max-kv-memory", options.max_kv_memory)
+    if limit == 0:
+        raise ValueError("--max-kv-memory must be above 0.")
     schema, settings = read_json_schema(options), ahsd_arguments(options)
     # Before the models load, so that a port that is taken shows at once.
     family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
@@ -34,18 +39,22 @@ def run(options: argparse.Namespace) -> int:
     with socket.create_server(address, family=family) as listener:
         pair = Pair.load(setup)
         settings |= {"tokenizer": pair.tokenizer, **pair.draft_arguments}
-        enable(
+        limit = limit or default_kv_memory(execution_device(pair.model))
+        handle = enable(
             pair.model,
             **settings,
             continuous_batching=options.batch_size,
             prefix_cache=memory or None,
+            max_kv_memory=limit,
         )
+        handle.shared.freeze()
         # So that the first client does not wait for trials, timings and the draft's copy.
         pair.model.generate(**pair.inputs([[0, 0]]), max_new_tokens=_WARM_UP_TOKENS, num_beams=1)
 
-        service = Service(pair, options.batch_size, options.max_queue)
+        service = Service(pair, handle, options.batch_size + options.max_queue)
         api = Api(options.served_name or options.model, Planner(pair, schema), service, access)
         host, port = listener.getsockname()[:2]
+        print(f"Keys and values may take {limit / 1e9:.3g} GB.", file=sys.stderr)
         print(
             f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1",
             file=sys.stderr,
@@ -54,7 +63,10 @@ def run(options: argparse.Namespace) -> int:
         # uvicorn lets running answers end, and then raises the signal again for this handler.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         config = uvicorn.Config(
-            api.application(), log_level="warning", limit_concurrency=_MOST_CONNECTIONS
+            api.application(),
+            log_level="warning",
+            limit_concurrency=_MOST_CONNECTIONS,
+            timeout_graceful_shutdown=options.grace_seconds,
         )
         uvicorn.Server(config).run([listener])
     return 0

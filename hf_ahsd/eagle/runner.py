@@ -18,10 +18,13 @@ from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.quantize.quantizing import quantizable_weights
-from hf_ahsd.runner.base import ForwardRequest, Texts
-from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.runner.base import ForwardRequest, PrefillChunk, Texts
+from hf_ahsd.runner.kv.cache import KVCache
+from hf_ahsd.runner.kv.dense import DenseCache, Part
 from hf_ahsd.runner.kv.layout import Line
 from hf_ahsd.runner.slots import SlotRunner
+
+_OUTPUTS = Part("outputs")  # which a node's children read
 
 
 def is_head(draft: Any) -> bool:
@@ -48,35 +51,39 @@ class HeadRunner(SlotRunner):
         self, head: Any, method: Method, model: Any, target: SlotRunner, slots: int
     ) -> None:
         self._target = target.cache
-        self._forward = _HeadForward(head, method, model, self._target)
-        super().__init__(self._forward, slots)
+        super().__init__(_HeadForward(head, method, model, self._target), slots)
 
     def length(self, row: Hashable) -> int:
-        read = super().length(row)
+        read = self._cached_length(row)
         return read and read + self._first_token(row)
 
+    def backlog(self, row: Hashable, text: Sequence[int]) -> int:
+        return max(len(text) - self._first_token(row) - 1 - self._cached_length(row), 0)
+
+    def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
+        super().prefill([each._replace(text=self._own(each.row, each.text)) for each in chunks])
+
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
-        self._forward.rows = {self.cache.slot(each.row).index: each.row for each in requests}
-        return super().forward(
-            [each._replace(text=each.text[self._first_token(each.row) :]) for each in requests]
-        )
+        own = [each._replace(text=self._own(each.row, each.text)) for each in requests]
+        return super().forward(own)
 
     def commit_accepted(self, texts: Texts) -> None:
         """It keeps no guess. Accepted tokens are read again, now with the target's own features."""
         for row, text in texts:
-            if self.cache.length(row):
+            if self._cached_length(row):
                 self.cache.slot(row).guesses.clear()
-                super().commit_accepted([(row, text[self._first_token(row) :])])
+                super().commit_accepted([(row, self._own(row, text))])
+
+    def _own(self, row: Hashable, text: Sequence[int]) -> Sequence[int]:
+        return text[self._first_token(row) :]
 
     def _first_token(self, row: Hashable) -> int:
-        return self._target.slot(row).first_feature + 1
+        return int(self._target.slot(row).first_feature) + 1
 
 
 class _HeadForward(PaddedForward):
-    def __init__(self, head: Any, method: Method, model: Any, target: SlotCache) -> None:
+    def __init__(self, head: Any, method: Method, model: Any, target: KVCache[Any]) -> None:
         self.device = head.device
-        #: The rows of the coming pass, by the index of their slot.
-        self.rows: dict[int, Hashable] = {}
         self._original, self._method, self._target = head, method, target
         self._vocabulary = read_traits(model).vocabulary
         self._table = (head.embed_tokens or model.get_input_embeddings()).weight.detach()
@@ -85,8 +92,6 @@ class _HeadForward(PaddedForward):
         self._windows = [
             head.config.sliding_window if k == "sliding_attention" else None for k in kinds
         ]
-        #: The buffer after its keys and values holds its outputs, which a node's children read.
-        self._outputs = 2 * len(head.layers)
         self._inputs: Tensor
 
     @functools.cached_property
@@ -97,37 +102,37 @@ class _HeadForward(PaddedForward):
     def _products(self) -> Any:
         return faster_products(self._head)
 
-    def __call__(self, lines: Sequence[Line], cache: SlotCache) -> Sequence[Tensor]:
+    def __call__(self, lines: Sequence[Line], cache: DenseCache) -> Sequence[Tensor]:
         with self._products(sum(len(line.places) for line in lines)):
             self._inputs = self._hidden_inputs(lines, cache)
             return super().__call__(lines, cache)
 
-    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         head, at, dtype = self._head, batch.placement, self._inputs.dtype
         masks = {
             w: batch.mask(dtype, w) if batch.needs_mask(w) else None for w in set(self._windows)
         }
 
         def attend_in_slots(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            keys, values = cache.store(2 * layer, keys, at), cache.store(2 * layer + 1, values, at)
+            keys = cache.store(Part("keys", layer), keys, at)
+            values = cache.store(Part("values", layer), values, at)
             return attend(queries, keys, values, masks[self._windows[layer]], at.runs)
 
         tokens = batch.tokens.to(self._table.device).clamp(max=len(self._table) - 1)
         embeddings = functional.embedding(tokens, self._table).to(self._inputs)
         hidden = head(embeddings, self._inputs, batch.positions, attend_in_slots)
-        cache.store(self._outputs, hidden[:, None], at)
+        cache.store(_OUTPUTS, hidden[:, None], at)
         own = head.logits(hidden[:, -outputs:])
         logits = own.new_full((*own.shape[:2], self._vocabulary), -math.inf)
         return logits.index_copy_(2, self._token_ids, own)
 
-    def _hidden_inputs(self, lines: Sequence[Line], cache: SlotCache) -> Tensor:
+    def _hidden_inputs(self, lines: Sequence[Line], cache: DenseCache) -> Tensor:
         """[rows, width, hidden], put together from views, which takes no upload."""
         features, counts = [], []
         for slot, places, _ in lines:
-            row = self.rows[slot.index]
-            start = self._target.slot(row).first_feature + places[0].position
+            start = self._target.slot(slot.row).first_feature + places[0].position
             counts.append(sum(not place.ancestry for place in places))
-            features += self._target.features(row, start, start + counts[-1])
+            features += self._target.read_features(slot.row, start, start + counts[-1])
         fused = self._head.fuse(torch.cat(features).to(self.device, self._head.dtype))
         width = max(len(line.places) for line in lines)
         padding = fused.new_zeros(width, fused.shape[1])
@@ -137,5 +142,5 @@ class _HeadForward(PaddedForward):
             for place in places[len(own) :]:
                 # The last flag before its own is its parent's. With none, that is the text's end.
                 parent = place.trunk_end + place.ancestry[:-1].rfind(1)
-                pieces.append(cache.buffers[self._outputs][slot.index, 0, parent : parent + 1])
+                pieces.append(cache.buffers[_OUTPUTS][slot.index, 0, parent : parent + 1])
         return torch.cat(pieces).view(len(lines), width, -1)

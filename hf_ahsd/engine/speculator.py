@@ -1,15 +1,15 @@
-"""The decoding loop: admit rows, run rounds, retire rows. Any batch size, greedy or sampled."""
+"""Decodes a set of rows with one target and one source of drafts, round by round."""
 
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from hf_ahsd.accept.commit import commit, judge_at_once, judge_in_order, propose_padding
 from hf_ahsd.accept.rules import rules_of
+from hf_ahsd.engine.prefill import Group, Prefiller
 from hf_ahsd.propose.proposer import Proposer
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.schedule.horizon import Horizon
@@ -19,65 +19,41 @@ from hf_ahsd.sequence.row import Row
 
 
 @dataclass
-class Engine:
-    """It lives for one call, or for as long as the calls that share it overlap."""
+class Speculator:
+    """It serves any batch size, greedy or sampled."""
 
     scheduler: Scheduler
     proposer: Proposer
     target: ModelRunner
-    slots: int
+    prefiller: Prefiller
     horizon: Horizon
     #: Where scores are processed.
     device: torch.device
-    #: If set, a prompt is read in pieces of this many tokens, between the other rows' rounds.
-    piece: int | None = None
-    rows: list[Row] = field(default_factory=list)
+    #: That of the thread which asked for it. Another thread may run it.
+    in_inference_mode: bool = False
 
-    def run(self, rows: Iterable[Row], on_commit: Callable[[], None]) -> Iterator[Row]:
-        """Yield each row when it is done, while its states are still in the target's cache."""
-        waiting = iter(rows)
-        while self.admit(list(itertools.islice(waiting, self.slots - len(self.rows)))):
-            self.step(on_commit)
-            for row in [row for row in self.rows if row.done]:
-                yield row
-                self.release(row)
-
-    def admit(self, rows: Sequence[Row]) -> bool:
-        """Returns whether there is work."""
-        if rows:
-            self.target.admit((row, row.tokens) for row in rows)
-            self.proposer.admit(rows)
+    def admit(self, rows: Sequence[Row]) -> None:
+        self.target.admit([row.as_new() for row in rows])
+        self.proposer.admit(rows)
         for row in rows:
-            row.prompt_tokens = len(row.tokens) - self.target.length(row)
-        self.rows += rows
-        return bool(self.rows)
+            row.awaits_draft = False
+            if not row.new_tokens:  # or else it was set aside, and has been counted
+                row.prompt_tokens = len(row.tokens) - self.target.length(row)
 
     def release(self, row: Row) -> None:
-        self.rows.remove(row)
         self.target.release(row)
         self.proposer.release(row)
 
-    @torch.no_grad()
-    def step(self, on_commit: Callable[[], None]) -> None:
-        """`on_commit` is called whenever rows have new tokens, and may stop rows."""
-        unread = self._read_ahead(self.piece) if self.piece else []
-        if rows := [row for row in self.rows if row not in unread]:
-            self._round(rows, on_commit)
+    def reset(self) -> None:
+        self.scheduler.reset()
+        self.prefiller.reset()
 
-    def _read_ahead(self, piece: int) -> list[Row]:
-        """Read prompts, oldest first, up to one piece in all. Returns the rows that must wait."""
-        new, left = [row for row in self.rows if not row.target_passes], piece
-        for at, row in enumerate(new):
-            if (unread := len(row.tokens) - self.target.length(row)) > left:
-                if at == 0:
-                    start = time.perf_counter()
-                    self.target.read_ahead(row, row.tokens, piece)
-                    row.seconds["prefill"] += time.perf_counter() - start
-                return new[at:]
-            left -= unread
-        return []
+    def step(self, groups: Sequence[Group]) -> Iterator[None]:
+        """A chunk of the prompts, and a round for the rest. It pauses when rows have new tokens."""
+        if rows := self.prefiller.read_chunk(groups):
+            yield from self._round(rows)
 
-    def _round(self, rows: Sequence[Row], on_commit: Callable[[], None]) -> None:
+    def _round(self, rows: Sequence[Row]) -> Iterator[None]:
         """Schedule, propose, gate, forward, accept, commit."""
         depths = self.horizon.depths(rows)
         proposals = [Proposal(row, list(row.tokens), depth) for row, depth in depths.items()]
@@ -87,13 +63,13 @@ class Engine:
             for proposal in proposals:
                 while bypassed := rules_of(proposal).gate.admit(proposal):
                     proposal.row.commit(bypassed)
-                    on_commit()
+                    yield
 
         for bucket in self.scheduler.buckets(proposals):
             with _timed(bucket, "verify"):
-                self._verify(bucket, on_commit)
+                yield from self._verify(bucket)
             self.proposer.observe(bucket)
-        on_commit()
+        yield
         self.target.commit_accepted((row, row.tokens) for row in rows)
 
     def draft(self, proposals: Sequence[Proposal]) -> Iterator[None]:
@@ -106,7 +82,7 @@ class Engine:
             yield
             step = self.scheduler.next_step(step)
 
-    def _verify(self, bucket: Sequence[Proposal], on_commit: Callable[[], None]) -> None:
+    def _verify(self, bucket: Sequence[Proposal]) -> Iterator[None]:
         """One target pass, and the commit of what it accepts."""
         propose_padding(bucket)
         read = self.target.forward([proposal.request(proposal.block) for proposal in bucket])
@@ -115,10 +91,11 @@ class Engine:
             proposal.row.target_passes += not proposal.is_padding
         for cohort in dict.fromkeys(proposal.row.cohort for proposal in bucket):
             own = [proposal for proposal in bucket if proposal.row.cohort is cohort]
-            for outcome in (
-                judge_at_once(own) if cohort is None else judge_in_order(cohort, own, on_commit)
-            ):
-                commit(outcome)
+            for outcomes in [judge_at_once(own)] if cohort is None else judge_in_order(cohort, own):
+                for outcome in outcomes:
+                    commit(outcome)
+                if cohort is not None:  # whose next column depends on what its criteria say
+                    yield
 
 
 @contextlib.contextmanager

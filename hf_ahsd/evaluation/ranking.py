@@ -15,7 +15,7 @@ from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.loading.setup import NO_DRAFT
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
+from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.stats import AHSDStats
@@ -41,9 +41,8 @@ class _Replay(ModelRunner):
         self._output, self._cost, self._vocabulary = output, cost, vocabulary
         self._start = self._read = 0
 
-    def admit(self, prompts: Texts) -> None:
-        for _, prompt in prompts:
-            self._start = len(prompt)
+    def admit(self, rows: Sequence[NewRow]) -> None:
+        self._start = len(rows[0].prompt)
 
     def length(self, row: Hashable) -> int:
         return self._read

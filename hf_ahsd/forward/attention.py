@@ -11,7 +11,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_ahsd.introspect.twins import twin_of
-from hf_ahsd.runner.kv.cache import Run
+from hf_ahsd.runner.kv.dense import Run
 from hf_ahsd.support.compat import (
     COMPILED_FROM,
     attention_back_end,

@@ -10,50 +10,48 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.forward.llama_family import read_decoder
+from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.decoder import BoundDecoder, Token
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.runner.kv.cache import SlotCache
-from hf_ahsd.runner.kv.layout import POSITION_SHIFT, Line
+from hf_ahsd.runner.kv.blocks import BlockCache, BlockSlot
+from hf_ahsd.runner.kv.cache import POSITION_SHIFT
+from hf_ahsd.runner.kv.layout import Line
 
 
 class CoreForward:
-    is_core = True
-
     def __init__(self, model: Any, cache_dtype: torch.dtype | None = None) -> None:
         """Raises ValueError or AttributeError if the core cannot run the model."""
         if (core := load_core()) is None:
             raise ValueError("There is no compiled core.")
-        spec = read_decoder(model)
         self.device = torch.device("cpu")
-        self._decoder = BoundDecoder(core, spec)
-        self._buffer_count, self._hidden = 2 * len(spec.layers), spec.embedding.shape[1]
-        shape = 0, spec.kv_heads, 0, spec.head_size
-        self._states = torch.empty(shape, dtype=cache_dtype or model.dtype, device="cpu")
+        self._decoder = BoundDecoder(core, read_decoder(model), cache_dtype or model.dtype)
 
-    def __call__(self, lines: Sequence[Line], cache: SlotCache) -> Sequence[Tensor]:
-        tokens = [token for line in lines for token in _tokens(line, cache)]
-        span = max(line.slot.end for line in lines)
-        buffers = cache.for_core(self._buffer_count, self._states, span)
-        moves, layers = cache.take_moves(), cache.feature_layers
-        if not layers:
-            logits = self._decoder(tokens, buffers, moves)
+    def new_cache(self, slots: int, features: Features | None) -> BlockCache:
+        return BlockCache(self._decoder.cache_layout, features)
+
+    def __call__(self, lines: Sequence[Line], cache: BlockCache) -> Sequence[Tensor]:
+        slots = [cache.slot(line.slot.row) for line in lines]
+        tokens = []
+        for index, (line, slot) in enumerate(zip(lines, slots, strict=True)):
+            cache.reserve(slot)
+            tokens += _tokens(line, slot, index)
+        rows = [slot.blocks for slot in slots]
+        if cache.features is None:
+            logits = self._decoder(tokens, rows)
         else:
-            features = self._states.new_empty(
-                len(tokens), len(layers), self._hidden, dtype=torch.float32
-            )
-            logits = self._decoder(tokens, buffers, moves, (layers, features))
-            like = self._states.new_empty(0, 1, 0, features[0].numel())
-            kept = cache.feature_buffer(like, span)[:, 0]
-            kept[moves[::3], moves[2::3]] = kept[moves[::3], moves[1::3]]
-            kept[[t.slot for t in tokens], [t.cell for t in tokens]] = features.flatten(1).to(like)
+            layers, size = cache.features
+            found = torch.empty(len(tokens), len(layers), size, dtype=torch.float32, device="cpu")
+            logits = self._decoder(tokens, rows, (layers, found))
+            by_slot = found.flatten(1).split([len(line.places) for line in lines])
+            for slot, own in zip(slots, by_slot, strict=True):
+                cache.store_features(slot, own)
         return logits.split_with_sizes([line.outputs for line in lines])
 
 
-def _tokens(line: Line, cache: SlotCache) -> list[Token]:
-    slot, first_output = line.slot.index, len(line.places) - line.outputs
-    shifts = cache.attached.get(POSITION_SHIFT)
-    shift = 0 if shifts is None else int(shifts[slot])
+def _tokens(line: Line, slot: BlockSlot, index: int) -> list[Token]:
+    first_output = len(line.places) - line.outputs
+    shift = int(slot.attached.get(POSITION_SHIFT, 0))
     return [
-        Token(token, at, slot, cell, trunk_end, max(at + shift, 0), ancestry, n >= first_output)
+        Token(token, at, index, cell, trunk_end, max(at + shift, 0), ancestry, n >= first_output)
         for n, (token, at, cell, trunk_end, ancestry) in enumerate(line.places)
     ]

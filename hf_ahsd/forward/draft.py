@@ -1,5 +1,6 @@
 """Chooses how a draft runs: in the core, as a lean copy, as an int8 copy, or on its own forward."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +18,10 @@ from hf_ahsd.forward.stock import stock_forward
 from hf_ahsd.forward.trial import passes_on_replica
 from hf_ahsd.introspect.stock_code import is_unmodified
 from hf_ahsd.introspect.twins import kept_copy
+from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.quantize.int8_layers import int8_layers
 from hf_ahsd.quantize.quantizing import check_quantizable, int8_copy, quantizable_weights
-from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.runner.kv.cache import KVCache
 from hf_ahsd.runner.kv.layout import Line
 from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.runner.slots import Forward
@@ -91,11 +93,19 @@ class DraftForward:
         self._draft, self._method = draft, method
         self.device = input_device(draft)
 
-    def __call__(self, lines: Sequence[Line], cache: SlotCache) -> Sequence[Tensor]:
+    def new_cache(self, slots: int, features: Features | None) -> KVCache[Any]:
+        with self._without_autocast():
+            return self._forward.new_cache(slots, features)
+
+    def __call__(self, lines: Sequence[Line], cache: KVCache[Any]) -> Sequence[Tensor]:
+        with self._without_autocast():
+            return self._forward(lines, cache)
+
+    def _without_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """It would only slow an int8 copy down."""
         if self._method.int8_copy and torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):  # it would only slow the copy down
-                return self._forward(lines, cache)
-        return self._forward(lines, cache)
+            return torch.autocast("cpu", enabled=False)
+        return contextlib.nullcontext()
 
     @functools.cached_property
     def _forward(self) -> Forward:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.forward.lean import LeanForward
-from hf_ahsd.runner.kv.cache import Placement, SlotCache
+from hf_ahsd.runner.kv.dense import DenseCache, Part, Placement
 
 Step = Callable[[], Tensor]
 
@@ -33,7 +33,7 @@ class _Graph(NamedTuple):
 class _Workspace:
     """Cache buffers with the graphs that were captured on them. It serves one call at a time."""
 
-    cache: SlotCache
+    cache: DenseCache
     graphs: dict[tuple[int, int], _Graph] = field(default_factory=dict)
     #: Graphs never run at once, so they share a memory pool. That takes one stream for all.
     shared: Any = None
@@ -55,13 +55,13 @@ class GraphedForward(PaddedForward):
         weakref.finalize(self, idle.__setitem__, slice(None), self._held)
 
     @torch.inference_mode()
-    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         at, used = batch.placement, batch.tokens.shape[1]
         span = max(_SHORTEST_SPAN, 1 << (at.span - 1).bit_length())
-        if used > _WIDTHS[-1] or not cache.reserve(span):
+        if used > _WIDTHS[-1] or not cache.pin(span):
             return self._lean.run_batch(batch, cache, outputs)
         workspace, width = self._workspace(cache), next(w for w in _WIDTHS if w >= used)
-        masks = [batch.mask(cache.buffers[0].dtype, window) for window in self._lean.windows]
+        masks = [batch.mask(_first(cache.buffers).dtype, window) for window in self._lean.windows]
         if (width, span) not in workspace.graphs:
             workspace.graphs[width, span] = self._capture(workspace, width, span, masks)
         graph = workspace.graphs[width, span]
@@ -78,17 +78,18 @@ class GraphedForward(PaddedForward):
             fixed[at.slot_index, :, -used:, : at.span] = mask
         return graph.replay()[at.slot_index, -outputs:]
 
-    def _workspace(self, cache: SlotCache) -> _Workspace:
+    def _workspace(self, cache: DenseCache) -> _Workspace:
         """One whose buffers the cache uses from now on."""
         kept = self._held[0].cache.buffers if self._held else {}
-        if kept and kept[0] is cache.buffers[0]:
+        if kept and _first(kept) is _first(cache.buffers):
             return self._held[0]
-        if not kept or len(kept[0]) != cache.slots or kept[0].shape[2] < cache.buffers[0].shape[2]:
-            self._held[:] = [_Workspace(SlotCache(cache.slots))]
+        cells = _first(cache.buffers).shape[2]
+        if not kept or len(_first(kept)) != cache.slots or _first(kept).shape[2] < cells:
+            self._held[:] = [_Workspace(DenseCache(cache.slots))]
             self._held[0].cache.buffers = dict(cache.buffers)
         else:
-            for index, buffer in cache.buffers.items():
-                kept[index].zero_()[:, :, : buffer.shape[2]] = buffer
+            for part, buffer in cache.buffers.items():
+                kept[part].zero_()[:, :, : buffer.shape[2]] = buffer
             cache.buffers = dict(kept)
         return self._held[0]
 
@@ -107,6 +108,10 @@ class GraphedForward(PaddedForward):
         with torch.inference_mode(False), torch.no_grad():
             replay, workspace.shared = capture(step, self.device, workspace.shared)
         return _Graph([tokens, positions, cells, *fixed_masks], replay, step)
+
+
+def _first(buffers: dict[Part, Tensor]) -> Tensor:
+    return next(iter(buffers.values()))
 
 
 def _make_idle(positions: Tensor, cells: Tensor, masks: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.forward.llama_family import is_llama_family, read_decoder
 from hf_ahsd.kernels.decoder import LayerSpec, NormSpec
 from hf_ahsd.kernels.structs import Weights
-from hf_ahsd.runner.kv.cache import Placement, SlotCache
+from hf_ahsd.runner.kv.dense import DenseCache, Part, Placement
 
 _FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
@@ -67,7 +67,7 @@ class LeanForward(PaddedForward):
         self.windows = list({layer.window for layer in self._layers})
         self._head = self._linear(*_join([spec.head]), spec.final_norm)
 
-    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         masks = [batch.mask(self._dtype, w) if batch.needs_mask(w) else None for w in self.windows]
         return self.run(batch.tokens, batch.positions, masks, batch.placement, cache, outputs)
 
@@ -78,7 +78,7 @@ class LeanForward(PaddedForward):
         positions: Tensor,
         masks: Sequence[Tensor | None],
         at: Placement,
-        cache: SlotCache,
+        cache: DenseCache,
         outputs: int,
     ) -> Tensor:
         """The pass itself. It never waits for the device, so a graph can capture it."""
@@ -108,12 +108,12 @@ class LeanForward(PaddedForward):
         return exact.to(self._dtype)
 
     def _attend(
-        self, qkv: Tensor, mask: Tensor | None, cache: SlotCache, index: int, at: Placement
+        self, qkv: Tensor, mask: Tensor | None, cache: DenseCache, index: int, at: Placement
     ) -> Tensor:
         rows, width = at.cells.shape
         heads = qkv.view(rows, width, -1, self._head_size).transpose(1, 2)
         queries, keys_values = heads.split_with_sizes([self._heads, 2 * self._kv_heads], 1)
-        keys, values = cache.store(index, keys_values, at).chunk(2, 1)
+        keys, values = cache.store(Part("keys and values", index), keys_values, at).chunk(2, 1)
         return attend(queries, keys, values, mask, at.runs).reshape(rows * width, -1)
 
     def _normalize(self, hidden: Tensor) -> Tensor:

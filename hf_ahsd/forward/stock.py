@@ -1,4 +1,4 @@
-"""Drives a model's own `forward` with per-row positions, a 4D mask and a `SlotCache`."""
+"""Drives a model's own `forward` with per-row positions, a 4D mask and a `DenseCache`."""
 
 import contextlib
 import functools
@@ -15,15 +15,18 @@ from transformers.modeling_outputs import BaseModelOutput
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.forward.attention import attention_twin
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
-from hf_ahsd.introspect.traits import hears_encoder, is_tested, read_traits
-from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.introspect.traits import hears_encoder, is_tested, read_cache_specs, read_traits
+from hf_ahsd.kernels.cache_specs import Features
+from hf_ahsd.runner.kv.dense import FEATURES, DenseCache, Part
 from hf_ahsd.runner.prompt import decoder_input, input_device
 
 
 class _CacheView(Cache):
-    """A `SlotCache` as attention layers expect it, for one pass."""
+    """A `DenseCache` as attention layers expect it, for one pass."""
 
-    def __init__(self, cache: SlotCache, batch: ForwardBatch, trusted: bool, gathers: bool) -> None:
+    def __init__(
+        self, cache: DenseCache, batch: ForwardBatch, trusted: bool, gathers: bool
+    ) -> None:
         super().__init__(layers=[])
         self._cache = cache
         self._batch = batch
@@ -33,9 +36,9 @@ class _CacheView(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        at = self._batch.placement
-        keys = self._cache.store(2 * layer_idx, key_states, at)
-        values = self._cache.store(2 * layer_idx + 1, value_states, at)
+        at = self._batch.placement_in(self._cache.window_of(layer_idx))
+        keys = self._cache.store(Part("keys", layer_idx), key_states, at)
+        values = self._cache.store(Part("values", layer_idx), value_states, at)
         return (at.gather(keys), at.gather(values)) if self._gathers else (keys, values)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -60,13 +63,16 @@ class StockForward(PaddedForward):
         self._products = faster_products(model)
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
-    def run_batch(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> Tensor:
+    def new_cache(self, slots: int, features: Features | None) -> DenseCache:
+        return DenseCache(slots, read_cache_specs(self._model), features)
+
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
         with self._products(batch.tokens.numel()), self._keeping_features(batch, cache):
             logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
         return logits[:, -outputs:]
 
-    def arguments(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> dict[str, Any]:
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
         # An unknown model may work on its keys before it attends, so it gets only its own rows'.
         gathers = not (self._trusted and self._configs) or hears_encoder(self._model)
         for config in self._configs:
@@ -80,10 +86,10 @@ class StockForward(PaddedForward):
         }
 
     @contextlib.contextmanager
-    def _keeping_features(self, batch: ForwardBatch, cache: SlotCache) -> Iterator[None]:
+    def _keeping_features(self, batch: ForwardBatch, cache: DenseCache) -> Iterator[None]:
         """A layer's input is the output of the one before it, unless it is the first."""
         found: dict[int, Tensor] = {}
-        thread = threading.get_ident()
+        thread, layers = threading.get_ident(), cache.features.layers if cache.features else ()
 
         def note(index: int, layer: Any, inputs: Any, output: Any) -> None:
             if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
@@ -91,15 +97,13 @@ class StockForward(PaddedForward):
                 found[index] = value[0] if isinstance(value, tuple) else value
 
         with contextlib.ExitStack() as hooks:
-            for index in cache.feature_layers:
+            for index in layers:
                 layer = self._layers[max(index - 1, 0)]
                 hooks.enter_context(layer.register_forward_hook(functools.partial(note, index)))
             yield
-        if cache.feature_layers:
-            features = torch.cat(
-                [found[index].to(self.device) for index in cache.feature_layers], -1
-            )
-            cache.store(cache.feature_index, features[:, None], batch.placement)
+        if layers:
+            features = torch.cat([found[index].to(self.device) for index in layers], -1)
+            cache.store(FEATURES, features[:, None], batch.placement)
 
     @functools.cached_property
     def _layers(self) -> nn.ModuleList:
@@ -121,7 +125,7 @@ class StockForward(PaddedForward):
 class WhisperForward(StockForward):
     """For the whole model, or a decoder alone. The slots hold the audio's keys and values."""
 
-    def arguments(self, batch: ForwardBatch, cache: SlotCache, outputs: int) -> dict[str, Any]:
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
         own = super().arguments(batch, cache, outputs)
         audio = DynamicCache()
         for index in range(self._model.config.decoder_layers):

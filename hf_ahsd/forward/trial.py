@@ -13,7 +13,7 @@ from hf_ahsd.introspect.stock_code import adapter_name_hooks, code_of
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, RunnerKind
+from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, RunnerKind
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner
 from hf_ahsd.runner.prompt import Prompt, padded_inputs, prepare_prompt
@@ -83,7 +83,7 @@ def _compare(model: Any, kind: RunnerKind, build: Build) -> str | None:
     if kind != "slots":
         inner: Any = ChainRunner() if kind == "chain" else runner
         runner = PrefillRunner(inner, lambda rows: _prepare(model, rows))
-    runner.admit(enumerate(prompts))
+    runner.admit([NewRow(row, prompt) for row, prompt in enumerate(prompts)])
 
     def read(texts: list[list[int]], guesses: list[list[int]]) -> list[Tensor]:
         requests = []

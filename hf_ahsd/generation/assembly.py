@@ -1,73 +1,113 @@
-"""Builds the engine and its rows for one call."""
+"""Builds the speculator that a plan calls for, and tells which calls can use the same one."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+import warnings
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import LogitsProcessorList
 
-from hf_ahsd.accept.coupled import CoupledPolicy
-from hf_ahsd.accept.gate import ConfidenceGate, Gatekeeper
-from hf_ahsd.accept.greedy import GreedyPolicy
-from hf_ahsd.accept.policy import AcceptancePolicy
-from hf_ahsd.accept.rules import Rules
-from hf_ahsd.accept.sampling import SamplingPolicy
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.eagle.runner import HeadRunner, head_method, is_head
-from hf_ahsd.engine.speculator import Engine
+from hf_ahsd.engine.prefill import Prefiller, Reader
+from hf_ahsd.engine.request import Blueprint
+from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.forward.draft import DraftForward, draft_method
-from hf_ahsd.generation.callbacks.processors import RowView, is_stateless, row_scorer
-from hf_ahsd.generation.callbacks.stateful import BatchCohort
-from hf_ahsd.generation.callbacks.stopping import Stopping
-from hf_ahsd.generation.inputs import source_rows, token_rows
+from hf_ahsd.generation.callbacks.processors import is_stateless
+from hf_ahsd.generation.footprint import footprint_of
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings
-from hf_ahsd.generation.runners import build_draft, build_target, holder_of_cache, runs_in_core
+from hf_ahsd.generation.runners import (
+    build_draft,
+    build_target,
+    follows_chat,
+    holder_of_cache,
+    runs_in_core,
+)
+from hf_ahsd.introspect.stock_code import has_hidden_state
 from hf_ahsd.introspect.traits import UNBOUNDED, Traits, read_traits, unwrap
 from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.propose.generator import GeneratorProposer
 from hf_ahsd.propose.lookup import LookupProposer
 from hf_ahsd.propose.proposer import Proposer
 from hf_ahsd.runner.base import ModelRunner
+from hf_ahsd.runner.kv.prefixes import Prefixes
 from hf_ahsd.runner.mapped import MappedRunner
+from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SelfDraftRunner, SlotRunner
 from hf_ahsd.schedule.draft_scheduler import DraftScheduler
 from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.scheduler import Scheduler
-from hf_ahsd.sequence.budget import Budget
-from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
-from hf_ahsd.sequence.ngrams import NgramIndex
-from hf_ahsd.sequence.row import Row
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
 
-_SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
-_LARGE_BUDGET = 0.1
 _SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no number
-# An int8 copy and its target disagree only where the best logits lie within rounding of each other.
-# At this temperature the copy's top probability reads as its chance of being right: 0.5 at a tie,
-# and 0.99 at a margin of 0.5 nats.
-_SELF_DRAFT_TEMPERATURE = 0.11
+# A chunk bounds the mask and the activations. A CPU's products are at full speed well below its
+# figure, where an accelerator needs thousands of tokens. Other calls wait for each one.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
+_SHARED_CPU_CHUNK, _SHARED_ACCELERATOR_CHUNK = 144, 2048
+_HOOKED = (
+    "AHSD does not use the prefix cache for this model, because a hook or a patched forward could "
+    "change its keys and values unseen."
+)
 
 
-def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
-    """An engine for `rows` rows, `slots` of them at a time."""
+class Weights(NamedTuple):
+    """What tells the states of this target and this draft from those of any others."""
+
+    target: object = None
+    draft: object = None
+    #: Whether equal weights are sure to give equal states.
+    are_known: bool = True
+
+
+_ANY_WEIGHTS = Weights()
+
+
+def blueprint_for(plan: ExecutionPlan, slots: int, has_many_rows: bool = False) -> Blueprint:
+    """It reads the weights here, in the caller's thread, so that no running row waits for that."""
+    settings, weights = plan.settings, _identify_weights(plan)
+    config, chunk_sizes = settings.config, _chunk_sizes(plan)
+    mode = torch.is_inference_mode_enabled()
+    key = None
+    is_bound_to_call = settings.generator is not None or follows_chat(plan) or plan.stand_in
+    if settings.shared is not None and plan.admits_any_time and not is_bound_to_call:
+        key = (
+            *(plan.model, plan.device, slots, chunk_sizes, mode, torch.get_num_threads()),
+            *(settings.draft, settings.self_draft, settings.tokenizers, settings.prefix_cache),
+            *(settings.costs, settings.max_block, config.adaptive_blocks, config.block_buckets),
+            *(config.lookup, config.draft_precision, config.cuda_graphs, weights),
+        )
+    has_limit = settings.max_kv_memory is not None
+    footprint = footprint_of(plan, slots, max(chunk_sizes)) if has_limit else None
+    build = functools.partial(build_speculator, plan, slots, weights, has_many_rows, mode)
+    return Blueprint(build, slots, key, footprint)
+
+
+def build_speculator(
+    plan: ExecutionPlan,
+    slots: int = 1,
+    weights: Weights = _ANY_WEIGHTS,
+    has_many_rows: bool = False,
+    in_inference_mode: bool = False,
+) -> Speculator:
     model, settings, device = plan.model, plan.settings, plan.device
-    if settings.drafts_from_states and settings.generator is None:
+    if settings.drafts_from_states and settings.generator is None and plan.prompt is not None:
         settings = _with_shipped_generator(settings, plan.prompt)
     config, traits = settings.config, read_traits(model)
-    horizon = _horizon(traits, settings, plan)
-    target = build_target(plan, slots, rows)
+    horizon, (target_chunk, draft_chunk) = _horizon(traits, settings, plan), _chunk_sizes(plan)
+    prefixes = _prefixes(settings, (settings.features(model), weights.target))
+    target = build_target(plan, slots, prefixes if weights.are_known else None)
     own_method = Method("core" if runs_in_core(target) else "stock")
     cost = settings.costs.target if settings.costs else estimate_cost(model, own_method)
     if config.cuda_graphs and settings.draft is None:
         raise ValueError("cuda_graphs=True needs a draft model, as `assistant_model`.")
 
     proposer: Proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
-    scheduler = Scheduler(target, cost, config, horizon)
+    scheduler, draft_reader = Scheduler(target, cost, config, horizon), None
     if (generator := settings.generator) is not None:
-        proposer = GeneratorProposer(generator, rows, traits.vocabulary, device)
+        proposer = GeneratorProposer(generator, has_many_rows, traits.vocabulary, device)
         if settings.drafts_from_states:
             proposer.draft_from_states_of(target)
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
@@ -75,36 +115,71 @@ def build_engine(plan: ExecutionPlan, slots: int = 1, rows: int = 1) -> Engine:
         scheduler = Scheduler(target, cost, whole_blocks, horizon)
     elif settings.has_draft_model:
         source = unwrap(settings.draft) or model
-        method = (
-            head_method(source, config)
-            if is_head(source)
-            else draft_method(source, config, settings.self_draft)
+        draft, method = _draft_runner(plan, source, target, slots, weights)
+        proposer, draft_reader = (
+            ModelProposer(draft, config.lookup, device),
+            Reader(draft, draft_chunk),
         )
-        draft: ModelRunner
-        if is_head(source):
-            draft = HeadRunner(source, method, model, holder_of_cache(target), slots)
-        elif settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
-            draft = SelfDraftRunner(DraftForward(model, method), slots, target)
-        else:
-            draft = build_draft(plan, method, slots, rows)
-        proposer = ModelProposer(draft, config.lookup, device)
         costs = settings.costs or Costs(cost, estimate_cost(source, method))
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
         context = UNBOUNDED if is_mapped or is_head(source) else read_traits(source).context
-        usual = _prior(settings, _policy(plan)).acceptance
-        scheduler = DraftScheduler(target, draft, costs, config, horizon, context, usual)
-    return Engine(scheduler, proposer, target, slots, horizon, device)
+        scheduler = DraftScheduler(target, draft, costs, config, horizon, context, draft_chunk)
+    prefiller = Prefiller(Reader(target, target_chunk), draft_reader)
+    return Speculator(scheduler, proposer, target, prefiller, horizon, device, in_inference_mode)
+
+
+def _draft_runner(
+    plan: ExecutionPlan, source: Any, target: ModelRunner, slots: int, weights: Weights
+) -> tuple[ModelRunner, Method]:
+    settings = plan.settings
+    if is_head(source):
+        method = head_method(source, settings.config)
+        holder = cast(SlotRunner, holder_of_cache(target))
+        return HeadRunner(source, method, plan.model, holder, slots), method
+    method = draft_method(source, settings.config, settings.self_draft)
+    if settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
+        return SelfDraftRunner(DraftForward(source, method), slots, target), method
+    return build_draft(plan, method, slots, _prefixes(settings, (method, weights.draft))), method
+
+
+def _prefixes(settings: Settings, weights: object) -> Prefixes | None:
+    return None if settings.prefix_cache is None else settings.prefix_cache.for_weights(weights)
+
+
+def _identify_weights(plan: ExecutionPlan) -> Weights:
+    """Only what outlasts a call needs them. Passes read the target's matrices where they lie."""
+    settings = plan.settings
+    if (shared := settings.shared) is None:
+        return _ANY_WEIGHTS
+    keeps_states = shared.prefix_cache is not None
+    if is_hooked := keeps_states and has_hidden_state(plan.model):
+        warnings.warn(_HOOKED, stacklevel=2)
+    target = shared.behaviour_of(plan.model, keeps_states or settings.self_draft)
+    draft = target if settings.draft is None else shared.behaviour_of(unwrap(settings.draft), True)
+    return Weights(target, draft, not is_hooked)
+
+
+def _chunk_sizes(plan: ExecutionPlan) -> tuple[int, int]:
+    """The target's and the draft's."""
+    on_cpu = plan.device.type == "cpu"
+    usual = own = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
+    if plan.settings.batches_calls:
+        own = _SHARED_CPU_CHUNK if on_cpu else _SHARED_ACCELERATOR_CHUNK
+    own = plan.generation_config.prefill_chunk_size or own
+    return own, usual
 
 
 def _horizon(traits: Traits, settings: Settings, plan: ExecutionPlan) -> Horizon:
     if plan.prompt is None or "chain" not in (plan.target, plan.draft):
         return Horizon(settings.max_block, traits.context, prefills=not plan.admits_any_time)
     width = plan.prompt.mask.shape[1]
-    return Horizon(settings.max_block, traits.context, True, width, traits.stepwise)
+    return Horizon(
+        settings.max_block, traits.context, True, width, traits.stepwise, plan.written_before
+    )
 
 
-def _with_shipped_generator(settings: Settings, prompt: Any) -> Settings:
+def _with_shipped_generator(settings: Settings, prompt: Prompt) -> Settings:
     """transformers knows how to draft with the heads that come with a model."""
     generator = getattr(prompt.model, CANDIDATE_FACTORY)(
         generation_config=prompt.config,
@@ -117,78 +192,3 @@ def _with_shipped_generator(settings: Settings, prompt: Any) -> Settings:
     if getattr(generator, "num_assistant_tokens", 0) is None:
         generator.num_assistant_tokens = min(settings.max_block, _SHIPPED_BLOCK)
     return dataclasses.replace(settings, generator=generator, draft=None)
-
-
-def _policy(plan: ExecutionPlan) -> AcceptancePolicy:
-    settings, config = plan.settings, plan.settings.config
-    takes_trees = "chain" not in (plan.target, plan.draft) and settings.generator is None
-    branches = takes_trees and config.siblings and config.adaptive_blocks
-    choices = _SIBLINGS if branches else 1
-    if not plan.generation_config.do_sample:
-        return GreedyPolicy(choices, _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0)
-    # Block verification keeps more of a lone chain, and the target's own copy needs no siblings.
-    wants_chain = settings.self_draft or _favours_bypass(settings)
-    # A drawn chain depends on its length, and so on what else is in a shared engine.
-    is_shared = settings.batcher is not None and config.budget == 0
-    is_coupled = plan.keeps_state or is_shared or (branches and not wants_chain)
-    return CoupledPolicy(choices) if is_coupled else SamplingPolicy()
-
-
-def _prior(settings: Settings, policy: AcceptancePolicy) -> AcceptanceEstimator:
-    """What a row believes about its guesses before the first verdict."""
-    is_drawn = isinstance(policy, SamplingPolicy)
-    prior = AcceptanceEstimator.for_sampling() if is_drawn else AcceptanceEstimator()
-    if settings.self_draft:
-        prior = AcceptanceEstimator.for_copy(right=0.9 if is_drawn else 0.3)
-    elif settings.draft is None and settings.generator is None and not settings.drafts_from_states:
-        prior = LookupEstimator()
-    if settings.profile is not None and isinstance(policy, GreedyPolicy):
-        prior.acceptance = settings.profile.acceptance
-    return prior
-
-
-def _favours_bypass(settings: Settings) -> bool:
-    """A sampled tree looks at the noise ahead, and so leaves the gate few positions to decide."""
-    config = settings.config
-    has_own_gate = settings.gate is not None or config.fixed_threshold is not None
-    return config.bypass and config.budget > 0 and (has_own_gate or config.budget >= _LARGE_BUDGET)
-
-
-def draw_seed() -> int:
-    """One draw from torch's global stream, from which each row's own stream is derived."""
-    return int(torch.randint(2**62, (), device="cpu"))
-
-
-def start_row(prompt: list[int], max_new_tokens: int, plan: ExecutionPlan, seed: int) -> Row:
-    settings, config, policy = plan.settings, plan.settings.config, _policy(plan)
-    # A processor with state cannot vouch for a token before it has seen the target's logits.
-    budget = Budget(dataclasses.replace(config, max_divergence=0) if plan.keeps_state else config)
-    prior = _prior(settings, policy)
-    row = Row(prompt, max_new_tokens, budget, prior, dataclasses.replace(prior))
-    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
-    row.rules = Rules(policy, Gatekeeper(settings.gate or default_gate, config.bypass))
-    if not isinstance(policy, GreedyPolicy):
-        row.generator = torch.Generator(plan.device).manual_seed(seed)
-    return row
-
-
-def build_rows(plan: Any, stopping: Stopping, seeds: Sequence[int]) -> list[Row]:
-    prompt, settings = plan.prompt, plan.settings
-    padded, stateless = prompt.input_ids, list(filter(is_stateless, prompt.processors))
-    max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
-    starts = zip(token_rows(prompt), seeds, strict=True)
-    rows = [start_row(text, max_new_tokens, plan, seed) for text, seed in starts]
-    traces = [row.trace for row in rows]
-    for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
-        row.cache_salt = settings.cache_salt
-        row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive, row.cache_salt)
-        row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token
-        row.should_stop = stopping.for_row(padded[at], len(row.tokens))
-        row.outputs = [] if prompt.returns("scores", "logits") else None
-        if stateless:
-            row.scorer = row_scorer(stateless, RowView(padded, at, len(row.tokens), traces))
-    if plan.keeps_state:
-        cohort = BatchCohort(prompt, rows)
-        for row in rows:
-            row.cohort = cohort
-    return rows

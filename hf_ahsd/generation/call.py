@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from transformers import GenerationMixin
@@ -13,9 +13,11 @@ from transformers.utils import ModelOutput
 from hf_ahsd.accept.gate import is_gate, record_decisions
 from hf_ahsd.config import spread_seed
 from hf_ahsd.costs.machine import has_disturbed_timings
+from hf_ahsd.engine.driver import Driver
+from hf_ahsd.engine.request import Request
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import uses_our_products
-from hf_ahsd.generation.assembly import build_engine, draw_seed
+from hf_ahsd.generation.assembly import blueprint_for
 from hf_ahsd.generation.callbacks.schema import schema_processor, schema_text
 from hf_ahsd.generation.inputs import (
     check_not_empty,
@@ -28,7 +30,8 @@ from hf_ahsd.generation.planning.fallback import OwnRandomStream, plan_fallback
 from hf_ahsd.generation.planning.plan import ExecutionPlan, check_call, plan_execution
 from hf_ahsd.generation.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
 from hf_ahsd.generation.planning.tryout import for_tryout
-from hf_ahsd.generation.request import Request, run_requests
+from hf_ahsd.generation.request import GenerateRequest
+from hf_ahsd.generation.rows import draw_seed
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.runner.prompt import Prompt, intercept
@@ -57,11 +60,18 @@ class Call:
         self.model = model
         #: In a bulk run a gate keeps no record, which would grow with the data set.
         self.is_bulk = False
+        #: A server's call can be aborted, and ends instead of failing if it fills `max_kv_memory`.
+        self.is_served = False
+        #: Whether the engine has taken the call up, so that its arguments were in order.
+        self.has_begun = False
+        self.is_aborted = False
         self.settings = for_tryout(model, read_settings(model, arguments, defaults))
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
         self._stock = stock
+        self._driver = self.settings.shared.driver if self.settings.shared else Driver()
+        self._abort_latest: Callable[[], None] | None = None
         self._seed = arguments.get("seed")
         self._schema = (
             None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
@@ -91,7 +101,8 @@ class Call:
 
         try:
             # For `adapter_names` PEFT hooks the model before the loop, which others would see.
-            with self.alone() if self.arguments.get("adapter_names") else contextlib.nullcontext():
+            hooks = self.arguments.get("adapter_names")
+            with self._driver.turn() if hooks else contextlib.nullcontext():
                 output = None if reason else self.intercept(inputs, loop)
         except Unsupported as error:
             reason = str(error)
@@ -109,27 +120,63 @@ class Call:
         return output, stats
 
     @torch.no_grad()
-    def decode(self, plan: Any, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
-        prompt, count = plan.prompt, len(plan.prompt.input_ids)
-        seeds = seeds or range(
-            first := self.first_seed() if prompt.config.do_sample else 0, first + count
-        )
-        streamer, batcher = self.arguments.get("streamer"), self.settings.batcher
-        if batcher is not None and batcher.can_share(plan):
-            request = batcher.run(plan, seeds, streamer)
-            rows = request.rows
+    def decode(self, plan: ExecutionPlan, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
+        assert plan.prompt is not None
+        ids = plan.prompt.input_ids
+        first = self.first_seed() if plan.generation_config.do_sample and not seeds else 0
+        slots = self.shared_slots(plan)
+        blueprint = blueprint_for(plan, slots or len(ids), has_many_rows=len(ids) > 1)
+        request = GenerateRequest(plan, blueprint, seeds or range(first, first + len(ids)))
+        if self.is_served and (limit := self.settings.max_kv_memory) is not None:
+            request.limit_to_memory(limit)
+        if (streamer := self.arguments.get("streamer")) is not None:
+            streamer.put(ids.cpu())
+        [_] = self.run([request], shares_passes=slots is not None)
+        passes, rows = request.passes, request.rows
+        if slots is not None:  # where other calls have passes of their own
             passes = max(row.target_passes for row in rows), max(row.draft_passes for row in rows)
-        else:
-            with self.alone():
-                engine = build_engine(plan, count, count)
-                [request] = run_requests(engine, [Request(plan, engine, seeds, streamer)])
-            passes = engine.target.passes, engine.proposer.passes
         return request.output(), combine(self.report(request), *passes)
 
-    def alone(self) -> contextlib.AbstractContextManager[None]:
-        """Under continuous batching, this waits until no other call is using the model."""
-        batcher = self.settings.batcher
-        return contextlib.nullcontext() if batcher is None else batcher.alone()
+    def shared_slots(self, plan: ExecutionPlan) -> int | None:
+        """Those of the running batch, if there is one that the call can join."""
+        shared = self.settings.shared
+        if shared is None or shared.slots is None or not self._driver.takes_requests:
+            return None
+        return shared.slots if plan.can_share_passes(shared.slots) else None
+
+    def run(
+        self, requests: Iterable[GenerateRequest], shares_passes: bool, at_once: int = 1
+    ) -> Iterator[GenerateRequest]:
+        """Yield each request when it is done. The streamer is served in this thread."""
+        streamer = self.arguments.get("streamer")
+        with contextlib.ExitStack() as held:
+            driver = self._driver if shares_passes else held.enter_context(self._driver.turn())
+            outputs = driver.stream(self._noted(requests, driver), at_once)
+            for output in held.enter_context(contextlib.closing(outputs)):
+                self.has_begun, request = True, cast(GenerateRequest, output.request)
+                if streamer is not None:
+                    for column in output.columns:
+                        streamer.put(torch.tensor(column, device="cpu"))
+                if output.error is not None:
+                    raise output.error
+                if output.is_last and request.has_outgrown_slot:
+                    request.continue_as_chain()
+                    yield from self.run([request], shares_passes=False)
+                elif output.is_last:
+                    yield request
+
+    def abort(self) -> None:
+        """From any thread. The call soon returns with the tokens that it has."""
+        self.is_aborted = True
+        if self._abort_latest is not None:
+            self._abort_latest()
+
+    def _noted(self, requests: Iterable[GenerateRequest], driver: Driver) -> Iterator[Request]:
+        for request in requests:
+            self._abort_latest = functools.partial(driver.abort, request)
+            if self.is_aborted:
+                driver.abort(request)
+            yield request
 
     def first_seed(self) -> int:
         """The rows count up from it."""
@@ -167,7 +214,7 @@ class Call:
             self._warn_once(_NOT_COMPILED)
         return plan
 
-    def report(self, request: Request) -> list[AHSDStats]:
+    def report(self, request: GenerateRequest) -> list[AHSDStats]:
         """The statistics of each row of a request that has ended."""
         rows = request.rows
         if self.settings.gate is not None and not self.is_bulk:
@@ -190,6 +237,9 @@ class Call:
         arguments = self._with_schema({**self.arguments, **inputs})
         if self.is_bulk and (processors := arguments.get("logits_processor")):
             arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
+        if self.is_served:
+            criteria = [*(arguments.get("stopping_criteria") or ()), self._stop_if_aborted]
+            arguments["stopping_criteria"] = criteria
         run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
         message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
         self._warn_once(message, topic=reason)
@@ -197,8 +247,11 @@ class Call:
             self.model, arguments, "do_sample"
         )
         stream = OwnRandomStream(seeds[0] if seeds else self.first_seed()) if draws else None
-        with self.alone(), stream or contextlib.nullcontext():
+        with self._driver.turn(), stream or contextlib.nullcontext():
             return run()
+
+    def _stop_if_aborted(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return input_ids.new_full((len(input_ids),), self.is_aborted, dtype=torch.bool)
 
     def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._schema is None:

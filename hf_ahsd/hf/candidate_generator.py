@@ -10,12 +10,13 @@ from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
-from hf_ahsd.engine.speculator import Engine
-from hf_ahsd.generation.assembly import build_engine, draw_seed, start_row
+from hf_ahsd.engine.speculator import Speculator
+from hf_ahsd.generation.assembly import build_speculator
 from hf_ahsd.generation.callbacks.processors import RowView, is_stateless, row_scorer
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings, check_draft
 from hf_ahsd.generation.planning.tryout import for_tryout
+from hf_ahsd.generation.rows import draw_seed, start_row
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.sequence.proposal import Proposal
@@ -47,7 +48,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
         # The draft must not advance a processor's state. Leaving one out costs only acceptance.
         self._processors = [processor for processor in logits_processor if is_stateless(processor)]
         self._proposal: Proposal | None = None
-        self._engine: Engine
+        self._speculator: Speculator
 
     @torch.no_grad()
     def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Any, Any]:
@@ -58,7 +59,8 @@ class AHSDCandidateGenerator(CandidateGenerator):
         row = self._catch_up(input_ids, text)
         depth = min(self.num_drafting_tokens, row.remaining - 1)
         proposal = self._proposal = Proposal(row, text, depth)
-        list(self._engine.draft([proposal]))
+        self._speculator.prefiller.catch_up_draft(row)
+        list(self._speculator.draft([proposal]))
 
         chain = proposal.block
         tokens = input_ids.new_tensor([[proposal.tree.tokens[node] for node in chain]])
@@ -88,18 +90,18 @@ class AHSDCandidateGenerator(CandidateGenerator):
             for token in text[len(last.text) :]:
                 last.row.commit(TokenTrace(token, "decoded", None, 1.0))
             last.row.finished = False  # where the text ends is for the caller's loop to say
-            self._engine.proposer.observe([last])
+            self._speculator.proposer.observe([last])
             return last.row
 
         config = self.generation_config
         settings = Settings(AHSDConfig(max_divergence=0, siblings=False), self.assistant_model)
         settings = for_tryout(self._model, settings)
         plan = ExecutionPlan(self._model, settings, config, input_ids.device)
-        self._engine = build_engine(plan)
+        self._speculator = build_speculator(plan)
         max_length = min(config.max_length or math.inf, read_traits(self._model).context + 1)
         seed = draw_seed() if config.do_sample else 0
         row = start_row(list(text), int(max_length) - len(text), plan, seed)
-        self._engine.proposer.admit([row])
+        self._speculator.proposer.admit([row])
         row.end_tokens = as_token_set(config.eos_token_id)
         if self._processors:
             row.scorer = row_scorer(self._processors, RowView(input_ids, 0, len(text), [row.trace]))

@@ -9,21 +9,25 @@ from typing import Any
 
 from hf_ahsd import STRATEGY
 from hf_ahsd.config import AHSDConfig, bytes_of, check_count
-from hf_ahsd.generation.batcher import DEFAULT_SLOTS, Batcher
 from hf_ahsd.generation.callbacks.schema import schema_text
-from hf_ahsd.generation.planning.settings import Settings, read_settings
+from hf_ahsd.generation.planning.settings import read_settings
+from hf_ahsd.generation.shared import Shared
 from hf_ahsd.hf.entry import (
     positional_names,
     run,
     stock_generate,
     without_loader_arguments,
 )
-from hf_ahsd.runner.kv.prefixes import PrefixStore
-from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.compat import uncompiled
+from hf_ahsd.support.locks import fork_safe_lock
 
-_lock = threading.Lock()
+#: A number of bytes, or text such as "4GB".
+Size = str | int
+
+DEFAULT_SLOTS = 8
+
+_lock = fork_safe_lock()
 
 
 class Enabled:
@@ -34,6 +38,7 @@ class Enabled:
         self.last_stats: AHSDStats | None = None
         self._model = model
         self.defaults = defaults
+        self.shared: Shared = defaults["shared"]
         self._switch = switch
         self._thread = threading.get_ident()
         self._in_block = False
@@ -43,13 +48,12 @@ class Enabled:
         with _lock:
             if self in switch.handles:
                 switch.handles.remove(self)
-                if (cache := self.defaults["kept"].get("prefix_cache")) is not None:
-                    cache.clear()
             # If other code has wrapped ours since, ours stays inside it and passes calls on.
             if not switch.handles and _switch_of(model) is switch:
                 del model.generate
                 if switch.replaced is not None:
                     model.generate = switch.replaced
+        self.shared.close()
 
     def __enter__(self) -> "Enabled":
         self._thread, self._in_block = threading.get_ident(), True
@@ -95,18 +99,19 @@ def enable(
     assistant_tokenizer: Any = None,
     json_schema: Any = None,
     continuous_batching: bool | int = False,
-    prefix_cache: str | int | None = None,
+    prefix_cache: Size | None = None,
+    max_kv_memory: Size | None = None,
     cache_salt: str | None = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these.
 
     With `continuous_batching`, calls from all threads share passes: up to 8 rows, or as many as it
     says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls
-    with the same `cache_salt`.
+    with the same `cache_salt`. `max_kv_memory` limits the keys and values of all calls together.
     """
     defaults = dict(locals())
     stock_generate(model := uncompiled(defaults.pop("model")))  # refuses what is not a model
-    defaults["kept"] = _kept(defaults.pop("continuous_batching"), defaults.pop("prefix_cache"))
+    defaults["shared"] = _shared(continuous_batching, prefix_cache, max_kv_memory)
     defaults["profile"] = read_settings(model, {}, defaults).profile
     if json_schema is not None:
         defaults["json_schema"] = schema_text(json_schema)
@@ -125,16 +130,15 @@ def current_handle(model: Any) -> Enabled | None:
     return None if switch is None else switch.current()
 
 
-def _kept(batching: bool | int, memory: str | int | None) -> dict[str, Any]:
-    """What lives from call to call."""
-    kept: dict[str, Any] = {}
+def _shared(batching: bool | int, prefix_cache: Size | None, max_kv_memory: Size | None) -> Shared:
+    slots = None
     if batching is not False:
         check_count("continuous_batching", slots := DEFAULT_SLOTS if batching is True else batching)
-        kept["batcher"] = Batcher(slots)
-    if memory is not None:
-        kept["prefix_cache"] = PrefixStore(bytes_of("prefix_cache", memory))
-        kept["archive"] = Archive(Settings.longest_ngram)
-    return kept
+    return Shared(
+        slots,
+        None if prefix_cache is None else bytes_of("prefix_cache", prefix_cache),
+        None if max_kv_memory is None else bytes_of("max_kv_memory", max_kv_memory),
+    )
 
 
 def _switch_of(model: Any) -> _Switch | None:

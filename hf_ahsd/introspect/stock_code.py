@@ -10,7 +10,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ahsd.introspect.twins import weights_state
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.support.compat import GLOBAL_HOOKS, NORM_HELPER, attention_back_end, forward_hooks
+from hf_ahsd.support.compat import (
+    ACCELERATE_HOOK,
+    COMPILED_FROM,
+    GLOBAL_HOOKS,
+    NORM_HELPER,
+    attention_back_end,
+    forward_hooks,
+)
 
 _STOCK_CLASSES = (
     "torch.nn.modules.",
@@ -101,7 +108,21 @@ def adapter_name_hooks(module: nn.Module) -> list[int]:
     return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
 
 
-def behaviour_of(model: Any) -> object:
+def has_hidden_state(model: Any) -> bool:
+    """Whether a hook or a patch runs in its passes, which may read anything without our knowing."""
+
+    def is_patched(module: nn.Module) -> bool:
+        patch = vars(module).get("forward")
+        is_known = hasattr(module, ACCELERATE_HOOK) or hasattr(patch, COMPILED_FROM)
+        return patch is not None and not is_known
+
+    def is_hooked(module: nn.Module) -> bool:
+        return len(_foreign_hooks(module)) > len(adapter_name_hooks(module))
+
+    return any(GLOBAL_HOOKS) or any(is_patched(each) or is_hooked(each) for each in model.modules())
+
+
+def behaviour_of(model: Any, reads_matrices: bool = True) -> object:
     """All that decides what a pass computes, so that states are reused only while it is equal."""
     modules = list(model.modules())
     hooks = [key for each in modules for hooks in forward_hooks(each) for key in hooks]
@@ -109,4 +130,4 @@ def behaviour_of(model: Any) -> object:
     device = model.device.type.replace("meta", "cpu")
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     code = code_of(model), hooks, [list(each) for each in GLOBAL_HOOKS], patches, autocast
-    return weights_state(model), settings_of(model), code, core_name()
+    return weights_state(model, reads_matrices), settings_of(model), code, core_name()

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from hf_ahsd.kernels.cache_specs import KeyValues
 from hf_ahsd.support.compat import uncompiled
 
 UNBOUNDED = sys.maxsize
@@ -16,6 +17,7 @@ TESTED_ARCHITECTURES = frozenset(
     "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
 )
 _ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"mistral", "mixtral", "phi3"})
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 _CONTEXTS = ("max_position_embeddings", "max_target_positions")
 _LIMITING_WORDS = ("window", "attention_chunk", "topk")
 
@@ -81,6 +83,25 @@ def read_traits(model: PreTrainedModel) -> Traits:
                 limits.append((value, f"`{name}`"))
 
     return Traits(config.vocab_size, context, windows, *min(limits), stepwise)
+
+
+def read_cache_specs(model: PreTrainedModel) -> list[KeyValues]:
+    """What each attention layer keeps, as far as the configuration tells."""
+    config, windows = model.config.get_text_config(decoder=True), read_traits(model).windows
+    count = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [None] * count
+    specs = []
+    # The last layers may use the keys of earlier ones.
+    for index, kind in enumerate(
+        kinds[: count - (getattr(config, "num_kv_shared_layers", 0) or 0)]
+    ):
+        own = config.per_layer_config[index] if config.is_heterogeneous else config
+        heads = getattr(own, "num_attention_heads", None)
+        if heads and kind not in _RECURRENT_LAYERS:
+            size = getattr(own, "head_dim", None) or own.hidden_size // heads
+            key_heads = getattr(own, "num_key_value_heads", None) or heads
+            specs.append(KeyValues(key_heads, size, windows.get(kind)))
+    return specs
 
 
 def hears_encoder(model: Any) -> bool:

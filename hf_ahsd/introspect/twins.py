@@ -1,7 +1,6 @@
 """Copies made from a model: twins that share its tensors, and copies kept between calls."""
 
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -11,12 +10,13 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_ahsd.support.compat import LORA_SWITCHES, edit_count, submodules
+from hf_ahsd.support.locks import fork_safe_lock
 
 T = TypeVar("T")
 
 _NEVER_COPIED = nn.Module, PreTrainedTokenizerBase
 _copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, Any]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def twin_of(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
@@ -62,21 +62,21 @@ def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
         return _copies[model][1]
 
 
-def weights_state(model: Any) -> object:
-    """It equals an earlier one only if weights, adapters and config are as they were."""
+def weights_state(model: Any, reads_matrices: bool = True) -> object:
+    """It equals an earlier one only if weights, adapters and config are as they were.
+
+    Unless it `reads_matrices`, it notes only where those lie, which is enough to read them there.
+    """
     modules = list(model.modules())
+    loose = [value for each in modules for value in vars(each).values() if torch.is_tensor(value)]
+    tensors = [*model.parameters(), *model.buffers(), *loose]
     switches = repr([[vars(each).get(name) for name in LORA_SWITCHES] for each in modules])
     # An int8 weight is never changed, only replaced.
     int8 = [weakref.ref(vars(each)["int8"]) for each in modules if "int8" in vars(each)]
-    return (
-        _checksums([*model.parameters(), *model.buffers()]),
-        int8,
-        switches,
-        model.config.to_dict(),
-    )
+    return _checksums(tensors, reads_matrices), int8, switches, model.config.to_dict()
 
 
-def _checksums(tensors: list[Any]) -> list[object]:
+def _checksums(tensors: list[Any], reads_matrices: bool) -> list[object]:
     """Reads every weight, because edits through `.data` leave no other trace."""
     found: list[object] = []
     sums: dict[torch.device, list[torch.Tensor]] = {}
@@ -84,10 +84,12 @@ def _checksums(tensors: list[Any]) -> list[object]:
         if type(raw := tensor.detach()) is not torch.Tensor or raw.is_meta or raw.is_quantized:
             found.append((id(tensor), raw.is_inference() or edit_count(tensor)))  # it has no bytes
             continue
+        found.append((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
+        if tensor.dim() > 1 and not reads_matrices:
+            continue
         raw = raw.reshape(-1).view(torch.uint8)
         is_aligned = raw.numel() and len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
         words = raw.view(torch.int64) if is_aligned else raw
-        found.append((tensor.data_ptr(), tensor.dtype))
         # The stride catches reordered rows.
         sums.setdefault(raw.device, []).append(words.sum() + words[::61].sum())
     return found + [torch.stack(each).tolist() for each in sums.values()]

@@ -1,19 +1,18 @@
 """The core's whole pass: what it needs to know of a model, and the checked call."""
 
 import array
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_ahsd.kernels.cache import CacheLayout, RowBlocks
+from hf_ahsd.kernels.cache_specs import KeyValues
 from hf_ahsd.kernels.library import Core
 from hf_ahsd.kernels.structs import (
-    TYPES,
     Batch,
     Binder,
-    Cache,
     Decoder,
     Layer,
     Norm,
@@ -63,6 +62,10 @@ class DecoderSpec(NamedTuple):
     final_norm: NormSpec
     head: Weights
 
+    @property
+    def cache_specs(self) -> list[KeyValues]:
+        return [KeyValues(self.kv_heads, self.head_size, layer.window) for layer in self.layers]
+
 
 class Token(NamedTuple):
     """It sees the cells before `trunk_end`, and those from there on that its `ancestry` flags."""
@@ -77,23 +80,11 @@ class Token(NamedTuple):
     wants_logits: bool
 
 
-class BoundCache:
-    """The keys and the values of each layer, all [slots, heads, cells, head size]."""
-
-    def __init__(self, buffers: Sequence[Tensor]) -> None:
-        if not buffers or buffers[0].dim() != 4:
-            raise ValueError("The core needs a cache of buffers with four dimensions.")
-        self._binder, like = Binder(), check_tensor("the cache", buffers[0], buffers[0].shape)
-        self.shape = len(buffers), *like.shape
-        starts = [self._binder.address("the cache", b, like.shape, [like.dtype]) for b in buffers]
-        pointers = (ctypes.c_void_p * len(starts))(*starts)
-        self.struct = Cache(pointers, TYPES[like.dtype], like.shape[2])
-
-
 class BoundDecoder:
     """Raises ValueError unless the shapes fit together. It reads the weights where they are."""
 
-    def __init__(self, core: Core, spec: DecoderSpec) -> None:
+    def __init__(self, core: Core, spec: DecoderSpec, dtype: torch.dtype) -> None:
+        """Keys and values are rounded to `dtype`. Only an all-fp32 model keeps them in 32 bits."""
         self._core, self._spec, self._binder = core, spec, Binder()
         self._vocabulary, self._hidden = spec.embedding.shape
         if min(spec.heads, spec.kv_heads, spec.head_size, len(spec.layers)) < 1:
@@ -110,56 +101,48 @@ class BoundDecoder:
             self._norm(spec.final_norm, self._hidden),
             self._binder.projection([spec.head], self._hidden, spec.head.outputs),
         )
+        is_int16 = dtype.itemsize == 2 or any(layer.out[0].is_int8 for layer in spec.layers)
+        self.cache_layout = CacheLayout(core, spec.cache_specs, dtype, is_int16)
 
     def __call__(
         self,
         tokens: Sequence[Token],
-        cache: BoundCache,
-        moves: Sequence[int] = (),
+        rows: Sequence[RowBlocks],
         features: tuple[Sequence[int], Tensor] | None = None,
     ) -> Tensor:
-        """The logits of the tokens that want them.
+        """The logits of the tokens that want them. A token's slot is an index into `rows`.
 
-        `moves` are made in the cache first: the slot, the source cell and the target cell of each.
         `features` are some layers, and the [tokens, layers, hidden] tensor that gets their inputs.
         """
-        spec, (buffers, slots, heads, cells, size) = self._spec, cache.shape
-        if (buffers, heads, size) != (2 * len(spec.layers), spec.kv_heads, spec.head_size):
-            raise ValueError(f"A cache of shape {cache.shape} is another model's.")
-        limits = (slots, cells, cells) * (len(moves) // 3)
-        if len(limits) != len(moves) or not all(map(_is_index, moves, limits)):
-            raise ValueError(f"A move leaves {slots} slots of {cells} cells: {moves}.")
-        numbers, flags = array.array("i"), array.array("B")
+        cache, numbers, flags = self.cache_layout.bind(rows), array.array("i"), array.array("B")
         for token in tokens:
-            self._check(token, slots, cells)
+            self._check(token, rows)
             numbers.extend((*token[:-2], len(flags), bool(token.wants_logits)))
             flags.frombytes(token.ancestry)
-        arrays = numbers, flags, array.array("i", moves)
-        batch = Batch(len(tokens), len(moves) // 3, *(each.buffer_info()[0] for each in arrays))
+        batch = Batch(len(tokens), numbers.buffer_info()[0], flags.buffer_info()[0])
         if features is not None:
-            layers, wanted = (
-                array.array("i", features[0]),
-                (len(tokens), len(features[0]), self._hidden),
-            )
-            if not all(_is_index(each, len(spec.layers) + 1) for each in layers):
-                raise ValueError(
-                    f"There are {len(spec.layers)} layers, so not all of {features[0]}."
-                )
+            layers, count = array.array("i", features[0]), len(self._spec.layers)
+            if not all(0 <= each <= count for each in layers):
+                raise ValueError(f"There are {count} layers, so not all of {features[0]}.")
+            wanted = len(tokens), len(layers), self._hidden
+            check_tensor("features", features[1], wanted, [torch.float32])
             batch.feature_count, batch.feature_layers = len(layers), layers.buffer_info()[0]
-            batch.features = check_tensor(
-                "features", features[1], wanted, [torch.float32]
-            ).data_ptr()
-        shape = sum(bool(token.wants_logits) for token in tokens), spec.head.outputs
+            batch.features = features[1].data_ptr()
+        shape = sum(bool(token.wants_logits) for token in tokens), self._spec.head.outputs
         logits = torch.empty(shape, dtype=torch.float32, device="cpu")
-        self._core.call("decode", self._decoder, cache.struct, batch, logits)
+        self._core.call("decode", self._decoder, cache, batch, logits)
         return logits
 
-    def _check(self, token: Token, slots: int, cells: int) -> None:
+    def _check(self, token: Token, rows: Sequence[RowBlocks]) -> None:
         if not 0 <= token.id < self._vocabulary:
             raise IndexError(f"Token {token.id} is outside a vocabulary of {self._vocabulary}.")
-        fits = 0 <= token.slot < slots and 0 <= token.position <= token.cell < cells
+        fits = 0 <= token.slot < len(rows) and 0 <= token.position <= token.cell
         if not fits or not 0 <= token.trunk_end == token.cell + 1 - len(token.ancestry):
-            raise ValueError(f"{token} does not fit {slots} slots of {cells} cells.")
+            raise ValueError(f"{token} does not fit a pass of {len(rows)} rows.")
+        for window, table in zip(self.cache_layout.windows, rows[token.slot].tables, strict=True):
+            earliest = max(token.position - window + 1, 0) if window else 0
+            if not table.holds(min(earliest, token.trunk_end), token.cell + 1):
+                raise ValueError(f"{token} does not fit the blocks of its row.")
 
     def _layer(self, layer: LayerSpec) -> Layer:
         spec, hidden, projection = self._spec, self._hidden, self._binder.projection
@@ -192,7 +175,3 @@ class BoundDecoder:
     def _rope(self, rope: RopeSpec) -> Rope:
         pairs = min(len(rope.frequencies), self._spec.head_size // 2)
         return Rope(self._binder.vector("RoPE's table", rope.frequencies, pairs), pairs, rope.scale)
-
-
-def _is_index(value: int, limit: int) -> bool:
-    return 0 <= value < limit

@@ -1,7 +1,7 @@
 """The structs of csrc/api.h, and the checks that a tensor passes before one gets its address."""
 
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_float, c_int32, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hf_ahsd.kernels.int8_format import panels_shape
 
-VERSION = 1
+VERSION = 2
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_SIZE = 2**24  # of any dimension, so that the core's 32-bit arithmetic has room
@@ -66,14 +66,22 @@ class Decoder(Structure):
     )
 
 
+class LayerCache(Structure):
+    _fields_ = (*_each(c_int32, "heads head_size table"), ("offset", c_int64))
+
+
 class Cache(Structure):
-    _fields_ = (("buffers", POINTER(c_void_p)), *_each(c_int32, "type cells"))
+    _fields_ = (
+        *_each(c_int32, "type is_int16 layer_count table_count"),
+        ("layers", POINTER(LayerCache)),
+        ("tables", POINTER(c_void_p)),
+    )
 
 
 class Batch(Structure):
     _fields_ = (
-        *_each(c_int32, "token_count move_count"),
-        *_each(c_void_p, "tokens ancestry moves"),
+        ("token_count", c_int32),
+        *_each(c_void_p, "tokens ancestry"),
         ("feature_count", c_int32),
         *_each(c_void_p, "feature_layers features"),
     )

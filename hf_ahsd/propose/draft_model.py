@@ -25,7 +25,7 @@ class ModelProposer(Proposer):
     _device: torch.device
 
     def admit(self, rows: Sequence[Row]) -> None:
-        self._draft.admit((row, row.tokens) for row in rows)
+        self._draft.admit([row.as_new() for row in rows])
 
     def propose(self, draft_pass: DraftPass) -> None:
         reads = {

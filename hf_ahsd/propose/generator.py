@@ -30,17 +30,13 @@ class GeneratorProposer(Proposer):
     """
 
     def __init__(
-        self,
-        generator: Any,
-        rows: int,
-        vocabulary: int,
-        device: torch.device,
+        self, generator: Any, has_many_rows: bool, vocabulary: int, device: torch.device
     ) -> None:
         self._target: ChainRunner | None = None
         self._matches = 0
         forget_text(generator)
         self._unused = [generator]
-        self._template = copy_generator(generator) if rows > 1 else None
+        self._template = copy_generator(generator) if has_many_rows else None
         self._by_row: dict[Row, Any] = {}
         self._vocabulary = vocabulary
         self._device = device

@@ -1,12 +1,13 @@
 """Keeps a model from being turned to int8 under a call that is running on it."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from torch import nn
 
-_lock = threading.Lock()
+from hf_ahsd.support.locks import fork_safe_lock
+
+_lock = fork_safe_lock()
 _generating: list[nn.Module] = []
 _changing: list[nn.Module] = []
 

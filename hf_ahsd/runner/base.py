@@ -14,6 +14,23 @@ RunnerKind = Literal["slots", "prefilled slots", "chain"]
 Texts = Iterable[tuple[Hashable, Sequence[int]]]
 
 
+class NewRow(NamedTuple):
+    row: Hashable
+    prompt: Sequence[int]
+    #: It shares states only with rows of the same salt.
+    cache_salt: str | None = None
+    #: Whether layers with a window have to keep all its states nonetheless.
+    keeps_all_states: bool = False
+
+
+class PrefillChunk(NamedTuple):
+    """Asks for up to `size` tokens of a row's backlog to be read."""
+
+    row: Hashable
+    text: Sequence[int]
+    size: int
+
+
 class ForwardRequest(NamedTuple):
     """Asks for a row's committed `text` to be read, as far as it is new, and then some `nodes`.
 
@@ -27,7 +44,7 @@ class ForwardRequest(NamedTuple):
 
 
 class ModelRunner:
-    """A model with its cache, for the length of one call."""
+    """A model with its cache."""
 
     #: The model's forward passes so far.
     passes = 0
@@ -36,7 +53,7 @@ class ModelRunner:
     #: Whether it can read a node in the same pass as that node's parent.
     reads_chains = True
 
-    def admit(self, prompts: Texts) -> None:
+    def admit(self, rows: Sequence[NewRow]) -> None:
         """Learn of new rows, before anything else is asked about them."""
 
     def length(self, row: Hashable) -> int:
@@ -47,8 +64,12 @@ class ModelRunner:
         """Logits for each request: after its text if that has new tokens, then after each node."""
         raise NotImplementedError
 
-    def read_ahead(self, row: Hashable, text: Sequence[int], count: int) -> None:
-        """Read up to `count` more tokens of a prompt, but not its last."""
+    def backlog(self, row: Hashable, text: Sequence[int]) -> int:
+        """How many tokens `prefill` can read for this text. The last is left for `forward`."""
+        return 0
+
+    def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
+        """One pass that gives no logits."""
         raise NotImplementedError
 
     def commit_accepted(self, texts: Texts) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
+from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, PrefillChunk, Texts
 from hf_ahsd.runner.tree import ROOT, DraftTree
 
 
@@ -57,16 +57,25 @@ class MappedRunner(ModelRunner):
         self._context = context
         self._rows: dict[Hashable, _MappedRow] = {}
 
-    def admit(self, prompts: Texts) -> None:
-        new = {row: _MappedRow(self._mapping.prompt(text), len(text)) for row, text in prompts}
-        for mapped in new.values():
-            del mapped.text[: -self._context]
-        self._rows |= new
-        self._draft.admit((row, mapped.text) for row, mapped in new.items())
+    def admit(self, rows: Sequence[NewRow]) -> None:
+        for row, prompt, *_ in rows:
+            self._rows[row] = _MappedRow(
+                self._mapping.prompt(prompt)[-self._context :], len(prompt)
+            )
+        self._draft.admit([each._replace(prompt=self._rows[each.row].text) for each in rows])
 
     def length(self, row: Hashable) -> int:
         mapped = self._rows[row]
         return max(mapped.covered - len(mapped.text) + self._draft.length(row), 0)
+
+    def backlog(self, row: Hashable, text: Sequence[int]) -> int:
+        self._catch_up([(row, text)])
+        own = self._rows[row].text
+        return self._draft.backlog(row, own) if len(own) <= self._context else 0
+
+    def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
+        self._draft.prefill([each._replace(text=self._rows[each.row].text) for each in chunks])
+        self.passes = self._draft.passes
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         self._catch_up((row, text) for row, text, _, _ in requests)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
+from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SlotRunner
@@ -27,8 +27,9 @@ class PrefillRunner(ModelRunner):
         #: The logits after each row's prompt, until they are asked for.
         self._first_logits: dict[Hashable, Tensor] | None = None
 
-    def admit(self, prompts: Texts) -> None:
-        self._prompts.update((row, list(prompt)) for row, prompt in prompts)
+    def admit(self, rows: Sequence[NewRow]) -> None:
+        self._prompts.update((each.row, list(each.prompt)) for each in rows)
+        self.inner.admit(rows)
 
     def length(self, row: Hashable) -> int:
         return 0 if self._first_logits is None else self.inner.length(row)

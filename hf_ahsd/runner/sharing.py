@@ -1,113 +1,160 @@
 """Reads a prefix that several prompts share only once."""
 
-import itertools
+import bisect
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from hf_ahsd.runner.base import ForwardRequest, Texts
-from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.kernels.cache_specs import Features
+from hf_ahsd.runner.base import ForwardRequest, NewRow, PrefillChunk, Texts
+from hf_ahsd.runner.kv.prefixes import Prefixes
 from hf_ahsd.runner.slots import Forward, SlotRunner
 from hf_ahsd.support.tokens import common_length
 
-_MOST_BYTES = 2**28
-_SPARE_ENTRIES = 4  # beside one for each row, so that a few prefixes can take turns
 # A prefix gets a pass of its own, which costs about as much as this many tokens do.
 _SHORTEST_ON_CPU, _SHORTEST_ON_ACCELERATOR = 16, 64
 
 
-def small_store(slots: int) -> PrefixStore:
-    """For the rows of one call, or the turns of one chat."""
-    return PrefixStore(_MOST_BYTES, slots + _SPARE_ENTRIES, is_strict=False)
+@dataclass(eq=False)
+class _Text:
+    """Of a row whose states all come from its tokens, and not from an image or a caller."""
+
+    row: Hashable
+    salt: str | None
+    #: All of its prompt but the last token, which is always read, since logits have to follow it.
+    shareable: list[int]
+    tokens: Sequence[int]
 
 
-@dataclass
-class _Start:
-    """A row whose prompt has yet to be read."""
+class _Fork(NamedTuple):
+    """A row starts from its leader's first tokens, as soon as the leader has read them."""
 
-    #: All but its last token, which is always read, since logits have to follow it.
-    tokens: list[int]
-    #: How many it has in common with a neighbour, for whom they are kept once they are read.
-    shared: int
-    #: How many it need not read, since they are held, or will be read for another row.
-    spared: int
+    leader: _Text
+    length: int
 
 
 class SharingRunner(SlotRunner):
-    """Its new rows start from what a neighbour or an earlier row with their salt has read."""
+    """Its new rows start from what a running or a finished row with their salt has read."""
 
     def __init__(
         self,
         forward: Forward,
         slots: int,
-        chunk_size: int | None = None,
-        lasting: PrefixStore | None = None,
+        features: Features | None = None,
+        prefixes: Prefixes | None = None,
     ) -> None:
-        """`lasting` also takes each finished row, for the rows or calls that are still to come."""
-        super().__init__(forward, slots, chunk_size)
-        self._store = lasting or small_store(slots)
-        self._keeps_rows = lasting is not None
+        """`prefixes` takes each finished row, for the rows or calls that are still to come."""
+        super().__init__(forward, slots, features)
+        self._prefixes = prefixes
         self._shortest = _SHORTEST_ON_CPU if self.device.type == "cpu" else _SHORTEST_ON_ACCELERATOR
-        self._starts: dict[Hashable, _Start] = {}
-        #: Only of rows whose states all come from their tokens, and not from an image or a caller.
-        self._texts: dict[Hashable, Sequence[int]] = {}
+        self._texts: dict[Hashable, _Text] = {}
+        #: Texts that begin alike are neighbours here.
+        self._sorted: list[_Text] = []
+        self._forks: dict[Hashable, _Fork] = {}
 
-    def admit(self, prompts: Texts) -> None:
-        super().admit(prompts := list(prompts))
-        new = {row: list(prompt[:-1]) for row, prompt in prompts if not self.length(row)}
-        self._texts.update(new)
-        for salt in dict.fromkeys(map(_salt_of, new)):
-            rows = sorted((row for row in new if _salt_of(row) == salt), key=new.__getitem__)
-            common = [0, *(common_length(new[a], new[b]) for a, b in itertools.pairwise(rows)), 0]
-            for at, row in enumerate(rows):
-                held = self._store.find(new[row], salt)[0]
-                spared = common[at] if common[at] >= held + self._shortest else held
-                self._starts[row] = _Start(new[row], max(common[at : at + 2]), spared)
+    def admit(self, rows: Sequence[NewRow]) -> None:
+        super().admit(rows)
+        for row, prompt, salt, _ in rows:
+            if not self._cached_length(row):
+                self._texts[row] = _Text(row, salt, list(prompt[:-1]), list(prompt))
+                self._start(self._texts[row])
+        self._fork_ready_rows()
 
     def length(self, row: Hashable) -> int:
-        return super().length(row) or (self._starts[row].spared if row in self._starts else 0)
+        return self._forks[row].length if row in self._forks else self._cached_length(row)
 
-    def read_ahead(self, row: Hashable, text: Sequence[int], count: int) -> None:
-        if not (row in self._starts and self._start(row, count)):
-            super().read_ahead(row, text, count)
+    def backlog(self, row: Hashable, text: Sequence[int]) -> int:
+        own = super().backlog(row, text)
+        while (fork := self._forks.get(row)) is not None:
+            row = fork.leader.row
+            own += fork.length - self.length(row)
+        return own
+
+    def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
+        own = [each._replace(size=self._catch_up(each.row, each.size)) for each in chunks]
+        self._note_texts((row, text) for row, text, _ in own)
+        super().prefill([each for each in own if each.size])
+        self._fork_ready_rows()
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
-        new = [request.row for request in requests if request.row in self._starts]
-        for row in sorted(new, key=lambda row: self._starts[row].tokens):
-            self._start(row, len(self._starts[row].tokens))
-        self._texts.update((row, text) for row, text, _, _ in requests if row in self._texts)
-        return super().forward(requests)
+        for row, text, _, _ in requests:
+            self._catch_up(row, len(text))
+        self._note_texts((row, text) for row, text, _, _ in requests)
+        logits = super().forward(requests)
+        self._fork_ready_rows()
+        return logits
 
     def commit_accepted(self, texts: Texts) -> None:
         super().commit_accepted(texts := list(texts))
-        self._texts.update((row, text) for row, text in texts if row in self._texts)
+        self._note_texts(texts)
 
     def release(self, row: Hashable) -> None:
-        text, read = self._texts.pop(row, None), super().length(row)
-        if text and self._keeps_rows and read >= self._shortest:
-            self._store.add(list(text[:read]), self.export(row), _salt_of(row))
-        self._starts.pop(row, None)
+        if (text := self._texts.pop(row, None)) is not None:
+            self._sorted.remove(text)
+            self._forks.pop(row, None)
+            if self._prefixes and (read := self._cached_length(row)) >= self._shortest:
+                cache, weights = self._prefixes
+                snapshot_of = functools.partial(self.cache.snapshot, row)
+                cache.add(weights, text.salt, list(text.tokens[:read]), snapshot_of)
         super().release(row)
+        if any(fork.leader is text for fork in self._forks.values()):
+            self._start_again([self._texts[each] for each in self._forks])
 
-    def _start(self, row: Hashable, most: int) -> bool:
-        """Load what is held, and read up to `most` shared tokens. Returns whether it read any."""
-        start = self._starts[row]
-        if not super().length(row):
-            held, states = self._store.find(start.tokens, _salt_of(row))
-            if held:
-                self.load(row, states)
-            if start.shared < held + self._shortest:
-                del self._starts[row]
-                return False
-        super().read_ahead(row, [*start.tokens[: start.shared], 0], most)
-        if super().length(row) == start.shared:
-            self._store.add(start.tokens[: start.shared], self.export(row), _salt_of(row))
-            del self._starts[row]
-        return True
+    def _start(self, text: _Text) -> None:
+        """Find the best source of the row's first states."""
+        held, snapshot = 0, None
+        if self._prefixes is not None:
+            cache, weights = self._prefixes
+            held, snapshot = cache.find(weights, text.salt, text.shareable)
+        at = bisect.bisect(self._sorted, _sort_key(text), key=_sort_key)
+        neighbours = [
+            each for each in self._sorted[max(at - 1, 0) : at + 1] if each.salt == text.salt
+        ]
+        self._sorted.insert(at, text)
+        forks = (_Fork(each, common_length(each.shareable, text.shareable)) for each in neighbours)
+        fork = max(forks, key=lambda each: each.length, default=None)
+        if fork is not None and fork.length >= held + self._shortest:
+            # A leader that starts past these tokens never reads them itself.
+            while (earlier := self._forks.get(fork.leader.row)) and earlier.length >= fork.length:
+                fork = _Fork(earlier.leader, fork.length)
+            self._forks[text.row] = fork
+        elif snapshot is not None:
+            self.cache.restore(text.row, snapshot, held)
+
+    def _start_again(self, waiting: list[_Text]) -> None:
+        self._forks.clear()
+        self._sorted = [each for each in self._sorted if each not in waiting]
+        for text in waiting:
+            self._start(text)
+        self._fork_ready_rows()
+
+    def _catch_up(self, row: Hashable, most: int) -> int:
+        """Have the row's leaders read up to `most` of its tokens. Returns how many are left."""
+        while most and (fork := self._forks.get(row)) is not None:
+            while fork.leader.row in self._forks:
+                fork = self._forks[fork.leader.row]
+            count = min(fork.length - self._cached_length(fork.leader.row), most)
+            super().prefill([PrefillChunk(fork.leader.row, fork.leader.tokens, count)])
+            self._fork_ready_rows()
+            most -= count
+        return most
+
+    def _fork_ready_rows(self) -> None:
+        """After every pass, and so before the next can move a leader's window on."""
+        for row, (leader, length) in list(self._forks.items()):
+            if self._cached_length(leader.row) >= length:
+                del self._forks[row]
+                if (snapshot := self.cache.snapshot(leader.row, length)) is not None:
+                    self.cache.restore(row, snapshot, length)
+
+    def _note_texts(self, texts: Texts) -> None:
+        for row, tokens in texts:
+            if row in self._texts:
+                self._texts[row].tokens = tokens
 
 
-def _salt_of(row: Any) -> str | None:
-    salt: str | None = row.cache_salt
-    return salt
+def _sort_key(text: _Text) -> tuple[bool, str, list[int]]:
+    return text.salt is None, text.salt or "", text.shareable

@@ -1,6 +1,7 @@
 """Decides whether a draft model runs in a round, and for how many steps."""
 
 import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,15 +55,18 @@ class DraftScheduler(Scheduler):
         config: AHSDConfig,
         horizon: Horizon,
         draft_context: int,
-        usual_acceptance: float,
+        chunk_size: int = sys.maxsize,
     ) -> None:
+        """In one round, the draft reads at most `chunk_size` tokens of the rows' texts."""
         super().__init__(target, costs.target, config, horizon)
         self._costs = costs
         self._draft = draft
         self._draft_context = draft_context
-        # A draft that only breaks even on average still pays on easy text, with half the errors.
-        self._easy_acceptance = (1 + usual_acceptance) / 2
+        self._chunk_size = chunk_size
         self._lookup = LookupProposer(fixed_blocks=False)
+        self.reset()
+
+    def reset(self) -> None:
         self._backoff = Backoff()
         self._throughput = ThroughputTracker()
         self._drafting: _Drafting | None = None
@@ -75,8 +79,9 @@ class DraftScheduler(Scheduler):
         self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
         able = [proposal for proposal in proposals if self._has_room(proposal)]
         if self._draft.follows_target:
-            able = [proposal for proposal in able if proposal.row.target_passes]
-        if not able or not self._should_draft(able, acceptance):
+            able = [proposal for proposal in able if self._target_has_read(proposal)]
+        able = self._within_chunk(able) if able and self._should_draft(able, acceptance) else []
+        if not able:
             return self._start_lookup(proposals)
 
         unread: dict[Proposal, list[int]] = {proposal: [] for proposal in able}
@@ -103,7 +108,7 @@ class DraftScheduler(Scheduler):
 
     def _has_room(self, proposal: Proposal) -> bool:
         room = self._draft_context - self._horizon.columns(row := proposal.row) + 1
-        is_prefill = self._horizon.prefills and not row.new_tokens
+        is_prefill = self._horizon.is_prefill(row)
         if room <= 0:
             proposal.row.note_rest("the prompt is longer than the draft's context")
         elif proposal.max_depth <= 0 and (row.remaining == 1 or not is_prefill):
@@ -111,6 +116,19 @@ class DraftScheduler(Scheduler):
         if room > 0:
             proposal.max_depth = min(proposal.max_depth, room)
         return min(room, proposal.max_depth) > 0
+
+    def _target_has_read(self, proposal: Proposal) -> bool:
+        row = proposal.row
+        return bool(row.target_passes) and not self._target.backlog(row, proposal.text)
+
+    def _within_chunk(self, able: list[Proposal]) -> list[Proposal]:
+        """The other rows go without the draft until it has caught up with their texts."""
+        backlogs = {each: self._draft.backlog(each.row, each.text) for each in able}
+        total = 0
+        for proposal in sorted(able, key=backlogs.__getitem__):
+            total += backlogs[proposal]
+            proposal.row.awaits_draft = total > self._chunk_size
+        return [proposal for proposal in able if not proposal.row.awaits_draft]
 
     def _unread(self, proposal: Proposal) -> int:
         return len(proposal.text) - self._draft.length(proposal.row)
@@ -125,8 +143,10 @@ class DraftScheduler(Scheduler):
         def would_repay(supposed: float) -> bool:
             return Pace.best(pace.costs, pace.rows, supposed).repays(unread, remaining)
 
-        if not would_repay(self._easy_acceptance):
-            reason = self._why_it_cannot_pay()
+        # A draft that only breaks even on average still pays on easy text, with half the errors.
+        on_easy_text = (1 + max(proposal.row.usual_acceptance for proposal in able)) / 2
+        if not would_repay(on_easy_text):
+            reason = self._why_it_cannot_pay(on_easy_text)
             for proposal in able:
                 proposal.row.note_rest(reason)
             return False
@@ -137,9 +157,9 @@ class DraftScheduler(Scheduler):
             proposal.row.note_rest("the draft was resting, after too many of its tokens failed")
         return False
 
-    def _why_it_cannot_pay(self) -> str:
+    def _why_it_cannot_pay(self, acceptance: float) -> str:
         def pays(rows: int) -> bool:
-            return Pace.best(self._pace.costs, rows, self._easy_acceptance).repays(0, rows)
+            return Pace.best(self._pace.costs, rows, acceptance).repays(0, rows)
 
         if pays(self._pace.rows):
             return "the answer is too short to repay the draft's reading of the prompt"

@@ -23,6 +23,8 @@ class Horizon:
     lockstep_width: int | None = None
     #: Lengths of the text at which the target has to read each token on its own.
     stepwise: range = range(sys.maxsize, sys.maxsize)
+    #: New tokens that a row had before these runners took it over, as a part of its prompt.
+    written_before: int = 0
 
     def depths(self, rows: Sequence[Row]) -> dict[Row, int]:
         """The deepest node for each row. A row that is too far ahead in lockstep sits out."""
@@ -37,10 +39,14 @@ class Horizon:
         """The length of the row's text in the cache."""
         if self.lockstep_width is None:
             return len(row.tokens)
-        return self.lockstep_width + row.new_tokens + row.padding
+        return self.lockstep_width + row.new_tokens - self.written_before + row.padding
+
+    def is_prefill(self, row: Row) -> bool:
+        """Whether the row's next pass is the model's own, which takes no guesses."""
+        return self.prefills and row.new_tokens == self.written_before
 
     def _depth(self, row: Row) -> int:
-        if row.finished or (self.prefills and not row.new_tokens):
+        if row.finished or self.is_prefill(row):
             return 0
         depth = min(self.max_block, row.remaining - 1)  # the target adds one token of its own
         columns = self.columns(row)

@@ -31,6 +31,9 @@ class Scheduler:
         self._horizon = horizon
         self._pace = Pace.best(self._costs, 1, _LOOKUP_ACCEPTANCE)
 
+    def reset(self) -> None:
+        """Forget what earlier rounds have shown, so that no call depends on the one before."""
+
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
         """Set the pace by which the round's tokens are weighed, and plan its first step."""
         self._pace = self._best_pace(proposals, _LOOKUP_ACCEPTANCE, _FREE)

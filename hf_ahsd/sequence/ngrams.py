@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from hf_ahsd.support.tokens import common_length
 
 _LONGEST_MATCH = 8  # a longer match says little more about the next token
+LONGEST_NGRAM = 3  # unless a call names another
 _ARCHIVED_TOKENS = 2**16  # about 30 MB with their index
 _END_OF_ROW = -1
 
@@ -63,6 +64,10 @@ class Archive:
             matched, source = ngrams.match(text, tail)
         following = (text[at] for at in range(source, len(text)))
         return matched, itertools.takewhile(_END_OF_ROW.__ne__, following)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._answers, self._size = {}, 0
 
     def _halve_oldest(self) -> None:
         """Its index has to be built again, so it gives up much at once."""

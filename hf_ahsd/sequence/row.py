@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from hf_ahsd.runner.base import NewRow
 from hf_ahsd.sequence.budget import Budget
 from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
 from hf_ahsd.sequence.grammar import Guide
@@ -71,8 +72,8 @@ class Row:
     scorer: Scorer | None = None
     cohort: Cohort | None = None
     guide: Guide | None = None
-    #: How its guesses are judged: its `Rules`, which belong to a folder above this one.
-    rules: Any = None
+    #: Whether layers with a window must keep all its states, since the caller will get them.
+    keeps_all_states: bool = False
     #: The row's own random stream. None under greedy decoding.
     generator: torch.Generator | None = None
     noise: GumbelNoise = field(default_factory=GumbelNoise)
@@ -95,7 +96,13 @@ class Row:
     #: Among other callers' rows, an exception in its callbacks ends only this row, and is kept.
     fails_alone: bool = False
     error: BaseException | None = None
+    #: Whether the draft is to run, but first has more of the text to read than one pass takes.
+    awaits_draft: bool = False
     _rest_reason: str | None = None
+
+    def __post_init__(self) -> None:
+        #: What is expected of a draft before any verdict.
+        self.usual_acceptance = self.estimator.acceptance
 
     @property
     def new_tokens(self) -> int:
@@ -115,12 +122,18 @@ class Row:
         is_padding = self.padding < self.padding_due or (self.is_held and self.cohort is not None)
         return not self.finished or self.budget.unaudited > 0 or is_padding
 
+    def as_new(self) -> NewRow:
+        return NewRow(self, self.tokens, self.cache_salt, self.keeps_all_states)
+
     def commit(self, entry: TokenTrace) -> None:
         self.tokens.append(entry.token)
         self.trace.append(entry)
         self.budget.spend(entry.divergence, entry.regret)
         self.budget.unaudited += not entry.audited
-        self.finished = self.remaining == 0 or entry.token in self.end_tokens
+        self.check_for_end()
+
+    def check_for_end(self) -> None:
+        self.finished = self.remaining == 0 or self.tokens[-1] in self.end_tokens
         if self.should_stop is not None and not self.finished:
             with self.guarded():
                 self.finished = self.should_stop(self.tokens)

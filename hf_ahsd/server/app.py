@@ -86,7 +86,7 @@ class Api:
         except BaseException as error:
             watcher.cancel()
             run.cancel()
-            raise _as_api_error(error) if isinstance(error, Exception) else error from error
+            raise _as_api_error(error) if isinstance(error, Exception) else error from None
         self._service.metrics.responses.labels(200).inc()
         if body.stream:
             events = _as_events(first, chunks, run, watcher)
@@ -166,8 +166,8 @@ async def _as_events(
 
 
 def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ValueError):  # as `generate` names an argument that it cannot take
-        return ApiError(400, str(error))
+    if isinstance(error, ApiError):
+        return error
     _log.error("A request failed.", exc_info=error)
     return ApiError(
         500, f"Generation failed with {type(error).__name__}. The server's log has more."

@@ -1,6 +1,7 @@
 """One answer while it is written: its text so far, where it stops, and its log-probabilities."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,6 @@ class Piece(NamedTuple):
 
 
 class Choice:
-    """It is the call's stopping criterion, so it sees each token as soon as that is final."""
-
-    #: It is set while the answer is being written.
-    send: Callable[[Piece], None]
-
     def __init__(
         self,
         tokenizer: Any,
@@ -35,7 +31,6 @@ class Choice:
         top_logprobs: int | None,
     ) -> None:
         """`context` is the text that the answer continues, if it is no new message."""
-        self.is_cancelled = False
         self.has_stopped = False
         self.new_tokens = 0
         self.top_logprobs = top_logprobs
@@ -45,27 +40,25 @@ class Choice:
         self._shown = len(self._window)
         #: Text that may be the start of a stop string, and so has not been sent.
         self._held = ""
-        self._latest: Tensor
+        #: The log-probabilities for the tokens that the engine has yet to hand over.
+        self._scores: deque[Tensor] = deque()
 
     def note_scores(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """A logits processor, for a request that wants log-probabilities."""
-        self._latest = scores[0].float().log_softmax(-1)
+        self._scores.append(scores[0].float().log_softmax(-1))
         return scores
 
-    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
-        token = int(input_ids[0, -1])
+    def add(self, token: int) -> Piece:
         self.new_tokens += 1
         if token in self._end_tokens:
             self.has_stopped = True
-            self.flush()
-        else:
-            self._window.append(token)
-            logprobs = [] if self.top_logprobs is None else [self._logprobs(token)]
-            self.send(Piece(self._release(is_last=False), logprobs))
-        return input_ids.new_full((1,), self.has_stopped or self.is_cancelled, dtype=torch.bool)
+            return self.flush()
+        self._window.append(token)
+        logprobs = [] if self.top_logprobs is None else [self._logprobs(token)]
+        return Piece(self._release(is_last=False), logprobs)
 
-    def flush(self) -> None:
-        self.send(Piece(self._release(is_last=True), []))
+    def flush(self) -> Piece:
+        return Piece(self._release(is_last=True), [])
 
     def _release(self, is_last: bool) -> str:
         text = self._held + self._new_text(is_last)
@@ -94,8 +87,9 @@ class Choice:
         return str(self._tokenizer.decode(tokens, **options))
 
     def _logprobs(self, token: int) -> list[Logprob]:
-        best = self._latest.topk(min(self.top_logprobs or 0, len(self._latest))).indices.tolist()
-        values = self._latest[[token, *best]].clamp(min=-9999).tolist()  # JSON has no infinity
+        scores = self._scores.popleft()
+        best = scores.topk(min(self.top_logprobs or 0, len(scores))).indices.tolist()
+        values = scores[[token, *best]].clamp(min=-9999).tolist()  # JSON has no infinity
         return list(
             map(Logprob, (self._tokenizer.decode([each]) for each in (token, *best)), values)
         )

@@ -108,9 +108,8 @@ class Planner:
         }
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments |= self._sampling(body) | {"max_new_tokens": self._limit(body, len(prompt))}
-        # The dict is wanted for its statistics alone, so no cache is built to be returned in it.
-        arguments |= {"return_dict_in_generate": True, "use_cache": False, "num_beams": 1}
-        arguments |= {"logits_processor": processors, "stopping_criteria": [choice]}
+        arguments |= {"return_dict_in_generate": False, "use_cache": True, "num_beams": 1}
+        arguments["logits_processor"] = processors
         return Job(prompt, choice, arguments, functions)
 
     def _chat_prompt(self, body: ChatRequest, functions: list[Function]) -> list[int]:

@@ -87,7 +87,7 @@ class _Common(_Strict):
     cache_salt: str | None = None
     max_divergence: Share | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
 
 
 class ChatRequest(_Common):

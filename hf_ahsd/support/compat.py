@@ -18,6 +18,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 # torch
 GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+ACCELERATE_HOOK = "_hf_hook"
 COMPILED_FROM = "_torchdynamo_orig_callable"
 DYNAMIC_INT8_WEIGHTS = "_packed_params"
 forward_hooks = attrgetter("_forward_hooks", "_forward_pre_hooks")

@@ -188,7 +188,7 @@ def test_the_check_fails_for_trees_that_use_their_noise_twice(model, draft, monk
 
 @pytest.mark.parametrize("trees", [False, True])
 def test_a_bypassed_position_is_charged_its_total_variation(model, draft, trees, monkeypatch):
-    monkeypatch.setattr("hf_ahsd.generation.assembly._favours_bypass", lambda _: False)
+    monkeypatch.setattr("hf_ahsd.generation.rows._favours_bypass", lambda _: False)
     settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
     config = {"fixed_threshold": 0.0 if trees else 0.5, "adaptive_blocks": trees}
     outputs = sample(model, draft, [prompt], 0.3, config, **settings)

@@ -14,8 +14,8 @@ import hf_ahsd
 from hf_ahsd.costs.estimate import Method
 from hf_ahsd.eagle.runner import HeadRunner
 from hf_ahsd.forward.choice import best_forward
+from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.base import ForwardRequest
-from hf_ahsd.runner.kv.cache import SlotCache
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import ROOT, DraftTree
 from tests import tiny
@@ -68,8 +68,9 @@ def test_three_steps_give_the_packages_logits(samples, model, expected, name, co
     head, text = hf_ahsd.Eagle3Draft.from_pretrained(samples / name), expected["text"].tolist()
     ids = head.d2t + torch.arange(len(head.d2t))
     for end in (2, 5, 9):
-        target = SlotRunner(best_forward(model), slots=1)
-        target.cache.feature_layers = head.feature_layers(model)
+        target = SlotRunner(
+            best_forward(model), 1, Features(head.feature_layers(model), model.config.hidden_size)
+        )
         target.forward([ForwardRequest(0, text[: end - 1], DraftTree(), [])])
         runner, tree, node = HeadRunner(head, Method("lean"), model, target, 1), DraftTree(), ROOT
         for step in range(3):
@@ -89,13 +90,14 @@ def test_the_trained_head_pays_only_when_it_is_wired_right(
     misled = copy.deepcopy(head)
     misled.config.feature_layers = [6, 7, 8]
     wrong_layers = tokens_per_pass(model, misled, expected)
-    features = SlotCache.features
+    kind = type(best_forward(model).new_cache(1, None))
+    features = kind.read_features
 
     def one_too_early(cache, row, start, end):
         first = features(cache, row, 0, min(end, 1)) if start == 0 else []
         return first + features(cache, row, max(start - 1, 0), end - 1)
 
-    monkeypatch.setattr(SlotCache, "features", one_too_early)
+    monkeypatch.setattr(kind, "read_features", one_too_early)
     wrong_shift = tokens_per_pass(model, head, expected)
     assert right >= 2.5
     assert max(wrong_layers, wrong_shift) < 0.6 * right

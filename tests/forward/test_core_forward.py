@@ -16,7 +16,7 @@ from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.forward.draft import has_lean_form
 from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.kernels.library import core_name, runnable_builds
-from hf_ahsd.runner.base import ForwardRequest
+from hf_ahsd.runner.base import ForwardRequest, PrefillChunk
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import DraftTree
 from tests import tiny
@@ -57,6 +57,29 @@ def test_it_does_the_stock_forwards_arithmetic(kind, precision, monkeypatch):
         assert error(read_a_tree(CoreForward(model)), expected) < PRECISIONS[precision]
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@torch.no_grad()
+def test_a_text_of_several_spans(kind, precision, instruction_set):
+    model, [text] = build(kind, precision), tiny.unpadded(tiny.batch([1100]))
+    runner = SlotRunner(best_forward(model), slots=1)
+    ends = range(100, 1101, 100)
+    found = torch.cat([runner.forward([ForwardRequest(0, text[:end])])[0] for end in ends])
+    expected = model(torch.tensor([text])).logits[0, 99::100]
+    assert error(found, expected) < 2 * PRECISIONS[precision]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_hidden_cell_has_no_effect_even_if_it_is_not_finite(precision):
+    model, tree = build("qwen3", precision), DraftTree()
+    model.model.embed_tokens.weight.data[9] = torch.inf
+    nodes = [*tree.add_chain([9]), *tree.add_chain([4, 9])]
+    [logits] = SlotRunner(CoreForward(model), 1).forward(
+        [ForwardRequest(0, [1, 2, 3], tree, nodes)]
+    )
+    assert logits.isfinite().all(1).tolist() == [True, False, True, False]
+
+
 def draw_setting(rng, monkeypatch):
     monkeypatch.setenv("HF_AHSD_ISA", rng.choice(runnable_builds()))
     return build(rng.choice(list(FAMILIES)), rng.choice(list(PRECISIONS)))
@@ -70,8 +93,12 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
     def token():
         return rng.randrange(tiny.VOCABULARY)
 
-    texts = [[token() for _ in range(rng.randint(1, 90))] for _ in range(rng.randint(1, 3))]
-    runner, found = SlotRunner(forward, len(texts), rng.choice([None, 5, 33])), {}
+    # The longer texts end near the end of a block, and of a span.
+    lengths = [rng.choice([rng.randint(1, 90), 120, 505]) for _ in range(rng.randint(1, 3))]
+    texts = [[token() for _ in range(length)] for length in lengths]
+    runner, found = SlotRunner(forward, len(texts)), {}
+    for size in rng.choices([5, 33, 200], k=rng.randrange(4)):
+        runner.prefill([PrefillChunk(row, text, size) for row, text in enumerate(texts)])
     for _ in range(3):
         threads(rng.randint(1, 4))
         requests = []
@@ -88,7 +115,7 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
     threads(1)
     for text in [*map(tuple, texts), *rng.sample(list(found), 3)]:
         alone = SlotRunner(forward, slots=1)
-        for length in range(1, len(text) + 1):
+        for length in range(max(len(text) - 90, 1), len(text) + 1):
             [[logits]] = alone.forward([ForwardRequest(0, text[:length])])
             assert torch.equal(logits, found.get(text[:length], logits))
 
@@ -97,7 +124,7 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
 def test_no_draft_batch_chunk_prefix_or_thread_moves_a_bit_of_a_call(seed, monkeypatch, threads):
     rng = random.Random(seed)
     model = draw_setting(rng, monkeypatch)
-    [prompt] = tiny.unpadded(tiny.batch([rng.randint(30, 100)], seed))
+    [prompt] = tiny.unpadded(tiny.batch([rng.randint(30, 300)], seed))
 
     def logits(draft, prompts, config=None, **arguments):
         arguments |= {"max_new_tokens": 24, "output_logits": True}
@@ -109,7 +136,10 @@ def test_no_draft_batch_chunk_prefix_or_thread_moves_a_bit_of_a_call(seed, monke
     drafts = [model, tiny.build("gpt2"), "self" if model.lm_head.weight.requires_grad else None]
     for draft in drafts:
         threads(rng.randint(1, 3))
-        prompts = [prompt, *rng.sample([[*prompt[:25], 3], prompt[5:], [7]], rng.randint(0, 3))]
+        prompts = [
+            prompt,
+            *rng.sample([[*prompt[: rng.randint(25, 300)], 3], prompt[5:], [7]], rng.randint(0, 3)),
+        ]
         rng.shuffle(prompts)
         found = logits(draft, prompts, prefill_chunk_size=rng.choice([None, 7, 40]))
         assert torch.equal(found, expected)

@@ -15,7 +15,7 @@ from transformers import CompileConfig
 import hf_ahsd
 from hf_ahsd.costs import estimate, timing
 from hf_ahsd.costs.estimate import Method
-from hf_ahsd.engine.speculator import Engine
+from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.forward.draft import DraftForward
 from hf_ahsd.forward.stock import StockForward
 from hf_ahsd.propose.draft_model import ModelProposer
@@ -76,7 +76,7 @@ def counting_steps(monkeypatch):
             def run(*arguments):
                 calls.counts.clear()
                 launches.operations.clear()
-                result = method(*arguments)
+                result = list(method(*arguments) or ())
                 steps[method.__name__].append(
                     dict(calls.counts, launches=launches.operations.total())
                 )
@@ -85,7 +85,7 @@ def counting_steps(monkeypatch):
             return run
 
         monkeypatch.setattr(ModelProposer, "propose", counted(ModelProposer.propose))
-        monkeypatch.setattr(Engine, "_verify", counted(Engine._verify))
+        monkeypatch.setattr(Speculator, "_verify", counted(Speculator._verify))
         yield steps
 
 

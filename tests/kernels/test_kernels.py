@@ -11,7 +11,8 @@ import torch
 
 from hf_ahsd.forward.llama_family import read_decoder
 from hf_ahsd.kernels import int8_format, library
-from hf_ahsd.kernels.decoder import BoundCache, BoundDecoder, Token
+from hf_ahsd.kernels.cache import RowBlocks
+from hf_ahsd.kernels.decoder import BoundDecoder, Token
 from hf_ahsd.kernels.products import best_few, linear, quantize_weight
 from hf_ahsd.kernels.structs import FLOATS, Weights
 from hf_ahsd.kernels.targets import targets
@@ -111,27 +112,34 @@ def test_no_pointer_crosses_for_a_tensor_that_does_not_fit(weights):
 
 def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
     core, spec = library.load_core(), read_decoder(model)
-    decoder, cache = BoundDecoder(core, spec), BoundCache(list(torch.zeros(4, 1, 2, 5, 8)))
-    token = Token(3, 0, 0, 0, 1, 0, b"", True)
-    assert decoder([token], cache).shape == (1, tiny.VOCABULARY)
+    decoder = BoundDecoder(core, spec, model.dtype)
+    token, row = Token(3, 0, 0, 0, 1, 0, b"", True), RowBlocks(decoder.cache_layout)
+    row.tables[0].reserve(1)
+    assert decoder([token], [row]).shape == (1, tiny.VOCABULARY)
     for id_ in (-1, tiny.VOCABULARY):
         with pytest.raises(IndexError, match="outside a vocabulary"):
-            decoder([token._replace(id=id_)], cache)
-    changes = {"slot": 1}, {"cell": 5, "trunk_end": 6}, {"trunk_end": 0}, {"position": -1}
+            decoder([token._replace(id=id_)], [row])
+    changes = {"slot": 1}, {"cell": 128, "trunk_end": 129}, {"trunk_end": 0}, {"position": -1}
     for change in (*changes, {"trunk_end": -1, "ancestry": b"11"}):
         with pytest.raises(ValueError, match="does not fit"):
-            decoder([token._replace(**change)], cache)
-    for moves in ([0, 5, 0], [1, 0, 0], [0, 0, -1], [0, 0]):
+            decoder([token._replace(**change)], [row])
+    for move in ((128, 0), (0, -1)):
         with pytest.raises(ValueError, match="A move leaves"):
-            decoder([token], cache, moves)
-    for shape in ((3, 1, 2, 5, 8), (4, 1, 1, 5, 8), (4, 1, 2, 5, 4)):
-        with pytest.raises(ValueError, match="another model's"):
-            decoder([token], BoundCache(list(torch.zeros(shape))))
-    with pytest.raises(ValueError, match="The core needs the cache"):
-        BoundCache([torch.zeros(1, 2, 5, 8), torch.zeros(1, 2, 4, 8)])
+            row.move([move])
+    for first, shape in ((0, (2, 2, 5, 4)), (124, (2, 2, 5, 8)), (-1, (2, 2, 5, 8))):
+        with pytest.raises(ValueError, match=r"The core needs keys and values|blocks lack"):
+            row.write(0, first, torch.zeros(shape))
+    with pytest.raises(ValueError, match="another model's"):
+        BoundDecoder(core, spec, torch.bfloat16)([token], [row])
+    with pytest.raises(ValueError, match="The core needs a block"):
+        row.tables[0].append(torch.zeros(5, dtype=torch.uint8))
+    row.tables[0].reserve(200)
+    row.tables[0].drop_before(128)
+    with pytest.raises(ValueError, match="does not fit the blocks"):
+        decoder([token._replace(position=130, cell=130, trunk_end=131)], [row])
     for change in ({"heads": 2}, {"kv_heads": 3}, {"head_size": 0}, {"ropes": []}):
         with pytest.raises(ValueError, match=r"The core needs|cannot share|no RoPE"):
-            BoundDecoder(core, spec._replace(**change))
+            BoundDecoder(core, spec._replace(**change), model.dtype)
 
 
 def test_several_threads_and_a_forked_child_can_call(threads):

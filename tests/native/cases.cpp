@@ -109,9 +109,16 @@ void passes(Type type, Type cache_type, int size, int heads, int kv_heads, int p
     model.head.parts[0].exact_rows = model.embedding.weights;
     model.head.parts[0].exact_type = cache_type;
   }
-  void* buffers[4];
-  for (void*& each : buffers) each = numbers(cache_type, 2 * kv_heads * cells * size, 0);
-  const Cache cache{buffers, cache_type, cells};
+  const bool is_int16 = type != Type::kFloat32;
+  const int bytes = is_int16 ? HeadBlock<int16_t>::bytes(size) : HeadBlock<float>::bytes(size);
+  const LayerCache places[] = {{kv_heads, size, 0, 0}, {kv_heads, size, 1, 0}};
+  uint8_t** tables[4];
+  for (uint8_t**& table : tables) {
+    const int blocks = ceil_div(cells, kBlockCells);
+    table = allocate<uint8_t*>(blocks);
+    for (int at = 0; at < blocks; ++at) table[at] = allocate<uint8_t>(kv_heads * bytes);
+  }
+  const Cache cache{cache_type, is_int16, 2, 2, places, tables};
 
   auto committed = [&](int slot, int at) {
     return Token{(7 * at + slot) % vocabulary, at, slot, at, at + 1, at, 0, at == prompt - 1};
@@ -125,14 +132,20 @@ void passes(Type type, Type cache_type, int size, int heads, int kv_heads, int p
   float* logits = allocate<float>(6 * vocabulary);
   const int32_t handed_over[] = {1, type == Type::kInt8 ? 2 : 0};
   float* features = allocate<float>(2 * hidden * tokens.size());
-  Batch batch{int(tokens.size()), 0, tokens.data(), ancestry, nullptr, 2, handed_over, features};
+  Batch batch{int(tokens.size()), tokens.data(), ancestry, 2, handed_over, features};
   ahsd_decode(&kThreads, &model, &cache, &batch, logits);
   print("pass", type, features, 2 * hidden * tokens.size());
 
   Token last = committed(1, prompt + 2);
   last.wants_logits = 1;
-  const Move moves[] = {{1, prompt + 1, prompt}, {1, prompt + 2, prompt + 1}};
-  batch = {1, 2, &last, nullptr, moves};
+  Cache second = cache;
+  second.tables += cache.table_count;
+  const Move moves[] = {{prompt + 1, prompt}, {prompt + 2, prompt + 1}};
+  ahsd_move_cells(&kThreads, &second, moves, 2);
+  void* states = numbers(cache_type, 2 * kv_heads * prompt * size, 0);
+  ahsd_read_cells(&kThreads, &second, 0, 1, prompt, states);
+  ahsd_write_cells(&kThreads, &second, 0, 0, prompt, states);
+  batch = {1, &last, nullptr};
   ahsd_decode(&kThreads, &model, &cache, &batch, logits + 5 * vocabulary);
   print("pass", type, logits, 6 * vocabulary);
 }
@@ -157,5 +170,7 @@ int main() {
     passes(type, cache_type, 6, 3, 1, 71);
     passes(type, cache_type, 70, 2, 2, 58);
   }
+  // The tree lies across two spans.
+  for (Type type : {Type::kFloat32, Type::kFloat16}) passes(type, type, 7, 2, 1, kSpanCells - 1);
   for (int size : {1, 5, 131, 1000}) ranking(size, std::min(size, 4));
 }

@@ -1,4 +1,4 @@
-// Stands in for the three instructions that set the VNNI builds apart, on a CPU that lacks them.
+// Stands in for the instructions that set the VNNI builds apart, on a CPU that lacks them.
 #pragma once
 
 #include <immintrin.h>
@@ -20,6 +20,8 @@ Vector add_byte_products(Vector sums, Vector unsigned_bytes, Vector signed_bytes
 
 #if defined(__AVX512BW__)
 
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+
 inline __m512 add_bfloat16_products(__m512 sums, __m512bh a, __m512bh b) {
   auto odd = [](__m512bh pairs) { return __m512(__v16su(pairs) & 0xffff0000); };
   auto even = [](__m512bh pairs) { return __m512(__v16su(pairs) << 16); };
@@ -35,6 +37,8 @@ inline __m512 add_bfloat16_products(__m512 sums, __m512bh a, __m512bh b) {
 #define __AVXVNNI__ 1
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 add_byte_products
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 
 #endif
 

@@ -1,14 +1,15 @@
 """What several rows have in common is read once, and lookup learns from earlier rows."""
 
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import torch
 
 import hf_ahsd
 from hf_ahsd.forward.choice import best_forward
-from hf_ahsd.runner.kv.prefixes import PrefixStore
+from hf_ahsd.runner.base import NewRow
+from hf_ahsd.runner.kv.cache import Snapshot
+from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.runner.sharing import SharingRunner
 from hf_ahsd.sequence.ngrams import Archive, NgramIndex
 from tests import tiny
@@ -83,11 +84,13 @@ def test_the_draft_reads_a_chats_history_once(model, draft):
 
 
 def test_the_store_keeps_the_latest_texts_within_its_bound():
-    store = PrefixStore(most_bytes=100)
+    cache = PrefixCache(most_bytes=100)
     for first in range(3):
-        store.add([first] * 10, [torch.zeros(1, 10, 1)])
-        store.find([0])
-    assert [store.find([first] * 4)[0] for first in range(3)] == [4, 0, 4]
+        cache.add(
+            None, None, [first] * 10, lambda length: Snapshot(length, 0, [torch.zeros(length)])
+        )
+        cache.find(None, None, [0])
+    assert [cache.find(None, None, [first] * 4)[0] for first in range(3)] == [4, 0, 4]
 
 
 def test_lookup_draws_on_earlier_rows(model):
@@ -145,6 +148,5 @@ def test_a_call_gains_nothing_from_one_with_another_salt(model, draft, through):
 
 def test_rows_that_arrive_together_share_only_within_their_salt(model):
     runner = SharingRunner(best_forward(model), slots=4)
-    rows = [Mock(cache_salt=salt) for salt in ("ann", "bob", "ann", None)]
-    runner.admit((row, PREFIX) for row in rows)
-    assert [runner.length(row) for row in rows] == [0, 0, len(PREFIX) - 1, 0]
+    runner.admit([NewRow(at, PREFIX, salt) for at, salt in enumerate(["ann", "bob", "ann", None])])
+    assert [runner.length(row) for row in range(4)] == [0, 0, len(PREFIX) - 1, 0]

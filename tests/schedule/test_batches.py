@@ -8,7 +8,7 @@ import pytest
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.generation.planning.tryout import NOMINAL_COSTS
-from hf_ahsd.runner.kv.cache import SlotCache
+from hf_ahsd.runner.kv.dense import DenseCache
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
 from tests import tiny
 
@@ -142,14 +142,14 @@ def test_a_jump_in_cost_is_paid_only_by_a_block_that_earns_it(model):
     assert output.ahsd_stats.tokens_per_target_pass > 2.5
 
 
-def test_the_cache_is_not_copied_while_prompts_are_read(model, monkeypatch):
+def test_the_cache_is_not_copied_while_prompts_are_read(model, monkeypatch, without_core):
     tiny.ahsd(model, None, tiny.batch([5]), max_new_tokens=2)  # the first call has a trial
-    sizes, provide = set(), SlotCache._buffer
+    sizes, provide = set(), DenseCache._buffer
 
     def recording(*arguments, **options):
-        sizes.add((buffer := provide(*arguments, **options)).shape[2])
+        sizes.add((buffer := provide(*arguments, **options)).shape)
         return buffer
 
-    monkeypatch.setattr(SlotCache, "_buffer", recording)
+    monkeypatch.setattr(DenseCache, "_buffer", recording)
     tiny.ahsd(model, None, tiny.batch([5, 120, 40]), max_new_tokens=2, prefill_chunk_size=8)
     assert len(sizes) == 1

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 
 from hf_ahsd.server.choice import Choice
 from hf_ahsd.server.protocol import Function
@@ -16,10 +15,11 @@ CALL = '{"name": "add", "arguments": {"a": [1, {"b": "é"}]}}'
 def test_a_character_of_several_tokens_is_sent_whole():
     tokenizer, pieces = tiny.byte_tokenizer(), []
     choice = Choice(tokenizer, (), ["é!"], {tiny.PAD}, None)
-    choice.send = lambda piece: pieces.append(piece.text)
-    stopped = [choice(torch.tensor([[token]]), None) for token in tokenizer.encode("a€é?é!")]
+    for token in tokenizer.encode("a€é?é!"):
+        assert not choice.has_stopped
+        pieces.append(choice.add(token).text)
     assert list(filter(None, pieces)) == ["a", "€", "é?"]
-    assert stopped.index(True) == len(stopped) - 1
+    assert choice.has_stopped
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ _OTHER_ARGUMENTS = ("custom_generate", "synced_gpus")
 _PLAIN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache"}
 _TOKEN_TYPES = frozenset({"token_type_ids", "mm_token_type_ids"})
 _WHISPER_INPUTS = frozenset({"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"})
+_HANDOVER_MARGIN = 2  # so that the chain's first pass still lies below the limit
 _MOST_VOCABULARY_PADDING = 1024  # models of one family pad their embeddings by a few hundred rows
 
 
@@ -60,6 +61,10 @@ class ExecutionPlan:
     prompt: Prompt | None = None
     #: Takes the target's place, to try a draft on a text that is known.
     stand_in: ModelRunner | None = None
+    #: If the text gets this long, it has to leave its KV slot and go on as a chain.
+    slots_until: int | None = None
+    #: Once it has: how many new tokens it had by then, with which `prompt` now ends.
+    written_before: int = 0
 
     @property
     def keeps_state(self) -> bool:
@@ -70,6 +75,20 @@ class ExecutionPlan:
     def admits_any_time(self) -> bool:
         """Whether a new row can take a finished one's place."""
         return self.target == self.draft == "slots"
+
+    def can_share_passes(self, slots: int) -> bool:
+        """Whether its rows can run beside those of other calls, in another thread."""
+        if self.prompt is None or not self.admits_any_time or self.settings.generator is not None:
+            return False
+        ids, traits = self.prompt.input_ids, read_traits(self.model)
+        return bool(
+            len(ids) <= (1 if self.keeps_state else slots)
+            and not torch.is_autocast_enabled(self.device.type)
+            # These could break a pass, and with it every row in that pass.
+            and not self.prompt.past_length
+            and (self.slots_until or longest_text(self.prompt)) <= traits.context + 1
+            and ((ids >= 0) & (ids < traits.vocabulary)).all()
+        )
 
 
 def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> None:
@@ -124,6 +143,12 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
         )
     _check_text(prompt, settings)
     device, target = prompt.input_ids.device, _slots_for(prompt)
+    slots_until = None
+    if longest_text(prompt) > (exact_length := read_traits(prompt.model).exact_length):
+        slots_until = exact_length - _HANDOVER_MARGIN
+        is_lone_text = target == "slots" and len(prompt.mask) == 1 and prompt.mask.all()
+        if not (is_lone_text and prompt.mask.shape[1] < slots_until and _can_run_as_chain(prompt)):
+            target = slots_until = None
     if settings.drafts_from_states or _is_tied_to_rows(prompt.model, prompt):
         target = None
     if target is None or unsupported_runner(prompt.model, target):
@@ -131,10 +156,19 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
             raise Unsupported(
                 "an EAGLE-3 head needs a model that runs in KV slots, with SDPA or eager attention"
             )
-        target = "chain"
+        target, slots_until = "chain", None
         _check_chain(prompt)
     draft = _draft_runner(prompt, settings)
-    return ExecutionPlan(prompt.model, settings, prompt.config, device, target, draft, prompt)
+    return ExecutionPlan(
+        prompt.model,
+        settings,
+        prompt.config,
+        device,
+        target,
+        draft,
+        prompt,
+        slots_until=slots_until,
+    )
 
 
 def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
@@ -194,7 +228,7 @@ def _slots_for(prompt: Prompt) -> RunnerKind | None:
     model, mask, positions = prompt.model, prompt.mask, prompt.positions
     traits = read_traits(model)
     has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    if longest_text(prompt) > traits.exact_length or not _slots_can_fill(prompt):
+    if not _slots_can_fill(prompt):
         return None
     if not mask[:, -1].all() or (has_gaps and any(traits.windows.values())):
         return None
@@ -240,6 +274,10 @@ def _keeps_dynamic_cache(prompt: Prompt) -> bool:
     if cache is None or is_dynamic(cache):
         return True
     return not prompt.shows_cache and type(self_attention(cache)) is StaticCache
+
+
+def _can_run_as_chain(prompt: Prompt) -> bool:
+    return _keeps_dynamic_cache(prompt) and not unsupported_runner(prompt.model, "chain")
 
 
 def _check_chain(prompt: Prompt) -> None:

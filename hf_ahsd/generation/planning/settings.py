@@ -16,9 +16,11 @@ from hf_ahsd.costs.curves import Costs
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.draft import check_self_draft
+from hf_ahsd.generation.shared import Shared
 from hf_ahsd.introspect.traits import unwrap
-from hf_ahsd.runner.kv.prefixes import PrefixStore
-from hf_ahsd.sequence.ngrams import Archive
+from hf_ahsd.kernels.cache_specs import Features
+from hf_ahsd.runner.kv.prefixes import PrefixCache
+from hf_ahsd.sequence.ngrams import LONGEST_NGRAM, Archive
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
 
 #: The arguments that stock `generate` does not have.
@@ -43,7 +45,7 @@ class Settings:
     draft: Any = None
     profile: Profile | None = None
     max_block: int = DEFAULT_MAX_BLOCK
-    longest_ngram: int = 3
+    longest_ngram: int = LONGEST_NGRAM
     #: A `CandidateGenerator` that drafts in place of a draft model.
     generator: Any = None
     #: The gate that the user put among the logits processors.
@@ -56,18 +58,30 @@ class Settings:
     drafts_from_states: bool = False
     #: What passes cost, if that is not to be estimated from this machine's timings.
     costs: Costs | None = None
-    #: What `enable` keeps from call to call: states, earlier answers, and the shared engine.
-    prefix_cache: PrefixStore | None = None
+    #: What `enable` keeps from call to call.
+    shared: Shared | None = None
+    #: Its states and earlier answers, or else those of a bulk run.
+    prefix_cache: PrefixCache | None = None
     archive: Archive | None = None
-    batcher: Any = None
     #: Only calls with the same salt share states or earlier answers.
     cache_salt: str | None = None
     json_schema: Any = None
     tokenizer: Any = None
 
-    def feature_layers(self, model: Any) -> list[int]:
-        """The target's layers whose inputs the draft reads."""
-        return self.draft.feature_layers(model) if is_head(self.draft) else []
+    def features(self, model: Any) -> Features | None:
+        """The inputs of the target's layers that the draft reads."""
+        if not is_head(self.draft):
+            return None
+        size = model.config.get_text_config(decoder=True).hidden_size
+        return Features(self.draft.feature_layers(model), size)
+
+    @property
+    def max_kv_memory(self) -> int | None:
+        return None if self.shared is None else self.shared.max_kv_memory
+
+    @property
+    def batches_calls(self) -> bool:
+        return self.shared is not None and self.shared.slots is not None
 
     @property
     def has_draft_model(self) -> bool:
@@ -111,7 +125,7 @@ def read_settings(
     for name, count in counts.items():
         if count is not None:
             check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
-    ngram = counts.pop("max_matching_ngram_size") or Settings.longest_ngram
+    ngram = counts.pop("max_matching_ngram_size") or LONGEST_NGRAM
     caps = [count for count in counts.values() if count is not None]
     max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
     gate = _find_gate(arguments.get("logits_processor") or ())
@@ -148,6 +162,8 @@ def read_settings(
             and generation_setting(model, arguments, "speculation_type") == "dflash"
         )
     )
+    if (shared := (defaults or {}).get("shared")) is not None:
+        shared = shared.for_this_process()
     return Settings(
         *(config, draft, profile, max_block, ngram, generator, gate, self_draft),
         tokenizers=None if draft is None else _if_different(first("tokenizer"), theirs),
@@ -158,7 +174,9 @@ def read_settings(
         else first("json_schema"),
         tokenizer=first("tokenizer"),
         cache_salt=cache_salt,
-        **(defaults or {}).get("kept", {}),
+        shared=shared,
+        prefix_cache=shared and shared.prefix_cache,
+        archive=shared and shared.archive,
     )
 
 
@@ -265,7 +283,7 @@ def _refuse_misspellings(names: Iterable[str]) -> None:
     for name in set(names).difference(OWN_ARGUMENTS):
         if name in _FINER_SETTINGS:
             raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
-        if name in ("continuous_batching", "prefix_cache"):
+        if name in ("continuous_batching", "prefix_cache", "max_kv_memory"):
             raise ValueError(f"`{name}` spans calls, so it is an argument of hf_ahsd.enable.")
         if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
             raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

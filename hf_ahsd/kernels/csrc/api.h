@@ -1,5 +1,5 @@
-// The core's C interface. kernels/structs.py mirrors these structs, and kernels/core.py checks
-// every shape and index, so nothing is checked again here.
+// The core's C interface. kernels/structs.py mirrors these structs, and Python checks every shape
+// and index, so nothing is checked again here.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 namespace ahsd {
 
 // Rises with any change to this file or to the int8 layout. An exported folder checks it.
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 
 enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8 };
 
@@ -66,10 +66,19 @@ struct Decoder {
   Projection head;
 };
 
+// Where a layer keeps its keys and values.
+struct LayerCache {
+  int32_t heads, head_size;
+  int32_t table;   // which of a slot's block tables
+  int64_t offset;  // in bytes, within each block of that table
+};
+
 struct Cache {
-  void* const* buffers;  // the keys and then the values of each layer: [slots, heads, cells, size]
-  Type type;
-  int32_t cells;
+  Type type;         // of the model's keys and values
+  int32_t is_int16;  // whether they are kept as 16-bit whole numbers, or else as fp32
+  int32_t layer_count, table_count;
+  const LayerCache* layers;
+  uint8_t* const* const* tables;  // [slots, table_count]: the addresses of the blocks, in order
 };
 
 // It sees the cells before `trunk_end`, and those from there to its own that its ancestry flags.
@@ -82,14 +91,13 @@ struct Token {
 
 // An accepted guess goes to the cell of its position.
 struct Move {
-  int32_t slot, source, target;
+  int32_t source, target;
 };
 
 struct Batch {
-  int32_t token_count, move_count;
+  int32_t token_count;
   const Token* tokens;  // each after those that it sees
   const uint8_t* ancestry;
-  const Move* moves;
   // The inputs of these layers are written to `features`, as [tokens, feature_count, hidden].
   // The index after the last layer stands for that layer's output.
   int32_t feature_count = 0;
@@ -109,6 +117,13 @@ AHSD_API int ahsd_linear(const ahsd::Threads*, const ahsd::Projection*, const vo
                          ahsd::Type, int32_t tokens, float* outputs);
 AHSD_API int ahsd_decode(const ahsd::Threads*, const ahsd::Decoder*, const ahsd::Cache*,
                          const ahsd::Batch*, float* logits);
+// These three work on the cache's first slot. States are [2, heads, count, head size], keys first.
+AHSD_API int ahsd_move_cells(const ahsd::Threads*, const ahsd::Cache*, const ahsd::Move*,
+                             int32_t count);
+AHSD_API int ahsd_read_cells(const ahsd::Threads*, const ahsd::Cache*, int32_t layer, int32_t first,
+                             int32_t count, void* states);
+AHSD_API int ahsd_write_cells(const ahsd::Threads*, const ahsd::Cache*, int32_t layer,
+                              int32_t first, int32_t count, const void* states);
 // For each row of scores: its `count` best tokens, and their softmax probabilities.
 AHSD_API int ahsd_best_few(const ahsd::Threads*, const float* scores, int32_t rows, int32_t size,
                            int32_t count, int64_t* tokens, float* probabilities);

@@ -1,206 +1,272 @@
 // Attention for trees and ragged rows, read from the cache in place.
 //
-// A query's result depends only on the keys that it sees, and not on the cells where they lie or on
-// the other queries. Scores add up channel by channel. Values add up cell by cell, which for a
-// token's ancestors is the order of their positions, and a hidden cell adds exactly zero.
+// A query's result depends only on the keys and values that it sees. Blocks cover fixed positions,
+// and are added up in order within a span of a few. Spans are merged in order too, so threads can
+// share them. A guess whose ancestors lie out of place gets a copy of its last blocks, in which
+// they stand at their positions.
 #pragma once
 
-#include "rowwise.h"
+#include "attention_product.h"
 #include "team.h"
 
 namespace ahsd {
 
-constexpr int kStripVectors = kRegisters == 32 ? 4 : 2, kStripQueries = 6;
-constexpr int kStrip = kStripVectors * kLanes;  // the keys, or the channels, of one tile
-constexpr int kMostQueries = 48;                // that share one reading of the cache
+constexpr int kSpanBlocks = 4, kSpanCells = kSpanBlocks * kBlockCells;
+constexpr int kMostQueries = 72;  // that share one reading of the cache
+constexpr float kLog2E = 1.44269504f;
 
-// sums[query] += factors[query][at] * strips[at], for each `at` below `depth` in turn.
-template <int width>
-void add_strips(const float* factors, int64_t factor_stride, const float* strips,
-                int64_t strip_stride, int depth, float* sums, int64_t sum_stride) {
-  Floats tile[width][kStripVectors];
+// For x <= 0. With degree 4 it is good to 5e-5, and with 7 to 1e-7.
+template <int degree>
+AHSD_INLINE Floats power_of_two(Floats x) {
+  constexpr float kTaylor[] = {1,           0.69314718f,    0.24022651f,    0.055504109f,
+                               0.009618129f, 0.0013333558f, 1.5403530e-4f, 1.5252734e-5f};
+  // At -127 the exponent's bits are zero, and so is the result.
+  const Floats bounded = larger(broadcast(-127), x), shifted = bounded + (kRounder + 127);
+  const Floats rest = bounded - (shifted - (kRounder + 127));
+  Floats series = broadcast(kTaylor[degree]);
   AHSD_UNROLL
-  for (int query = 0; query < width; ++query) {
-    AHSD_UNROLL
-    for (int part = 0; part < kStripVectors; ++part)
-      tile[query][part] = load(sums + query * sum_stride + part * kLanes);
+  for (int term = degree - 1; term >= 0; --term) {
+    series = multiply_add(series, rest, broadcast(kTaylor[term]));
   }
-  for (int at = 0; at < depth; ++at, strips += strip_stride) {
-    AHSD_UNROLL
-    for (int query = 0; query < width; ++query) {
-      const Floats factor = broadcast(factors[query * factor_stride + at]);
-      AHSD_UNROLL
-      for (int part = 0; part < kStripVectors; ++part) {
-        tile[query][part] = multiply_add(factor, load(strips + part * kLanes), tile[query][part]);
-      }
+  return series * Floats(Words(shifted) << 23);
+}
+
+// A query's softmax over some positions, before it is divided by its total.
+class Mixture {
+ public:
+  static int floats(int size) { return round_up(size, kStrip) + 2; }
+
+  Mixture(float* memory, int size) : sums(memory), padded_(round_up(size, kStrip)) {}
+
+  float* const sums;  // of the weighted values
+  float& peak() const { return sums[padded_]; }  // the score whose weight is 1
+  float& total() const { return sums[padded_ + 1]; }
+
+  void clear() const {
+    std::fill_n(sums, padded_ + 2, 0);
+    peak() = -INFINITY;
+  }
+
+  void raise_peak(float score) const {
+    if (!(score > peak())) return;
+    const Floats factor = power_of_two<7>(broadcast(peak() - score));
+    for (int at = 0; at < padded_; at += kLanes) store(sums + at, load(sums + at) * factor);
+    total() *= factor[0];
+    peak() = score;
+  }
+
+  void merge(const Mixture& later) const {
+    if (later.total() == 0) return;
+    raise_peak(later.peak());
+    const Floats factor = power_of_two<7>(broadcast(later.peak() - peak()));
+    for (int at = 0; at < padded_; at += kLanes) {
+      store(sums + at, multiply_add(load(later.sums + at), factor, load(sums + at)));
     }
+    total() += later.total() * factor[0];
   }
-  AHSD_UNROLL
-  for (int query = 0; query < width; ++query) {
-    AHSD_UNROLL
-    for (int part = 0; part < kStripVectors; ++part)
-      store(sums + query * sum_stride + part * kLanes, tile[query][part]);
-  }
-}
 
-inline void add_strips(int queries, const float* factors, int64_t factor_stride,
-                       const float* strips, int64_t strip_stride, int depth, float* sums,
-                       int64_t sum_stride) {
-  const Split tiles(queries, kStripQueries);
-  for (int tile = 0; tile < tiles.pieces; ++tile) {
-    const int first = tiles.start(tile);
-    with_width<kStripQueries>(tiles.length(tile), [&](auto width) {
-      add_strips<width>(factors + first * factor_stride, factor_stride, strips, strip_stride, depth,
-                        sums + first * sum_stride, sum_stride);
-    });
+  void write_result(int size, float* to) const {
+    const float share = 1 / total();
+    for (int at = 0; at < size; ++at) to[at] = sums[at] * share;
   }
-}
 
-// The cells that one token sees.
-struct View {
-  const Token& token;
+ private:
+  int padded_;
+};
+
+// Neighbouring tokens of one row, with the key head that `group` queries of each attend to.
+struct Run {
+  const Cache& cache;
+  const Token* tokens;
   const uint8_t* ancestry;
-  int earliest;  // position
+  int count, group, layer, head, window;
 
-  View(const Token& token, const uint8_t* flags, int window)
-      : token(token),
-        ancestry(flags + token.ancestry),
-        earliest(window ? std::max(token.position - window + 1, 0) : 0) {}
-
-  int first_cell() const { return std::min(earliest, token.trunk_end); }
-
-  // Calls `visit(cell, position)` for each guess past the trunk. A hidden one has position -1.
-  template <class Visit>
-  void each_guess(Visit visit) const {
-    for (int cell = token.trunk_end, next = cell; cell <= token.cell; ++cell) {
-      const int position = ancestry[cell - token.trunk_end] ? next++ : -1;
-      visit(cell, position >= earliest ? position : -1);
+  int queries() const { return count * group; }
+  int earliest(const Token& token) const {
+    return window ? std::max(token.position - window + 1, 0) : 0;
+  }
+  // The positions from the first that any of the tokens sees, to the one after the last.
+  std::pair<int, int> positions() const {
+    int first = INT32_MAX, end = 0;
+    for (const Token* token = tokens; token < tokens + count; ++token) {
+      first = std::min(first, earliest(*token));
+      end = std::max(end, token->position + 1);
     }
+    return {first, end};
   }
 };
 
-// Turns the scores of cells `begin` to `end` into unnormalized weights, and returns their total.
-inline float softmax(const View& view, float* scores, int begin, int end) {
-  std::fill(scores + begin, scores + view.first_cell(), -INFINITY);
-  std::fill(scores + view.token.cell + 1, scores + end, -INFINITY);
-  view.each_guess([&](int cell, int position) {
-    if (position < 0) scores[cell] = -INFINITY;
-  });
-  Floats peaks = broadcast(-INFINITY), totals{};
-  for (int cell = begin; cell < end; cell += kLanes) peaks = larger(load(scores + cell), peaks);
-  const float peak = largest_lane(peaks);
-  for (int cell = begin; cell < end; cell += kLanes) {
-    store(scores + cell, exponential(load(scores + cell) - peak));
-  }
-  // A weight joins the lane of its position, so that it sums alike as a guess and once committed.
-  int cell = begin;
-  for (; cell + kLanes <= view.token.trunk_end; cell += kLanes) totals += load(scores + cell);
-  float lanes[kLanes];
-  store(lanes, totals);
-  for (; cell < view.token.trunk_end; ++cell) lanes[cell % kLanes] += scores[cell];
-  view.each_guess([&](int guess, int position) {
-    if (position >= 0) lanes[position % kLanes] += scores[guess];
-  });
-  return sum_of_lanes(load(lanes));
-}
-
-// One worker's scratch, for the queries of some tokens of one row that share a key head.
+// One worker's scratch.
+template <class Number>
 class Attender {
  public:
-  Attender(int most_queries, int head_size, int span)
-      : size_(head_size),
-        padded_(round_up(head_size, kStrip)),
-        queries_(most_queries, head_size),
-        scores_(most_queries, span + kStrip),
-        mixed_(most_queries, padded_),
-        tile_(1, kStrip * padded_) {}
+  Attender(int most_queries, int size)
+      : size_(size),
+        padded_(round_up(size, kStrip)),
+        floats_(kTileQueries, std::max(kBlockCells, padded_)),
+        queries_(most_queries, padded_),
+        weights_(most_queries, kBlockCells),
+        scales_(2, most_queries),
+        copy_(1, Block::bytes(size)) {
+    std::fill_n(copy_[0], Block::bytes(size), 0);
+  }
 
-  float* query(int index) const { return queries_[index]; }
-  const float* result(int index) const { return mixed_[index]; }
+  void set_query(int query, const float* channels, float scale) const {
+    float* scaled = floats_[0];
+    for (int at = 0; at < size_; ++at) scaled[at] = channels[at] * (scale * kLog2E);
+    std::fill(scaled + size_, scaled + padded_, 0);
+    query_scales()[query] = to_factors(scaled, padded_, queries_[query]);
+  }
 
-  // Each token has `group` queries in a row. `keys` and `values` are [cells, head size].
-  template <class Number>
-  void attend(const Token* tokens, int count, int group, const uint8_t* ancestry, int window,
-              const Number* keys, const Number* values) const {
-    const int queries = count * group;
-    int begin = INT32_MAX, end = 0;
-    for (const Token* token = tokens; token < tokens + count; ++token) {
-      begin = std::min(begin, View(*token, ancestry, window).first_cell() / kLanes * kLanes);
-      end = std::max(end, token->cell + 1);
-    }
-    for (int cell = begin; cell < end; cell += kStrip) {
-      const Number* next = cell + kStrip < end ? keys + int64_t{cell + kStrip} * size_
-                                               : values + int64_t{begin} * size_;
-      transpose_keys(keys + int64_t{cell} * size_, std::min(kStrip, end - cell), next);
-      for (int query = 0; query < queries; ++query) std::fill_n(scores_[query] + cell, kStrip, 0);
-      add_strips(queries, queries_[0], queries_.stride(), tile_[0], kStrip, size_,
-                 scores_[0] + cell, scores_.stride());
-    }
-    for (int query = 0; query < queries; ++query) {
-      const View view(tokens[query / group], ancestry, window);
-      total(query) = softmax(view, scores_[query], begin, round_up(end, kLanes));
-      std::fill_n(mixed_[query], padded_, 0);
-    }
-    for (int cell = begin; cell < end; cell += kStrip) {
-      const int depth = std::min(kStrip, end - cell);
-      widen_values(values + int64_t{cell} * size_, depth);
-      for (int channel = 0; channel < size_; channel += kStrip) {
-        add_strips(queries, scores_[0] + cell, scores_.stride(), tile_[0] + channel, padded_, depth,
-                   mixed_[0] + channel, mixed_.stride());
-      }
-    }
-    for (int query = 0; query < queries; ++query) {
-      const float share = 1 / total(query);
-      for (int channel = 0; channel < size_; ++channel) mixed_[query][channel] *= share;
+  // Fills one mixture for each query, in rows that are `stride` apart.
+  void attend_span(const Run& run, int span, float* mixtures, int64_t stride) const {
+    const Outputs outputs{mixtures, stride, size_};
+    for (int query = 0; query < run.queries(); ++query) outputs[query].clear();
+    const auto [first, end] = run.positions();
+    const int blocks = ceil_div(end, kBlockCells);
+    const int stop = std::min((span + 1) * kSpanBlocks, blocks);
+    for (int index = std::max(span * kSpanBlocks, first / kBlockCells); index < stop; ++index) {
+      attend_block(run, index, block_of(run, std::min(index + 1, blocks - 1)), outputs);
     }
   }
 
  private:
-  float& total(int query) const { return queries_[query][0]; }  // the query is spent by then
+  using Block = HeadBlock<Number>;
+  static constexpr int kPerWord = Block::kPerWord;
+  static constexpr int kDegree = std::is_same_v<Number, float> ? 7 : 4;
 
-  // To [head size, kStrip], so that a lane holds a key. It prefetches the tile at `next`.
-  template <class Number>
-  void transpose_keys(const Number* keys, int count, const Number* next) const {
-    for (int first = 0; first < kStrip; first += kLanes) {
-      for (int channel = 0; channel < size_; channel += kLanes) {
-        Floats square[kLanes];
-        const bool is_whole = first + kLanes <= count && channel + kLanes <= size_;
-        AHSD_UNROLL
-        for (int key = 0; key < kLanes; ++key) {
-          const int at = (first + key) * size_ + channel;
-          square[key] =
-              is_whole ? widen(keys + at) : edge(keys, at, first + key < count, size_ - channel);
-          prefetch<kL2>(next, (first * size_ + (channel + key) * kLanes) * sizeof(Number));
-        }
-        transpose(square);
-        AHSD_UNROLL
-        for (int at = 0; at < kLanes; ++at)
-          store(tile_[0] + (channel + at) * kStrip + first, square[at]);
+  struct Outputs {
+    float* start;
+    int64_t stride;
+    int size;
+
+    Mixture operator[](int query) const { return {start + query * stride, size}; }
+  };
+
+  // What a token sees of one block.
+  struct View {
+    int first, end;
+    bool needs_copy;
+
+    View(const Run& run, const Token& token, int start)
+        : first(std::max(run.earliest(token) - start, 0)),
+          end(std::min(token.position + 1 - start, kBlockCells)),
+          needs_copy(token.cell != token.position && token.trunk_end < start + end) {}
+
+    bool joins(const View& next) const {
+      return first == next.first && end == next.end && !needs_copy && !next.needs_copy;
+    }
+  };
+
+  float* query_scales() const { return scales_[0]; }
+  float* weight_scales() const { return scales_[1]; }
+
+  static Block block_of(const Run& run, int index) {
+    return {run.cache, run.tokens->slot, run.layer, run.head, index};
+  }
+
+  void attend_block(const Run& run, int index, const Block& next, const Outputs& outputs) const {
+    const int start = index * kBlockCells;
+    const Block block = block_of(run, index), copy(copy_[0], size_);
+    bool has_trunk = false;
+    for (int at = 0, end = 1; at < run.count; at = end++) {
+      const Token& token = run.tokens[at];
+      const View view(run, token, start);
+      while (end < run.count && view.joins(View(run, run.tokens[end], start))) ++end;
+      if (view.first >= view.end) continue;
+      if (view.needs_copy) {
+        if (!std::exchange(has_trunk, true)) copy.copy_cells(block, std::max(token.trunk_end - start, 0));
+        copy_ancestors(run, token, start, copy);
       }
+      const Block& seen = view.needs_copy ? copy : block;
+      weigh(seen, view, at * run.group, (end - at) * run.group, outputs);
+      mix(seen, next, view, at * run.group, (end - at) * run.group, outputs);
     }
   }
 
-  template <class Number>
-  static __attribute__((noinline)) Floats edge(const Number* keys, int at, bool exists,
-                                               int channels) {
-    return exists ? widen(keys + at, channels) : Floats{};
+  static void copy_ancestors(const Run& run, const Token& token, int start, const Block& to) {
+    const uint8_t* flags = run.ancestry + token.ancestry;
+    for (int cell = token.trunk_end, target = cell - start; cell <= token.cell; ++cell) {
+      if (!flags[cell - token.trunk_end]) continue;
+      if (0 <= target && target < kBlockCells) {
+        to.copy_cell(block_of(run, cell / kBlockCells), cell % kBlockCells, target);
+      }
+      ++target;
+    }
   }
 
-  template <class Number>
-  void widen_values(const Number* values, int count) const {
-    for (int cell = 0; cell < count; ++cell, values += size_) {
-      float* row = tile_[0] + cell * padded_;
-      int channel = 0;
-      for (; channel < size_; channel += kLanes) {
-        prefetch<kL2>(values + channel, kStrip * size_ * sizeof(Number));
-        store(row + channel, widen(values + channel, size_ - channel));
+  // Scores the queries against the keys in view, and leaves their weights in `weights_`.
+  void weigh(const Block& block, const View& view, int first_query, int count,
+             const Outputs& outputs) const {
+    const int words = Block::key_words(size_);
+    const int begin = view.first / kStrip * kStrip, end = round_up(view.end, kStrip);
+    each_query_tile(count, [&](int first, auto width) {
+      first += first_query;
+      const WordRows queries{queries_[first], queries_.stride() / kPerWord};
+      float* const scores = floats_[0];
+      const int64_t stride = floats_.stride();
+      for (int cell = begin; cell < end; cell += kStrip) {
+        const float *key_scales = block.key_scales() + cell, *scales = query_scales() + first;
+        auto finish = [=](int row, int column, Floats sums) {
+          store(scores + row * stride + cell + column, sums * load(key_scales + column) * scales[row]);
+        };
+        multiply_strip<Number, width>(queries, {block.key(cell), kPanelCells}, words,
+                                      block.value(cell), finish);
       }
-      for (; channel < padded_; channel += kLanes) store(row + channel, Floats{});
+      for (int row = 0; row < width; ++row) {
+        softmax(block, view, floats_[row], first + row, outputs[first + row]);
+      }
+    });
+  }
+
+  void softmax(const Block& block, const View& view, float* scores, int query,
+               const Mixture& mixture) const {
+    const int begin = view.first / kLanes * kLanes, end = round_up(view.end, kLanes);
+    auto hide_edges = [&](float value) {
+      std::fill(scores + begin, scores + view.first, value);
+      std::fill(scores + view.end, scores + end, value);
+    };
+    hide_edges(-INFINITY);
+    Floats peaks = broadcast(-INFINITY), totals{};
+    for (int cell = begin; cell < end; cell += kLanes) peaks = larger(load(scores + cell), peaks);
+    mixture.raise_peak(largest_lane(peaks));
+    const float peak = mixture.peak(), *value_scales = block.value_scales();
+    for (int cell = begin; cell < end; cell += kLanes) {
+      const Floats weights = power_of_two<kDegree>(load(scores + cell) - peak);
+      totals += weights;
+      store(scores + cell, weights * load(value_scales + cell));
     }
+    hide_edges(0);  // a hidden cell's scale may be anything
+    mixture.total() += sum_of_lanes(totals);
+    weight_scales()[query] = to_factors(scores + begin, end - begin, weights_[query] + begin);
+  }
+
+  // Adds the weighted values. A strip may reach past the head's size, into sums that nothing reads.
+  void mix(const Block& block, const Block& next, const View& view, int first_query, int count,
+           const Outputs& outputs) const {
+    const int begin = view.first / kPerWord * kPerWord, words = ceil_div(view.end - begin, kPerWord);
+    for (int line = 0; line < 8 * kBlockCells; line += kCacheLine) prefetch<kL2>(next.key_scales(), line);
+    each_query_tile(count, [&](int first, auto width) {
+      first += first_query;
+      const WordRows weights{weights_[first] + begin, weights_.stride() / kPerWord};
+      const float* scales = weight_scales() + first;
+      for (int channel = 0; channel < size_; channel += kStrip) {
+        float* const sums = outputs[first].sums + channel;
+        auto finish = [=, stride = outputs.stride](int row, int column, Floats added) {
+          float* to = sums + row * stride + column;
+          store(to, multiply_add(added, broadcast(scales[row]), load(to)));
+        };
+        multiply_strip<Number, width>(weights, {block.value(begin, channel), size_}, words,
+                                      next.key(0) + channel * kBlockCells, finish);
+      }
+    });
   }
 
   int size_, padded_;
-  Rows<float> queries_, scores_, mixed_, tile_;
+  Rows<float> floats_;
+  Rows<Number> queries_, weights_;
+  Rows<float> scales_;
+  Rows<uint8_t> copy_;
 };
 
 }  // namespace ahsd

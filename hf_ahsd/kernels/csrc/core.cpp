@@ -1,5 +1,6 @@
 // The entry points. setup.py compiles this file once for each instruction set.
 
+#include <array>
 #include <string_view>
 
 #include "decoder.h"
@@ -24,6 +25,31 @@ int unless_out_of_memory(Run run) {
   } catch (const std::bad_alloc&) {
     return 1;
   }
+}
+
+template <class Value>
+using Pair = std::array<Value, 2>;  // for a key and its value
+
+// Calls `visit` with each cell's block, its index there, scratch rows, and its places in the states.
+template <class Visit>
+int each_cell(const Threads& threads, const Cache& cache, int layer, int first, int count,
+              Visit visit) {
+  return unless_out_of_memory([&] {
+    const int64_t heads = cache.layers[layer].heads, size = cache.layers[layer].head_size;
+    const Rows<float> scratch(2 * threads.count, size);
+    in_parallel(threads, [&](Worker& worker) {
+      const Pair<float*> floats{scratch[2 * worker.index], scratch[2 * worker.index + 1]};
+      worker.share(heads, [&](int head) {
+        with_cache_type(cache, [&](auto number) {
+          for (int at = 0, cell = first; at < count; ++at, ++cell) {
+            const HeadBlock<decltype(number)> block(cache, 0, layer, head, cell / kBlockCells);
+            const int64_t place = (int64_t{head} * count + at) * size;
+            visit(block, cell % kBlockCells, floats, {place, place + heads * count * size});
+          }
+        });
+      });
+    });
+  });
 }
 
 }  // namespace
@@ -88,9 +114,50 @@ int ahsd_linear(const Threads* threads, const Projection* projection, const void
 int ahsd_decode(const Threads* threads, const Decoder* model, const Cache* cache,
                 const Batch* batch, float* logits) {
   return unless_out_of_memory([&] {
-    const Pass pass(threads->count, *model, *cache, *batch);
-    in_parallel(*threads, [&](Worker& worker) { pass.run(worker, logits); });
+    with_cache_type(*cache, [&](auto number) {
+      const Pass<decltype(number)> pass(threads->count, *model, *cache, *batch);
+      in_parallel(*threads, [&](Worker& worker) { pass.run(worker, logits); });
+    });
   });
+}
+
+int ahsd_move_cells(const Threads* threads, const Cache* cache, const Move* moves, int32_t count) {
+  auto move_in_layer = [&](int layer) {
+    with_cache_type(*cache, [&](auto number) {
+      for (int head = 0; head < cache->layers[layer].heads; ++head) {
+        auto block = [&](int cell) {
+          return HeadBlock<decltype(number)>(*cache, 0, layer, head, cell / kBlockCells);
+        };
+        for (const Move* move = moves; move < moves + count; ++move) {
+          block(move->target).copy_cell(block(move->source), move->source % kBlockCells,
+                                        move->target % kBlockCells);
+        }
+      }
+    });
+  };
+  return unless_out_of_memory([&] {
+    in_parallel(*threads, [&](Worker& worker) { worker.share(cache->layer_count, move_in_layer); });
+  });
+}
+
+int ahsd_read_cells(const Threads* threads, const Cache* cache, int32_t layer, int32_t first,
+                    int32_t count, void* states) {
+  const int size = cache->layers[layer].head_size;
+  auto read = [&](auto block, int cell, Pair<float*> floats, Pair<int64_t> places) {
+    block.read(cell, floats[0], floats[1]);
+    for (int part : {0, 1}) write_floats(floats[part], size, states, cache->type, places[part]);
+  };
+  return each_cell(*threads, *cache, layer, first, count, read);
+}
+
+int ahsd_write_cells(const Threads* threads, const Cache* cache, int32_t layer, int32_t first,
+                     int32_t count, const void* states) {
+  const int size = cache->layers[layer].head_size;
+  auto write = [&](auto block, int cell, Pair<float*> floats, Pair<int64_t> places) {
+    for (int part : {0, 1}) read_floats(states, cache->type, places[part], size, floats[part]);
+    block.write(cell, floats[0], floats[1]);
+  };
+  return each_cell(*threads, *cache, layer, first, count, write);
 }
 
 int ahsd_best_few(const Threads* threads, const float* scores, int32_t rows, int32_t size,

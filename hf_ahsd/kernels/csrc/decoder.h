@@ -1,13 +1,13 @@
 // A whole pass of a Llama-family decoder, from token ids to logits.
 #pragma once
 
-#include <deque>
-
-#include "attention.h"
+#include "attention_step.h"
 #include "linear.h"
 
 namespace ahsd {
 
+// `Number` is what the cache holds.
+template <class Number>
 class Pass {
  public:
   Pass(int threads, const Decoder& model, const Cache& cache, const Batch& batch)
@@ -22,18 +22,10 @@ class Pass {
         attended_(chunks_.length(0), model.heads * model.head_size),
         wide_(chunks_.length(0), widest_row(model)),
         angles_(chunks_.length(0), model.rope_count * model.head_size),
-        projector_(threads, chunks_.length(0), widest_row(model)) {
-    int span = 0;
-    for (int at = 0; at < batch.token_count; ++at) span = std::max(span, batch.tokens[at].cell + 1);
-    const int queries = std::min(tokens_per_task(), chunks_.length(0)) * group_;
-    for (int thread = 0; thread < threads; ++thread)
-      attenders_.emplace_back(queries, model.head_size, span);
-  }
+        projector_(threads, chunks_.length(0), widest_row(model)),
+        attention_(threads, model, cache, batch, chunks_.length(0)) {}
 
   void run(Worker& worker, float* logits) const {
-    if (batch_.move_count) {
-      worker.share(2 * model_.layer_count, [&](int buffer) { move_accepted(buffer); });
-    }
     for (int piece = 0; piece < chunks_.pieces; ++piece) {
       Chunk chunk;
       for (int at = 0; at < chunks_.length(piece); ++at)
@@ -41,7 +33,7 @@ class Pass {
       embed(worker, chunk);
       for (int index = 0; index < model_.layer_count; ++index) {
         hand_over(worker, index, chunks_.start(piece), chunk);
-        read_keys(worker, index, chunk);
+        project_and_store(worker, index, chunk);
         if (index == model_.layer_count - 1 && !is_handed_over(index + 1))
           chunk = chunk.wanting_logits();
         attend(worker, index, chunk);
@@ -83,27 +75,6 @@ class Pass {
     return widest;
   }
 
-  int tokens_per_task() const { return std::max(kMostQueries / group_, 1); }
-
-  template <class Number>
-  Number* cell(int buffer, int slot, int head, int index) const {
-    const int64_t row = (int64_t{slot} * model_.kv_heads + head) * cache_.cells + index;
-    return static_cast<Number*>(cache_.buffers[buffer]) + row * model_.head_size;
-  }
-
-  void move_accepted(int buffer) const {
-    with_type(cache_.type, [&](auto number) {
-      using Number = decltype(number);
-      for (int head = 0; head < model_.kv_heads; ++head) {
-        for (const Move* move = batch_.moves; move < batch_.moves + batch_.move_count; ++move) {
-          std::memmove(cell<Number>(buffer, move->slot, head, move->target),
-                       cell<Number>(buffer, move->slot, head, move->source),
-                       model_.head_size * sizeof(Number));
-        }
-      }
-    });
-  }
-
   void embed(Worker& worker, const Chunk& chunk) const {
     worker.share(chunk.count, [&](int row) {
       const Token& token = chunk.tokens[row];
@@ -133,68 +104,46 @@ class Pass {
   }
 
   // Leaves the queries in `wide_`, and the keys and values in the cache.
-  void read_keys(Worker& worker, int index, const Chunk& chunk) const {
+  void project_and_store(Worker& worker, int index, const Chunk& chunk) const {
     const Layer& layer = model_.layers[index];
-    const int size = model_.head_size, turned = model_.heads + model_.kv_heads;
     project_normed(worker, layer.before_attention, layer.qkv, chunk, wide_[0], wide_.stride());
-    worker.share(chunk.count, [&](int row) {
-      for (int head = 0; head < turned; ++head) {
-        float* channels = wide_[row] + head * size;
-        const Norm& norm = head < model_.heads ? layer.query : layer.key;
-        if (norm.gain) rms_norm(norm, channels, size, channels);
-        if (layer.rope >= 0)
-          apply_rope(angles_[row] + layer.rope * size, model_.ropes[layer.rope].pairs, channels);
+    // Neighbouring cells of a head share cache lines, so one task writes them.
+    const Split pieces(chunk.count, kPanelCells);
+    worker.share(model_.kv_heads * pieces.pieces, [&](int task) {
+      const int piece = task % pieces.pieces, first = pieces.start(piece);
+      for (int row = first; row < first + pieces.length(piece); ++row) {
+        turn_and_store(index, task / pieces.pieces, chunk.tokens[row], row);
       }
-      const Token& token = chunk.tokens[row];
-      with_type(cache_.type, [&](auto number) {
-        for (int head = 0; head < 2 * model_.kv_heads; ++head) {
-          const int buffer = 2 * index + head / model_.kv_heads;
-          convert(wide_[row] + (model_.heads + head) * size, size,
-                  cell<decltype(number)>(buffer, token.slot, head % model_.kv_heads, token.cell));
-        }
-      });
     });
+  }
+
+  void turn_and_store(int index, int kv_head, const Token& token, int row) const {
+    const Layer& layer = model_.layers[index];
+    const int size = model_.head_size;
+    auto turn = [&](const Norm& norm, float* channels) {
+      if (norm.gain) rms_norm(norm, channels, size, channels);
+      if (layer.rope < 0) return;
+      apply_rope(angles_[row] + layer.rope * size, model_.ropes[layer.rope].pairs, channels);
+    };
+    for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
+      turn(layer.query, wide_[row] + head * size);
+    }
+    float* key = wide_[row] + (model_.heads + kv_head) * size;
+    float* value = key + model_.kv_heads * size;
+    turn(layer.key, key);
+    for (float* states : {key, value}) round_to_type(cache_.type, states, size);
+    const HeadBlock<Number> block(cache_, token.slot, index, kv_head, token.cell / kBlockCells);
+    block.write(token.cell % kBlockCells, key, value);
   }
 
   void attend(Worker& worker, int index, const Chunk& chunk) const {
     const Layer& layer = model_.layers[index];
-    int starts[kChunk + 1], runs = 0;  // of neighbouring tokens in one slot
-    for (int at = 0; at < chunk.count; ++at) {
-      const bool joins = runs && at - starts[runs - 1] < tokens_per_task() &&
-                         chunk.tokens[at].slot == chunk.tokens[at - 1].slot;
-      if (!joins) starts[runs++] = at;
-    }
-    starts[runs] = chunk.count;
-    worker.share(model_.kv_heads * runs, [&](int task) {
-      const int run = task % runs;
-      attend_run(attenders_[worker.index], index, task / runs, chunk, starts[run], starts[run + 1]);
-    });
+    auto queries = [&](int at) { return wide_[chunk.rows[at]]; };
+    attention_.attend(worker, index, chunk.tokens, chunk.count, queries, attended_);
     auto fill = [&](int at, float* to) {
       std::copy_n(attended_[at], model_.heads * model_.head_size, to);
     };
     add_projected(worker, layer.out, layer.after_attention, chunk, fill);
-  }
-
-  void attend_run(const Attender& attender, int index, int kv_head, const Chunk& chunk, int begin,
-                  int end) const {
-    const Layer& layer = model_.layers[index];
-    const int size = model_.head_size, queries = (end - begin) * group_,
-              slot = chunk.tokens[begin].slot;
-    auto column = [&](int query) { return (kv_head * group_ + query % group_) * size; };
-    for (int query = 0; query < queries; ++query) {
-      const float* from = wide_[chunk.rows[begin + query / group_]] + column(query);
-      for (int at = 0; at < size; ++at)
-        attender.query(query)[at] = from[at] * layer.attention_scale;
-    }
-    with_type(cache_.type, [&](auto number) {
-      using Number = decltype(number);
-      attender.attend(chunk.tokens + begin, end - begin, group_, batch_.ancestry, layer.window,
-                      cell<Number>(2 * index, slot, kv_head, 0),
-                      cell<Number>(2 * index + 1, slot, kv_head, 0));
-    });
-    for (int query = 0; query < queries; ++query) {
-      std::copy_n(attender.result(query), size, attended_[begin + query / group_] + column(query));
-    }
   }
 
   void feed_forward(Worker& worker, const Layer& layer, const Chunk& chunk) const {
@@ -233,7 +182,7 @@ class Pass {
   const int hidden_size_, group_;  // a group of query heads shares a key head
   Rows<float> hidden_, update_, attended_, wide_, angles_;
   Projector projector_;
-  std::deque<Attender> attenders_;
+  AttentionStep<Number> attention_;
 };
 
 }  // namespace ahsd

@@ -29,6 +29,16 @@ AHSD_INLINE Words load_halfwords(const void* from) {
 #endif
 }
 
+AHSD_INLINE void store_low_halves(void* to, Words words) {
+#if defined(AHSD_AVX2)  // for which compilers find a longer way
+  const __m256i low = _mm256_set1_epi64x(0x0d0c090805040100);
+  const __m256i packed = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(words), low), 8);
+  store(to, _mm256_castsi256_si128(packed));
+#else
+  store(to, __builtin_convertvector(words, Halfwords));
+#endif
+}
+
 AHSD_INLINE Floats widen(const float* from) { return load(from); }
 AHSD_INLINE Floats widen(const Bfloat16* from) { return Floats(load_halfwords(from) << 16); }
 AHSD_INLINE Floats widen(const Float16* from) {
@@ -49,7 +59,7 @@ AHSD_INLINE Floats widen(const Float16* from) {
 AHSD_INLINE void narrow(Floats values, float* to) { store(to, values); }
 AHSD_INLINE void narrow(Floats values, Bfloat16* to) {
   const Words bits = Words(values), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store(to, __builtin_convertvector(values == values ? rounded : Words{} + 0x7fc0, Halfwords));
+  store_low_halves(to, values == values ? rounded : Words{} + 0x7fc0);
 }
 AHSD_INLINE void narrow(Floats values, Float16* to) {
 #if defined(AHSD_AVX512)
@@ -98,6 +108,12 @@ AHSD_INLINE void convert(const From* from, int count, To* to) {
 inline void read_floats(const void* from, Type type, int64_t first, int count, float* to) {
   with_type(type, [&](auto number) {
     convert(static_cast<const decltype(number)*>(from) + first, count, to);
+  });
+}
+
+inline void write_floats(const float* from, int count, void* to, Type type, int64_t first) {
+  with_type(type, [&](auto number) {
+    convert(from, count, static_cast<decltype(number)*>(to) + first);
   });
 }
 

@@ -6,9 +6,6 @@ from typing import NamedTuple
 from hf_ahsd.runner.kv.cache import Guess, KVSlot
 from hf_ahsd.runner.tree import ROOT
 
-#: What a model adds to a row's positions, after an image for example.
-POSITION_SHIFT = "position shift"
-
 
 class Entry(NamedTuple):
     """What one row adds to its slot in one pass: committed tokens, then nodes of its tree."""

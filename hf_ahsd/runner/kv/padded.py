@@ -3,37 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from hf_ahsd.runner.kv.cache import States
 
-def read_cached_row(cache: Any, row: int, mask: Tensor) -> list[Tensor]:
-    """One row's keys and values by layer. `mask` covers the columns that the cache holds."""
-    states = []
+
+def read_cached_row(cache: Any, row: int, mask: Tensor) -> States:
+    """`mask` covers the columns that the cache has read."""
+    layers = []
     for layer in self_attention(cache).layers:
         if layer.keys is None:  # the last layers may use the keys of earlier ones
             break
-        for held in (layer.keys[row], layer.values[row]):
-            # A sliding layer has dropped what no later token can see.
-            whole = torch.nn.functional.pad(held, (0, 0, len(mask) - held.shape[1], 0))
-            states.append(whole[:, mask.to(held.device)])
-    return states
+        # A sliding layer has dropped what no later token can see.
+        kept = mask[len(mask) - layer.keys.shape[2] :].to(layer.keys.device)
+        layers.append((layer.keys[row][:, kept], layer.values[row][:, kept]))
+    return States(int(mask.sum()), layers)
 
 
-def extend_cache(cache: Any, states: Sequence[list[Tensor]], mask: Tensor) -> None:
-    """Grow the cache to the width of the [rows, columns] mask, using `states` up on the way."""
+def extend_cache(cache: Any, rows: Sequence[States], mask: Tensor) -> None:
+    """Grow the cache to the width of the [rows, columns] mask, using the states up on the way."""
     cache = self_attention(cache)
-    past = int(cache.get_seq_length())
-    for layer in range(len(states[0]) // 2):
-        keys, values = (_pad([row.pop(0) for row in states], mask)[:, :, past:] for _ in range(2))
-        cache.update(keys, values, layer)
+    past, lengths = int(cache.get_seq_length()), [row.length for row in rows]
+    for layer in range(len(rows[0].layers)):
+        keys, values = zip(*(row.layers.pop(0) for row in rows), strict=True)
+        cache.update(*(_pad(each, lengths, mask)[:, :, past:] for each in (keys, values)), layer)
 
 
-def _pad(rows: Sequence[Tensor], mask: Tensor) -> Tensor:
+def _pad(rows: Sequence[Tensor], lengths: Sequence[int], mask: Tensor) -> Tensor:
     heads, _, size = rows[0].shape
     padded = rows[0].new_zeros(len(rows), heads, mask.shape[1], size)
-    for target, row, keep in zip(padded, rows, mask, strict=True):
-        columns = keep.nonzero().view(-1)
+    for target, row, length, keep in zip(padded, rows, lengths, mask, strict=True):
+        columns = keep.nonzero().view(-1)[length - row.shape[1] :]
         target[:, columns.to(row.device)] = row[:, : len(columns)]
     return padded
 

@@ -1,0 +1,117 @@
+// The product of a few queries with a block's keys, or of their weights with its values.
+#pragma once
+
+#include "cache.h"
+
+namespace ahsd {
+
+constexpr int kStripVectors = 2, kStrip = kStripVectors * kLanes;  // the columns of one tile
+constexpr int kTileQueries = kRegisters == 32 ? 12 : 6;
+
+// Adds the products of the numbers in each word.
+AHSD_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
+  return multiply_add(a, b, sums);
+}
+
+AHSD_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVXVNNI__)
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#elif defined(AHSD_AVX512)
+  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(AHSD_AVX2)
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(AHSD_NEON)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+  auto low = [](Ints words) { return Ints(Words(words) << 16) >> 16; };
+  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Makes a query, or its weights, into factors of a product. Returns their scale. `count` is a
+// multiple of the lanes.
+inline float to_factors(const float* from, int count, float* to) {
+  for (int at = 0; at < count; at += kLanes) store(to + at, load(from + at));
+  return 1;
+}
+
+inline float to_factors(const float* from, int count, int16_t* to) {
+  // The factors' sizes add up to less than this, so no sum of products leaves 32 bits.
+  const float most_in_all = (1 << (31 - kStateBits)) - count - 64;
+  Floats totals{}, peaks{};
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats sizes = absolute(load(from + at));
+    totals += sizes;
+    peaks = larger(sizes, peaks);
+  }
+  const float least = std::max(largest_lane(peaks) * (1.f / INT16_MAX), 0x1p-120f);
+  const float scale = std::max(sum_of_lanes(totals) / most_in_all, least);
+  // What is not finite becomes zeros, and its scale hands it on.
+  if (!std::isfinite(scale)) return std::fill_n(to, count, 0), NAN;
+  const Floats inverse = broadcast(1 / scale);
+  for (int at = 0; at < count; at += kLanes) {
+    store_low_halves(to + at, Words(multiply_add(load(from + at), inverse, broadcast(kRounder))));
+  }
+  return scale;
+}
+
+// Rows of 32-bit words.
+struct WordRows {
+  const void* start;
+  int64_t stride;  // in words
+
+  const uint8_t* at(int64_t row, int column = 0) const {
+    return static_cast<const uint8_t*>(start) + 4 * (row * stride + column);
+  }
+};
+
+// For `width` rows of factors and one strip of columns, it adds up `steps` words in their order,
+// and calls `finish(row, column, sums)`. Each step prefetches as much as it reads, from `ahead` on.
+template <class Number, int width, class Finish>
+AHSD_INLINE void multiply_strip(WordRows factors, WordRows columns, int steps, const void* ahead,
+                                Finish finish) {
+  using Vector = std::conditional_t<std::is_same_v<Number, float>, Floats, Ints>;
+  Vector sums[width][kStripVectors];
+  AHSD_UNROLL
+  for (int row = 0; row < width; ++row) {
+    AHSD_UNROLL
+    for (int at = 0; at < kStripVectors; ++at) sums[row][at] = Vector{};
+  }
+  for (int64_t step = 0; step < steps; ++step) {
+    for (int line = 0; line < 4 * kStrip; line += kCacheLine) {
+      prefetch<kL2>(ahead, step * 4 * kStrip + line);
+    }
+    Vector strip[kStripVectors];
+    AHSD_UNROLL
+    for (int at = 0; at < kStripVectors; ++at) strip[at] = load<Vector>(columns.at(step, at * kLanes));
+    AHSD_UNROLL
+    for (int row = 0; row < width; ++row) {
+      const Vector factor = Vector(Ints{} + load<int32_t>(factors.at(row, step)));
+      AHSD_UNROLL
+      for (int at = 0; at < kStripVectors; ++at) {
+        sums[row][at] = add_products(sums[row][at], factor, strip[at]);
+      }
+    }
+  }
+  AHSD_UNROLL
+  for (int row = 0; row < width; ++row) {
+    AHSD_UNROLL
+    for (int at = 0; at < kStripVectors; ++at) {
+      finish(row, at * kLanes, __builtin_convertvector(sums[row][at], Floats));
+    }
+  }
+}
+
+// Calls `run(first, width)` for each tile of `count` queries, with the width as a constant.
+template <class Run>
+AHSD_INLINE void each_query_tile(int count, Run run) {
+  const Split tiles(count, kTileQueries);
+  for (int tile = 0; tile < tiles.pieces; ++tile) {
+    with_width<kTileQueries>(tiles.length(tile), [&](auto width) { run(tiles.start(tile), width); });
+  }
+}
+
+}  // namespace ahsd

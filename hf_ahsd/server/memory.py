@@ -1,0 +1,42 @@
+"""How much memory a server may give to keys and values, if it is not told."""
+
+import contextlib
+from pathlib import Path
+
+import torch
+from accelerate.utils import get_max_memory
+
+_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and other programs
+#: A control group's limit, its use, and the key of the page cache that it could give up.
+_CONTROL_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def default_kv_memory(device: torch.device) -> int:
+    free = get_max_memory()
+    own = free.get(device.index, free.get(device.type)) if device.type != "cpu" else None
+    return int(_SHARE_OF_FREE * (own or min([free.get("cpu") or free["mps"], *container_room()])))
+
+
+def container_room(root: Path = Path("/")) -> list[int]:
+    """What each control group around this process has left. The system's figures ignore them."""
+    rooms = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            if controller in _CONTROL_FILES:
+                top, own = root / "sys/fs/cgroup" / controller, Path(path.lstrip("/"))
+                rooms += [_room(top / each, controller) for each in (own, *own.parents)]
+    return [room for room in rooms if room is not None]
+
+
+def _room(group: Path, controller: str) -> int | None:
+    limit, use, cache = _CONTROL_FILES[controller]
+    try:
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        used = int((group / use).read_text()) - int(counts[cache])
+        return int((group / limit).read_text()) - used
+    except (OSError, ValueError, KeyError):  # as for a group whose limit is "max"
+        return None
