@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 import hf_ahsd
 from hf_ahsd.generation import call
-from hf_ahsd.runner.base import ForwardRequest
+from hf_ahsd.runner.base import ForwardRequest, NewRow
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner
 from hf_ahsd.runner.prompt import prepare_prompt
@@ -146,7 +146,7 @@ def test_a_recurrent_draft_catches_up_in_pieces():
     )
     prompt = prepare_prompt(draft, input_ids=torch.tensor([[3, 4]]))
     runner = PrefillRunner(ChainRunner(), lambda _: prompt)
-    runner.admit([(0, [3, 4])])
+    runner.admit([NewRow(0, [3, 4])])
     text = [3, 4, *range(5, 45)]
     with torch.no_grad():
         [logits] = runner.forward([ForwardRequest(0, text)])
