@@ -8,7 +8,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 # The shell gets these through its environment, so that quotes and $$ in them stay text.
 override PROMPT := $(value PROMPT)
-export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO LLAMA_CPP RELEASE
+export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO LLAMA_CPP IK_LLAMA RELEASE
 
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -37,7 +37,8 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(VENV)/bin/python -m eval.bench --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
 		--output bench $(PARTS) $${OPENVINO:+--openvino "$$OPENVINO"} \
-		$${LLAMA_CPP:+--llama-cpp "$$LLAMA_CPP"} $${RELEASE:+--release "$$RELEASE"}
+		$${LLAMA_CPP:+--llama-cpp "$$LLAMA_CPP"} $${IK_LLAMA:+--ik-llama "$$IK_LLAMA"} \
+		$${RELEASE:+--release "$$RELEASE"}
 
 # It installs nothing: it runs on the torch, transformers and pytest that the machine has.
 gpu-check:

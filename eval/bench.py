@@ -31,6 +31,7 @@ PARTS = {
     "short-prompts": [f"speed.peers {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
     "loading": ["speed.loading {data} {llama} {checkout}"],
     "serving": ["speed.serving threads {data}", "speed.serving clients {data} {llama}"],
+    "long-prompts": ["speed.long_prompts {data} {ik}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
     "int8-loss-pythia": ["quality.int8_loss {data} --model EleutherAI/pythia-410m --dtype float16"],
     "modalities": [
@@ -82,6 +83,7 @@ def main() -> None:
     arguments.add_argument("--output", required=True, type=Path, help="the folder to write")
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--ik-llama", type=Path, help="the same for ik_llama.cpp")
     arguments.add_argument(
         "--release", type=Path, help="a checkout of another release, to time too"
     )
@@ -103,6 +105,7 @@ def main() -> None:
             "release": shlex.quote(f"--baseline={scratch}/exported"),
             "peers": handed_on(options, "openvino", "llama_cpp", "release"),
             "llama": handed_on(options, "llama_cpp"),
+            "ik": handed_on(options, "ik_llama"),
             "checkout": handed_on(options, "release"),
         }
         for part in options.parts or [name for name in PARTS if name != "quality"]:

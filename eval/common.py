@@ -62,7 +62,7 @@ def spec_bench(path: Path, tokenizer: Any) -> dict[str, list[list[int]]]:
     return groups
 
 
-def rotated(names: Sequence[str], turn: int) -> list[str]:
+def rotated(names: Sequence[Any], turn: int) -> list[Any]:
     """Each turn starts with another contender, so that drift in the machine favours none."""
     return [*names[turn % len(names) :], *names[: turn % len(names)]]
 

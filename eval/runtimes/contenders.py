@@ -92,12 +92,14 @@ def openvino(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Co
 class LlamaServer:
     """`folder` holds llama-server, model-FORMAT.gguf and draft-Q8_0.gguf."""
 
-    def __init__(self, folder: Path, weights: str, flags: str, slots: int = 1) -> None:
+    def __init__(
+        self, folder: Path, weights: str, flags: str, slots: int = 1, context: int = 2048
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.address = f"http://127.0.0.1:{port}"
         settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} {flags}"
-        settings += f" --parallel {slots} --ctx-size {2048 * slots} --cache-ram 0 --log-disable"
+        settings += f" --parallel {slots} --ctx-size {context * slots} --cache-ram 0 --log-disable"
         command = [folder / "llama-server", "--model", folder / f"model-{weights}.gguf"]
         if "--spec-draft" in flags:
             command += ["--spec-type", "draft-simple", "--model-draft", folder / "draft-Q8_0.gguf"]
@@ -106,7 +108,7 @@ class LlamaServer:
         deadline = time.monotonic() + _LLAMA_START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                self.version = self._ask("props")["build_info"]
+                self.version = self._ask("props").get("build_info")
                 return
             time.sleep(0.02)
         raise SystemExit(f"llama-server did not start, with {settings}.")
@@ -115,7 +117,7 @@ class LlamaServer:
         greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
         request = {"prompt": prompt, "n_predict": limit, "cache_prompt": False, **greedy}
         answer = self._ask("completion", request | {"return_tokens": True})
-        return {"tokens": answer["tokens"], "drafted": answer["timings"].get("draft_n", 0)}
+        return {"tokens": answer.get("tokens"), "timings": answer["timings"]}
 
     def close(self) -> None:
         self._process.terminate()

@@ -17,7 +17,7 @@ from hf_ahsd.costs.timing import (
     int8_cost,
     stock_cost,
 )
-from hf_ahsd.introspect.traits import hears_encoder
+from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
 
 _WIDTHS = (*WIDTHS, 512)
@@ -49,13 +49,12 @@ def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
     in_core = method.forward == "core"
     config = model.config.get_text_config(decoder=True)
     layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
-    heads = getattr(config, "num_attention_heads", None) or 0
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    key_size = config.hidden_size * key_heads / heads if heads else 0  # a recurrent model has none
-    dtype = torch.float32 if method.int8_copy and not in_core else model.dtype
-    cached_bytes = 2 * layers * key_size * dtype.itemsize
     workload = Workload.of(model)
     groups = _grouped(workload)
+    itemsize = model.dtype.itemsize
+    if method.int8_copy or any(each.storage == "int8" for each in groups):
+        itemsize = 2 if in_core else 4
+    cached_bytes = itemsize * sum(layer.numbers_per_token for layer in read_cache_specs(model))
 
     # Offloaded weights are fetched again in every pass, however few tokens it has.
     device, (in_memory, on_disk) = execution_device(model), _offloaded_bytes(model)
@@ -75,7 +74,7 @@ def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
         + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
         for tokens in _WIDTHS
     ]
-    # Attention streams the cache, at about half the speed at which a lone token streams weights.
+    # A block's attention streams the cache at about half the speed of a lone token's weights.
     gigabyte = int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
     per_byte = gigabyte / 1e9
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()

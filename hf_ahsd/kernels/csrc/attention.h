@@ -18,8 +18,14 @@ constexpr float kLog2E = 1.44269504f;
 // For x <= 0. With degree 4 it is good to 5e-5, and with 7 to 1e-7.
 template <int degree>
 AHSD_INLINE Floats power_of_two(Floats x) {
-  constexpr float kTaylor[] = {1,           0.69314718f,    0.24022651f,    0.055504109f,
-                               0.009618129f, 0.0013333558f, 1.5403530e-4f, 1.5252734e-5f};
+  constexpr float kTaylor[] = {1,
+                               0.69314718f,
+                               0.24022651f,
+                               0.055504109f,
+                               0.009618129f,
+                               0.0013333558f,
+                               1.5403530e-4f,
+                               1.5252734e-5f};
   // At -127 the exponent's bits are zero, and so is the result.
   const Floats bounded = larger(broadcast(-127), x), shifted = bounded + (kRounder + 127);
   const Floats rest = bounded - (shifted - (kRounder + 127));
@@ -38,7 +44,7 @@ class Mixture {
 
   Mixture(float* memory, int size) : sums(memory), padded_(round_up(size, kStrip)) {}
 
-  float* const sums;  // of the weighted values
+  float* const sums;                             // of the weighted values
   float& peak() const { return sums[padded_]; }  // the score whose weight is 1
   float& total() const { return sums[padded_ + 1]; }
 
@@ -115,7 +121,8 @@ class Attender {
     float* scaled = floats_[0];
     for (int at = 0; at < size_; ++at) scaled[at] = channels[at] * (scale * kLog2E);
     std::fill(scaled + size_, scaled + padded_, 0);
-    query_scales()[query] = to_factors(scaled, padded_, queries_[query]);
+    query_scales()[query] = factor_scale<Number>(scaled, padded_);
+    to_factors(scaled, padded_, query_scales()[query], queries_[query]);
   }
 
   // Fills one mixture for each query, in rows that are `stride` apart.
@@ -175,7 +182,8 @@ class Attender {
       while (end < run.count && view.joins(View(run, run.tokens[end], start))) ++end;
       if (view.first >= view.end) continue;
       if (view.needs_copy) {
-        if (!std::exchange(has_trunk, true)) copy.copy_cells(block, std::max(token.trunk_end - start, 0));
+        if (!std::exchange(has_trunk, true))
+          copy.copy_cells(block, std::max(token.trunk_end - start, 0));
         copy_ancestors(run, token, start, copy);
       }
       const Block& seen = view.needs_copy ? copy : block;
@@ -200,7 +208,7 @@ class Attender {
              const Outputs& outputs) const {
     const int words = Block::key_words(size_);
     const int begin = view.first / kStrip * kStrip, end = round_up(view.end, kStrip);
-    each_query_tile(count, [&](int first, auto width) {
+    each_query_tile(count, [&](int first, auto width, int tile, int tiles) {
       first += first_query;
       const WordRows queries{queries_[first], queries_.stride() / kPerWord};
       float* const scores = floats_[0];
@@ -208,45 +216,66 @@ class Attender {
       for (int cell = begin; cell < end; cell += kStrip) {
         const float *key_scales = block.key_scales() + cell, *scales = query_scales() + first;
         auto finish = [=](int row, int column, Floats sums) {
-          store(scores + row * stride + cell + column, sums * load(key_scales + column) * scales[row]);
+          store(scores + row * stride + cell + column,
+                sums * load(key_scales + column) * scales[row]);
         };
         multiply_strip<Number, width>(queries, {block.key(cell), kPanelCells}, words,
-                                      block.value(cell), finish);
+                                      Lookahead(block.value(cell), words, tile, tiles), finish);
       }
-      for (int row = 0; row < width; ++row) {
-        softmax(block, view, floats_[row], first + row, outputs[first + row]);
-      }
+      softmax(block, view, first, width, outputs);
     });
   }
 
-  void softmax(const Block& block, const View& view, float* scores, int query,
-               const Mixture& mixture) const {
+  // Each stage ends in a slow sum across lanes, so it is done for all rows before the next.
+  void softmax(const Block& block, const View& view, int first, int rows,
+               const Outputs& outputs) const {
     const int begin = view.first / kLanes * kLanes, end = round_up(view.end, kLanes);
-    auto hide_edges = [&](float value) {
+    auto hide_edges = [&](float* scores, float value) {
+      if (view.first == begin && view.end == end) return;
       std::fill(scores + begin, scores + view.first, value);
       std::fill(scores + view.end, scores + end, value);
     };
-    hide_edges(-INFINITY);
-    Floats peaks = broadcast(-INFINITY), totals{};
-    for (int cell = begin; cell < end; cell += kLanes) peaks = larger(load(scores + cell), peaks);
-    mixture.raise_peak(largest_lane(peaks));
-    const float peak = mixture.peak(), *value_scales = block.value_scales();
-    for (int cell = begin; cell < end; cell += kLanes) {
-      const Floats weights = power_of_two<kDegree>(load(scores + cell) - peak);
-      totals += weights;
-      store(scores + cell, weights * load(value_scales + cell));
+    float peaks[kTileQueries];
+    for (int row = 0; row < rows; ++row) {
+      hide_edges(floats_[row], -INFINITY);
+      Floats lanes = broadcast(-INFINITY);
+#pragma GCC unroll 4
+      for (int cell = begin; cell < end; cell += kLanes)
+        lanes = larger(load(floats_[row] + cell), lanes);
+      peaks[row] = largest_lane(lanes);
     }
-    hide_edges(0);  // a hidden cell's scale may be anything
-    mixture.total() += sum_of_lanes(totals);
-    weight_scales()[query] = to_factors(scores + begin, end - begin, weights_[query] + begin);
+    const float* value_scales = block.value_scales();
+    for (int row = 0; row < rows; ++row) {
+      const Mixture mixture = outputs[first + row];
+      mixture.raise_peak(peaks[row]);
+      float *const scores = floats_[row], peak = mixture.peak();
+      Floats totals{};
+#pragma GCC unroll 4
+      for (int cell = begin; cell < end; cell += kLanes) {
+        const Floats weights = power_of_two<kDegree>(load(scores + cell) - peak);
+        totals += weights;
+        store(scores + cell, weights * load(value_scales + cell));
+      }
+      hide_edges(scores, 0);  // a hidden cell's scale may be anything
+      mixture.total() += sum_of_lanes(totals);
+    }
+    for (int row = 0; row < rows; ++row) {
+      weight_scales()[first + row] = factor_scale<Number>(floats_[row] + begin, end - begin);
+    }
+    for (int row = 0; row < rows; ++row) {
+      to_factors(floats_[row] + begin, end - begin, weight_scales()[first + row],
+                 weights_[first + row] + begin);
+    }
   }
 
   // Adds the weighted values. A strip may reach past the head's size, into sums that nothing reads.
   void mix(const Block& block, const Block& next, const View& view, int first_query, int count,
            const Outputs& outputs) const {
-    const int begin = view.first / kPerWord * kPerWord, words = ceil_div(view.end - begin, kPerWord);
-    for (int line = 0; line < 8 * kBlockCells; line += kCacheLine) prefetch<kL2>(next.key_scales(), line);
-    each_query_tile(count, [&](int first, auto width) {
+    const int begin = view.first / kPerWord * kPerWord,
+              words = ceil_div(view.end - begin, kPerWord);
+    for (int line = 0; line < 8 * kBlockCells; line += kCacheLine)
+      prefetch<kL2>(next.key_scales(), line);
+    each_query_tile(count, [&](int first, auto width, int tile, int tiles) {
       first += first_query;
       const WordRows weights{weights_[first] + begin, weights_.stride() / kPerWord};
       const float* scales = weight_scales() + first;
@@ -256,8 +285,9 @@ class Attender {
           float* to = sums + row * stride + column;
           store(to, multiply_add(added, broadcast(scales[row]), load(to)));
         };
-        multiply_strip<Number, width>(weights, {block.value(begin, channel), size_}, words,
-                                      next.key(0) + channel * kBlockCells, finish);
+        multiply_strip<Number, width>(
+            weights, {block.value(begin, channel), size_}, words,
+            Lookahead(next.key(0) + channel * kBlockCells, words, tile, tiles), finish);
       }
     });
   }

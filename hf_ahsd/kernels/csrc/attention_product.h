@@ -31,31 +31,35 @@ AHSD_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
 #endif
 }
 
-// Makes a query, or its weights, into factors of a product. Returns their scale. `count` is a
-// multiple of the lanes.
-inline float to_factors(const float* from, int count, float* to) {
-  for (int at = 0; at < count; at += kLanes) store(to + at, load(from + at));
-  return 1;
-}
-
-inline float to_factors(const float* from, int count, int16_t* to) {
-  // The factors' sizes add up to less than this, so no sum of products leaves 32 bits.
-  const float most_in_all = (1 << (31 - kStateBits)) - count - 64;
+// Of a query, or of its weights, as the factors of a product. `count` is a multiple of the lanes.
+template <class Number>
+AHSD_INLINE float factor_scale(const float* numbers, int count) {
+  if constexpr (std::is_same_v<Number, float>) return 1;
   Floats totals{}, peaks{};
+#pragma GCC unroll 4
   for (int at = 0; at < count; at += kLanes) {
-    const Floats sizes = absolute(load(from + at));
+    const Floats sizes = absolute(load(numbers + at));
     totals += sizes;
     peaks = larger(sizes, peaks);
   }
+  // The factors' sizes add up to less than this, so no sum of products leaves 32 bits.
+  const float most_in_all = (1 << (31 - kStateBits)) - count - 64;
   const float least = std::max(largest_lane(peaks) * (1.f / INT16_MAX), 0x1p-120f);
-  const float scale = std::max(sum_of_lanes(totals) / most_in_all, least);
-  // What is not finite becomes zeros, and its scale hands it on.
-  if (!std::isfinite(scale)) return std::fill_n(to, count, 0), NAN;
+  return std::max(sum_of_lanes(totals) / most_in_all, least);
+}
+
+AHSD_INLINE void to_factors(const float* from, int count, float, float* to) {
+  for (int at = 0; at < count; at += kLanes) store(to + at, load(from + at));
+}
+
+AHSD_INLINE void to_factors(const float* from, int count, float scale, int16_t* to) {
+  // A scale that is not finite hands that on to the result.
+  if (!std::isfinite(scale)) return void(std::fill_n(to, count, 0));
   const Floats inverse = broadcast(1 / scale);
+#pragma GCC unroll 4
   for (int at = 0; at < count; at += kLanes) {
     store_low_halves(to + at, Words(multiply_add(load(from + at), inverse, broadcast(kRounder))));
   }
-  return scale;
 }
 
 // Rows of 32-bit words.
@@ -68,10 +72,21 @@ struct WordRows {
   }
 };
 
+// The tiles that read a strip each prefetch a share of a later one, so that memory never idles.
+struct Lookahead {
+  const void* start;
+  int offset, per_step;  // in bytes
+
+  Lookahead(const void* strip, int steps, int tile, int tiles)
+      : start(strip),
+        offset(4 * kStrip * steps * tile / tiles),
+        per_step(ceil_div(4 * kStrip, tiles)) {}
+};
+
 // For `width` rows of factors and one strip of columns, it adds up `steps` words in their order,
-// and calls `finish(row, column, sums)`. Each step prefetches as much as it reads, from `ahead` on.
+// and calls `finish(row, column, sums)`.
 template <class Number, int width, class Finish>
-AHSD_INLINE void multiply_strip(WordRows factors, WordRows columns, int steps, const void* ahead,
+AHSD_INLINE void multiply_strip(WordRows factors, WordRows columns, int steps, Lookahead ahead,
                                 Finish finish) {
   using Vector = std::conditional_t<std::is_same_v<Number, float>, Floats, Ints>;
   Vector sums[width][kStripVectors];
@@ -80,13 +95,15 @@ AHSD_INLINE void multiply_strip(WordRows factors, WordRows columns, int steps, c
     AHSD_UNROLL
     for (int at = 0; at < kStripVectors; ++at) sums[row][at] = Vector{};
   }
+#pragma GCC unroll 4
   for (int64_t step = 0; step < steps; ++step) {
     for (int line = 0; line < 4 * kStrip; line += kCacheLine) {
-      prefetch<kL2>(ahead, step * 4 * kStrip + line);
+      prefetch<kL2>(ahead.start, ahead.offset + step * ahead.per_step + line);
     }
     Vector strip[kStripVectors];
     AHSD_UNROLL
-    for (int at = 0; at < kStripVectors; ++at) strip[at] = load<Vector>(columns.at(step, at * kLanes));
+    for (int at = 0; at < kStripVectors; ++at)
+      strip[at] = load<Vector>(columns.at(step, at * kLanes));
     AHSD_UNROLL
     for (int row = 0; row < width; ++row) {
       const Vector factor = Vector(Ints{} + load<int32_t>(factors.at(row, step)));
@@ -105,12 +122,14 @@ AHSD_INLINE void multiply_strip(WordRows factors, WordRows columns, int steps, c
   }
 }
 
-// Calls `run(first, width)` for each tile of `count` queries, with the width as a constant.
+// Calls `run(first, width, tile, tiles)` for each tile of `count` queries, with the width as a
+// constant.
 template <class Run>
 AHSD_INLINE void each_query_tile(int count, Run run) {
   const Split tiles(count, kTileQueries);
   for (int tile = 0; tile < tiles.pieces; ++tile) {
-    with_width<kTileQueries>(tiles.length(tile), [&](auto width) { run(tiles.start(tile), width); });
+    with_width<kTileQueries>(
+        tiles.length(tile), [&](auto width) { run(tiles.start(tile), width, tile, tiles.pieces); });
   }
 }
 

@@ -94,7 +94,8 @@ class AttentionStep {
 
   static int spans_of(const Batch& batch) {
     int end = 0;
-    for (int at = 0; at < batch.token_count; ++at) end = std::max(end, batch.tokens[at].position + 1);
+    for (int at = 0; at < batch.token_count; ++at)
+      end = std::max(end, batch.tokens[at].position + 1);
     return ceil_div(end, kSpanCells);
   }
 

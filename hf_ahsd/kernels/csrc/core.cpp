@@ -30,7 +30,8 @@ int unless_out_of_memory(Run run) {
 template <class Value>
 using Pair = std::array<Value, 2>;  // for a key and its value
 
-// Calls `visit` with each cell's block, its index there, scratch rows, and its places in the states.
+// Calls `visit` with each cell's block, its index there, scratch rows, and its places in the
+// states.
 template <class Visit>
 int each_cell(const Threads& threads, const Cache& cache, int layer, int first, int count,
               Visit visit) {
@@ -129,8 +130,9 @@ int ahsd_move_cells(const Threads* threads, const Cache* cache, const Move* move
           return HeadBlock<decltype(number)>(*cache, 0, layer, head, cell / kBlockCells);
         };
         for (const Move* move = moves; move < moves + count; ++move) {
-          block(move->target).copy_cell(block(move->source), move->source % kBlockCells,
-                                        move->target % kBlockCells);
+          block(move->target)
+              .copy_cell(block(move->source), move->source % kBlockCells,
+                         move->target % kBlockCells);
         }
       }
     });

@@ -112,9 +112,8 @@ inline void read_floats(const void* from, Type type, int64_t first, int count, f
 }
 
 inline void write_floats(const float* from, int count, void* to, Type type, int64_t first) {
-  with_type(type, [&](auto number) {
-    convert(from, count, static_cast<decltype(number)*>(to) + first);
-  });
+  with_type(type,
+            [&](auto number) { convert(from, count, static_cast<decltype(number)*>(to) + first); });
 }
 
 }  // namespace ahsd

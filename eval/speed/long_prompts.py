@@ -1,0 +1,109 @@
+"""A long prompt in int8: the memory that it adds, its prefill, and the decoding after it.
+
+The peer is ik_llama.cpp's server in Q8_0, at the fastest of several settings.
+"""
+
+import argparse
+import contextlib
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import hf_ahsd
+from eval.common import Tally, load, parser, rotated, spec_bench
+from eval.runtimes.contenders import LlamaServer
+from hf_ahsd.evaluation.environment import PeakMemory
+
+SHORT, LONG, NEW_TOKENS, TUNING_TOKENS, TURNS = 700, 7000, 128, 2500, 2
+OURS = "hf_ahsd"
+_PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
+_PEER_DRAFT = "--spec-type draft:n_max=3,p_min=0"
+
+
+def long_prompt(options: argparse.Namespace, tokenizer: Any, length: int) -> list[int]:
+    """News articles, and a request to sum them up."""
+    articles = spec_bench(options.data, tokenizer)["summarization"]
+    text = tokenizer.decode(list(itertools.chain(*articles)), skip_special_tokens=True)
+    chat = [{"role": "user", "content": f"{text}\n\nSum up each of these articles at length."}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    return [*ids[: length - 20], *ids[-20:]]
+
+
+def run_ours(model: Any, draft: Any, prompt: list[int], limit: int) -> dict[str, float]:
+    """The draft's reading of the prompt counts as prefill."""
+    ids, memory, start = torch.tensor([prompt]), PeakMemory(model.device), time.perf_counter()
+    with hf_ahsd.enable(model, draft) as handle:
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit)
+    seconds, stats = time.perf_counter() - start, handle.last_stats
+    return {
+        "prefill": stats.prefill_seconds,
+        "decoding": seconds - stats.prefill_seconds,
+        "tokens": stats.new_tokens - 1,
+        "added MiB": memory.added_bytes() / 2**20,
+    }
+
+
+def run_peer(folder: Path, flags: str, prompt: list[int], limit: int) -> dict[str, float]:
+    with contextlib.closing(LlamaServer(folder, "Q8_0", flags, context=LONG + 1024)) as server:
+        server(prompt[-8:], 4)
+        timings = server(prompt, limit)["timings"]
+    return {
+        "prefill": timings["prompt_ms"] / 1e3,
+        "decoding": timings["predicted_ms"] / 1e3,
+        "tokens": timings["predicted_n"],
+    }
+
+
+def peer_settings(folder: Path, prompt: list[int], tally: Tally) -> list[str]:
+    """The fastest for prefill, the fastest for decoding, and the latter with the draft."""
+    runs = tally.results["tuning"]
+    for flags in _PEER_SETTINGS:
+        if flags not in runs:
+            runs[flags] = run_peer(folder, flags, prompt, 24)
+            tally.save()
+    reading = min(runs, key=lambda flags: runs[flags]["prefill"])
+    writing = min(runs, key=lambda flags: runs[flags]["decoding"] / runs[flags]["tokens"])
+    drafting = f"{writing} --model-draft {folder / 'draft-Q8_0.gguf'} {_PEER_DRAFT}"
+    return list(dict.fromkeys([reading, writing, drafting]))
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--ik-llama", type=Path, help="a folder with its server and models")
+    options = arguments.parse_args()
+    tally, (model, draft, tokenizer) = Tally(options), load(options)
+    hf_ahsd.pack_weights(model, precision="int8")
+    prompts = {n: long_prompt(options, tokenizer, n) for n in (SHORT, TUNING_TOKENS, LONG)}
+    folder = options.ik_llama
+    peers = peer_settings(folder, prompts[TUNING_TOKENS], tally) if folder else []
+    run_ours(model, draft, prompts[SHORT][-50:], 16)
+
+    cases = [(OURS, SHORT), (f"{OURS}, no draft", SHORT), (f"{OURS}, no draft", LONG)]
+    cases += [(name, LONG) for name in (OURS, *peers)]
+    for turn in range(TURNS):
+        for name, length in rotated(cases, turn):
+            label = name.replace(f"{folder}/", "")
+            if len(runs := tally.results[f"{length} tokens"].setdefault(label, [])) > turn:
+                continue
+            if name in peers:
+                runs.append(run_peer(folder, name, prompts[length], NEW_TOKENS))
+            else:
+                own = draft if name == OURS else None
+                runs.append(run_ours(model, own, prompts[length], NEW_TOKENS))
+            tally.save()
+
+    for length in (SHORT, LONG):
+        for name, runs in tally.results[f"{length} tokens"].items():
+            total = {key: sum(run[key] for run in runs) for key in runs[0]}
+            line = f"{length} tokens, {name}: prefill {length * len(runs) / total['prefill']:.1f}, "
+            line += f"decoding {total['tokens'] / total['decoding']:.2f} tokens a second"
+            if "added MiB" in total:
+                line += f", {max(run['added MiB'] for run in runs):.0f} MiB added"
+            print(line)
+
+
+if __name__ == "__main__":
+    main()
