@@ -1,7 +1,7 @@
 """Many callers at once, on an int8 target in exact mode.
 
-`threads` compares continuous batching with `generate_batch`. `clients` compares our server with
-llama.cpp's. `soak` sends many requests, some of them broken, and watches the server's memory.
+`threads` compares `generate_batch`, continuous batching and the server. `clients` compares our
+server with llama.cpp's. `soak` sends many requests, some of them broken, and watches its memory.
 """
 
 import argparse
@@ -31,13 +31,13 @@ from eval.runtimes.contenders import LlamaServer
 
 Prompts = list[list[int]]
 GROUPS = ("chat", "translation", "qa", "math_reasoning")
-NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 3
+NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 4
 LLAMA_SETTINGS = (
     "--flash-attn off",
     "--flash-attn on",
     "--flash-attn off --spec-draft-n-max 7 --spec-draft-p-min 0.6",
 )
-SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 1000, 99, 8
+SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 5000, 99, 8
 
 
 def turn_of(prompts: Prompts, turn: int) -> Prompts:
@@ -63,16 +63,24 @@ def threads(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
         with hf_ahsd.enable(model, **exact, ahsd_config=config, continuous_batching=count):
             return sum(ThreadPoolExecutor(count).map(ask, batch))
 
-    contenders = {
-        "generate_batch": bulk,
-        "8 threads": functools.partial(in_threads, 8, True),
-        "4 threads": functools.partial(in_threads, 4, True),
-        "4 threads, no block buckets": functools.partial(in_threads, 4, False),
-    }
-    bulk(prompts[-1:])
-    for turn in range(TURNS):
-        for name in rotated(list(contenders), turn):
-            tally.time("threads", name, functools.partial(contenders[name], turn_of(prompts, turn)))
+    def served(address: str, batch: Prompts) -> int:
+        return sum(tokens for _, tokens, _ in answers(address, batch, NEW_TOKENS))
+
+    flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}", "--prefix-cache=0"
+    with our_server(options, *flags) as (address, _):
+        contenders = {
+            "4 threads": functools.partial(in_threads, 4, True),
+            "the server, 4 clients": functools.partial(served, address),
+            "4 threads, no block buckets": functools.partial(in_threads, 4, False),
+            "8 threads": functools.partial(in_threads, 8, True),
+            "generate_batch": bulk,
+        }
+        bulk(prompts[-1:])
+        served(address, prompts[-1:])
+        for turn in range(TURNS):
+            for name in rotated(list(contenders), turn):
+                work = functools.partial(contenders[name], turn_of(prompts, turn))
+                tally.time("threads", name, work)
 
 
 @contextlib.contextmanager
@@ -110,11 +118,12 @@ def complete(address: str, limit: int, prompt: list[int]) -> tuple[str, int, flo
     return text, chunks[-1][0]["usage"]["completion_tokens"], chunks[0][1]
 
 
-def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
-    def answers(address: str, batch: Prompts, limit: int) -> list[tuple[str, int, float]]:
-        ask = functools.partial(complete, address, limit)
-        return list(ThreadPoolExecutor(CLIENTS).map(ask, batch))
+def answers(address: str, batch: Prompts, limit: int) -> list[tuple[str, int, float]]:
+    ask = functools.partial(complete, address, limit)
+    return list(ThreadPoolExecutor(CLIENTS).map(ask, batch))
 
+
+def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
     def serve(case: str, name: str, address: str, batch: Prompts, limit: int) -> int:
         _, tokens, waits = zip(*answers(address, batch, limit), strict=True)
         tally.results[case][name].setdefault("first token", []).extend(waits)
@@ -163,11 +172,11 @@ def soak(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
                 return f"broken, status {sent.getresponse().status}"
 
         outcomes, resident = Counter[str](), []
-        for start in range(0, SOAK_REQUESTS, 100):
-            outcomes.update(ThreadPoolExecutor(8).map(send, range(start, start + 100)))
+        for start in range(0, SOAK_REQUESTS, 250):
+            outcomes.update(ThreadPoolExecutor(8).map(send, range(start, start + 250)))
             status = Path(f"/proc/{pid}/status").read_text()
             resident.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) // 1024)
-            tally.results["soak"] = {**outcomes, "MiB after each 100": resident}
+            tally.results["soak"] = {**outcomes, "MiB after each 250": resident}
             tally.save()
 
 

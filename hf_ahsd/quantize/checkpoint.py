@@ -48,10 +48,6 @@ class QuantizeOnArrival:
 def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[str]:
     """Lay the empty model out as the files are. Returns the names of the int8 tensors."""
     stored = _stored_types(files)
-    if (found := list(stored.values()).count("U8")) < expected:
-        raise ValueError(
-            f"This int8 model is incomplete: it has {found} of {expected} int8 tensors."
-        )
 
     def stored_type(name: str) -> str | None:
         prefix = f"{model.base_model_prefix}."  # the file may be of a model with another head
@@ -61,7 +57,7 @@ def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[st
 
     names = set()
     for name, weight in list(model.named_parameters()):
-        key = f"{name}.weight" if weight.dim() == 3 else name
+        key = f"{name}.weight" if weight.dim() == 3 else name  # fused experts become a layer
         if stored_type(key) == "U8":
             layer = quantize_weight_of(model, name, torch.empty_like(weight, device="meta"))
             mark_loaded(layer)
@@ -69,9 +65,29 @@ def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[st
     # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
     for path, module in model.named_modules():
         name = "weight" if isinstance(module, nn.Embedding) else "exact_rows"
-        if dtype := _FLOAT_TYPES.get(stored_type(f"{path}.{name}") or ""):
+        dtype = _FLOAT_TYPES.get(stored_type(f"{path}.{name}") or "")
+        if dtype and hasattr(module, name):
             getattr(module, name).data = getattr(module, name).data.to(dtype)
+    missing = [group[0] for group in _needed_tensors(model) if not any(map(stored_type, group))]
+    if missing:
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise ValueError(f"This int8 model is incomplete: it lacks {missing[0]}{others}.")
+    if (found := list(stored.values()).count("U8")) < expected:
+        raise ValueError(
+            f"This int8 model is incomplete: it has {found} of {expected} int8 tensors."
+        )
     return names
+
+
+def _needed_tensors(model: Any) -> list[list[str]]:
+    """Each with the names that it is tied to. A model with another head may have new weights."""
+    names = [name for name, _ in model.named_buffers() if name.endswith(".exact_rows")]
+    if type(model).__name__ in (model.config.architectures or ()):
+        names += dict(model.named_parameters())
+    tied = model.all_tied_weights_keys
+    return [
+        [name, *(each for pair in tied.items() if name in pair for each in pair)] for name in names
+    ]
 
 
 def finish_loading(model: Any, is_saved: bool) -> None:

@@ -83,18 +83,22 @@ def draw_call(rng):
     arguments = {k: v for each in options if rng.random() < 0.3 for k, v in each.items()}
     if not arguments and rng.random() < 0.3:
         arguments = rng.choice([{"num_beams": 2}, {"num_assistant_tokens": 2}])
-    return prompt, arguments | {"max_new_tokens": rng.randint(1, 30)}
+    is_long = len(prompt) < 100 and rng.random() < 0.2 and "num_beams" not in arguments
+    return prompt, arguments | {"max_new_tokens": rng.randint(1, 30) + 120 * is_long}
 
 
 @pytest.mark.filterwarnings("ignore:AHSD cannot")
 @pytest.mark.parametrize("seed", range(8))
-def test_each_answer_is_the_same_as_alone_and_cold(seed):
+def test_each_answer_is_the_same_as_alone_and_cold(seed, monkeypatch):
     """Calls arrive, hang up, fail and are set aside. Odd seeds have a tight limit on memory."""
     rng, model = random.Random(seed), tiny.build(("llama", "qwen2")[seed // 2 % 2])
-    draft, calls = tiny.noised(model), [draw_call(rng) for _ in range(40)]
+    draft, calls = tiny.noised(model), [draw_call(rng) for _ in range(32)]
     if seed >= 4:
         hf_ahsd.pack_weights(model, "int8")
     failures = [rng.choice([None] * 9 + ["streamer", "criterion", "processor"]) for _ in calls]
+    # These start together, and are sure to outgrow the limit.
+    calls[:6] = [(text(9, at), {"max_new_tokens": 170}) for at in range(6)]
+    failures[:6] = [None] * 6
     delays = [rng.random() * 0.02 for _ in calls]
 
     def arrive(request, failure, delay):
@@ -110,10 +114,18 @@ def test_each_answer_is_the_same_as_alone_and_cold(seed):
             streams = {"streamer": streamer} if "num_beams" not in arguments else {}
             return call(model, prompt, **arguments, **streams), streamer.puts
 
-    limit = {"max_kv_memory": "290KB"} if seed % 2 else {}
-    with enabled(model, draft, continuous_batching=4, prefix_cache="200KB", **limit):
-        with ThreadPoolExecutor(6) as threads:
-            results = list(threads.map(arrive, calls, failures, delays))
+    def admitting(speculator, rows, admit=Speculator.admit):
+        admitted.extend(rows)
+        admit(speculator, rows)
+
+    admitted = []
+    monkeypatch.setattr(Speculator, "admit", admitting)
+    limit = {"max_kv_memory": "260KB"} if seed % 2 else {}
+    with enabled(model, draft, continuous_batching=4, prefix_cache="200KB", **limit) as handle:
+        with ThreadPoolExecutor(6) as threads, handle.shared.driver.turn():
+            results = threads.map(arrive, calls, failures, delays)
+            wait_until(lambda: handle.shared.driver.engine.waiting == 6)
+    assert (len(admitted) > len(set(admitted))) == bool(limit)
     spared = 0
     for (prompt, arguments), failure, result in zip(calls, failures, results, strict=True):
         has_no_streamer = failure == "streamer" and "num_beams" in arguments

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 import hf_ahsd
 from hf_ahsd.quantize.int8_layers import Int8Experts, int8_layers
@@ -85,16 +85,30 @@ def test_the_file_is_the_same_on_every_instruction_set(folder, tmp_path, instruc
     assert len({file.read_bytes() for file in files}) == 1
 
 
-def test_a_file_that_is_cut_off_or_incomplete_is_refused(folder):
+def test_a_file_that_is_cut_off_is_refused(folder):
     file = folder / "model.safetensors"
-    tensors = {name: value.clone() for name, value in load_file(file).items()}
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"model\.safetensors is damaged or cut off"):
         AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_any_missing_tensor_is_named(folder):
+    file = folder / "model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(file).items()}
+    assert {"lm_head.exact_rows", "model.embed_tokens.weight", "model.norm.weight"} < set(tensors)
+    for missing in tensors:
+        save_file({k: v for k, v in tensors.items() if k != missing}, file, {"format": "pt"})
+        with pytest.raises(ValueError, match=f"incomplete: it lacks {missing}"):
+            AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_a_model_with_another_head_misses_no_int8_tensor(folder):
+    file = folder / "model.safetensors"
+    tensors = {name: value.clone() for name, value in load_file(file).items()}
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(ValueError, match="it has 14 of 15 int8 tensors"):
-        AutoModelForCausalLM.from_pretrained(folder)
+        AutoModel.from_pretrained(folder)
 
 
 def test_a_newer_format_and_another_device_are_refused(folder):

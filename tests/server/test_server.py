@@ -163,6 +163,7 @@ def schema_format(schema):
         ({"temperature": "hot"}, "temperature"),
         ({"n": 17}, "n: "),
         ({"max_divergence": 2}, "max_divergence"),
+        ({"repetition_penalty": 1e-300}, "repetition_penalty"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"999": 1}}, "no token id"),
         ({"tool_choice": "required"}, "not in tools"),
@@ -252,27 +253,53 @@ def test_answers_to_many_clients_are_not_mixed_up(client):
     assert list(ThreadPoolExecutor(12).map(ask, range(24))) == list(map(ask, range(24)))
 
 
-def test_a_full_queue_a_hang_up_and_sigterm(tmp_path):
+@pytest.fixture
+def long_model(tmp_path):
     tiny.build(vocab_size=257, max_position_embeddings=2**20).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
-    with serving(f"--model={tmp_path}", "--batch-size=2", "--max-queue=1") as (client, process):
+    return f"--model={tmp_path}"
 
-        def endless(stream):
-            body = json.dumps(GREEDY | {"prompt": "a", "max_tokens": 10**6, "stream": stream})
-            return connect(client, "POST", "/v1/completions", body)
 
-        connections = [endless(stream=True)]
+def endless(client, stream):
+    body = json.dumps(GREEDY | {"prompt": "a", "max_tokens": 10**6, "stream": stream})
+    return connect(client, "POST", "/v1/completions", body)
+
+
+def test_a_full_queue_a_hang_up_and_sigterm(long_model):
+    options = "--batch-size=2", "--max-queue=1", "--grace-seconds=120"
+    with serving(long_model, *options) as (client, process):
+        connections = [endless(client, stream=True)]
         wait_for(client, "ahsd_queue_running", 1)
         assert content(client)  # though nobody reads that stream
-        connections += [endless(stream=False), endless(stream=False)]
+        connections += [endless(client, stream=False), endless(client, stream=False)]
         wait_for(client, "ahsd_queue_waiting", 1)
         with pytest.raises(openai.RateLimitError):
             answer(client)
         for each in connections:
             each.close()
-        assert wait_for(client, "ahsd_queue_running", 0)["ahsd_queue_waiting"] == 0
+        wait_for(client, "ahsd_queue_waiting", 0)
+        wait_for(client, "ahsd_queue_running", 0)
 
         chunks = answer(client, max_tokens=1500, stream=True)
         process.terminate()
         assert sum(len(each.choices[0].delta.content) for each in chunks) == 1500
         assert process.wait(60) == 0
+
+
+def test_no_client_keeps_the_server_from_exiting(long_model):
+    with serving(long_model, "--grace-seconds=1") as (client, process):
+        unread = endless(client, stream=True)
+        half_sent = connect(client, "POST", "/v1/completions", "{", **{"Content-Length": "99"})
+        wait_for(client, "ahsd_queue_running", 1)
+        process.terminate()
+        with contextlib.closing(unread), contextlib.closing(half_sent):
+            assert process.wait(60) == 0
+
+
+def test_the_limit_on_keys_and_values_is_like_a_context(long_model):
+    with serving(long_model, "--max-kv-memory=100KB") as (client, _):
+        with pytest.raises(openai.BadRequestError, match="max_kv_memory is 100,000"):
+            content(client, messages=[{"role": "user", "content": "a" * 1000}])
+        reply = answer(client, max_tokens=1000)
+        assert reply.choices[0].finish_reason == "length"
+        assert 100 < reply.usage.total_tokens < 400
