@@ -21,6 +21,7 @@ _LEVERS = (
     "plain plain:packed plain:int8 exact self no-draft:int8 exact:int8 lossy:int8"
 )
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
+_GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
@@ -32,6 +33,10 @@ PARTS = {
     "loading": ["speed.loading {data} {llama} {checkout}"],
     "serving": ["speed.serving threads {data}", "speed.serving clients {data} {llama}"],
     "long-prompts": ["speed.long_prompts {data} {ik}"],
+    "experts": [f"speed.families experts {{data}} {{ik}} {_GRANITE}"],
+    "int8-loss-experts": [f"quality.int8_loss {{data}} {_GRANITE}"],
+    "hybrid": ["speed.families hybrid {data}"],
+    "adapter": ["speed.families adapter {data}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
     "int8-loss-pythia": ["quality.int8_loss {data} --model EleutherAI/pythia-410m --dtype float16"],
     "modalities": [

@@ -26,7 +26,7 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
     if part == "tests":
         return [*pytest, "tests/forward/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
     if part == "head":
-        return [*pytest, "tests/eagle", "-k", "equals_plain or (pays and stock and not int8)"]
+        return [*pytest, "tests/heads", "-k", "equals_plain or (pays and stock and not int8)"]
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]
     pair = "tiny" if options.rehearse else options.pair

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from hf_ahsd.bulk.collator import LengthBucketCollator as LengthBucketCollator
     from hf_ahsd.bulk.generate_batch import generate_batch as generate_batch
     from hf_ahsd.config import AHSDConfig as AHSDConfig
-    from hf_ahsd.eagle.head import Eagle3Draft as Eagle3Draft
+    from hf_ahsd.heads.eagle3 import Eagle3Draft as Eagle3Draft
+    from hf_ahsd.heads.mtp import MtpDraft as MtpDraft
     from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
     from hf_ahsd.hf.enable import enable as enable
     from hf_ahsd.hf.generate import generate as generate
@@ -30,7 +31,8 @@ _MODULES = {
     "AHSDConfig": "config",
     "AHSDStats": "stats",
     "ConfidenceGate": "accept.gate",
-    "Eagle3Draft": "eagle.head",
+    "Eagle3Draft": "heads.eagle3",
+    "MtpDraft": "heads.mtp",
     "Int8Config": "quantize.quantizer",
     "LengthBucketCollator": "bulk.collator",
     "enable": "hf.enable",

@@ -16,6 +16,8 @@ DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own co
 REGRET_PER_DIVERGENCE = 0.15
 #: As `assistant_model`: the target's own int8 copy drafts.
 SELF_DRAFT = "self"
+#: As `--draft`: the head in the target's own checkpoint.
+MTP_DRAFT = "mtp"
 _PRECISIONS = ("auto", "int8", "native", "stock")
 
 

@@ -74,6 +74,8 @@ class AHSDStats:
     kernels: str | None = None
     #: Whether the core ran the target's whole passes, so that no draft or batch moved its logits.
     core_forward: bool = False
+    #: If it did not, why.
+    core_unused: str | None = None
 
     @property
     def acceptance_rate(self) -> float:
@@ -119,6 +121,7 @@ class AHSDStats:
                 *((origin, str(getattr(self, origin))) for origin in COLOURS),
                 ("target passes", f"{self.target_passes} ({per_pass})"),
                 ("target ran on", describe_kernels(self)),
+                *([("core forward unused, because", self.core_unused)] if self.core_unused else []),
                 ("draft passes", str(self.draft_passes)),
                 *([("draft unused, because", self.draft_unused)] if self.draft_unused else []),
                 ("acceptance rate", f"{self.acceptance_rate:.0%}"),
@@ -138,6 +141,12 @@ def describe_kernels(stats: AHSDStats) -> str:
     return f"the compiled core's {part} ({stats.kernels})"
 
 
+def note_on_core(stats: AHSDStats | None) -> str:
+    """A line for a command to print, or nothing."""
+    reason = stats and stats.core_unused
+    return f"The core forward is not used, because {reason}.\n" if reason else ""
+
+
 def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHSDStats:
     """A call's statistics from those of its rows. Passes are given, since rows share them."""
     counts = [f.name for f in dataclasses.fields(AHSDStats) if f.type in (int, float)]
@@ -146,6 +155,7 @@ def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHS
     stats.target_passes, stats.draft_passes = target_passes, draft_passes
     stats.draft_unused = None if draft_passes else rows[0].draft_unused
     stats.kernels, stats.core_forward = rows[0].kernels, rows[0].core_forward
+    stats.core_unused = rows[0].core_unused
     if rows[0].trace is not None:
         stats.trace = [token for row in rows for token in row.trace or ()]
     return stats

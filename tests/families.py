@@ -99,8 +99,8 @@ def text(title, runner, kind, **settings):
     return Family(title, runner, kind, DECODER | settings)
 
 
-def recurrent(title, kind, **settings):
-    return text(title, "chain", kind, **settings)._replace(is_recurrent=True)
+def recurrent(title, kind, runner="chain", **settings):
+    return text(title, runner, kind, **settings)._replace(is_recurrent=True)
 
 
 def multimodal(title, runner, kind, decoder, tower, **settings):
@@ -128,6 +128,10 @@ FAMILIES = {
     "cohere": text("Cohere", "slots", "cohere"),
     "qwen3_moe": text("Qwen3 MoE", "slots", "qwen3_moe", **EXPERTS),
     "smollm3": text("SmolLM3", "slots", "smollm3"),
+    "granitemoe": text("Granite MoE", "slots", "granitemoe", num_local_experts=4),
+    "gpt_oss": text("gpt-oss", "slots", "gpt_oss", **MIXED, num_local_experts=6),
+    "olmo3": text("OLMo 3", "slots", "olmo3", **MIXED),
+    "ministral3": text("Ministral 3", "slots", "ministral3", **HEADS),
     "llama4_text": text(
         "Llama 4",
         "chain",
@@ -146,11 +150,13 @@ FAMILIES = {
         "GPT-Neo", "chain", "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=6
     ),
     "starcoder2": text("StarCoder2", "chain", "starcoder2", sliding_window=6),
-    "qwen3_5_text": recurrent("Qwen3.5 (text)", "qwen3_5_text", **QWEN3_5),
+    "qwen3_5_text": recurrent("Qwen3.5 (text)", "qwen3_5_text", "slots", **QWEN3_5),
     "qwen3_next": recurrent(
         "Qwen3-Next", "qwen3_next", **DELTA, **HEADS, **EXPERTS, shared_expert_intermediate_size=8
     ),
-    "lfm2": recurrent("LFM2", "lfm2", layer_types=["conv", "full_attention"], block_multiple_of=8),
+    "lfm2": recurrent(
+        "LFM2", "lfm2", "slots", layer_types=["conv", "full_attention"], block_multiple_of=8
+    ),
     "mamba": recurrent("Mamba", "mamba", state_size=4),
     "mamba2": recurrent(
         "Mamba2", "mamba2", **HEADS, num_heads=8, state_size=4, n_groups=1, chunk_size=4
@@ -160,7 +166,10 @@ FAMILIES = {
     ),
     "bamba": recurrent("Bamba", "bamba", **MAMBA, attn_layer_indices=[1]),
     "falcon_h1": recurrent("Falcon-H1", "falcon_h1", **MAMBA, **HEADS, mamba_d_ssm=64),
-    "qwen3_5": multimodal("Qwen3.5", "chain", "qwen3_5", QWEN3_5, QWEN_TOWER, **QWEN_MARKS),
+    "qwen3_5": multimodal("Qwen3.5", "slots", "qwen3_5", QWEN3_5, QWEN_TOWER, **QWEN_MARKS),
+    "qwen3_5_moe": multimodal(
+        "Qwen3.5 MoE", "slots", "qwen3_5_moe", QWEN3_5 | EXPERTS, QWEN_TOWER, **QWEN_MARKS
+    ),
     "qwen2_5_vl": multimodal(
         "Qwen2.5-VL",
         "slots",

@@ -17,7 +17,7 @@ from hf_ahsd.hf.generate import generate
 from hf_ahsd.loading.pair import Pair, choose_device
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.quantize.packing import pack_weights
-from hf_ahsd.stats import AHSDStats, describe_kernels
+from hf_ahsd.stats import AHSDStats, describe_kernels, note_on_core
 
 _WARM_UP_TOKENS = 8
 
@@ -100,7 +100,7 @@ def _describe(stats: AHSDStats) -> str:
         f"{stats.diverged:.3g} diverged ({stats.divergence:.1%}), regret {stats.regret:.2f} nats\n"
         f"{stats.prefill_seconds:.2f} s reading {stats.prompt_tokens} prompt tokens, "
         f"{stats.draft_seconds:.2f} s drafting, {stats.verify_seconds:.2f} s verifying\n"
-        f"The target ran on {describe_kernels(stats)}.\n"
+        f"The target ran on {describe_kernels(stats)}.\n{note_on_core(stats)}"
     ) + (
         f"The draft never ran, because {stats.draft_unused}."
         if stats.draft_unused

@@ -21,6 +21,7 @@ from hf_ahsd.loading.pair import Pair
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.runs.journal import Entry, Journal, StoredRun, join_processes, shortened
 from hf_ahsd.runs.resuming import resume
+from hf_ahsd.stats import note_on_core
 
 _DEFAULT_BATCH_SIZE = 8
 _OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")
@@ -153,7 +154,10 @@ def _generate(
                 yield number, in_flight[number]
 
     with progress:
-        for number, result in job.run(good_prompts(), seed=spread_seed(options.seed)):
+        results = job.run(good_prompts(), seed=spread_seed(options.seed))
+        for count, (number, result) in enumerate(results):
+            if count == 0 and state.is_local_main_process:
+                progress.write(note_on_core(result.stats), sys.stderr, end="")
             record(
                 number,
                 text=pair.decode(in_flight.pop(number), result.tokens),

@@ -158,7 +158,7 @@ def _add_models(
 ) -> None:
     add = parser.add_argument
     add("--model", required=True, help="the target: a Hub id or a folder")
-    draft = "a smaller model, an EAGLE-3 head, or `self` for the target's int8 copy"
+    draft = "a smaller model, an EAGLE-3 head, `mtp` for Qwen3.5's own, or `self` for an int8 copy"
     if needs_draft:
         several = f"{draft}, or `none` for lookup; several are ranked, and the best is calibrated"
         add("--draft", required=True, nargs="+", action="extend", help=several)

@@ -19,6 +19,7 @@ from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.memory import default_kv_memory
 from hf_ahsd.server.service import Service
+from hf_ahsd.stats import note_on_core
 
 _MOST_CONNECTIONS = 1024
 _WARM_UP_TOKENS = 8
@@ -54,6 +55,7 @@ def run(options: argparse.Namespace) -> int:
         service = Service(pair, handle, options.batch_size + options.max_queue)
         api = Api(options.served_name or options.model, Planner(pair, schema), service, access)
         host, port = listener.getsockname()[:2]
+        print(note_on_core(handle.last_stats), end="", file=sys.stderr)
         print(f"Keys and values may take {limit / 1e9:.3g} GB.", file=sys.stderr)
         print(
             f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1",

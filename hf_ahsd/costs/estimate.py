@@ -17,7 +17,7 @@ from hf_ahsd.costs.timing import (
     int8_cost,
     stock_cost,
 )
-from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs
+from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
 
 _WIDTHS = (*WIDTHS, 512)
@@ -31,6 +31,8 @@ _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for thi
 _CORE_OPS, _CORE_ACTIVATIONS_PER_OP, _AROUND_CORE_OPS = 5, 500, 500
 # The same on an accelerator, in launches. They are counted from the code, and not yet measured.
 _LAUNCHES = {"stock": 100, "lean": 40, "graphed": 10}
+# A number of a recurrent state is read and written in fp32, at the cost of this many int8 weights.
+_WEIGHTS_PER_STATE = 8
 _DISK_BYTES_PER_MS = 2e6  # assumed, as that of a solid-state drive
 
 
@@ -45,11 +47,11 @@ class Method(NamedTuple):
 STOCK = Method()
 
 
-def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
+def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> PassCost:
     in_core = method.forward == "core"
     config = model.config.get_text_config(decoder=True)
     layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
-    workload = Workload.of(model)
+    workload = Workload.of(model, borrowed)
     groups = _grouped(workload)
     itemsize = model.dtype.itemsize
     if method.int8_copy or any(each.storage == "int8" for each in groups):
@@ -67,6 +69,8 @@ def estimate_cost(model: Any, method: Method = STOCK) -> PassCost:
         curve = [fetching + _on_accelerator(groups, launches, n, speeds) for n in _WIDTHS]
         return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
 
+    if in_core and (states := sum(each.numbers_per_row for each in read_recurrent_specs(model))):
+        groups.append(Matrices(_WEIGHTS_PER_STATE * states, 4 * states, "int8"))
     kernels = {each: _cpu_kernel(model, method, each, workload.size) for each in groups}
     curve = [
         fetching

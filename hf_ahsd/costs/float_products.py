@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.costs.timing import WIDTHS, kernel_cost, stock_cost
 from hf_ahsd.introspect.workload import Size, Workload
+from hf_ahsd.kernels.binding import Weights, is_readable
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.products import linear
-from hf_ahsd.kernels.structs import FLOATS, Weights, is_readable
+from hf_ahsd.kernels.structs import FLOATS
 
 _WORTHWHILE_GAIN = 1.15  # more than one step of the timings' rounding
 _FEWEST_WEIGHTS = 2**17  # in a matrix; below that, calling ours takes longer than torch's product

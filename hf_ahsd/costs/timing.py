@@ -14,8 +14,8 @@ from torch.nn import functional
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.costs.machine import cpu_name, measured
 from hf_ahsd.introspect.workload import Size
+from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.products import linear, quantize_weight
-from hf_ahsd.kernels.structs import Weights
 
 Linear = Callable[[Tensor], Tensor]
 Build = Callable[[Tensor], Linear]

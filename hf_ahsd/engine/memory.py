@@ -31,9 +31,12 @@ class Footprint:
     lookahead: int
     #: Up to this length, layers with a window keep the whole text.
     keeps_all_up_to: int = 0
+    #: For recurrent layers, however long the text is.
+    bytes_per_row: int = 0
 
     def bytes(self, demands: Iterable[Demand]) -> int:
-        demands, total = list(demands), 0
+        demands = list(demands)
+        total = len(demands) * self.bytes_per_row
         for layer in self.layers:
             cells = [self._cells(layer, demand) for demand in demands]
             used = len(cells) * max(cells, default=0) if layer.is_padded else sum(cells)

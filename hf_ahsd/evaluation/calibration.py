@@ -10,7 +10,6 @@ from tqdm.auto import tqdm
 from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
@@ -20,6 +19,7 @@ from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.forward.draft import kept_int8_copy
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import Pair, plain_settings
 from hf_ahsd.results.file import PLAIN

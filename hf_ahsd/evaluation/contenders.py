@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.float_products import takes_our_products
-from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
@@ -67,9 +67,7 @@ class Contender:
         if self.mode in ("draft", "ensemble") and "assistant_tokenizer" in draft:
             raise ValueError(f"Comparing with {self.mode!r} needs a draft with the same tokenizer.")
         if self.mode in ("assisted", "draft", "ensemble") and is_head(draft["assistant_model"]):
-            raise ValueError(
-                f"Comparing with {self.mode!r} needs a draft model, not an EAGLE-3 head."
-            )
+            raise ValueError(f"Comparing with {self.mode!r} needs a draft model, not a head.")
         if self.mode == "draft":
             return functools.partial(draft["assistant_model"].generate)
         arguments = self.arguments | (draft if self.uses_draft else {})

@@ -12,7 +12,7 @@ import torch
 
 from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
-from hf_ahsd.eagle.runner import is_head
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import Pair, auto_class
 from hf_ahsd.quantize.int8_layers import int8_layers

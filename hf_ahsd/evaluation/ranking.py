@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.costs.curves import PassCost
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.generation.call import Call
 from hf_ahsd.generation.planning.abilities import Unsupported
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair
@@ -78,7 +78,7 @@ def rank_drafts(pair: Pair, drafts: Sequence[str], texts: list[Text], cost: Pass
     for name in drafts:
         pair = pair.with_draft(None if name == NO_DRAFT else name)
         if is_head(pair.draft):
-            raise ValueError(f"{name} is an EAGLE-3 head, which cannot be ranked. Give it alone.")
+            raise ValueError(f"{name} is a head, which cannot be ranked. Give it alone.")
         _replay(pair, (texts[0][0], texts[0][1][:_WARM_UP_TOKENS]), cost)
         runs = [_replay(pair, text, cost) for text in texts]
         plain = sum(cost(each.prompt_tokens) + (each.new_tokens - 1) * cost(1) for each, _ in runs)

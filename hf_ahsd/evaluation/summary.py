@@ -92,6 +92,7 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "budget_spent": sum(each["diverged"] for each in stats) / tokens,
         "fallback": next((each["fallback"] for each in stats if each["fallback"]), None),
         "kernels": next((each.get("kernels") for each in stats), None),
+        "core_unused": next((each.get("core_unused") for each in stats), None),
         "undrafted": sum(not each["draft_passes"] for each in stats),
         "draft_unused": next(filter(None, (each.get("draft_unused") for each in stats)), None),
         "cut_off": sum(output.get("cut_off", False) for output in outputs),

@@ -10,10 +10,10 @@ import torch
 from hf_ahsd.config import SELF_DRAFT, AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.eagle.runner import head_method, is_head
 from hf_ahsd.forward.choice import best_forward, core_forward
 from hf_ahsd.forward.draft import DraftForward, draft_method
 from hf_ahsd.generation.planning.abilities import unsupported_runner
+from hf_ahsd.heads.runner import head_cost, head_method, is_head
 from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.base import ForwardRequest
@@ -28,15 +28,15 @@ _REPEATS = 7
 def measure_costs(pair: Pair) -> Costs:
     """Timed in KV slots. A model that needs another runner gets the estimate."""
     model = unwrap(pair.model)
+    own = Method("core" if core_forward(model) else "stock")
     if is_head(head := pair.draft):  # it cannot be timed without the target's passes
-        own = Method("core" if core_forward(model) else "stock")
         return Costs(
-            estimate_cost(model, own), estimate_cost(head, head_method(head, AHSDConfig()))
+            estimate_cost(model, own), head_cost(head, head_method(head, AHSDConfig()), model)
         )
     source = unwrap(pair.second_model) or model
     method = draft_method(source, AHSDConfig(), is_self=pair.draft == SELF_DRAFT)
     if any(hears_encoder(each) or unsupported_runner(each, "slots") for each in (model, source)):
-        return Costs(estimate_cost(model), estimate_cost(source, method))
+        return Costs(estimate_cost(model, own), estimate_cost(source, method))
     target, draft = read_traits(model), read_traits(source)
     forwards = [best_forward(model), *([DraftForward(source, method)] if pair.draft else [])]
     long = min(_LONG_TEXT, target.context - 2, draft.context - 2)

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_ahsd import __version__
-from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.export.example import Recipe, example_code
 from hf_ahsd.kernels.library import NO_CORE
 from hf_ahsd.results.tables import Table, build_notes, build_tables
@@ -38,7 +38,8 @@ def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
 def _describe(recipe: Recipe) -> str:
     target = recipe.model + " in int8" * recipe.is_int8
     target += f" with the adapter {recipe.adapter}" * bool(recipe.adapter)
-    draft = {"": "n-gram lookup", SELF_DRAFT: "its own int8 copy"}.get(recipe.draft, recipe.draft)
+    own = {"": "n-gram lookup", SELF_DRAFT: "its own int8 copy", MTP_DRAFT: "its own MTP head"}
+    draft = own.get(recipe.draft, recipe.draft)
     return f"The target is {target}, and its draft is {draft}."
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 
-_CAUSAL, _HEAD = "AutoModelForCausalLM", "Eagle3Draft"
-_CLASSES = (_CAUSAL, _HEAD, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
+_CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
+_CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -53,11 +53,11 @@ class Recipe:
 
     @property
     def needs_package(self) -> bool:
-        return self.is_int8 or self.draft == SELF_DRAFT or self.draft_class == _HEAD
+        return self.is_int8 or self.draft == SELF_DRAFT or self.draft_class in _HEADS
 
 
 def example_code(recipe: Recipe, repo_id: str) -> str:
-    classes = {"AutoTokenizer", recipe.target_class, recipe.draft_class} - {_HEAD}
+    classes = {"AutoTokenizer", recipe.target_class, recipe.draft_class} - _HEADS
     imports = ["import hf_ahsd"] * recipe.needs_package
     imports += ["from peft import PeftModel"] * bool(recipe.adapter)
     imports += [f"from transformers import {', '.join(sorted(classes))}"]
@@ -91,8 +91,11 @@ def _loading_target(recipe: Recipe) -> list[str]:
 def _loading_draft(recipe: Recipe) -> list[str]:
     if recipe.draft in ("", SELF_DRAFT):
         return []
-    loader = f"hf_ahsd.{_HEAD}" if recipe.draft_class == _HEAD else recipe.draft_class
-    options = [repr(recipe.draft), *_keywords(dtype=recipe.dtype)]
+    loader = f"hf_ahsd.{recipe.draft_class}" if recipe.draft_class in _HEADS else recipe.draft_class
+    options = [
+        repr(recipe.model if recipe.draft == MTP_DRAFT else recipe.draft),
+        *_keywords(dtype=recipe.dtype),
+    ]
     return [f"draft = {loader}.from_pretrained({', '.join(options)})"]
 
 

@@ -8,10 +8,10 @@ from torch import nn
 
 from hf_ahsd.costs.float_products import faster_products, float_products
 from hf_ahsd.forward.core import CoreForward
-from hf_ahsd.forward.llama_family import is_llama_family
+from hf_ahsd.forward.families.readers import has_reader
 from hf_ahsd.forward.stock import stock_forward
 from hf_ahsd.forward.trial import passes_on_replica, trial_tokens
-from hf_ahsd.introspect.stock_code import code_of, is_unmodified, settings_of
+from hf_ahsd.introspect.stock_code import code_of, modification_of, settings_of
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.quantize.int8_layers import int8_layers
 from hf_ahsd.runner.base import ForwardRequest
@@ -35,30 +35,57 @@ def best_forward(model: Any) -> Forward:
 
 def core_forward(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | None:
     """For one call, since it reads the model as it is now. None if the core must not run it."""
-    if not suits_core(model) or torch.is_autocast_enabled("cpu") or _torch_is_faster(model):
-        return None
-    try:
-        forward = CoreForward(model, cache_dtype)
-    except (AttributeError, ValueError):
-        return None
-    state = load_core(), code_of(model), settings_of(model), repr(vars(model.config)), model.dtype
-    if _verdicts.get(model, (None,))[0] != state:
-        _verdicts[model] = state, passes_on_replica(model, "slots", CoreForward) and _matches(model)
-    return forward if _verdicts[model][1] else None
+    found = _try_core(model, cache_dtype)
+    return found if isinstance(found, CoreForward) else None
+
+
+def why_not_core(model: Any) -> str | None:
+    """Why the core must not run the model as it is now, or None if it may."""
+    found = _try_core(model)
+    return None if isinstance(found, CoreForward) else found
 
 
 def suits_core(model: Any) -> bool:
     """As far as can be seen without a pass."""
-    is_candidate = is_llama_family(model) and model.device.type == "cpu"
-    if not is_candidate or attention_back_end(model.config) not in ("eager", "sdpa"):
-        return False
-    return load_core() is not None and is_unmodified(model)
+    return _obstacle(model) is None
 
 
 def uses_our_products(model: Any) -> bool:
     """Whether the model's own forward does, in a pass of any usual width."""
     products = float_products(model)
     return bool(int8_layers(model) or (products and any(map(products.wins, _USUAL_CALL))))
+
+
+def _obstacle(model: Any) -> str | None:
+    if model.device.type != "cpu":
+        return f"the core runs only on a CPU, and the model is on {model.device.type}"
+    if not has_reader(model):
+        return f"the core does not know the architecture of {type(model).__name__}"
+    back_end = attention_back_end(model.config.get_text_config(decoder=True))
+    if back_end not in ("eager", "sdpa"):
+        return f"the model asks for {back_end} attention, and not for eager or SDPA"
+    if load_core() is None:
+        return "the compiled core is not installed, or is turned off"
+    return modification_of(model, allows_lora=True)
+
+
+def _try_core(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | str:
+    if obstacle := _obstacle(model):
+        return obstacle
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if _torch_is_faster(model):
+        return "torch's own products were timed as much faster on this CPU"
+    try:
+        forward = CoreForward(model, cache_dtype)
+    except (AttributeError, ValueError) as error:
+        return f"the model could not be read for the core ({str(error).rstrip('.')})"
+    state = load_core(), code_of(model), settings_of(model), repr(vars(model.config)), model.dtype
+    if _verdicts.get(model, (None,))[0] != state:
+        _verdicts[model] = state, passes_on_replica(model, "slots", CoreForward) and _matches(model)
+    return (
+        forward if _verdicts[model][1] else "the core's logits were not the model's own in a trial"
+    )
 
 
 def _torch_is_faster(model: Any) -> bool:

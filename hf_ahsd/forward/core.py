@@ -1,4 +1,4 @@
-"""Runs the passes of a Llama-family model in the compiled core, each as one call.
+"""Runs a model's passes in the compiled core, each as one call.
 
 A token's logits have the same bits whatever else the pass holds. Rows need no padding.
 """
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_ahsd.forward.llama_family import read_decoder
+from hf_ahsd.forward.families.readers import read_decoder
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.decoder import BoundDecoder, Token
 from hf_ahsd.kernels.library import load_core
+from hf_ahsd.kernels.structs import ROPE_AXES
 from hf_ahsd.runner.kv.blocks import BlockCache, BlockSlot
-from hf_ahsd.runner.kv.cache import POSITION_SHIFT
+from hf_ahsd.runner.kv.cache import EMBEDDINGS, POSITION_SHIFT, PROMPT_POSITIONS
 from hf_ahsd.runner.kv.layout import Line
 
 
@@ -34,7 +35,7 @@ class CoreForward:
         tokens = []
         for index, (line, slot) in enumerate(zip(lines, slots, strict=True)):
             cache.reserve(slot)
-            tokens += _tokens(line, slot, index)
+            tokens += _tokens(line, slot, index, cache)
         rows = [slot.blocks for slot in slots]
         if cache.features is None:
             logits = self._decoder(tokens, rows)
@@ -48,10 +49,26 @@ class CoreForward:
         return logits.split_with_sizes([line.outputs for line in lines])
 
 
-def _tokens(line: Line, slot: BlockSlot, index: int) -> list[Token]:
-    first_output = len(line.places) - line.outputs
-    shift = int(slot.attached.get(POSITION_SHIFT, 0))
-    return [
-        Token(token, at, index, cell, trunk_end, max(at + shift, 0), ancestry, n >= first_output)
-        for n, (token, at, cell, trunk_end, ancestry) in enumerate(line.places)
-    ]
+def _tokens(line: Line, slot: BlockSlot, index: int, cache: BlockCache) -> list[Token]:
+    first_output, shifts = len(line.places) - line.outputs, _shifts(slot)
+    checkpoints = cache.new_checkpoints(slot, slot.end - len(line.places))
+    tokens, embedded = [], len(slot.attached.get(EMBEDDINGS, ()))
+    for number, (token_id, position, cell, trunk_end, ancestry) in enumerate(line.places):
+        turns, wants_logits = [max(position + shift, 0) for shift in shifts], number >= first_output
+        token = Token(token_id, position, index, cell, trunk_end, turns, ancestry, wants_logits)
+        if cell + 1 in checkpoints:
+            token = token._replace(checkpoint=checkpoints[cell + 1])
+        if position < embedded:
+            turns = slot.attached[PROMPT_POSITIONS][position].tolist()
+            token = token._replace(
+                rope_positions=turns, embedding=slot.attached[EMBEDDINGS][position]
+            )
+        tokens.append(token)
+    return tokens
+
+
+def _shifts(slot: BlockSlot) -> list[int]:
+    """For each of RoPE's axes. A model may number its text on one more, in front of those."""
+    if POSITION_SHIFT not in slot.attached:
+        return [0] * ROPE_AXES
+    return slot.attached[POSITION_SHIFT].flatten()[-ROPE_AXES:].expand(ROPE_AXES).tolist()

@@ -18,19 +18,20 @@ from hf_ahsd.costs.float_products import float_products
 from hf_ahsd.costs.timing import Linear
 from hf_ahsd.forward.attention import attend
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
-from hf_ahsd.forward.llama_family import is_llama_family, read_decoder
-from hf_ahsd.kernels.decoder import LayerSpec, NormSpec
-from hf_ahsd.kernels.structs import Weights
+from hf_ahsd.forward.families.readers import has_reader, read_decoder
+from hf_ahsd.kernels.binding import Weights
+from hf_ahsd.kernels.specs import ActivationKind, AttentionSpec, LayerSpec, MlpSpec, NormSpec
 from hf_ahsd.runner.kv.dense import DenseCache, Part, Placement
 
 _FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
 
 def suits_lean(model: Any) -> bool:
-    if model.config.model_type not in _FAMILIES or not is_llama_family(model):
+    if model.config.model_type not in _FAMILIES or not has_reader(model):
         return False
     try:
-        return not any(layer.uses_gelu for layer in read_decoder(model).layers)
+        activations = {_parts(layer)[1].activation.kind for layer in read_decoder(model).layers}
+        return activations == {ActivationKind.SILU}
     except (AttributeError, ValueError):
         return False
 
@@ -50,8 +51,9 @@ class LeanForward(PaddedForward):
     def __init__(self, model: Any) -> None:
         spec = read_decoder(model)
         self.device, self._dtype = model.device, model.dtype
-        self._groups = spec.heads // spec.kv_heads
-        self._heads, self._kv_heads, self._head_size = spec.heads, spec.kv_heads, spec.head_size
+        shape, _ = _parts(spec.layers[0])
+        self._groups = shape.heads // shape.kv_heads
+        self._heads, self._kv_heads, self._head_size = shape.heads, shape.kv_heads, shape.head_size
         self._epsilon = spec.final_norm.epsilon
         products = float_products(model)
         self._product = products.linear if products else functional.linear
@@ -127,28 +129,35 @@ class LeanForward(PaddedForward):
             qk, v = qkv.unflatten(0, (-1, size)).split([turned, self._kv_heads])
             return torch.cat([qk[:, pairs], v]).flatten(0, 1)
 
-        qkv, qkv_bias = _join(layer.qkv)
+        attention, mlp = _parts(layer)
+        qkv, qkv_bias = _join(layer.mixer.projection)
         qkv_bias = None if qkv_bias is None else arrange(qkv_bias)
         qk_gain = None
-        if layer.query and layer.key:
+        if attention.query_norm and attention.key_norm:
             gains = (
-                layer.query.gain.expand(self._heads, -1),
-                layer.key.gain.expand(self._kv_heads, -1),
+                attention.query_norm.gain.expand(self._heads, -1),
+                attention.key_norm.gain.expand(self._kv_heads, -1),
             )
             qk_gain = torch.cat(gains)[:, pairs].to(self._dtype)
         return _Layer(
-            qkv=self._linear(arrange(qkv), qkv_bias, layer.before_attention),
-            out=self._linear(*_join(layer.out)),
-            gate_up=self._linear(*_join(layer.gate_up), layer.before_mlp),
-            down=self._linear(*_join(layer.down)),
+            qkv=self._linear(arrange(qkv), qkv_bias, layer.mixer.before),
+            out=self._linear(*_join([layer.mixer.output])),
+            gate_up=self._linear(*_join(mlp.gate_up), mlp.before),
+            down=self._linear(*_join([mlp.down])),
             qk_gain=qk_gain,
-            window=layer.window,
+            window=attention.window,
         )
 
     def _linear(self, weight: Tensor, bias: Tensor | None, norm: NormSpec | None = None) -> Linear:
         """With a `norm`, its gain is folded into the weight, in place."""
         weight = weight if norm is None else weight.mul_(norm.gain)
         return functools.partial(self._product, weight=weight, bias=bias)
+
+
+def _parts(layer: LayerSpec) -> tuple[AttentionSpec, MlpSpec]:
+    attention, mlp = layer.mixer.method, layer.feed_forward.mlp
+    assert isinstance(attention, AttentionSpec) and mlp is not None
+    return attention, mlp
 
 
 def _join(parts: Sequence[Weights]) -> tuple[Tensor, Tensor | None]:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers import LogitsProcessorList
 
-from hf_ahsd.costs.curves import Costs
+from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.eagle.runner import HeadRunner, head_method, is_head
 from hf_ahsd.engine.prefill import Prefiller, Reader
 from hf_ahsd.engine.request import Blueprint
 from hf_ahsd.engine.speculator import Speculator
@@ -26,6 +25,7 @@ from hf_ahsd.generation.runners import (
     holder_of_cache,
     runs_in_core,
 )
+from hf_ahsd.heads.runner import HeadRunner, head_cost, head_method, is_head
 from hf_ahsd.introspect.stock_code import has_hidden_state
 from hf_ahsd.introspect.traits import UNBOUNDED, Traits, read_traits, unwrap
 from hf_ahsd.propose.draft_model import ModelProposer
@@ -120,7 +120,7 @@ def build_speculator(
             ModelProposer(draft, config.lookup, device),
             Reader(draft, draft_chunk),
         )
-        costs = settings.costs or Costs(cost, estimate_cost(source, method))
+        costs = settings.costs or Costs(cost, _draft_cost(source, method, model))
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
         context = UNBOUNDED if is_mapped or is_head(source) else read_traits(source).context
@@ -141,6 +141,10 @@ def _draft_runner(
     if settings.self_draft and plan.draft == "slots" and isinstance(target, SlotRunner):
         return SelfDraftRunner(DraftForward(source, method), slots, target), method
     return build_draft(plan, method, slots, _prefixes(settings, (method, weights.draft))), method
+
+
+def _draft_cost(source: Any, method: Method, model: Any) -> PassCost:
+    return head_cost(source, method, model) if is_head(source) else estimate_cost(source, method)
 
 
 def _prefixes(settings: Settings, weights: object) -> Prefixes | None:

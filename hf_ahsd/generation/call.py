@@ -16,7 +16,7 @@ from hf_ahsd.costs.machine import has_disturbed_timings
 from hf_ahsd.engine.driver import Driver
 from hf_ahsd.engine.request import Request
 from hf_ahsd.forward.attention import is_compiled
-from hf_ahsd.forward.choice import uses_our_products
+from hf_ahsd.forward.choice import uses_our_products, why_not_core
 from hf_ahsd.generation.assembly import blueprint_for
 from hf_ahsd.generation.callbacks.schema import schema_processor, schema_text
 from hf_ahsd.generation.inputs import (
@@ -32,6 +32,7 @@ from hf_ahsd.generation.planning.settings import OWN_ARGUMENTS, generation_setti
 from hf_ahsd.generation.planning.tryout import for_tryout
 from hf_ahsd.generation.request import GenerateRequest
 from hf_ahsd.generation.rows import draw_seed
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.runner.prompt import Prompt, intercept
@@ -41,6 +42,8 @@ _NOT_COMPILED = (
     "AHSD runs the model without its compiled code, which would be compiled again for each shape "
     "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
 )
+_NOT_IN_SLOTS = "the call's inputs, its length or its draft need the model's own cache"
+_FELL_BACK = "transformers decoded the call"
 
 
 class _DictOutput(dict[str, Any]):
@@ -69,6 +72,8 @@ class Call:
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
+        if is_head(self.settings.draft) and generation_setting(model, arguments, "use_mtp"):
+            self.arguments["use_mtp"] = False  # transformers cannot read that head
         self._stock = stock
         self._driver = self.settings.shared.driver if self.settings.shared else Driver()
         self._abort_latest: Callable[[], None] | None = None
@@ -114,6 +119,8 @@ class Call:
         else:
             stats = AHSDStats(fallback="the model's own `generate` did not reach the decoding loop")
             self._warn_once(f"AHSD cannot run this call because {stats.fallback}.")
+        if stats.fallback:
+            stats.core_unused = _FELL_BACK
         output = _DictOutput(output) if type(output) is dict else output
         if isinstance(output, ModelOutput | _DictOutput):
             vars(output)["ahsd_stats"] = stats
@@ -222,6 +229,7 @@ class Call:
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:
             each.core_forward = request.runs_in_core
+            each.core_unused = None if each.core_forward else self._why_not_core
             each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
         reason = stats[0].draft_unused or ""
         if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]):
@@ -232,6 +240,10 @@ class Call:
     @functools.cached_property
     def _uses_our_products(self) -> bool:
         return uses_our_products(unwrap(self.model))
+
+    @functools.cached_property
+    def _why_not_core(self) -> str:
+        return why_not_core(unwrap(self.model)) or _NOT_IN_SLOTS
 
     def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
         arguments = self._with_schema({**self.arguments, **inputs})

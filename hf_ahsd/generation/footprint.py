@@ -3,19 +3,22 @@
 from collections import Counter
 from typing import Any
 
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.engine.memory import Footprint, Kept
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.generation.planning.plan import ExecutionPlan
-from hf_ahsd.introspect.traits import read_cache_specs, unwrap
+from hf_ahsd.heads.runner import is_head
+from hf_ahsd.introspect.traits import read_cache_specs, read_recurrent_specs, unwrap
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
 from hf_ahsd.quantize.int8_layers import int8_layers
+
+_STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and three to be cached
 
 
 def footprint_of(plan: ExecutionPlan, slots: int, chunk_size: int) -> Footprint:
     model, settings = plan.model, plan.settings
     in_core = plan.target != "chain" and suits_core(model)
     layers = _kept_by(model, in_core, bool(int8_layers(model)), chunk_size)
+    per_row = _recurrent_bytes(model, plan)
     if (features := settings.features(model)) is not None:
         layers.append(Kept(features.numbers_per_token * model.dtype.itemsize, None, not in_core))
     if settings.has_draft_model and not settings.drafts_from_states:
@@ -23,9 +26,10 @@ def footprint_of(plan: ExecutionPlan, slots: int, chunk_size: int) -> Footprint:
         in_core = precision != "stock" and not is_head(draft) and suits_core(draft)
         is_int8 = precision != "native" or bool(int8_layers(draft))
         own = _kept_by(draft, in_core, is_int8, chunk_size)
+        per_row += _recurrent_bytes(draft, plan)
         # A lean draft keeps all its tokens.
         layers += own if in_core else [each._replace(most_tokens=None) for each in own]
-    return Footprint(layers, settings.max_block + 1, longest_whole_text(plan, slots))
+    return Footprint(layers, settings.max_block + 1, longest_whole_text(plan, slots), per_row)
 
 
 def longest_whole_text(plan: ExecutionPlan, slots: int) -> int:
@@ -37,6 +41,15 @@ def longest_whole_text(plan: ExecutionPlan, slots: int) -> int:
         room = min(room, limit // (2 * slots))
     numbers = sum(layer.numbers_per_token for layer in read_cache_specs(plan.model))
     return int(room // max(numbers * plan.model.dtype.itemsize, 1))
+
+
+def _recurrent_bytes(model: Any, plan: ExecutionPlan) -> int:
+    """A row's state, its usual checkpoints, and the traces of its guesses, all in fp32."""
+    states = 2 if plan.settings.prefix_cache is None else _STATES_WITH_PREFIX_CACHE
+    return 4 * sum(
+        states * layer.numbers_per_row + plan.settings.max_block * layer.numbers_per_guess
+        for layer in read_recurrent_specs(model)
+    )
 
 
 def _kept_by(model: Any, in_core: bool, is_int8: bool, chunk_size: int) -> list[Kept]:

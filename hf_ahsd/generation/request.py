@@ -11,7 +11,6 @@ from torch.nn import functional
 from transformers import DynamicCache
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.engine.memory import Demand
 from hf_ahsd.engine.request import Blueprint, Request
 from hf_ahsd.engine.speculator import Speculator
@@ -20,6 +19,8 @@ from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.rows import build_rows
 from hf_ahsd.generation.runners import holder_of_cache, runs_in_core
+from hf_ahsd.heads.runner import is_head
+from hf_ahsd.introspect.traits import read_recurrent_specs
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.kv.cache import States
@@ -47,6 +48,8 @@ class GenerateRequest(Request):
         self._scores: tuple[Tensor, ...] | None = () if prompt.returns("scores") else None
         # Plain decoding reads on in padding after a row's end, which shows in scores and caches.
         is_seen = prompt.returns("scores", "logits") or is_callers_cache(prompt.cache)
+        # A recurrent state cannot be cut back to the shortest row.
+        is_seen = is_seen or (prompt.shows_cache and bool(read_recurrent_specs(prompt.model)))
         self._reads_padding = is_seen or self.rows[0].cohort is not None
         self._shows_cache = prompt.shows_cache  # a runner may yet add a cache for its own use
         #: The keys and values of the rows that have left the engine, if they will be needed.
@@ -117,7 +120,7 @@ class GenerateRequest(Request):
             archive.add(row.tokens, row.new_tokens, row.cache_salt)
         is_cut = not row.remaining and row.max_new_tokens < self._max_new_tokens
         if isinstance(self._target, SlotRunner) and (self._shows_cache or is_cut):
-            self._states[row] = self._target.cache.export(row)
+            self._states[row] = self._target.export(row, row.tokens)
 
     def continue_as_chain(self) -> None:
         """From here on the model runs in its own cache, with the text so far as its prompt."""

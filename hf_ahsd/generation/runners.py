@@ -30,8 +30,11 @@ def build_target(plan: ExecutionPlan, slots: int, prefixes: Prefixes | None) -> 
         return plan.stand_in
     inner: SlotRunner | ChainRunner = ChainRunner()
     if plan.target != "chain":
-        features = plan.settings.features(plan.model)
-        inner = SharingRunner(best_forward(plan.model), slots, features, prefixes)
+        forward, features = best_forward(plan.model), plan.settings.features(plan.model)
+        if plan.target == "slots":
+            inner = SharingRunner(forward, slots, features, prefixes)
+        else:  # equal tokens may stand for other images or sounds, so nothing is shared
+            inner = SlotRunner(forward, slots, features)
         inner.keeps_all_up_to = longest_whole_text(plan, slots)
     if (prompt := plan.prompt) is None or plan.target == "slots":
         return inner

@@ -4,53 +4,85 @@ A trial on it is cheap however large the model is, and no rounding hides a small
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.support.compat import attention_back_end, set_attention_back_end
 
 _MOST_LAYERS = 6  # a whole period of Gemma 3's sliding and full layers
-_HEADS, _WINDOW, _SIZE = 2, 4, 64
+_HEADS, _SIZE = 2, 64
 _DEPTHS = ("num_hidden_layers", "n_layer", "encoder_layers", "decoder_layers")
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim")
-_HEAD_COUNTS = "num_attention_heads n_head encoder_attention_heads decoder_attention_heads".split()
-_SIZES = "vocab_size intermediate_size n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim".split()
 _BY_LAYER = ("layer_types", "no_rope_layers")
+_NEW_VALUES = {
+    _HEADS: "num_attention_heads n_head encoder_attention_heads decoder_attention_heads "
+    "num_experts_per_tok top_k_experts linear_num_key_heads",
+    _SIZE: "vocab_size intermediate_size n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim "
+    "moe_intermediate_size shared_expert_intermediate_size vocab_size_per_layer_input",
+    1: "num_key_value_heads",
+    4: "sliding_window num_experts num_local_experts linear_num_value_heads",
+    16: "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
+}
+_SHRUNK = {name: value for value, names in _NEW_VALUES.items() for name in names.split()}
 
 
 def replica_of(model: Any) -> Any:
+    """A multimodal model's has only its text tower."""
+    config = copy.deepcopy(model.config)
+    _shrink(config.get_text_config(decoder=True) if is_multimodal(model) else config)
+    if attention_back_end(config) != "sdpa":  # others may need a GPU
+        set_attention_back_end(config, "eager")
     with torch.device("meta"):  # so that nothing is drawn from torch's random stream
-        replica = type(model)(_shrunk(model.config))
+        replica = type(model)(config)
+    for name, part in list(replica.base_model.named_children()) if is_multimodal(model) else ():
+        if part is not replica.get_decoder():
+            setattr(replica.base_model, name, nn.Identity())
     replica = replica.to_empty(device="cpu").float().eval()
     generator = torch.Generator().manual_seed(0)
     for name, weight in replica.named_parameters():
-        is_gain = weight.dim() == 1 and name.endswith("weight")
+        is_gain = weight.dim() == 1 and name.endswith(("weight", "scale"))
         weight.data.normal_(is_gain, max(weight.shape[-1], 25) ** -0.5, generator=generator)
     for name, buffer in replica.named_buffers():
         buffer.copy_(model.get_buffer(name))
     return replica
 
 
-def _shrunk(original: Any) -> Any:
-    config = copy.deepcopy(original)
+def _shrink(config: Any) -> None:
+    settings, layers = vars(config), _kept_layers(config)
+    own_sizes = {}
+    if config.is_heterogeneous:
+        own_sizes = {new: config.per_layer_config[old].head_dim for new, old in enumerate(layers)}
+        config.per_layer_config = None
     # Heads keep their size, so that RoPE's buffers fit.
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    changes = {"num_key_value_heads": 1, "sliding_window": _WINDOW}
-    changes |= dict.fromkeys(_WIDTHS, _HEADS * size) | dict.fromkeys(_HEAD_COUNTS, _HEADS)
-    changes |= dict.fromkeys(_SIZES, _SIZE)
-    settings = vars(config)
+    changes = _SHRUNK | dict.fromkeys(_WIDTHS, _HEADS * size)
+    if shared := settings.get("num_kv_shared_layers"):
+        first_shared = config.num_hidden_layers - shared
+        changes["num_kv_shared_layers"] = sum(layer >= first_shared for layer in layers)
     for name, value in settings.items():
         if value and name in changes:
             settings[name] = changes[name]
         elif value and name in _DEPTHS:
-            settings[name] = min(value, _MOST_LAYERS)
+            settings[name] = min(value, len(layers))
         elif value and name.endswith(("_positions", "_position_embeddings")):
             settings[name] = max(value, _SIZE)  # room for a trial
         elif value and name in _BY_LAYER:
-            settings[name] = value[:_MOST_LAYERS]
+            settings[name] = [value[layer] for layer in layers if layer < len(value)]
         elif value and name.endswith("_token_id"):
             settings[name] = 0
-    if attention_back_end(config) != "sdpa":  # others may need a GPU
-        set_attention_back_end(config, "eager")
-    return config
+    if own_sizes:
+        config.per_layer_config = {at: {"head_dim": each} for at, each in own_sizes.items()}
+
+
+def _kept_layers(config: Any) -> Sequence[int]:
+    """The first few. Where layers differ in more than their type, the first of each sort."""
+    shared = getattr(config, "num_kv_shared_layers", 0)
+    if not (shared or config.is_heterogeneous):
+        return range(_MOST_LAYERS)
+    first_shared = config.num_hidden_layers - shared
+    sorts = [(kind, at >= first_shared) for at, kind in enumerate(config.layer_types)]
+    return [sorts.index(sort) for sort in dict.fromkeys(sorts)]

@@ -27,19 +27,34 @@ _STOCK_CLASSES = (
 )
 _METHODS = ("__call__", "forward", NORM_HELPER)
 # Where `kernels` is installed, transformers wraps some of its functions in that package's objects.
-_STOCK_PACKAGES = ("builtins", "kernels", "torch", "transformers")
+# It calls `fla` and `causal_conv1d` only on a GPU.
+_STOCK_PACKAGES = ("builtins", "causal_conv1d", "fla", "kernels", "peft", "torch", "transformers")
 
 
 def is_unmodified(model: Any) -> bool:
-    """Layers that `pack_weights` has taken over are no modification."""
-    modules = list(model.modules())
-    classes = _classes(modules)
-    return (
-        not any(GLOBAL_HOOKS)
-        and not any("forward" in vars(each) or _foreign_hooks(each) for each in modules)
-        and all(kind.__module__.startswith(_STOCK_CLASSES) for kind in classes)
-        and all(map(_is_stock, _code(classes, model.config)))
-    )
+    return modification_of(model) is None
+
+
+def modification_of(model: Any, allows_lora: bool = False) -> str | None:
+    """What the model runs beside stock code. Our packed and int8 layers count as stock."""
+    if any(GLOBAL_HOOKS):
+        return "there is a hook on all modules"
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if "forward" in vars(module) or _foreign_hooks(module):
+            return f"there is a hook or a patched forward on {name or 'the model'}"
+    classes = _classes(modules.values())
+    for kind in classes:
+        if not (kind.__module__.startswith(_STOCK_CLASSES) or (allows_lora and _is_lora(kind))):
+            return f"the model has a module of the class {kind.__module__}.{kind.__name__}"
+    for function in _code(classes, model.config):
+        if not _is_stock(function):
+            return f"the model's code is patched, at {getattr(function, '__name__', function)}"
+    return None
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    return _is_lora(type(module))
 
 
 def code_of(model: Any) -> tuple[Callable[..., Any], ...]:
@@ -54,6 +69,10 @@ def settings_of(model: nn.Module) -> list[object]:
         (type(each), [(k, v) for k, v in vars(each).items() if isinstance(v, plain)])
         for each in model.modules()
     ]
+
+
+def _is_lora(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
 def _classes(modules: Iterable[nn.Module]) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from hf_ahsd.kernels.cache_specs import KeyValues
+from hf_ahsd.kernels.cache_specs import KeyValues, Recurrent
 from hf_ahsd.support.compat import uncompiled
 
 UNBOUNDED = sys.maxsize
@@ -16,7 +16,7 @@ UNBOUNDED = sys.maxsize
 TESTED_ARCHITECTURES = frozenset(
     "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
 )
-_ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"mistral", "mixtral", "phi3"})
+_ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"ministral3", "mistral", "mixtral", "phi3"})
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 _CONTEXTS = ("max_position_embeddings", "max_target_positions")
 _LIMITING_WORDS = ("window", "attention_chunk", "topk")
@@ -52,7 +52,9 @@ def read_traits(model: PreTrainedModel) -> Traits:
     for rope in _rope_settings(config):
         kind = rope.get("rope_type", "default")
         original = rope.get("original_max_position_embeddings") or positions
-        context = max(context, int(original * (rope.get("factor") or 1)))
+        # These count the scaled positions already, where others may count the original ones.
+        if kind != "llama3" and not config.model_type.startswith("gemma3"):
+            context = max(context, int(original * (rope.get("factor") or 1)))
         if "dynamic" in kind:
             context = UNBOUNDED
             limits.append((positions - 1, "dynamic RoPE scaling"))
@@ -101,6 +103,20 @@ def read_cache_specs(model: PreTrainedModel) -> list[KeyValues]:
             size = getattr(own, "head_dim", None) or own.hidden_size // heads
             key_heads = getattr(own, "num_key_value_heads", None) or heads
             specs.append(KeyValues(key_heads, size, windows.get(kind)))
+    return specs
+
+
+def read_recurrent_specs(model: PreTrainedModel) -> list[Recurrent]:
+    """What each layer with the delta rule or a short convolution keeps."""
+    config, specs = model.config.get_text_config(decoder=True), []
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind == "conv" and hasattr(config, "conv_L_cache"):
+            specs.append(Recurrent(config.hidden_size, config.conv_L_cache))
+        elif kind == "linear_attention" and hasattr(config, "linear_num_value_heads"):
+            heads = config.linear_num_key_heads, config.linear_num_value_heads
+            sizes = config.linear_key_head_dim, config.linear_value_head_dim
+            channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
+            specs.append(Recurrent(channels, config.linear_conv_kernel_dim, *heads, *sizes))
     return specs
 
 

@@ -70,6 +70,9 @@ def weights_state(model: Any, reads_matrices: bool = True) -> object:
     modules = list(model.modules())
     loose = [value for each in modules for value in vars(each).values() if torch.is_tensor(value)]
     tensors = [*model.parameters(), *model.buffers(), *loose]
+    # The core makes copies of all that is no matrix, and of these.
+    copied = [each for name, each in model.named_parameters() if "bias" in name or "conv" in name]
+    tensors += [] if reads_matrices else [each.flatten() for each in copied if each.dim() > 1]
     switches = repr([[vars(each).get(name) for name in LORA_SWITCHES] for each in modules])
     # An int8 weight is never changed, only replaced.
     int8 = [weakref.ref(vars(each)["int8"]) for each in modules if "int8" in vars(each)]

@@ -21,6 +21,7 @@ Size = Literal["small", "large", "huge"]
 
 _LARGE_FROM = 3_000_000  # weights; halfway between the two timed shapes on a log scale
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_ACTIVE_COUNTS = ("num_experts_per_tok", "top_k_experts")
 _PACKED_DATA = ("qweight", "weight_packed", "weight")  # where quantizers put their weights
 
 
@@ -40,13 +41,14 @@ class Workload:
     matrices: list[Matrices]
 
     @classmethod
-    def of(cls, model: Any) -> "Workload":
+    def of(cls, model: Any, borrowed: nn.Module | None = None) -> "Workload":
+        """`borrowed` is a module of another model that its passes run too."""
         config = model.config.get_text_config(decoder=True)
         experts = next(filter(None, (getattr(config, n, None) for n in _EXPERT_COUNTS)), 0)
-        active = getattr(config, "num_experts_per_tok", None) or experts
+        active = next(filter(None, (getattr(config, n, None) for n in _ACTIVE_COUNTS)), experts)
         is_sparse = type(experts) is type(active) is int and active < experts
         share = active / experts if is_sparse else 1.0
-        parts = _decoding_parts(model)
+        parts = _decoding_parts(model) + ([] if borrowed is None else [borrowed])
         return cls([each for part in parts for each in _matrices(part, share, is_expert=False)])
 
     @property

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_ahsd.kernels.cache_specs import KeyValues
+from hf_ahsd.kernels.binding import check_tensor
+from hf_ahsd.kernels.cache_specs import KeyValues, Recurrent
 from hf_ahsd.kernels.library import Core
 from hf_ahsd.kernels.products import mapped_zeros
-from hf_ahsd.kernels.structs import FLOATS, TYPES, Cache, LayerCache, check_tensor
+from hf_ahsd.kernels.recurrent import RecurrentLayout, RowState
+from hf_ahsd.kernels.structs import FLOATS, TYPES, Cache, LayerCache
 from hf_ahsd.support.arithmetic import ceil_div
 
 BLOCK_CELLS = 128  # as in csrc/cache.h
@@ -21,11 +23,17 @@ class CacheLayout:
     """Layers with the same window share their blocks, so a row has one table for each window."""
 
     def __init__(
-        self, core: Core, layers: Sequence[KeyValues], dtype: torch.dtype, is_int16: bool
+        self,
+        core: Core,
+        layers: Sequence[KeyValues],
+        dtype: torch.dtype,
+        is_int16: bool,
+        recurrent: Sequence[Recurrent] = (),
     ) -> None:
-        if dtype not in FLOATS or min(min(each[:2]) for each in layers) < 1:
+        if dtype not in FLOATS or min((min(each[:2]) for each in layers), default=0) < 1:
             raise ValueError(f"The core cannot keep {layers} in {dtype}.")
         self.core, self.layers, self.dtype, self.is_int16 = core, list(layers), dtype, is_int16
+        self.recurrent = RecurrentLayout(recurrent)
         self.windows = list(dict.fromkeys(layer.window for layer in layers))
         self.block_bytes = [0] * len(self.windows)
         self._places = (LayerCache * len(layers))()
@@ -39,9 +47,17 @@ class CacheLayout:
         if any(row.layout is not self for row in rows):
             raise ValueError("The cache is another model's.")
         starts = [table.addresses.buffer_info()[0] for row in rows for table in row.tables]
-        tables = (ctypes.c_void_p * len(starts))(*starts)
         counts = len(self.layers), len(self.windows)
-        return Cache(TYPES[self.dtype], self.is_int16, *counts, self._places, tables)
+        cache = Cache(TYPES[self.dtype], self.is_int16, *counts, self._places, _pointers(starts))
+        if own := [row.recurrent for row in rows if row.recurrent is not None]:
+            cache.recurrent_count = len(self.recurrent.layers)
+            cache.recurrent_layers, cache.trace_size = (
+                self.recurrent.places,
+                self.recurrent.trace_size,
+            )
+            cache.states = _pointers([each.state.data_ptr() for each in own])
+            cache.traces = _pointers([each.traces.data_ptr() for each in own])
+        return cache
 
     def _head_bytes(self, size: int) -> int:
         """Keys in whole words of 32 bits, values, and a scale for each of the two."""
@@ -57,18 +73,18 @@ class BlockTable:
         self.blocks: list[Tensor] = []
         #: Of all blocks, with 0 for those that are gone.
         self.addresses = array.array("Q")
-        self._block_bytes = block_bytes
+        self._shape = BLOCK_CELLS, block_bytes // BLOCK_CELLS
 
     def holds(self, first: int, end: int) -> bool:
         return self.first_cell <= first and end <= len(self.addresses) * BLOCK_CELLS
 
     def append(self, block: Tensor) -> None:
-        self.blocks.append(check_tensor("a block", block, (self._block_bytes,), [torch.uint8]))
+        self.blocks.append(check_tensor("a block", block, self._shape, [torch.uint8]))
         self.addresses.append(block.data_ptr())
 
     def reserve(self, end: int) -> None:
         while len(self.addresses) * BLOCK_CELLS < end:
-            self.append(mapped_zeros([self._block_bytes], torch.uint8))
+            self.append(mapped_zeros(self._shape, torch.uint8))
 
     def drop_before(self, cell: int) -> None:
         if cell > self.first_cell:
@@ -82,6 +98,7 @@ class RowBlocks:
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.tables = [BlockTable(size) for size in layout.block_bytes]
+        self.recurrent = RowState(layout.recurrent) if layout.recurrent.layers else None
 
     def table_of(self, layer: int) -> BlockTable:
         return self.tables[self.layout.windows.index(self.layout.layers[layer].window)]
@@ -93,6 +110,15 @@ class RowBlocks:
             raise ValueError(f"A move leaves the row's blocks: {moves}.")
         pairs = torch.tensor(cells, dtype=torch.int32, device="cpu")
         self.layout.core.call("move_cells", self.layout.bind([self]), pairs, len(moves))
+
+    def commit_guesses(self, path: Sequence[int]) -> None:
+        """Move the recurrent state on by these guesses, each by its number among the row's."""
+        if self.recurrent is None or not path:
+            return
+        if not 0 <= min(path) <= max(path) < self.recurrent.room:
+            raise ValueError(f"The row has no traces of the guesses {path}.")
+        guesses = torch.tensor(path, dtype=torch.int32, device="cpu")
+        self.layout.core.call("commit_guesses", self.layout.bind([self]), guesses, len(path))
 
     def read(self, layer: int, first: int, states: Tensor) -> None:
         """Fill [2, heads, count, head size] with the keys and the values from a cell on."""
@@ -110,3 +136,7 @@ class RowBlocks:
         if layer < 0 or not self.table_of(layer).holds(first, first + count):
             raise ValueError(f"The row's blocks lack the {count} cells from {first} on.")
         layout.core.call(function, layout.bind([self]), layer, first, count, states)
+
+
+def _pointers(addresses: Sequence[int]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(addresses))(*addresses)

@@ -1,4 +1,4 @@
-"""What a model's layers keep of each token, as they declare it to a cache."""
+"""What a model's layers keep of a text, as they declare it to a cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +15,27 @@ class KeyValues(NamedTuple):
     @property
     def numbers_per_token(self) -> int:
         return 2 * self.heads * self.head_size
+
+
+class Recurrent(NamedTuple):
+    """A convolution's latest inputs, and for the delta rule a matrix for each value head."""
+
+    channels: int
+    kernel_size: int
+    key_heads: int = 0
+    value_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+    @property
+    def numbers_per_row(self) -> int:
+        return self.channels * self.kernel_size + self.value_heads * self.key_size * self.value_size
+
+    @property
+    def numbers_per_guess(self) -> int:
+        """Its trace: the convolution's input, and the keys, deltas and decays of its step."""
+        heads = self.key_heads * self.key_size + self.value_heads * (self.value_size + 1)
+        return self.channels + heads
 
 
 class Features(NamedTuple):

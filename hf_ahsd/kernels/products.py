@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_ahsd.kernels.binding import Binder, Weights, check_tensor, is_readable
 from hf_ahsd.kernels.int8_format import multiply_in_torch, panels_shape, quantize_in_torch
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.kernels.structs import FLOATS, TYPES, Binder, Weights, check_tensor, is_readable
+from hf_ahsd.kernels.structs import FLOATS, TYPES
 
 _RESCORED = 8  # as in csrc/linear.h
 _SMALLEST_MAPPED = 2**18  # bytes

@@ -12,13 +12,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hf_ahsd.bulk.collator import pad_prompts
-from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.data.records import Chat
-from hf_ahsd.eagle.checkpoint import is_eagle3_checkpoint
-from hf_ahsd.eagle.head import Eagle3Draft
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.generation.callbacks.stopping import AnswerStops
 from hf_ahsd.generation.inputs import check_prompt
+from hf_ahsd.heads.eagle3 import Eagle3Draft
+from hf_ahsd.heads.eagle3_checkpoint import is_eagle3_checkpoint
+from hf_ahsd.heads.mtp import own_head
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.prompting import Prompting
 from hf_ahsd.loading.setup import Setup, find_file
@@ -53,7 +54,10 @@ class Pair:
 
     def with_draft(self, draft: Any) -> "Pair":
         theirs, setup = None, self.setup
-        if isinstance(draft, str) and draft != SELF_DRAFT and is_eagle3_checkpoint(draft):
+        if draft == MTP_DRAFT:
+            if (draft := own_head(unwrap(self.model))) is None:
+                raise ValueError(f"The draft {MTP_DRAFT!r} needs a Qwen3.5 model.")
+        elif isinstance(draft, str) and draft != SELF_DRAFT and is_eagle3_checkpoint(draft):
             device = input_device(self.model)
             draft = Eagle3Draft.from_pretrained(draft, dtype=setup.dtype, device_map=device)
             draft.feature_layers(self.model)  # which raises if it does not fit

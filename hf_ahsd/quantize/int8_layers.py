@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.kernels.structs import Weights
+from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.quantize.int8_weight import Int8Weight, ReadOnlyWeight, refuse, stored_shape
 from hf_ahsd.quantize.packed_layers import layers_of
 from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree_map_only
@@ -28,8 +28,8 @@ class Int8Layer(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self.training:
             refuse("trained")
-        *_, bias, exact_rows = self.weights()
-        return self.int8.multiply(inputs, bias, exact_rows)
+        weights = self.weights()
+        return self.int8.multiply(inputs, weights.bias, weights.exact_rows)
 
 
 class _Int8Only(Int8Layer):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.int8_format import dequantize, panels_shape
 from hf_ahsd.kernels.products import linear, quantize_weight
-from hf_ahsd.kernels.structs import Weights
 from hf_ahsd.support.compat import (
     NO_TORCH_FUNCTION,
     mark_as_parameter,

@@ -91,6 +91,9 @@ def build_notes(results: dict[str, Any]) -> list[str]:
             where = "" if is_untried(name, figures) else f" on {undrafted} examples"
             reason = figures["draft_unused"] or "no draft pass ran"
             notes.append(f"The budget of {name} was not tried{where}, because {reason}.")
+    natives = (figures for figures in results["overall"].values() if not figures["fallback"])
+    for reason in dict.fromkeys(filter(None, (each.get("core_unused") for each in natives))):
+        notes.append(f"The core forward was not used, because {reason}.")
     if cut := {k: each["cut_off"] for k, each in results["overall"].items() if each.get("cut_off")}:
         counts = ", ".join(f"{count} of {name}" for name, count in cut.items())
         limit = results["settings"]["max_new_tokens"]

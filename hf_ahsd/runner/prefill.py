@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.runner.chain import ChainRunner
+from hf_ahsd.runner.embedded import Embedded
+from hf_ahsd.runner.kv.blocks import BlockCache
+from hf_ahsd.runner.kv.cache import EMBEDDINGS, POSITION_SHIFT, PROMPT_POSITIONS
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SlotRunner
 
@@ -24,6 +28,7 @@ class PrefillRunner(ModelRunner):
         self._prepare = prepare
         self._prompts: dict[Hashable, list[int]] = {}
         self._released_early: list[Hashable] = []
+        self._own_passes = 0
         #: The logits after each row's prompt, until they are asked for.
         self._first_logits: dict[Hashable, Tensor] | None = None
 
@@ -40,7 +45,7 @@ class PrefillRunner(ModelRunner):
         logits = {row: self._first_logits.pop(row, None) for row, *_ in requests}
         if rest := [each for each in requests if len(each.text) > len(self._prompts[each.row])]:
             logits.update(zip((each.row for each in rest), self.inner.forward(rest), strict=True))
-        self.passes = 1 + self.inner.passes
+        self.passes = self._own_passes + self.inner.passes
         return [each for each in logits.values() if each is not None]
 
     def commit_accepted(self, texts: Texts) -> None:
@@ -55,9 +60,27 @@ class PrefillRunner(ModelRunner):
 
     def _read_prompts(self) -> dict[Hashable, Tensor]:
         prompt = self._prepare(list(self._prompts.values()))
-        outputs = prompt.read(**self.overrides)
-        lengths = {row: len(tokens) for row, tokens in self._prompts.items()}
-        self.inner.resume(prompt, outputs, lengths)
+        outputs = prompt.read(self._core_can_read(prompt), **self.overrides)
+        if isinstance(outputs, Embedded):
+            logits = self._read_embedded(outputs, prompt.mask)
+        else:
+            lengths = {row: len(tokens) for row, tokens in self._prompts.items()}
+            self.inner.resume(prompt, outputs, lengths)
+            logits, self._own_passes = list(outputs.logits[:, -1:].clone()), 1
         for row in self._released_early:
             self.inner.release(row)
-        return dict(zip(self._prompts, outputs.logits[:, -1:].clone(), strict=True))
+        return dict(zip(self._prompts, logits, strict=True))
+
+    def _core_can_read(self, prompt: Prompt) -> bool:
+        is_core = isinstance(self.inner, SlotRunner) and isinstance(self.inner.cache, BlockCache)
+        is_fresh = prompt.embeddings is None and not prompt.past_length
+        return is_core and is_fresh and is_multimodal(prompt.model)
+
+    def _read_embedded(self, embedded: Embedded, mask: Tensor) -> list[Tensor]:
+        assert isinstance(self.inner, SlotRunner)
+        for at, (row, tokens) in enumerate(self._prompts.items()):
+            positions = embedded.positions[at, mask[at]]
+            self.inner.cache.attach(row, EMBEDDINGS, embedded.embeddings[at, mask[at]])
+            self.inner.cache.attach(row, PROMPT_POSITIONS, positions)
+            self.inner.cache.attach(row, POSITION_SHIFT, positions[-1] + 1 - len(tokens))
+        return self.inner.forward([ForwardRequest(*each) for each in self._prompts.items()])

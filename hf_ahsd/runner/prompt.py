@@ -12,6 +12,7 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, Ge
 
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.introspect.twins import twin_of
+from hf_ahsd.runner.embedded import Embedded, stopping_at_tower
 from hf_ahsd.runner.kv.padded import self_attention
 from hf_ahsd.support.compat import (
     dropped_mask_length,
@@ -112,8 +113,11 @@ class Prompt:
                 self.cache.reset()
             raise
 
-    def read(self, **overrides: Any) -> Any:
-        """Run plain decoding's first pass. `inputs` then holds a cache that can grow and shrink."""
+    def read(self, stops_at_tower: bool = False, **overrides: Any) -> Any:
+        """Run plain decoding's first pass. `inputs` then holds a cache that can grow and shrink.
+
+        If it `stops_at_tower`, the result may be the `Embedded` prompt instead.
+        """
         if not is_dynamic(self.cache):
             config = self.model.config.get_text_config(decoder=True)
             self.inputs["cache"] = DynamicCache(config=config)
@@ -122,8 +126,12 @@ class Prompt:
             own = self.cache if self.past_length else DynamicCache()
             self.inputs["cache"] = EncoderDecoderCache(own, DynamicCache())
         self.inputs["use_cache"] = True
+        model = stopping_at_tower(self.model, self.mask.shape[1]) if stops_at_tower else self.model
         with self.writing_cache(), faster_products(self.model)(self.mask.numel()):
-            return prefill(self.model)(self.input_ids, self.config, self.inputs | overrides)
+            try:
+                return prefill(model)(self.input_ids, self.config, self.inputs | overrides)
+            except Embedded as embedded:
+                return embedded
 
 
 def intercept(

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.base import ForwardRequest, NewRow, PrefillChunk, Texts
-from hf_ahsd.runner.kv.prefixes import Prefixes
+from hf_ahsd.runner.kv.prefixes import Match, Prefixes
 from hf_ahsd.runner.slots import Forward, SlotRunner
 from hf_ahsd.support.tokens import common_length
 
 # A prefix gets a pass of its own, which costs about as much as this many tokens do.
 _SHORTEST_ON_CPU, _SHORTEST_ON_ACCELERATOR = 16, 64
+# A chat's next turn may part from its prompt this far before the end, as templates drop reasoning.
+_TEMPLATE_TAIL = 8
 
 
 @dataclass(eq=False)
@@ -105,10 +107,14 @@ class SharingRunner(SlotRunner):
 
     def _start(self, text: _Text) -> None:
         """Find the best source of the row's first states."""
-        held, snapshot = 0, None
+        held, snapshot, parts_at = Match()
         if self._prefixes is not None:
             cache, weights = self._prefixes
-            held, snapshot = cache.find(weights, text.salt, text.shareable)
+            held, snapshot, parts_at = cache.find(weights, text.salt, text.shareable)
+            end = len(text.shareable)
+            self._restart_points[text.row] |= {end, end - _TEMPLATE_TAIL}
+            if parts_at >= held + self._shortest:  # as at the end of a system prompt
+                self._restart_points[text.row].add(parts_at)
         at = bisect.bisect(self._sorted, _sort_key(text), key=_sort_key)
         neighbours = [
             each for each in self._sorted[max(at - 1, 0) : at + 1] if each.salt == text.salt
@@ -121,6 +127,8 @@ class SharingRunner(SlotRunner):
             while (earlier := self._forks.get(fork.leader.row)) and earlier.length >= fork.length:
                 fork = _Fork(earlier.leader, fork.length)
             self._forks[text.row] = fork
+            for row in (text.row, fork.leader.row):
+                self._restart_points[row].add(fork.length)
         elif snapshot is not None:
             self.cache.restore(text.row, snapshot, held)
 
@@ -148,7 +156,7 @@ class SharingRunner(SlotRunner):
             if self._cached_length(leader.row) >= length:
                 del self._forks[row]
                 if (snapshot := self.cache.snapshot(leader.row, length)) is not None:
-                    self.cache.restore(row, snapshot, length)
+                    self.cache.restore(row, snapshot, snapshot.length)
 
     def _note_texts(self, texts: Texts) -> None:
         for row, tokens in texts:

@@ -1,6 +1,7 @@
 """The runner for models that follow a custom mask, and so can run trees and ragged rows."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, PrefillChunk, Texts
-from hf_ahsd.runner.kv.cache import POSITION_SHIFT, KVCache
+from hf_ahsd.runner.kv.cache import POSITION_SHIFT, KVCache, States
 from hf_ahsd.runner.kv.layout import Entry, Line, place_tokens
 from hf_ahsd.runner.kv.padded import read_cached_row
 from hf_ahsd.runner.prompt import Prompt
+
+_EXPORT_CHUNK = 512
 
 
 class Forward(Protocol):
@@ -36,6 +39,7 @@ class SlotRunner(ModelRunner):
         self.keeps_all_up_to = 0
         self._slots, self._features = slots, features
         self._keeping_all: set[Hashable] = set()
+        self._restart_points: defaultdict[Hashable, set[int]] = defaultdict(set)
         self._expected = 0, 0
         #: Whether idle rows join a pass, since gathering the others' states would cost more.
         self._fills_gaps = False
@@ -59,7 +63,10 @@ class SlotRunner(ModelRunner):
         self._fills_gaps = audio is not None
 
     def admit(self, rows: Sequence[NewRow]) -> None:
-        self._keeping_all.update(each.row for each in rows if each.keeps_all_states)
+        for each in rows:
+            if each.keeps_all_states:
+                self._keeping_all.add(each.row)
+                self._restart_points[each.row].add(len(each.prompt) - 1)
         self._expected = len(rows), max(len(each.prompt) for each in rows)
         if self._has_cache:
             self.cache.expect(*self._expected)
@@ -91,8 +98,16 @@ class SlotRunner(ModelRunner):
         if self._has_cache:
             self.cache.commit_accepted(texts)
 
+    def export(self, row: Hashable, text: Sequence[int]) -> States:
+        """The states of all the text but its last token, which may take a pass to get back."""
+        self.commit_accepted([(row, text)])
+        while self.backlog(row, text):
+            self.prefill([PrefillChunk(row, text, _EXPORT_CHUNK)])
+        return self.cache.export(row)
+
     def release(self, row: Hashable) -> None:
         self._keeping_all.discard(row)
+        self._restart_points.pop(row, None)
         if self._has_cache:
             self.cache.release(row)
 
@@ -105,6 +120,7 @@ class SlotRunner(ModelRunner):
 
     def _run(self, entries: Sequence[Entry], wants_logits: bool) -> list[Tensor]:
         for slot, _, _ in entries:
+            slot.restart_points = self._restart_points[slot.row]
             if slot.length > self.keeps_all_up_to and slot.row not in self._keeping_all:
                 self.cache.slide(slot.row)
         idle = self.cache.between([each.slot for each in entries]) if self._fills_gaps else []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
-from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.loading.setup import Setup, find_file
 
 #: In the order in which transformers and PEFT prefer them.
@@ -27,7 +27,7 @@ _BYTES_AT_ONCE = 2**24
 def checksums(setup: Setup) -> dict[str, str]:
     contents = {
         "model": _model_bytes(setup.model, setup.revision),
-        "draft": _model_bytes(None if setup.draft == SELF_DRAFT else setup.draft),
+        "draft": _model_bytes(None if setup.draft in (SELF_DRAFT, MTP_DRAFT) else setup.draft),
         "adapter": _model_bytes(setup.adapter),
         "tokenizer": _tokenizer_bytes(setup),
     }

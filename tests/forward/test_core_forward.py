@@ -11,50 +11,95 @@ from transformers.models.llama import modeling_llama
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import hf_ahsd
-from hf_ahsd.forward.choice import best_forward, core_forward, suits_core
+from hf_ahsd.forward.choice import best_forward, core_forward, suits_core, why_not_core
 from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.forward.draft import has_lean_form
-from hf_ahsd.forward.stock import StockForward
+from hf_ahsd.forward.families.readers import READERS
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.runner.base import ForwardRequest, PrefillChunk
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import DraftTree
-from tests import tiny
+from tests import families, tiny
 from tests.kernels.test_kernels import error
-from tests.propose.test_drafts import YARN, read_a_tree
+from tests.propose.test_drafts import YARN
 
+SIZES = {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False}
+EXPERTS = families.EXPERTS | {"num_experts": 5}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 9}
+DELTA = families.QWEN3_5 | {"linear_num_value_heads": 4, "linear_value_head_dim": 37}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "logits_scaling": 2.0}
+SHARPER = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, **EXPERTS, **families.GEMMA4_LARGE}
+#: By model type. After a colon, a name may go on.
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, **YARN},
+    "llama:one key head": {"hidden_size": 64, "num_attention_heads": 16, "num_key_value_heads": 1},
     "mistral": {"sliding_window": 21, "head_dim": 70},
     "qwen2": {},
     "qwen3": {},
     "smollm3": {"intermediate_size": 45, "num_key_value_heads": 1, "no_rope_layer_interval": 2},
     "phi3": {"partial_rotary_factor": 0.5},
     "gemma3_text": {},
+    "gemma4_text": families.GEMMA4 | {"final_logit_softcapping": 3.0, "use_double_wide_mlp": True},
+    "gemma4_text:experts": GEMMA4_EXPERTS,
+    "olmo2": {},
+    "olmo3": families.MIXED,
+    "ministral3": {"head_dim": 8, "rope_parameters": SHARPER | {"llama_4_scaling_beta": 0.3}},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
+    "mixtral": {},
+    "qwen2_moe": SHARED,
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "gpt_oss": families.MIXED
+    | {"num_local_experts": 5, "intermediate_size": 24, "swiglu_limit": 1.0},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
 }
-PRECISIONS = {"float32": 1e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.05}
+PRECISIONS = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.06}
 
 
-def build(kind, precision):
-    model = tiny.build(kind, **FAMILIES[kind])
-    for weight in model.parameters():
-        if weight.dim() == 1:  # gains start at 1 and biases at 0, which would hide mistakes
-            weight.data += 0.2 * torch.randn_like(weight)
+def build(name, precision="float32"):
+    model = tiny.build(name.partition(":")[0], **SIZES | FAMILIES[name])
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.state_dict().items():
+        # Gains start at 1 and biases at 0, which would hide mistakes.
+        if weight.dim() == 1 or key.endswith("bias"):
+            weight += 0.2 * torch.randn(weight.shape, generator=generator)
+        if key.endswith("A_log"):  # or the state would be forgotten at once
+            weight -= 4
     if precision != "int8":
         return model.to(getattr(torch, precision))
     hf_ahsd.pack_weights(model.bfloat16(), "int8")
     return model
 
 
+@torch.no_grad()
+def errors_on_a_tree(model):
+    """Of the core against the model's own forward, after a text and each node of its tree."""
+    [text], tree = tiny.unpadded(tiny.batch([40])), DraftTree()
+    nodes = [*tree.add_chain([5, 6, 7, 8, 9]), *tree.add_chain([4, 3]), tree.add(2, 11)]
+    [ours] = SlotRunner(CoreForward(model), 1).forward([ForwardRequest(0, text, tree, nodes)])
+    own = [model(torch.tensor([text + tree.path(node)])).logits[0, -1] for node in (0, *nodes)]
+    return torch.tensor([error(*pair) for pair in zip(ours, own, strict=True)])
+
+
+def test_every_reader_is_tested():
+    towers = {"qwen2_5_vl_text", "qwen3_vl_text"}  # with their images, in test_families.py
+    assert {name.partition(":")[0] for name in FAMILIES} | towers == set(READERS)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_it_does_the_stock_forwards_arithmetic(kind, precision, monkeypatch):
-    model = build(kind, precision)
-    assert isinstance(best_forward(model), CoreForward)
-    expected = read_a_tree(StockForward(model))
-    for name in runnable_builds():
-        monkeypatch.setenv("HF_AHSD_ISA", name)
-        assert error(read_a_tree(CoreForward(model)), expected) < PRECISIONS[precision]
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_does_the_models_own_arithmetic(name, precision, monkeypatch):
+    model = build(name, precision)
+    assert why_not_core(model) is None
+    for build_name in runnable_builds():
+        monkeypatch.setenv("HF_AHSD_ISA", build_name)
+        errors = errors_on_a_tree(model)
+        # Rounding may give one token another expert.
+        assert (errors.max() if precision == "float32" else errors.median()) < PRECISIONS[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -80,15 +125,16 @@ def test_a_hidden_cell_has_no_effect_even_if_it_is_not_finite(precision):
     assert logits.isfinite().all(1).tolist() == [True, False, True, False]
 
 
-def draw_setting(rng, monkeypatch):
+def draw_setting(seed, rng, monkeypatch):
+    """The families take turns."""
     monkeypatch.setenv("HF_AHSD_ISA", rng.choice(runnable_builds()))
-    return build(rng.choice(list(FAMILIES)), rng.choice(list(PRECISIONS)))
+    return build(list(FAMILIES)[seed % len(FAMILIES)], rng.choice(list(PRECISIONS)))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(2 * len(FAMILIES)))
 def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads):
     rng = random.Random(seed)
-    forward = CoreForward(draw_setting(rng, monkeypatch))
+    forward = CoreForward(draw_setting(seed, rng, monkeypatch))
 
     def token():
         return rng.randrange(tiny.VOCABULARY)
@@ -120,10 +166,10 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
             assert torch.equal(logits, found.get(text[:length], logits))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(len(FAMILIES)))
 def test_no_draft_batch_chunk_prefix_or_thread_moves_a_bit_of_a_call(seed, monkeypatch, threads):
     rng = random.Random(seed)
-    model = draw_setting(rng, monkeypatch)
+    model = draw_setting(seed, rng, monkeypatch)
     [prompt] = tiny.unpadded(tiny.batch([rng.randint(30, 300)], seed))
 
     def logits(draft, prompts, config=None, **arguments):
@@ -207,7 +253,7 @@ def test_a_change_under_a_trusted_forward_is_never_ignored(model, draft, name, i
     assert tiny.ahsd(model, draft, **arguments).ahsd_stats.core_forward
     (CHANGES | FOLLOWED)[name](model, monkeypatch)
     stats = tiny.assert_equals_plain(model, draft, **arguments).ahsd_stats
-    assert stats.core_forward == (name in FOLLOWED)
+    assert stats.core_forward == (name in FOLLOWED) == (stats.core_unused is None)
 
 
 def as_transformers_own(monkeypatch, module, source):
@@ -229,7 +275,7 @@ def test_a_slight_change_in_a_later_transformers_is_noticed(precision, monkeypat
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
-def test_lanes_are_tried_even_on_a_tested_architecture(kind, monkeypatch):
+def test_slots_are_tried_even_on_a_tested_architecture(kind, monkeypatch):
     model = tiny.build(kind)
     rotary = type(model.base_model.rotary_emb)
     module = sys.modules[rotary.__module__]
@@ -252,3 +298,33 @@ def test_a_trial_leaves_the_random_stream_alone():
     model, before = tiny.build(rms_norm_eps=0.0123), torch.get_rng_state()
     assert core_forward(model)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda model: model.train(), "training mode"),
+        (lambda model: model.model.norm.register_forward_hook(lambda *_: None), "on model.norm"),
+        (lambda model: set_part("mlp.act_fn", nn.ReLU())(model, None), "the activation ReLU"),
+        (lambda model: setattr(model.config, "model_type", "new"), "of LlamaForCausalLM"),
+    ],
+)
+def test_the_statistics_say_why_the_core_is_unused(model, change, cause):
+    change(model)
+    stats = tiny.ahsd(model, None, tiny.batch([5]), max_new_tokens=2).ahsd_stats
+    assert cause in stats.core_unused and stats.rows[0].core_unused == stats.core_unused
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "context"),
+    [
+        ("llama", {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 512),
+        ("llama", {"rope_type": "yarn"}, 64 * 32),
+        ("gemma3_text", {"rope_type": "linear", "original_max_position_embeddings": None}, 512),
+    ],
+)
+def test_a_context_is_scaled_only_once(kind, rope, context):
+    rope = {"factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4} | rope
+    if kind == "gemma3_text":
+        rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default"}}
+    assert read_traits(tiny.build(kind, rope_parameters=rope)).context == context

@@ -9,14 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hf_ahsd.forward.llama_family import read_decoder
+from hf_ahsd.forward.families.readers import read_decoder
 from hf_ahsd.kernels import int8_format, library
-from hf_ahsd.kernels.cache import RowBlocks
+from hf_ahsd.kernels.binding import Weights
+from hf_ahsd.kernels.cache import CacheLayout, RowBlocks
+from hf_ahsd.kernels.cache_specs import KeyValues
 from hf_ahsd.kernels.decoder import BoundDecoder, Token
 from hf_ahsd.kernels.products import best_few, linear, quantize_weight
-from hf_ahsd.kernels.structs import FLOATS, Weights
+from hf_ahsd.kernels.structs import FLOATS
 from hf_ahsd.kernels.targets import targets
-from tests import tiny
+from tests import families, tiny
 
 
 def error(found, expected):
@@ -113,7 +115,7 @@ def test_no_pointer_crosses_for_a_tensor_that_does_not_fit(weights):
 def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
     core, spec = library.load_core(), read_decoder(model)
     decoder = BoundDecoder(core, spec, model.dtype)
-    token, row = Token(3, 0, 0, 0, 1, 0, b"", True), RowBlocks(decoder.cache_layout)
+    token, row = Token(3, 0, 0, 0, 1, (0, 0, 0), b"", True), RowBlocks(decoder.cache_layout)
     row.tables[0].reserve(1)
     assert decoder([token], [row]).shape == (1, tiny.VOCABULARY)
     for id_ in (-1, tiny.VOCABULARY):
@@ -137,9 +139,42 @@ def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
     row.tables[0].drop_before(128)
     with pytest.raises(ValueError, match="does not fit the blocks"):
         decoder([token._replace(position=130, cell=130, trunk_end=131)], [row])
-    for change in ({"heads": 2}, {"kv_heads": 3}, {"head_size": 0}, {"ropes": []}):
-        with pytest.raises(ValueError, match=r"The core needs|cannot share|no RoPE"):
-            BoundDecoder(core, spec._replace(**change), model.dtype)
+    for change in ({"embedding": torch.ones(31)}, {"checkpoint": torch.ones(1, 32)}):
+        with pytest.raises(ValueError, match="The core needs"):
+            decoder([token._replace(position=200, cell=200, trunk_end=201, **change)], [row])
+
+
+@pytest.mark.parametrize(
+    ("layer", "change", "cause"),
+    [
+        (1, {"heads": 2}, "The core needs"),
+        (1, {"kv_heads": 3}, "cannot share"),
+        (1, {"head_size": 0}, "cannot share"),
+        (1, {"head_size": 4}, "RoPE turns more"),
+        (1, {"rope": 1}, "no RoPE 1"),
+        (1, {"keys_from": 0}, "cannot read the keys"),
+        (1, {"sinks": torch.ones(3)}, "the sinks"),
+        (0, {"key_heads": 3}, "delta rule cannot"),
+        (0, {"value_size": 9}, "delta rule cannot"),
+        (0, {"decay_rates": torch.ones(1)}, "the decay rates"),
+    ],
+)
+def test_no_pointer_crosses_for_a_layer_that_does_not_fit(layer, change, cause):
+    spec = read_decoder(families.build("qwen3_5_text"))
+    mixer = spec.layers[layer].mixer
+    mixer = mixer._replace(method=mixer.method._replace(**change))
+    spec.layers[layer] = spec.layers[layer]._replace(mixer=mixer)
+    with pytest.raises(ValueError, match=cause):
+        BoundDecoder(library.load_core(), spec, torch.float32)
+
+
+def test_a_block_may_be_as_large_as_a_real_models():
+    layout = CacheLayout(library.load_core(), [KeyValues(32, 128)] * 80, torch.bfloat16, True)
+    row, states = RowBlocks(layout), torch.randint(99, (2, 32, 3, 128)).bfloat16()
+    row.tables[0].reserve(130)
+    row.write(79, 127, states)
+    row.read(79, 127, found := torch.empty_like(states))
+    assert torch.equal(found, states)
 
 
 def test_several_threads_and_a_forked_child_can_call(threads):

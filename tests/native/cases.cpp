@@ -38,14 +38,23 @@ float* floats(int count, float size, float middle = 0) {
   return static_cast<float*>(numbers(Type::kFloat32, count, size, middle));
 }
 
-Matrix matrix(Type type, int outputs, int inputs) {
-  const Type source = type == Type::kInt8 ? Type::kBfloat16 : type;
-  const void* weights = numbers(source, outputs * inputs, 0.25f);
-  Matrix made{weights, source, outputs, inputs, floats(outputs, 0.25f), nullptr, source};
+// With `count`, a stack of experts.
+Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
+  Matrix made{};
+  made.type = made.exact_type = type == Type::kInt8 ? Type::kBfloat16 : type;
+  made.weights = numbers(made.type, count * outputs * inputs, 0.25f);
+  made.outputs = outputs;
+  made.inputs = inputs;
+  made.bias = floats(count * outputs, 0.25f);
   if (type != Type::kInt8) return made;
   const Groups groups(inputs);
-  auto* panels = allocate<uint8_t>(ceil_div(outputs, kPanel) * groups.count * groups.bytes());
-  ahsd_quantize(&kThreads, &made, panels);
+  const int64_t bytes = ceil_div(outputs, kPanel) * groups.count * groups.bytes();
+  auto* panels = allocate<uint8_t>(count * bytes);
+  for (int expert = 0; expert < count; ++expert) {
+    Matrix own = made;
+    own.weights = static_cast<const Bfloat16*>(made.weights) + expert * outputs * inputs;
+    ahsd_quantize(&kThreads, &own, panels + expert * bytes);
+  }
   made.weights = panels;
   made.type = type;
   return made;
@@ -67,87 +76,213 @@ void product(Type type, int tokens, int outputs, int inputs) {
   print("product", type, sums, tokens * outputs);
 }
 
-// Two rows read a prompt. One then reads a tree, keeps its second branch, and reads on.
-void passes(Type type, Type cache_type, int size, int heads, int kv_heads, int prompt) {
-  const int hidden = 37, inner = 51, vocabulary = 67, cells = prompt + 3, queries = heads * size;
-  auto norm = [](int count) { return Norm{floats(count, 0.25f, 1), 1e-5f}; };
-  auto one = [&](int outputs, int inputs) {
-    return Projection{1, {matrix(type, outputs, inputs)}};
-  };
-  auto key = [&] { return matrix(type, kv_heads * size, hidden); };
-  Layer layers[2];
-  for (int at = 0; at < 2; ++at) {
-    auto optional = [&](int count) { return at ? norm(count) : Norm{}; };
-    layers[at] = {{3, {matrix(type, queries, hidden), key(), key()}},
-                  one(hidden, queries),
-                  one(2 * inner, hidden),
-                  one(hidden, inner),
-                  norm(hidden),
-                  optional(size),
-                  optional(size),
-                  optional(hidden),
-                  norm(hidden),
-                  optional(hidden),
-                  at - 1,
-                  5 * at,
-                  0.125f,
-                  at};
+constexpr int kHidden = 37, kInner = 51, kVocabulary = 67, kLayerInput = 5;
+
+struct Shape {
+  Type type, cache_type;
+  int size, heads, kv_heads;
+
+  static Norm norm(int count = kHidden) { return {floats(count, 0.25f, 1), 1e-5f}; }
+  Projection one(int outputs, int inputs) const { return {1, {matrix(type, outputs, inputs)}}; }
+  Matrix keys() const { return matrix(type, kv_heads * size, kHidden); }
+
+  Mlp mlp(ActivationKind kind, int projected = 2 * kInner, int inner = kInner) const {
+    return {one(projected, kHidden), one(kHidden, inner), {kind, 0, 0}, norm(), {}};
   }
-  const Rope rope{floats(size / 2, 0.5f, 0.5f), size / 2, 1};
-  Decoder model{matrix(cache_type, vocabulary, hidden),
-                4,
-                heads,
-                kv_heads,
-                size,
-                2,
-                1,
-                layers,
-                &rope,
-                norm(hidden),
-                one(vocabulary, hidden)};
+
+  Layer llama() const {
+    Layer layer{};
+    layer.mixer.before = norm();
+    layer.mixer.in = {3, {matrix(type, heads * size, kHidden), keys(), keys()}};
+    layer.mixer.out = one(kHidden, heads * size);
+    layer.mixer.attention.heads = heads;
+    layer.mixer.attention.kv_heads = kv_heads;
+    layer.mixer.attention.head_size = size;
+    layer.mixer.attention.rope = -1;
+    layer.mixer.attention.scale = 0.125f;
+    layer.feed_forward.mlp = mlp(ActivationKind::kSilu);
+    layer.output_scale = 1;
+    return layer;
+  }
+
+  // It has the second table of blocks.
+  Layer gemma() const {
+    Layer layer = llama();
+    layer.mixer.cache_layer = 1;
+    layer.mixer.attention.query = layer.mixer.attention.key = norm(size);
+    layer.mixer.attention.rope = 0;
+    layer.mixer.attention.window = 5;
+    layer.mixer.after = layer.feed_forward.after = norm();
+    layer.feed_forward.mlp.activation.kind = ActivationKind::kGeluTanh;
+    return layer;
+  }
+
+  // With all the options of attention, an adapter, and a part in floats.
+  Layer gated() const {
+    Layer layer = llama();
+    Attention& attention = layer.mixer.attention;
+    layer.mixer.in = {2, {matrix(type, 2 * heads * size, kHidden), keys()}};
+    layer.mixer.in.parts[1] = matrix(cache_type, kv_heads * size, kHidden);
+    attention.key_source = KeySource::kKeysAsValues;
+    attention.is_gated = 1;
+    attention.value = norm(size);
+    attention.sinks = floats(heads, 1);
+    attention.scale_growth = 0.1f;
+    attention.growth_period = 9;
+    Matrix& queries = layer.mixer.in.parts[0];
+    auto* adapters = allocate<Adapter>(queries.adapter_count = 2);
+    for (int at = 0, rank = 3; at < 2; ++at, rank = 18) {
+      adapters[at] = {numbers(cache_type, rank * kHidden, 0.25f),
+                      numbers(cache_type, queries.outputs * rank, 0.25f), cache_type, rank, 0.5f};
+    }
+    queries.adapters = adapters;
+    return layer;
+  }
+
+  Layer sharing_keys() const {
+    Layer layer = gemma();
+    layer.mixer.in.count = 1;
+    layer.mixer.attention.key_source = KeySource::kEarlierLayer;
+    return layer;
+  }
+
+  // It has experts, and for the delta rule a shared one too.
+  Layer recurrent(const RecurrentLayer& keeps, int index) const {
+    Layer layer = llama();
+    const int heads = keeps.value_heads, mixed = heads ? heads * keeps.value_size : keeps.channels;
+    layer.mixer = Mixer{};
+    layer.mixer.kind = heads ? MixerKind::kGatedDelta : MixerKind::kShortConvolution;
+    layer.mixer.cache_layer = index;
+    layer.mixer.before = norm();
+    layer.mixer.in = one(heads ? keeps.channels + mixed + 2 * heads : 3 * mixed, kHidden);
+    layer.mixer.out = one(kHidden, mixed);
+    layer.mixer.convolution = {floats(keeps.kernel_size * keeps.channels, 0.5f),
+                               floats(keeps.channels, 0.25f)};
+    layer.mixer.delta_rule = {floats(heads, 0.5f, 0.5f), floats(heads, 1), norm(keeps.value_size)};
+
+    FeedForward& part = layer.feed_forward;
+    part.kind = heads ? FeedForwardKind::kMlpAndExperts : FeedForwardKind::kExperts;
+    part.mlp = heads ? mlp(ActivationKind::kSilu, 2 * kInner + 1) : Mlp{};
+    part.experts = experts(heads ? ActivationKind::kSilu : ActivationKind::kClampedSwiglu);
+    return layer;
+  }
+
+  Experts experts(ActivationKind kind) const {
+    Experts made{};
+    made.count = 3;
+    // Rounding could tip a choice. So in rounded types all are taken, and only their order varies.
+    made.active = type == Type::kFloat32 ? 2 : 3;
+    made.renormalizes = kind == ActivationKind::kSilu;
+    made.router = {1, {matrix(Type::kFloat32, made.count, kHidden)}};
+    made.gate_up = matrix(type, 2 * 11, kHidden, made.count);
+    made.down = matrix(type, kHidden, 11, made.count);
+    made.gate_up.is_transposed = made.down.is_transposed =
+        !made.renormalizes && type != Type::kInt8;
+    made.activation = {kind, 1.7f, 1};
+    made.before_router = made.before = norm();
+    made.scales = floats(made.count, 0.25f, 1);
+    return made;
+  }
+};
+
+// Two rows read a prompt. One then reads a tree, keeps its second branch, and reads on.
+void passes(Shape shape, int prompt, bool is_hybrid = false) {
+  const auto [type, cache_type, size, heads, kv_heads] = shape;
+  constexpr int64_t kDeltaState = 4 * 96 + 2 * 2 * 5 * kBand, kStateSize = kDeltaState + 3 * 64;
+  constexpr int64_t kDeltaTrace = 96 + 2 * 2 * kBand + 32, kTraceSize = kDeltaTrace + 64;
+  const RecurrentLayer recurrent[] = {{2 * 5 + 2 * 35, 4, 1, 2, 5, 35, 0, 0},
+                                      {kHidden, 3, 0, 0, 0, 0, kDeltaState, kDeltaTrace}};
+  std::vector<Layer> layers{shape.llama(), shape.gemma()};
+  if (is_hybrid) {
+    layers = {shape.recurrent(recurrent[0], 0), shape.gated(), shape.gemma(),
+              shape.recurrent(recurrent[1], 1), shape.sharing_keys()};
+  }
+  const int layer_count = int(layers.size());
+  auto* axes = allocate<int32_t>(size / 2);
+  axes[0] = kRopeAxes - 1;
+  const Rope rope{floats(size / 2, 0.5f, 0.5f), axes, size / 2, 1};
+  Decoder model{};
+  model.embedding = matrix(cache_type, kVocabulary, kHidden);
+  model.embedding_scale = 4;
+  model.residual_scale = model.logit_scale = is_hybrid ? 0.5f : 1;
+  model.layer_count = layer_count;
+  model.layers = layers.data();
+  model.rope_count = 1;
+  model.ropes = &rope;
+  model.final_norm = shape.norm();
+  model.head = shape.one(kVocabulary, kHidden);
+  model.widest_row = std::max(2 * kInner, (heads + 2 * kv_heads) * size);
   if (type == Type::kInt8) {
     model.head.parts[0].exact_rows = model.embedding.weights;
     model.head.parts[0].exact_type = cache_type;
   }
+  if (is_hybrid) {
+    const int all = layer_count * kLayerInput;
+    model.layer_inputs = {kLayerInput, matrix(cache_type, kVocabulary, all), 2,
+                          shape.one(all, kHidden), shape.norm(kLayerInput)};
+    for (Layer& layer : layers) {
+      layer.injection = shape.mlp(ActivationKind::kGeluTanh, kLayerInput, kLayerInput);
+      layer.output_scale = 0.75f;
+    }
+    model.logit_cap = 3;
+    model.widest_row = outputs_of(layers[0].mixer.in);
+    model.most_ranks = 21;
+  }
+
   const bool is_int16 = type != Type::kFloat32;
   const int bytes = is_int16 ? HeadBlock<int16_t>::bytes(size) : HeadBlock<float>::bytes(size);
   const LayerCache places[] = {{kv_heads, size, 0, 0}, {kv_heads, size, 1, 0}};
   uint8_t** tables[4];
   for (uint8_t**& table : tables) {
-    const int blocks = ceil_div(cells, kBlockCells);
+    const int blocks = ceil_div(prompt + 3, kBlockCells);
     table = allocate<uint8_t*>(blocks);
     for (int at = 0; at < blocks; ++at) table[at] = allocate<uint8_t>(kv_heads * bytes);
   }
-  const Cache cache{cache_type, is_int16, 2, 2, places, tables};
+  float* const states[] = {allocate<float>(kStateSize), allocate<float>(kStateSize)};
+  float* const traces[] = {allocate<float>(kTraceSize), allocate<float>(3 * kTraceSize)};
+  float* const checkpoint = allocate<float>(kStateSize);
+  const Cache cache{cache_type,    is_int16,  2,      2,      places,    tables,
+                    2 * is_hybrid, recurrent, states, traces, kTraceSize};
 
   auto committed = [&](int slot, int at) {
-    return Token{(7 * at + slot) % vocabulary, at, slot, at, at + 1, at, 0, at == prompt - 1};
+    const int id = (7 * at + slot) % kVocabulary;
+    return Token{id, at, slot, at, at + 1, {at, at, 2 * at}, at == prompt - 1, 0, -1, -1};
+  };
+  auto guess = [&](int id, int at, int cell, int ancestry) {
+    return Token{id, at, 1, cell, prompt, {at, at, at}, 1, ancestry, -1, -1};
   };
   std::vector<Token> tokens;
   for (int at = 0; at < 2 * prompt; ++at) tokens.push_back(committed(at / prompt, at % prompt));
+  tokens[9].checkpoint = tokens[3].embedding = 0;
+  const float* const embedding = floats(kHidden, 1);
   const uint8_t ancestry[] = {1, 0, 1, 0, 1, 1};
-  tokens.push_back({3, prompt, 1, prompt, prompt, prompt, 0, 1});
-  tokens.push_back({4, prompt, 1, prompt + 1, prompt, prompt, 1, 1});
-  tokens.push_back({5, prompt + 1, 1, prompt + 2, prompt, prompt + 1, 3, 1});
-  float* logits = allocate<float>(6 * vocabulary);
-  const int32_t handed_over[] = {1, type == Type::kInt8 ? 2 : 0};
-  float* features = allocate<float>(2 * hidden * tokens.size());
-  Batch batch{int(tokens.size()), tokens.data(), ancestry, 2, handed_over, features};
+  tokens.push_back(guess(3, prompt, prompt, 0));
+  tokens.push_back(guess(4, prompt, prompt + 1, 1));
+  tokens.push_back(guess(5, prompt + 1, prompt + 2, 3));
+  float* logits = allocate<float>(6 * kVocabulary);
+  const int32_t handed_over[] = {1, type == Type::kInt8 ? layer_count : 0};
+  float* features = allocate<float>(2 * kHidden * tokens.size());
+  Batch batch{int(tokens.size()), tokens.data(), ancestry, &checkpoint, &embedding, 2,
+              handed_over,        features};
   ahsd_decode(&kThreads, &model, &cache, &batch, logits);
-  print("pass", type, features, 2 * hidden * tokens.size());
+  print("pass", type, features, 2 * kHidden * tokens.size());
+  if (is_hybrid) print("pass", type, checkpoint, kStateSize);
 
   Token last = committed(1, prompt + 2);
   last.wants_logits = 1;
   Cache second = cache;
   second.tables += cache.table_count;
+  ++second.states, ++second.traces;
+  const int32_t kept[] = {1, 2};
+  ahsd_commit_guesses(&kThreads, &second, kept, 2);
   const Move moves[] = {{prompt + 1, prompt}, {prompt + 2, prompt + 1}};
   ahsd_move_cells(&kThreads, &second, moves, 2);
-  void* states = numbers(cache_type, 2 * kv_heads * prompt * size, 0);
-  ahsd_read_cells(&kThreads, &second, 0, 1, prompt, states);
-  ahsd_write_cells(&kThreads, &second, 0, 0, prompt, states);
+  void* cells = numbers(cache_type, 2 * kv_heads * prompt * size, 0);
+  ahsd_read_cells(&kThreads, &second, 0, 1, prompt, cells);
+  ahsd_write_cells(&kThreads, &second, 0, 0, prompt, cells);
   batch = {1, &last, nullptr};
-  ahsd_decode(&kThreads, &model, &cache, &batch, logits + 5 * vocabulary);
-  print("pass", type, logits, 6 * vocabulary);
+  ahsd_decode(&kThreads, &model, &cache, &batch, logits + 5 * kVocabulary);
+  print("pass", type, logits, 6 * kVocabulary);
 }
 
 void ranking(int size, int count) {
@@ -167,10 +302,11 @@ int main() {
     product(type, 75, 33, 47);
     product(type, 7, 3, 2301);
     const Type cache_type = type == Type::kInt8 ? Type::kBfloat16 : type;
-    passes(type, cache_type, 6, 3, 1, 71);
-    passes(type, cache_type, 70, 2, 2, 58);
+    passes({type, cache_type, 6, 3, 1}, 71);
+    passes({type, cache_type, 70, 2, 2}, 58);
+    passes({type, cache_type, 10, 4, 2}, 59, true);
   }
   // The tree lies across two spans.
-  for (Type type : {Type::kFloat32, Type::kFloat16}) passes(type, type, 7, 2, 1, kSpanCells - 1);
+  for (Type type : {Type::kFloat32, Type::kFloat16}) passes({type, type, 7, 2, 1}, kSpanCells - 1);
   for (int size : {1, 5, 131, 1000}) ranking(size, std::min(size, 4));
 }

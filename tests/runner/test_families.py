@@ -13,6 +13,7 @@ from hf_ahsd.runner.base import ForwardRequest, NewRow
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner
 from hf_ahsd.runner.prompt import prepare_prompt
+from hf_ahsd.runner.slots import SlotRunner
 from tests import families, tiny
 
 TOKENS = 24
@@ -75,7 +76,41 @@ def test_the_bound_holds_at_every_prefix(name):
 def test_images(name):
     model, draft = families.pair(name)
     assert assert_equals_plain(model, draft, families.with_images(name, [6])).target_passes < TOKENS
-    assert assert_equals_plain(model, draft, families.with_images(name, [6, 3])).accepted > 0
+    stats = assert_equals_plain(model, draft, families.with_images(name, [6, 3]))
+    assert stats.accepted > 0 and stats.core_unused is None
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "gpt_oss", "gemma4", "qwen2_5_vl"])
+def test_the_cores_families_run_without_it_too(name, without_core):
+    inputs = families.with_images if name in families.MULTIMODAL else families.inputs
+    stats = assert_equals_plain(*families.pair(name), inputs(name, [9, 3]))
+    assert stats.accepted > 0 and "turned off" in stats.core_unused
+
+
+@pytest.mark.parametrize("name", families.MULTIMODAL)
+def test_the_core_reads_embedded_images_unless_the_tower_does_more_with_them(name, monkeypatch):
+    resumed, resume = [], SlotRunner.resume
+    monkeypatch.setattr(SlotRunner, "resume", lambda *a: resumed.append(resume(*a)))
+    assert_equals_plain(families.pair(name)[0], None, families.with_images(name, [6, 3]))
+    assert bool(resumed) == (name in ("gemma3", "gemma4_large", "qwen3_vl"))
+
+
+@pytest.mark.parametrize("name", ["llava", "gemma3"])
+def test_equal_tokens_with_other_images_share_nothing(name):
+    model, draft = families.pair(name)
+    inputs = families.with_images(name, [30, 30])
+    inputs["input_ids"][1] = inputs["input_ids"][0]
+    text = {"input_ids": inputs["input_ids"][:1, :28], "max_new_tokens": 8}
+    with hf_ahsd.enable(model, draft, prefix_cache="1MB"):
+        ours = [model.generate(**each) for each in (text, inputs, inputs, text)]
+    assert all(map(torch.equal, ours, [model.generate(**e) for e in (text, inputs, inputs, text)]))
+    assert not torch.equal(*ours[1])
+
+
+def test_each_axis_of_a_position_goes_on_by_itself():
+    model, inputs = families.pair("qwen3_vl")[0], families.inputs("qwen3_vl", [6])
+    positions = torch.arange(6) * torch.tensor([1, 1, 3, 7]).view(4, 1, 1)
+    assert assert_equals_plain(model, None, inputs | {"position_ids": positions}).core_forward
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen3_5"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_ahsd.forward.choice import why_not_core
 from hf_ahsd.forward.stock import stock_forward
 from hf_ahsd.forward.trial import passes_on_replica, probe_failure
 from hf_ahsd.introspect.traits import is_multimodal, is_tested, unwrap
@@ -57,6 +58,12 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
         advice = ", perhaps through dropout (call `.eval()`)" if model.training else ""
         return f"failed a trial{advice}: {failure}"
     return None
+
+
+def runs_in_slots(model: Any, kind: RunnerKind) -> bool:
+    """On the core, or else on its own forward. A tested architecture's is quicker to ask."""
+    is_candidate = not is_tested(model) and _has_stock_inputs(model)
+    return (is_candidate and not why_not_core(model)) or not unsupported_runner(model, kind)
 
 
 def shares_activation_scale(model: Any) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.generation.callbacks.processors import is_stateless
 from hf_ahsd.generation.planning.abilities import (
     has_own_generate,
@@ -22,6 +21,7 @@ from hf_ahsd.generation.planning.abilities import (
 from hf_ahsd.generation.planning.draft_inputs import MEDIA
 from hf_ahsd.generation.planning.plan import is_sharded
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.propose.generator import forget_text

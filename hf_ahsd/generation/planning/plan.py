@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import distributed
 from transformers import DynamicCache, StaticCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import has_lean_form
@@ -19,14 +18,23 @@ from hf_ahsd.generation.callbacks.processors import is_stateless
 from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.planning.abilities import (
     Unsupported,
+    runs_in_slots,
     shares_activation_scale,
     unsupported_model,
     unsupported_runner,
 )
 from hf_ahsd.generation.planning.draft_inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.stock_code import adapter_name_hooks
-from hf_ahsd.introspect.traits import hears_encoder, is_multimodal, read_traits, unwrap
+from hf_ahsd.introspect.traits import (
+    hears_encoder,
+    is_multimodal,
+    is_tested,
+    read_recurrent_specs,
+    read_traits,
+    unwrap,
+)
 from hf_ahsd.runner.base import ModelRunner, RunnerKind
 from hf_ahsd.runner.kv.padded import self_attention
 from hf_ahsd.runner.prompt import Prompt, is_dynamic
@@ -151,10 +159,10 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
             target = slots_until = None
     if settings.drafts_from_states or _is_tied_to_rows(prompt.model, prompt):
         target = None
-    if target is None or unsupported_runner(prompt.model, target):
+    if target is None or not runs_in_slots(prompt.model, target):
         if is_head(settings.draft):
             raise Unsupported(
-                "an EAGLE-3 head needs a model that runs in KV slots, with SDPA or eager attention"
+                "a draft head needs a model that runs in KV slots, with SDPA or eager attention"
             )
         target, slots_until = "chain", None
         _check_chain(prompt)
@@ -181,8 +189,10 @@ def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
     if not settings.self_draft and _is_tied_to_rows(draft, prompt):
         return "chain"
     is_ours = settings.config.draft_precision != "stock" and not settings.self_draft
-    if is_ours and (suits_core(draft) or has_lean_form(draft)):
+    if is_ours and is_tested(draft) and (suits_core(draft) or has_lean_form(draft)):
         return kind  # whatever attention it was loaded with
+    if settings.config.draft_precision != "stock" and runs_in_slots(draft, kind):
+        return kind
     if unsupported_runner(draft, kind) and (cause := unsupported_runner(draft, kind := "chain")):
         raise Unsupported(f"the draft {cause}")
     return kind
@@ -228,9 +238,10 @@ def _slots_for(prompt: Prompt) -> RunnerKind | None:
     model, mask, positions = prompt.model, prompt.mask, prompt.positions
     traits = read_traits(model)
     has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
+    counts_gaps = any(traits.windows.values()) or read_recurrent_specs(model)
     if not _slots_can_fill(prompt):
         return None
-    if not mask[:, -1].all() or (has_gaps and any(traits.windows.values())):
+    if not mask[:, -1].all() or (has_gaps and counts_gaps):
         return None
 
     others = {name for name, value in prompt.inputs.items() if not _is_blank(model, name, value)}
@@ -264,8 +275,9 @@ def _slots_can_fill(prompt: Prompt) -> bool:
         return True
     layers = [layer for layer in cache.layers if getattr(layer, "keys", True) is not None]
     kinds = {type(layer) for layer in layers}
-    is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
-    return is_plain and len(layers[0].keys) == len(prompt.input_ids)
+    is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer}
+    rows = {len(layer.keys) for layer in layers if hasattr(layer, "keys")}
+    return is_plain and rows == {len(prompt.input_ids)}
 
 
 def _keeps_dynamic_cache(prompt: Prompt) -> bool:

@@ -14,9 +14,10 @@ from hf_ahsd.accept.gate import ConfidenceGate, is_gate, is_inherited
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, IMPLIED_BUDGET, SELF_DRAFT, AHSDConfig, check_count
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.costs.profile import Profile
-from hf_ahsd.eagle.runner import is_head
 from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.generation.shared import Shared
+from hf_ahsd.heads.mtp import own_head
+from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.prefixes import PrefixCache
@@ -104,6 +105,9 @@ def read_settings(
         return next((layer[name] for layer in layers if layer.get(name) is not None), None)
 
     draft, generator = _source_of_drafts(layers)
+    uses_mtp = bool(generation_setting(model, arguments, "use_mtp"))
+    if uses_mtp and (head := own_head(unwrap(model))) is not None:
+        draft, generator, uses_mtp = head, None, False
     own_cap = _drafts_own_cap(draft)
     if is_inherited(generator, "AHSDCandidateGenerator.get_candidates"):
         own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
@@ -156,7 +160,7 @@ def read_settings(
     from_states = (
         type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
         or getattr(generator, "requires_model_outputs", False)
-        or generation_setting(model, arguments, "use_mtp")
+        or uses_mtp
         or (
             draft is not None
             and generation_setting(model, arguments, "speculation_type") == "dflash"

@@ -71,6 +71,11 @@ class Mixture {
     total() += later.total() * factor[0];
   }
 
+  void add_sink(float score) const {
+    raise_peak(score);
+    total() += power_of_two<7>(broadcast(score - peak()))[0];
+  }
+
   void write_result(int size, float* to) const {
     const float share = 1 / total();
     for (int at = 0; at < size; ++at) to[at] = sums[at] * share;

@@ -1,23 +1,25 @@
-// One layer's attention for a chunk of tokens, as steps of a parallel region.
+// The attention of layers with one shape of heads, as steps of a parallel region.
 #pragma once
 
 #include <deque>
 
 #include "attention.h"
-#include "linear.h"
+#include "chunk.h"
+#include "rowwise.h"
 
 namespace ahsd {
 
 template <class Number>
 class AttentionStep {
  public:
-  AttentionStep(int threads, const Decoder& model, const Cache& cache, const Batch& batch,
-                int most_tokens)
-      : model_(model),
+  AttentionStep(int threads, const Decoder& model, const Attention& shape, const Cache& cache,
+                const Batch& batch, const Activations& rows, int most_tokens)
+      : ropes_(model.ropes),
         cache_(cache),
         ancestry_(batch.ancestry),
-        size_(model.head_size),
-        group_(model.heads / model.kv_heads),
+        rows_(rows),
+        size_(shape.head_size),
+        group_(shape.heads / shape.kv_heads),
         run_tokens_(std::clamp(kMostQueries / group_, 1, most_tokens)),
         run_queries_(run_tokens_ * group_),
         spans_(spans_of(batch)),
@@ -27,35 +29,51 @@ class AttentionStep {
     for (int thread = 0; thread < threads; ++thread) attenders_.emplace_back(run_queries_, size_);
   }
 
-  // `queries(token)` gives all of a token's heads, and `results` gets them in the same order.
-  template <class Queries>
-  void attend(Worker& worker, int layer, const Token* tokens, int count, Queries queries,
-              const Rows<float>& results) const {
-    int starts[kChunk + 1], runs = 0;
-    for (int at = 0; at < count; ++at) {
-      const bool joins =
-          runs && at - starts[runs - 1] < run_tokens_ && tokens[at].slot == tokens[at - 1].slot;
-      if (!joins) starts[runs++] = at;
-    }
-    starts[runs] = count;
-    const int tasks = model_.kv_heads * runs;
+  bool suits(const Attention& layer) const {
+    return layer.head_size == size_ && layer.heads == group_ * layer.kv_heads;
+  }
+
+  // Norms and turns the projected queries in place, and puts the keys and values into the cache.
+  void store(Worker& worker, const Mixer& mixer, Chunk chunk) const {
+    const Attention& layer = mixer.attention;
+    worker.share(layer.norms_span_heads ? chunk.count : 0, [&](int row) {
+      float *queries = query(layer, row, 0), *keys = query(layer, row, layer.heads);
+      rms_norm(layer.query, queries, layer.heads * size_, queries);
+      rms_norm(layer.key, keys, layer.kv_heads * size_, keys);
+    });
+    // Neighbouring cells of a head share cache lines, so one task writes them.
+    const Split pieces(chunk.count, kPanelCells);
+    worker.share(layer.kv_heads * pieces.pieces, [&](int task) {
+      const int piece = task % pieces.pieces, first = pieces.start(piece);
+      for (int row = first; row < first + pieces.length(piece); ++row) {
+        turn_and_store(mixer, task / pieces.pieces, chunk.tokens[row], row);
+      }
+    });
+  }
+
+  // Leaves each token's results in `mixed`.
+  void attend(Worker& worker, const Mixer& mixer, Chunk chunk) const {
+    const Attention& layer = mixer.attention;
+    const Runs runs(chunk, run_tokens_);
+    const int tasks = layer.kv_heads * runs.count;
     const bool splits = tasks < enough_tasks_;
     const Attender<Number>& attender = attenders_[worker.index];
     const int64_t stride = own_mixtures_.stride();
 
     auto run_of = [&](int task) {
-      const int first = starts[task % runs], length = starts[task % runs + 1] - first;
-      const int window = model_.layers[layer].window;
-      return Run{cache_, tokens + first, ancestry_, length, group_, layer, task / runs, window};
+      const int first = runs.start(task % runs.count), length = runs.end(task % runs.count) - first;
+      const int head = task / runs.count, index = mixer.cache_layer;
+      return Run{cache_, chunk.tokens + first, ancestry_, length, group_, index,
+                 head,   layer.window};
     };
-    auto token_of = [&](const Run& run, int query) { return run.tokens - tokens + query / group_; };
-    auto column_of = [&](const Run& run, int query) {
-      return (run.head * group_ + query % group_) * size_;
+    auto row_of = [&](const Run& run, int at) {
+      return int(run.tokens - chunk.tokens) + at / group_;
     };
+    auto head_of = [&](const Run& run, int at) { return run.head * group_ + at % group_; };
     auto set_queries = [&](const Run& run) {
-      for (int query = 0; query < run.queries(); ++query) {
-        attender.set_query(query, queries(token_of(run, query)) + column_of(run, query),
-                           model_.layers[layer].attention_scale);
+      for (int at = 0; at < run.queries(); ++at) {
+        const float scale = scale_at(layer, run.tokens[at / group_]);
+        attender.set_query(at, query(layer, row_of(run, at), head_of(run, at)), scale);
       }
     };
 
@@ -70,20 +88,17 @@ class AttentionStep {
     worker.share(tasks, [&](int task) {
       const Run run = run_of(task);
       float* const merged = own_mixtures_[2 * worker.index * run_queries_];
-      auto mixture = [&](float* rows, int query) { return Mixture(rows + query * stride, size_); };
-      for (int query = 0; query < run.queries(); ++query) mixture(merged, query).clear();
+      auto mixture = [&](float* rows, int at) { return Mixture(rows + at * stride, size_); };
+      for (int at = 0; at < run.queries(); ++at) mixture(merged, at).clear();
       if (!splits) set_queries(run);
       for (auto [span, end] = seen_spans(run); span < end; ++span) {
         float* rows = merged + run_queries_ * stride;
         if (splits) rows = span_mixtures_[(task * spans_ + span) * run_queries_];
         else attender.attend_span(run, span, rows, stride);
-        for (int query = 0; query < run.queries(); ++query) {
-          mixture(merged, query).merge(mixture(rows, query));
-        }
+        for (int at = 0; at < run.queries(); ++at) mixture(merged, at).merge(mixture(rows, at));
       }
-      for (int query = 0; query < run.queries(); ++query) {
-        float* result = results[token_of(run, query)] + column_of(run, query);
-        mixture(merged, query).write_result(size_, result);
+      for (int at = 0; at < run.queries(); ++at) {
+        finish(layer, mixture(merged, at), row_of(run, at), head_of(run, at));
       }
     });
   }
@@ -91,6 +106,48 @@ class AttentionStep {
  private:
   // With fewer, some threads would wait, so each span becomes a task of its own.
   static constexpr int kTasksPerThread = 4;
+
+  // The keys follow the last query, and the values follow the keys.
+  float* query(const Attention& layer, int row, int head) const {
+    return rows_.projected[row] + head * size_ * (layer.is_gated ? 2 : 1);
+  }
+
+  void turn_and_store(const Mixer& mixer, int kv_head, const Token& token, int row) const {
+    const Attention& layer = mixer.attention;
+    auto turn = [&](const Norm& norm, float* channels) {
+      if (!layer.norms_span_heads) rms_norm(norm, channels, size_, channels);
+      if (layer.rope < 0) return;
+      const float* angles = rows_.angles[row] + layer.rope * rows_.angles_per_rope;
+      apply_rope(angles, ropes_[layer.rope].pairs, channels);
+    };
+    for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
+      turn(layer.query, query(layer, row, head));
+    }
+    if (layer.key_source == KeySource::kEarlierLayer) return;
+    float* const key = query(layer, row, layer.heads) + kv_head * size_;
+    float* const value = key + layer.kv_heads * size_;
+    rms_norm(layer.value, layer.key_source == KeySource::kKeysAsValues ? key : value, size_, value);
+    turn(layer.key, key);
+    for (float* states : {key, value}) round_to_type(cache_.type, states, size_);
+    const int index = token.cell / kBlockCells;
+    const HeadBlock<Number> block(cache_, token.slot, mixer.cache_layer, kv_head, index);
+    block.write(token.cell % kBlockCells, key, value);
+  }
+
+  static float scale_at(const Attention& layer, const Token& token) {
+    if (!layer.scale_growth) return layer.scale;
+    const float periods = float(token.rope_positions[0] / layer.growth_period);
+    return layer.scale * (1 + layer.scale_growth * std::log1p(periods));
+  }
+
+  void finish(const Attention& layer, const Mixture& mixture, int row, int head) const {
+    float* const result = rows_.mixed[row] + head * size_;
+    if (layer.sinks) mixture.add_sink(layer.sinks[head] * kLog2E);
+    mixture.write_result(size_, result);
+    if (layer.is_gated)
+      apply_gates(result, query(layer, row, head) + size_, size_,
+                  [](Floats gates) { return sigmoid(gates); });
+  }
 
   static int spans_of(const Batch& batch) {
     int end = 0;
@@ -104,9 +161,10 @@ class AttentionStep {
     return {first / kSpanCells, ceil_div(end, kSpanCells)};
   }
 
-  const Decoder& model_;
+  const Rope* ropes_;
   const Cache& cache_;
   const uint8_t* ancestry_;
+  const Activations& rows_;
   const int size_, group_, run_tokens_, run_queries_, spans_, enough_tasks_;
   Rows<float> own_mixtures_, span_mixtures_;
   std::deque<Attender<Number>> attenders_;

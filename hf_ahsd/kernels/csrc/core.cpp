@@ -96,18 +96,12 @@ int ahsd_linear(const Threads* threads, const Projection* projection, const void
                 int32_t tokens, float* outputs) {
   return unless_out_of_memory([&] {
     const int size = projection->parts[0].inputs;
-    const int64_t stride = outputs_of(*projection);
-    const Split chunks(tokens, kChunk);
-    const Projector projector(threads->count, chunks.length(0), size);
+    const Projector projector(threads->count, tokens, size);
+    auto fill = [&](int64_t token, float* to) {
+      read_floats(inputs, type, token * size, size, to);
+    };
     in_parallel(*threads, [&](Worker& worker) {
-      for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
-        const int first = chunks.start(chunk);
-        auto fill = [&](int64_t token, float* to) {
-          read_floats(inputs, type, (first + token) * size, size, to);
-        };
-        projector.project(worker, *projection, chunks.length(chunk), fill, outputs + first * stride,
-                          stride);
-      }
+      projector.project(worker, *projection, tokens, fill, outputs, outputs_of(*projection));
     });
   });
 }
@@ -119,6 +113,13 @@ int ahsd_decode(const Threads* threads, const Decoder* model, const Cache* cache
       const Pass<decltype(number)> pass(threads->count, *model, *cache, *batch);
       in_parallel(*threads, [&](Worker& worker) { pass.run(worker, logits); });
     });
+  });
+}
+
+int ahsd_commit_guesses(const Threads* threads, const Cache* cache, const int32_t* guesses,
+                        int32_t count) {
+  return unless_out_of_memory([&] {
+    in_parallel(*threads, [&](Worker& worker) { commit_guesses(worker, *cache, guesses, count); });
   });
 }
 

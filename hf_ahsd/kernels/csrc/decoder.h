@@ -1,8 +1,9 @@
-// A whole pass of a Llama-family decoder, from token ids to logits.
+// A whole pass of a decoder, from token ids to logits.
 #pragma once
 
 #include "attention_step.h"
-#include "linear.h"
+#include "experts_step.h"
+#include "recurrent_step.h"
 
 namespace ahsd {
 
@@ -12,177 +13,247 @@ class Pass {
  public:
   Pass(int threads, const Decoder& model, const Cache& cache, const Batch& batch)
       : model_(model),
-        cache_(cache),
         batch_(batch),
-        chunks_(batch.token_count, kChunk),
-        hidden_size_(model.embedding.inputs),
-        group_(model.heads / model.kv_heads),
-        hidden_(chunks_.length(0), hidden_size_),
-        update_(chunks_.length(0), hidden_size_),
-        attended_(chunks_.length(0), model.heads * model.head_size),
-        wide_(chunks_.length(0), widest_row(model)),
-        angles_(chunks_.length(0), model.rope_count * model.head_size),
-        projector_(threads, chunks_.length(0), widest_row(model)),
-        attention_(threads, model, cache, batch, chunks_.length(0)) {}
+        chunks_(batch.token_count, chunk_size(model)),
+        longest_(chunks_.length(0)),
+        last_for_all_(last_layer_for_all_tokens()),
+        rows_(model, longest_),
+        projector_(threads, longest_, model.widest_row, model.most_ranks),
+        recurrent_(threads, cache, batch, rows_, longest_) {
+    for (const Layer* layer = model.layers; layer < model.layers + model.layer_count; ++layer) {
+      const Attention& attention = layer->mixer.attention;
+      if (layer->mixer.kind == MixerKind::kAttention && !step_for(attention, attention_)) {
+        attention_.emplace_back(threads, model, attention, cache, batch, rows_, longest_);
+      }
+      const Experts& experts = layer->feed_forward.experts;
+      if (layer->feed_forward.kind != FeedForwardKind::kMlp && !step_for(experts, experts_)) {
+        experts_.emplace_back(threads, experts, rows_, longest_);
+      }
+    }
+    std::copy_if(batch.tokens, batch.tokens + batch.token_count, std::back_inserter(wanted_),
+                 wants_logits);
+  }
 
   void run(Worker& worker, float* logits) const {
-    for (int piece = 0; piece < chunks_.pieces; ++piece) {
-      Chunk chunk;
-      for (int at = 0; at < chunks_.length(piece); ++at)
-        chunk.add(batch_.tokens[chunks_.start(piece) + at], at);
+    for (int piece = 0, done = 0; piece < chunks_.pieces; ++piece) {
+      Chunk chunk{batch_.tokens + chunks_.start(piece), chunks_.length(piece)};
+      const int count = int(std::count_if(chunk.tokens, chunk.tokens + chunk.count, wants_logits));
+      const Chunk wanted{wanted_.data() + done, count};
       embed(worker, chunk);
       for (int index = 0; index < model_.layer_count; ++index) {
-        hand_over(worker, index, chunks_.start(piece), chunk);
-        project_and_store(worker, index, chunk);
-        if (index == model_.layer_count - 1 && !is_handed_over(index + 1))
-          chunk = chunk.wanting_logits();
-        attend(worker, index, chunk);
-        feed_forward(worker, model_.layers[index], chunk);
+        hand_over(worker, index, chunk);
+        chunk =
+            mix(worker, model_.layers[index].mixer, chunk, index == last_for_all_ ? wanted : chunk);
+        feed_forward(worker, model_.layers[index].feed_forward, chunk.count);
+        inject(worker, index, chunk.count);
       }
-      hand_over(worker, model_.layer_count, chunks_.start(piece), chunk);
-      chunk = chunk.wanting_logits();
-      const int vocabulary = outputs_of(model_.head);
-      project_normed(worker, model_.final_norm, model_.head, chunk, logits, vocabulary);
-      logits += int64_t{chunk.count} * vocabulary;
+      hand_over(worker, model_.layer_count, chunk);
+      narrow_down(worker, chunk, wanted);
+      score(worker, count, logits + int64_t{done} * outputs_of(model_.head));
+      done += count;
     }
   }
 
  private:
-  // Tokens that go through the layers together, and the rows of `hidden_` that hold them.
-  struct Chunk {
-    Token tokens[kChunk];
-    int rows[kChunk], count = 0;
+  static constexpr int kLogitsPerTask = 4096;
 
-    void add(const Token& token, int row) {
-      tokens[count] = token;
-      rows[count++] = row;
-    }
-    // The last layer reads the others only for their keys and values.
-    Chunk wanting_logits() const {
-      Chunk kept;
-      for (int at = 0; at < count; ++at) {
-        if (tokens[at].wants_logits) kept.add(tokens[at], rows[at]);
-      }
-      return kept;
-    }
-  };
+  static bool wants_logits(const Token& token) { return token.wants_logits; }
 
-  static int widest_row(const Decoder& model) {
-    int widest = model.embedding.inputs;
+  // With experts a chunk is longer, so that each of them gets tokens enough for its weights.
+  static int chunk_size(const Decoder& model) {
+    int64_t size = kChunk;
     for (const Layer* layer = model.layers; layer < model.layers + model.layer_count; ++layer) {
-      widest = std::max({widest, outputs_of(layer->qkv), outputs_of(layer->gate_up)});
+      const Experts& experts = layer->feed_forward.experts;
+      if (experts.count) size = std::max(size, int64_t{kChunk} * experts.count / experts.active);
     }
-    return widest;
+    return int(std::min<int64_t>(size, kLongestChunk));
   }
 
-  void embed(Worker& worker, const Chunk& chunk) const {
+  // Past the last layer that writes to the cache, only the tokens that want logits go on.
+  int last_layer_for_all_tokens() const {
+    int last = model_.layer_count - 1;
+    while (last > 0 && model_.layers[last].mixer.attention.key_source == KeySource::kEarlierLayer)
+      --last;
+    for (int at = 0; at < batch_.feature_count; ++at)
+      last = std::max(last, batch_.feature_layers[at]);
+    return last;
+  }
+
+  template <class Shape, class Step>
+  static const Step* step_for(const Shape& shape, const std::deque<Step>& steps) {
+    for (const Step& step : steps) {
+      if (step.suits(shape)) return &step;
+    }
+    return nullptr;
+  }
+
+  auto normed(const Norm& norm) const {
+    return [this, norm](int row, float* to) {
+      rms_norm(norm, rows_.hidden[row], rows_.hidden_size, to);
+    };
+  }
+
+  void embed(Worker& worker, Chunk chunk) const {
+    auto look_up = [](const Matrix& table, float scale, int64_t id, float* to) {
+      read_floats(table.weights, table.type, id * table.inputs, table.inputs, to);
+      for (int at = 0; at < table.inputs; ++at) to[at] *= scale;
+    };
     worker.share(chunk.count, [&](int row) {
       const Token& token = chunk.tokens[row];
-      read_floats(model_.embedding.weights, model_.embedding.type, int64_t{token.id} * hidden_size_,
-                  hidden_size_, hidden_[row]);
-      for (int at = 0; at < hidden_size_; ++at) hidden_[row][at] *= model_.embedding_scale;
+      float* const hidden = rows_.hidden[row];
+      if (token.embedding < 0) look_up(model_.embedding, model_.embedding_scale, token.id, hidden);
+      else std::copy_n(batch_.embeddings[token.embedding], rows_.hidden_size, hidden);
       for (int rope = 0; rope < model_.rope_count; ++rope) {
-        rope_angles(model_.ropes[rope], token.rope_position,
-                    angles_[row] + rope * model_.head_size);
+        float* const angles = rows_.angles[row] + rope * rows_.angles_per_rope;
+        rope_angles(model_.ropes[rope], token.rope_positions, angles);
       }
+    });
+
+    const LayerInputs& inputs = model_.layer_inputs;
+    if (!inputs.size) return;
+    project_normed(worker, Norm{}, inputs.projection, chunk.count);
+    worker.share(chunk.count, [&](int row) {
+      float *const projected = rows_.projected[row], *const own = rows_.layer_inputs[row];
+      look_up(inputs.table, inputs.table_scale, chunk.tokens[row].id, own);
+      for (int at = 0; at < inputs.table.inputs; at += inputs.size) {
+        rms_norm(inputs.norm, projected + at, inputs.size, projected + at);
+      }
+      for (int at = 0; at < inputs.table.inputs; ++at) own[at] += projected[at];
     });
   }
 
-  bool is_handed_over(int index) const {
-    return std::count(batch_.feature_layers, batch_.feature_layers + batch_.feature_count, index);
-  }
-
   // Copies the residual stream before a layer out, for a draft head that reads it.
-  void hand_over(Worker& worker, int index, int64_t first_token, const Chunk& chunk) const {
+  void hand_over(Worker& worker, int index, Chunk chunk) const {
+    const int size = rows_.hidden_size;
     for (int feature = 0; feature < batch_.feature_count; ++feature) {
       if (batch_.feature_layers[feature] != index) continue;
       worker.share(chunk.count, [&](int row) {
-        const int64_t place = (first_token + row) * batch_.feature_count + feature;
-        std::copy_n(hidden_[row], hidden_size_, batch_.features + place * hidden_size_);
+        const int64_t place = (chunk.tokens + row - batch_.tokens) * batch_.feature_count + feature;
+        std::copy_n(rows_.hidden[row], size, batch_.features + place * size);
       });
     }
   }
 
-  // Leaves the queries in `wide_`, and the keys and values in the cache.
-  void project_and_store(Worker& worker, int index, const Chunk& chunk) const {
-    const Layer& layer = model_.layers[index];
-    project_normed(worker, layer.before_attention, layer.qkv, chunk, wide_[0], wide_.stride());
-    // Neighbouring cells of a head share cache lines, so one task writes them.
-    const Split pieces(chunk.count, kPanelCells);
-    worker.share(model_.kv_heads * pieces.pieces, [&](int task) {
-      const int piece = task % pieces.pieces, first = pieces.start(piece);
-      for (int row = first; row < first + pieces.length(piece); ++row) {
-        turn_and_store(index, task / pieces.pieces, chunk.tokens[row], row);
+  // Gives the first rows to the `wanted` tokens, unless the chunk has no others.
+  void narrow_down(Worker& worker, Chunk chunk, Chunk wanted) const {
+    worker.share(wanted.count < chunk.count, [&](int) {
+      for (int row = 0, kept = 0; row < chunk.count; ++row) {
+        if (chunk.tokens[row].wants_logits && kept++ < row) rows_.move_row(row, kept - 1);
       }
     });
   }
 
-  void turn_and_store(int index, int kv_head, const Token& token, int row) const {
-    const Layer& layer = model_.layers[index];
-    const int size = model_.head_size;
-    auto turn = [&](const Norm& norm, float* channels) {
-      if (norm.gain) rms_norm(norm, channels, size, channels);
-      if (layer.rope < 0) return;
-      apply_rope(angles_[row] + layer.rope * size, model_.ropes[layer.rope].pairs, channels);
-    };
-    for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
-      turn(layer.query, wide_[row] + head * size);
+  // All of the chunk goes into the cache, and the `remaining` tokens go on. It returns those.
+  Chunk mix(Worker& worker, const Mixer& mixer, Chunk chunk, Chunk remaining) const {
+    project_normed(worker, mixer.before, mixer.in, chunk.count);
+    if (mixer.kind == MixerKind::kAttention) {
+      const AttentionStep<Number>& step = *step_for(mixer.attention, attention_);
+      step.store(worker, mixer, chunk);
+      narrow_down(worker, chunk, remaining);
+      step.attend(worker, mixer, remaining);
+    } else {
+      if (mixer.kind == MixerKind::kGatedDelta) recurrent_.gated_delta(worker, mixer, chunk);
+      else recurrent_.short_convolution(worker, mixer, chunk);
+      narrow_down(worker, chunk, remaining);
     }
-    float* key = wide_[row] + (model_.heads + kv_head) * size;
-    float* value = key + model_.kv_heads * size;
-    turn(layer.key, key);
-    for (float* states : {key, value}) round_to_type(cache_.type, states, size);
-    const HeadBlock<Number> block(cache_, token.slot, index, kv_head, token.cell / kBlockCells);
-    block.write(token.cell % kBlockCells, key, value);
-  }
-
-  void attend(Worker& worker, int index, const Chunk& chunk) const {
-    const Layer& layer = model_.layers[index];
-    auto queries = [&](int at) { return wide_[chunk.rows[at]]; };
-    attention_.attend(worker, index, chunk.tokens, chunk.count, queries, attended_);
-    auto fill = [&](int at, float* to) {
-      std::copy_n(attended_[at], model_.heads * model_.head_size, to);
+    auto fill = [&](int row, float* to) {
+      std::copy_n(rows_.mixed[row], mixer.out.parts[0].inputs, to);
     };
-    add_projected(worker, layer.out, layer.after_attention, chunk, fill);
+    project_update(worker, mixer.out, remaining.count, fill);
+    worker.share(remaining.count, [&](int row) { add_update(mixer.after, row); });
+    return remaining;
   }
 
-  void feed_forward(Worker& worker, const Layer& layer, const Chunk& chunk) const {
-    const int inner = layer.down.parts[0].inputs;
-    project_normed(worker, layer.before_mlp, layer.gate_up, chunk, wide_[0], wide_.stride());
-    auto fill = [&](int at, float* to) {
-      activate(wide_[at], wide_[at] + inner, inner, layer.uses_gelu, to);
-    };
-    add_projected(worker, layer.down, layer.after_mlp, chunk, fill);
-  }
-
-  void project_normed(Worker& worker, const Norm& norm, const Projection& projection,
-                      const Chunk& chunk, float* outputs, int64_t stride) const {
-    auto fill = [&](int at, float* to) {
-      rms_norm(norm, hidden_[chunk.rows[at]], hidden_size_, to);
-    };
-    projector_.project(worker, projection, chunk.count, fill, outputs, stride);
-  }
-
-  // Adds a projection to the residual stream.
-  template <class Fill>
-  void add_projected(Worker& worker, const Projection& projection, const Norm& norm,
-                     const Chunk& chunk, Fill fill) const {
-    projector_.project(worker, projection, chunk.count, fill, update_[0], update_.stride());
-    worker.share(chunk.count, [&](int at) {
-      float *update = update_[at], *hidden = hidden_[chunk.rows[at]];
-      if (norm.gain) rms_norm(norm, update, hidden_size_, update);
-      for (int channel = 0; channel < hidden_size_; ++channel) hidden[channel] += update[channel];
+  void feed_forward(Worker& worker, const FeedForward& part, int count) const {
+    const Mlp& mlp = part.mlp;
+    const bool has_mlp = part.kind != FeedForwardKind::kExperts;
+    const bool has_experts = part.kind != FeedForwardKind::kMlp;
+    const ExpertsStep* experts = has_experts ? step_for(part.experts, experts_) : nullptr;
+    const int inner = mlp.down.parts[0].inputs, size = rows_.hidden_size;
+    if (has_mlp) {
+      project_normed(worker, mlp.before, mlp.gate_up, count);
+      auto fill = [&](int row, float* to) {
+        activate(mlp.activation, rows_.projected[row], inner, to);
+      };
+      project_update(worker, mlp.down, count, fill);
+    }
+    if (experts) experts->run(worker, projector_, part.experts, count);
+    worker.share(count, [&](int row) {
+      float* const update = rows_.update[row];
+      if (has_mlp) rms_norm(mlp.after, update, size, update);
+      if (outputs_of(mlp.gate_up) % 2) {
+        const float weight = 1 / (1 + std::exp(-rows_.projected[row][2 * inner]));
+        for (int at = 0; at < size; ++at) update[at] *= weight;
+      }
+      if (experts) {
+        float* const routed = has_mlp ? rows_.mixed[row] : update;
+        experts->combine(row, routed);
+        rms_norm(part.experts.after, routed, size, routed);
+        for (int at = 0; has_mlp && at < size; ++at) update[at] += routed[at];
+      }
+      add_update(part.after, row);
     });
   }
 
+  // The end of a Gemma 4 layer: its own input, and then its scale.
+  void inject(Worker& worker, int index, int count) const {
+    const Layer& layer = model_.layers[index];
+    const int size = model_.layer_inputs.size;
+    if (size) {
+      project_normed(worker, Norm{}, layer.injection.gate_up, count);
+      auto fill = [&](int row, float* to) {
+        const float* own = rows_.layer_inputs[row] + index * size;
+        activate(layer.injection.activation.kind, rows_.projected[row], own, size, to);
+      };
+      project_update(worker, layer.injection.down, count, fill);
+    }
+    worker.share(size || layer.output_scale != 1 ? count : 0, [&](int row) {
+      if (size) add_update(layer.injection.after, row);
+      for (int at = 0; at < rows_.hidden_size; ++at) rows_.hidden[row][at] *= layer.output_scale;
+    });
+  }
+
+  void score(Worker& worker, int count, float* logits) const {
+    const int vocabulary = outputs_of(model_.head), pieces = ceil_div(vocabulary, kLogitsPerTask);
+    projector_.project(worker, model_.head, count, normed(model_.final_norm), logits, vocabulary);
+    worker.share(model_.logit_scale != 1 || model_.logit_cap ? count * pieces : 0, [&](int task) {
+      const int first = task % pieces * kLogitsPerTask;
+      finish_logits(logits + int64_t{task / pieces} * vocabulary + first,
+                    std::min(kLogitsPerTask, vocabulary - first), model_.logit_scale,
+                    model_.logit_cap);
+    });
+  }
+
+  void project_normed(Worker& worker, const Norm& norm, const Projection& projection,
+                      int count) const {
+    const Rows<float>& to = rows_.projected;
+    projector_.project(worker, projection, count, normed(norm), to[0], to.stride());
+  }
+
+  template <class Fill>
+  void project_update(Worker& worker, const Projection& projection, int count, Fill fill) const {
+    projector_.project(worker, projection, count, fill, rows_.update[0], rows_.update.stride());
+  }
+
+  void add_update(const Norm& norm, int row) const {
+    float *const update = rows_.update[row], *const hidden = rows_.hidden[row];
+    const int size = rows_.hidden_size;
+    const float scale = model_.residual_scale;
+    rms_norm(norm, update, size, update);
+    for (int at = 0; at < size; ++at) hidden[at] += update[at] * scale;
+  }
+
   const Decoder& model_;
-  const Cache& cache_;
   const Batch& batch_;
   const Split chunks_;
-  const int hidden_size_, group_;  // a group of query heads shares a key head
-  Rows<float> hidden_, update_, attended_, wide_, angles_;
-  Projector projector_;
-  AttentionStep<Number> attention_;
+  const int longest_, last_for_all_;
+  const Activations rows_;
+  const Projector projector_;
+  const RecurrentStep recurrent_;
+  // One for each shape that the layers have.
+  std::deque<AttentionStep<Number>> attention_;
+  std::deque<ExpertsStep> experts_;
+  std::vector<Token> wanted_;
 };
 
 }  // namespace ahsd

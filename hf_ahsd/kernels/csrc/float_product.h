@@ -189,4 +189,35 @@ void float_panel(const Matrix& matrix, int panel, const float* tokens, int count
   }
 }
 
+// For weights that lie as [inputs, outputs], and tokens that lie one after another.
+template <class Weight>
+void transposed_panel(const Matrix& matrix, int panel, const float* tokens, int count,
+                      Totals* totals) {
+  constexpr int kVectors = kPanel / kLanes, kTokens = std::max(3 * kRegisters / 4 / kVectors, 1);
+  constexpr int kRowsAhead = 16;
+  const int outputs = std::min(kPanel, matrix.outputs - panel * kPanel);
+  for (int first = 0; first < count; first += kTokens) {
+    with_width<kTokens>(std::min(kTokens, count - first), [&](auto known) {
+      constexpr int width = known;
+      Floats sums[width][kVectors] = {};
+      const Weight* row = static_cast<const Weight*>(matrix.weights) + panel * kPanel;
+      for (int64_t input = 0; input < matrix.inputs; ++input) {
+        const Weight* weights = row + input * matrix.outputs;
+        prefetch<kL1>(weights, kRowsAhead * matrix.outputs * sizeof(Weight));
+        AHSD_UNROLL
+        for (int at = 0; at < kVectors; ++at) {
+          if (at * kLanes >= outputs) break;
+          const Floats own = widen(weights + at * kLanes, outputs - at * kLanes);
+          AHSD_UNROLL
+          for (int token = 0; token < width; ++token) {
+            const float value = tokens[(first + token) * int64_t{matrix.inputs} + input];
+            sums[token][at] = multiply_add(own, broadcast(value), sums[token][at]);
+          }
+        }
+      }
+      std::memcpy(totals + first, sums, sizeof sums);
+    });
+  }
+}
+
 }  // namespace ahsd

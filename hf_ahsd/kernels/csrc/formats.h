@@ -19,6 +19,8 @@ AHSD_INLINE void with_type(Type type, Run run) {
   else run(float{});
 }
 
+constexpr int bytes_of(Type floats) { return floats == Type::kFloat32 ? 4 : 2; }
+
 AHSD_INLINE Words load_halfwords(const void* from) {
 #if defined(AHSD_AVX512)
   return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));

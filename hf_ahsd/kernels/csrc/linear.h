@@ -1,15 +1,12 @@
 // A linear layer, or several that read one input, as steps of a parallel region.
 #pragma once
 
-#include "float_product.h"
-#include "int8_product.h"
+#include "adapters.h"
+#include "product.h"
 #include "rowwise.h"
-#include "team.h"
 
 namespace ahsd {
 
-// Longer inputs go through in chunks, whose activations stay in the cache.
-constexpr int kChunk = 72;
 constexpr int kRescored = 8;  // int8 rounding does not lift a ninth token to the top
 
 inline int outputs_of(const Projection& projection) {
@@ -18,48 +15,78 @@ inline int outputs_of(const Projection& projection) {
   return outputs;
 }
 
-// Holds a chunk of tokens in the form that the weights' product reads.
+// Calls `visit(adapter, part, column)`. A token's ranks of all the adapters lie side by side.
+template <class Visit>
+AHSD_INLINE void each_adapter(const Projection& projection, Visit visit) {
+  for (int part = 0, column = 0; part < projection.count; ++part) {
+    const Matrix& matrix = projection.parts[part];
+    for (int at = 0; at < matrix.adapter_count; column += matrix.adapters[at++].rank) {
+      visit(matrix.adapters[at], part, column);
+    }
+  }
+}
+
 class Projector {
  public:
-  Projector(int threads, int tokens, int widest_input)
-      : rows_(threads, round_up(widest_input, kBlock)),
-        tokens_(tokens, ceil_div(widest_input, kBlock) * sizeof(TokenGroup)) {}
+  Projector(int threads, int tokens, int widest_input, int most_ranks = 0)
+      : chunk_(std::min(tokens, kChunk)),
+        rows_(threads, round_up(widest_input, kBlock)),
+        int8_tokens_(chunk_, widest_input),
+        float_tokens_(chunk_, widest_input),
+        adapter_inputs_(most_ranks ? chunk_ : 0, round_up(widest_input, kBlock)),
+        ranks_(chunk_, most_ranks) {}
 
   // `fill(token, row)` writes a token's inputs.
   template <class Fill>
   void project(Worker& worker, const Projection& projection, int tokens, Fill fill, float* outputs,
                int64_t stride) const {
-    if (!tokens) return;
-    const Matrix& first = projection.parts[0];
-    float* row = rows_[worker.index];
-    worker.share(tokens, [&](int token) {
+    const Split chunks(tokens, kChunk);
+    float* const row = rows_[worker.index];
+    for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
+      const int first = chunks.start(chunk), count = chunks.length(chunk);
+      worker.share(count, [&](int token) {
+        fill(first + token, row);
+        prepare(projection, row, {0, token, count});
+      });
+      lower(worker, projection, count);
+      multiply(worker, projection, count, outputs + first * stride, stride);
+    }
+    worker.share(projection.parts[0].exact_rows ? tokens : 0, [&](int token) {
       fill(token, row);
-      prepare(first, row, token, tokens);
-    });
-    multiply(worker, projection, tokens, outputs, stride);
-    if (!first.exact_rows) return;
-    worker.share(tokens, [&](int token) {
-      fill(token, row);
-      rescore(first, row, outputs + token * stride);
+      rescore(projection.parts[0], row, outputs + token * stride);
     });
   }
 
  private:
-  TokenGroup* token_groups() const { return reinterpret_cast<TokenGroup*>(tokens_[0]); }
-  float* floats() const { return reinterpret_cast<float*>(tokens_[0]); }
+  void prepare(const Projection& projection, float* row, Seat seat) const {
+    const Matrix *int8 = nullptr, *floats = nullptr;
+    bool is_adapted = false;
+    for (const Matrix* part = projection.parts; part < projection.parts + projection.count;
+         ++part) {
+      (part->type == Type::kInt8 ? int8 : floats) = part;
+      is_adapted |= part->adapter_count > 0;
+    }
+    const int size = projection.parts[0].inputs;
+    pad_to_block(row, size);
+    if (is_adapted) std::copy_n(row, round_up(size, kBlock), adapter_inputs_[seat.index]);
+    if (floats) float_tokens_.put(*floats, row, &seat, 1);
+    if (int8) int8_tokens_.put(*int8, row, &seat, 1);
+  }
 
-  void prepare(const Matrix& matrix, float* row, int token, int tokens) const {
-    std::fill(row + matrix.inputs, row + round_up(matrix.inputs, kBlock), 0);
-    if (matrix.type != Type::kInt8) {
-      return with_type(matrix.type, [&](auto weight) {
-        arrange_token<decltype(weight)>(row, matrix.inputs, token, tokens, floats());
+  void lower(Worker& worker, const Projection& projection, int tokens) const {
+    int tiles = 0;
+    each_adapter(projection, [&](const Adapter& adapter, int, int) {
+      tiles += ceil_div(adapter.rank, kTileRanks);
+    });
+    worker.share(tiles, [&](int tile) {
+      each_adapter(projection, [&](const Adapter& adapter, int, int column) {
+        if (const int first = tile * kTileRanks; 0 <= first && first < adapter.rank) {
+          lower_ranks(adapter, first, projection.parts[0].inputs, adapter_inputs_, tokens,
+                      ranks_[0] + column, ranks_.stride());
+        }
+        tile -= ceil_div(adapter.rank, kTileRanks);
       });
-    }
-    const Groups groups(matrix.inputs);
-    for (int group = 0; group < groups.count; ++group) {
-      quantize_token_group(row + group * groups.size, groups.size,
-                           token_groups()[group * tokens + token]);
-    }
+    });
   }
 
   void multiply(Worker& worker, const Projection& projection, int tokens, float* outputs,
@@ -69,32 +96,28 @@ class Projector {
       panels += ceil_div(projection.parts[part].outputs, kPanel);
     }
     worker.share(panels, [&](int panel) {
-      const Matrix* matrix = projection.parts;
-      float* columns = outputs;
-      for (; panel * kPanel >= matrix->outputs; columns += matrix++->outputs) {
-        panel -= ceil_div(matrix->outputs, kPanel);
+      int part = 0, column = 0;
+      for (; panel * kPanel >= projection.parts[part].outputs; ++part) {
+        panel -= ceil_div(projection.parts[part].outputs, kPanel);
+        column += projection.parts[part].outputs;
       }
-      multiply_panel(*matrix, panel, tokens, columns, stride);
+      multiply_panel(projection, part, panel, tokens, outputs + column, stride);
     });
   }
 
-  void multiply_panel(const Matrix& matrix, int panel, int tokens, float* outputs,
+  void multiply_panel(const Projection& projection, int part, int panel, int tokens, float* outputs,
                       int64_t stride) const {
+    const Matrix& matrix = projection.parts[part];
+    for (int at = 0; at < matrix.adapter_count; ++at) prefetch_up_panel(matrix.adapters[at], panel);
     alignas(kCacheLine) Totals totals[kChunk];
-    std::memset(totals, 0, tokens * sizeof(Totals));
-    if (matrix.type == Type::kInt8) {
-      int8_panel(matrix, panel, token_groups(), tokens, totals);
-    } else {
-      with_type(matrix.type, [&](auto weight) {
-        float_panel<decltype(weight)>(matrix, panel, floats(), tokens, totals);
-      });
-    }
-    const int first = panel * kPanel, count = std::min(kPanel, matrix.outputs - first);
-    for (int token = 0; token < tokens; ++token) {
-      for (int at = 0; matrix.bias && at < count; ++at)
-        totals[token][at] += matrix.bias[first + at];
-      convert(totals[token], count, outputs + token * stride + first);
-    }
+    const TokenBuffer& buffer = matrix.type == Type::kInt8 ? int8_tokens_ : float_tokens_;
+    buffer.multiply(matrix, panel, 0, tokens, totals);
+    each_adapter(projection, [&](const Adapter& adapter, int owner, int column) {
+      if (owner != part) return;
+      add_up_panel(adapter, panel, matrix.outputs, ranks_[0] + column, ranks_.stride(), tokens,
+                   totals);
+    });
+    write_panel(matrix, panel, totals, tokens, outputs, stride);
   }
 
   static void rescore(const Matrix& head, const float* inputs, float* scores) {
@@ -110,9 +133,10 @@ class Projector {
     });
   }
 
+  int chunk_;
   Rows<float> rows_;
-  Rows<uint8_t> tokens_;
-  static_assert(sizeof(TokenGroup) >= kBlock * sizeof(float), "Both forms must fit.");
+  TokenBuffer int8_tokens_, float_tokens_;
+  Rows<float> adapter_inputs_, ranks_;
 };
 
 }  // namespace ahsd

@@ -29,25 +29,66 @@ float dot(const Number* a, const float* b, int size) {
   return sum_of_lanes(sums);
 }
 
-// `to` may be `from`.
+// `to` may be `from`. A norm that the model lacks changes nothing.
 inline void rms_norm(const Norm& norm, const float* from, int size, float* to) {
+  if (!norm.gain) return void(from != to && std::copy_n(from, size, to));
   const float scale = 1 / std::sqrt(dot(from, from, size) / size + norm.epsilon);
   for (int at = 0; at < size; ++at) to[at] = from[at] * scale * norm.gain[at];
 }
 
+AHSD_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+AHSD_INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+// Multiplies each value by a function of its gate.
+template <class Function>
+AHSD_INLINE void apply_gates(float* values, const float* gates, int size, Function function) {
+  for (int at = 0; at < size; at += kLanes) {
+    const int left = size - at;
+    narrow(widen(values + at, left) * function(widen(gates + at, left)), values + at, left);
+  }
+}
+
 // SiLU is x * sigmoid(x), and the tanh form of GELU is x * sigmoid(a cubic in x).
-inline void activate(const float* gate, const float* up, int size, bool uses_gelu, float* to) {
+inline void activate(ActivationKind kind, const float* gate, const float* up, int size, float* to) {
   for (int at = 0; at < size; at += kLanes) {
     const Floats x = widen(gate + at, size - at);
-    const Floats logit = uses_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
+    const bool is_gelu = kind == ActivationKind::kGeluTanh;
+    const Floats logit = is_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
     narrow(x / (1 + exponential(-logit)) * widen(up + at, size - at), to + at, size - at);
   }
 }
 
+constexpr int even_lane(int lane) { return 2 * lane; }
+constexpr int odd_lane(int lane) { return 2 * lane + 1; }
+
+inline void activate(const Activation& activation, const float* gate_up, int size, float* to) {
+  if (activation.kind != ActivationKind::kClampedSwiglu) {
+    return activate(activation.kind, gate_up, gate_up + size, size, to);
+  }
+  const Floats limit = broadcast(activation.limit);
+  const std::make_integer_sequence<int, kLanes> lanes;
+  for (int at = 0; at < size; at += kLanes) {
+    const int left = 2 * (size - at);
+    const Floats first = widen(gate_up + 2 * at, left);
+    const Floats second = left > kLanes ? widen(gate_up + 2 * at + kLanes, left - kLanes) : first;
+    const Floats gate = smaller(limit, shuffle<even_lane>(first, second, lanes));
+    const Floats up = larger(-limit, smaller(limit, shuffle<odd_lane>(first, second, lanes)));
+    narrow((up + 1) * gate * sigmoid(activation.alpha * gate), to + at, size - at);
+  }
+}
+
+// Scales logits, and bends them into a `cap` with tanh unless that is 0.
+inline void finish_logits(float* logits, int size, float scale, float cap) {
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats scaled = widen(logits + at, size - at) * scale;
+    narrow(cap ? cap * (2 * sigmoid(scaled * (2 / cap)) - 1) : scaled, logits + at, size - at);
+  }
+}
+
 // The cosines, and then the sines.
-inline void rope_angles(const Rope& rope, int position, float* to) {
+inline void rope_angles(const Rope& rope, const int32_t* positions, float* to) {
   for (int pair = 0; pair < rope.pairs; ++pair) {
-    const float angle = float(position) * rope.frequencies[pair];
+    const float angle = float(positions[rope.axes[pair]]) * rope.frequencies[pair];
     to[pair] = std::cos(angle) * rope.scale;
     to[rope.pairs + pair] = std::sin(angle) * rope.scale;
   }

@@ -1,17 +1,20 @@
 """A cache in which every row has its own length and can hold a tree of guesses."""
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from hf_ahsd.kernels.cache_specs import Features
+from hf_ahsd.kernels.recurrent import LayerState
 from hf_ahsd.runner.tree import ROOT, DraftTree
 
 #: What a model adds to a row's positions, after an image for example.
 POSITION_SHIFT = "position shift"
+#: Of a prompt whose images the model has embedded: [tokens, hidden] and [tokens, RoPE's axes].
+EMBEDDINGS, PROMPT_POSITIONS = "embeddings", "prompt positions"
 #: Tokens that a layer keeps beyond its window, so that the end of a text can be taken back.
 WINDOW_MARGIN = 16
 
@@ -41,6 +44,8 @@ class KVSlot:
     first_feature: int = 0
     tree: DraftTree = field(default_factory=DraftTree)
     guesses: dict[int, Guess] = field(default_factory=dict)
+    #: Lengths from which it may have to start again, or another row may start.
+    restart_points: Collection[int] = ()
 
     @property
     def end(self) -> int:
@@ -53,6 +58,7 @@ class States(NamedTuple):
     length: int
     #: Each is [heads, positions, size], and a layer with a window may have only the last positions.
     layers: list[tuple[Tensor, Tensor]]
+    recurrent: Sequence[LayerState] = ()
 
 
 @dataclass(eq=False)
@@ -64,6 +70,10 @@ class Snapshot:
     shortest: int
     #: All the memory that it holds. Some may be shared with other snapshots.
     tensors: list[Tensor]
+
+    def longest_start(self, length: int) -> int:
+        """How many of a text's first `length` tokens it can spare, if they are its own."""
+        return length if length >= self.shortest else 0
 
 
 Slot = TypeVar("Slot", bound=KVSlot)
@@ -92,18 +102,18 @@ class KVCache(Generic[Slot]):
             if (slot := self._slots.get(row)) is None:
                 continue
             # The last token stays unread, so that the next pass has logits to start from.
-            parent, slot.length, moves = ROOT, min(slot.length, len(tokens) - 1), []
+            if slot.length >= len(tokens):
+                slot.guesses.clear()
+                self._take_back(slot, len(tokens) - 1)
+            parent, cells = ROOT, []
             for token in tokens[slot.length : -1]:
                 node = slot.tree.child(parent, token)
                 if node is None or node not in slot.guesses:
                     break
-                if (cell := slot.guesses[node].cell) != slot.length:
-                    moves.append((cell, slot.length))
+                cells.append(slot.guesses[node].cell)
                 parent = node
-                slot.length += 1
             slot.guesses.clear()
-            if moves:
-                self._move(slot, moves)
+            self._keep(slot, cells)
 
     def expect(self, rows: int, longest_prompt: int) -> None:
         """These are about to be read."""
@@ -135,7 +145,7 @@ class KVCache(Generic[Slot]):
         raise NotImplementedError
 
     def snapshot(self, row: Hashable, length: int) -> Snapshot | None:
-        """Of the row's first tokens. None if a layer with a window has moved on from them."""
+        """Of up to `length` of the row's first tokens. None if its layers have moved on."""
         raise NotImplementedError
 
     def restore(self, row: Hashable, snapshot: Snapshot, length: int) -> None:
@@ -147,6 +157,17 @@ class KVCache(Generic[Slot]):
 
     def _open(self, row: Hashable) -> Slot:
         raise NotImplementedError
+
+    def _take_back(self, slot: Slot, length: int) -> None:
+        """Forget committed tokens, down to this length or a shorter one."""
+        slot.length = length
+
+    def _keep(self, slot: Slot, cells: list[int]) -> None:
+        """Commit the guesses in these cells, which form a path."""
+        moves = [(cell, at) for at, cell in enumerate(cells, slot.length) if cell != at]
+        slot.length += len(cells)
+        if moves:
+            self._move(slot, moves)
 
     def _move(self, slot: Slot, moves: list[tuple[int, int]]) -> None:
         """Put kept guesses, each from its source cell, into the cells of their positions."""

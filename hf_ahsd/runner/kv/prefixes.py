@@ -26,6 +26,13 @@ class _Entry:
     snapshot: Snapshot
 
 
+class Match(NamedTuple):
+    length: int = 0
+    snapshot: Snapshot | None = None
+    #: Where the tokens part from the last of the texts, which may not be able to start them there.
+    parts_at: int = 0
+
+
 class PrefixCache:
     """When it is full, it drops the texts that were used longest ago. Threads may share it."""
 
@@ -59,20 +66,19 @@ class PrefixCache:
     def clear(self) -> None:
         self.shrink_to(-1)
 
-    def find(
-        self, weights: object, salt: str | None, tokens: Sequence[int]
-    ) -> tuple[int, Snapshot | None]:
+    def find(self, weights: object, salt: str | None, tokens: Sequence[int]) -> Match:
         """The longest prefix of the tokens that is held."""
         with self._lock:
             newest_first = reversed(self._own(weights, salt))
-            matches = ((common_length(each.tokens, tokens), each) for each in newest_first)
-            usable = ((n, each) for n, each in matches if n >= max(each.snapshot.shortest, 1))
-            length, entry = max(usable, key=lambda match: match[0], default=(0, None))
-            if entry is None:
-                return 0, None
+            common = {each: common_length(each.tokens, tokens) for each in newest_first}
+            usable = {each: each.snapshot.longest_start(length) for each, length in common.items()}
+            entry = max(usable, key=usable.__getitem__, default=None)
+            parts_at = max(common.values(), default=0)
+            if entry is None or not usable[entry]:
+                return Match(0, None, parts_at)
             self._entries.remove(entry)
             self._entries.append(entry)
-            return length, entry.snapshot
+            return Match(usable[entry], entry.snapshot, parts_at)
 
     def add(
         self,

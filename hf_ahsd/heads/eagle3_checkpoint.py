@@ -37,13 +37,14 @@ def read_checkpoint(name: str | os.PathLike[str], **options: Any) -> tuple[Any, 
             '`speculators_model_type: "eagle3"`.'
         )
     layer = given.get("transformer_layer_config", given)
-    config = LlamaConfig(**{k: layer[k] for k in _LAYER_SETTINGS if layer.get(k) is not None})
+    settings = {k: layer[k] for k in _LAYER_SETTINGS if layer.get(k) is not None}
+    for key in settings.keys() & {"rope_parameters", "rope_scaling"}:
+        settings[key] = _on_one_axis(settings[key])
+    config = LlamaConfig(**settings)
     config.name_or_path = os.fspath(name)
     for switch in _SWITCHES:
         setattr(config, switch, bool(given.get(switch)))
-    config.feature_layers = given.get(_LAYER_IDS) or (given.get("eagle_config") or {}).get(
-        _LAYER_IDS
-    )
+    config.feature_layers = _feature_layers(given)
     weights = _read_weights(name, options).items()
     return config, {
         k.replace("midlayer.", "layers.0."): v for k, v in weights if not k.startswith(_UNUSED)
@@ -54,6 +55,21 @@ def _is_head(config: dict[str, Any]) -> bool:
     if "speculators_model_type" in config:
         return bool(config["speculators_model_type"] == "eagle3")
     return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
+
+
+def _feature_layers(config: dict[str, Any]) -> list[int] | None:
+    """The layers whose inputs it reads. A list that means their outputs begins with 1."""
+    layers = config.get(_LAYER_IDS) or (config.get("eagle_config") or {}).get(_LAYER_IDS)
+    if layers and layers[0] == 1 and "speculators_model_type" not in config:
+        return [layer + 1 for layer in layers]
+    return layers
+
+
+def _on_one_axis(rope: dict[str, Any]) -> dict[str, Any]:
+    """A head numbers images as it numbers text, for which all of M-RoPE's axes agree."""
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kept = {k: v for k, v in rope.items() if k != "type" and not k.startswith("mrope")}
+    return kept | {"rope_type": "default" if kind == "mrope" else kind}
 
 
 def _read_weights(name: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Tensor]:

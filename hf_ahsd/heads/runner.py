@@ -1,4 +1,4 @@
-"""Runs an EAGLE-3 head on the hidden states that the target's own passes have left in its cache."""
+"""Runs a draft head on the hidden states that the target's own passes have left in its cache."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.costs.estimate import Method
+from hf_ahsd.costs.curves import PassCost
+from hf_ahsd.costs.estimate import Method, estimate_cost
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.forward.attention import attend
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
@@ -22,6 +23,7 @@ from hf_ahsd.runner.base import ForwardRequest, PrefillChunk, Texts
 from hf_ahsd.runner.kv.cache import KVCache
 from hf_ahsd.runner.kv.dense import DenseCache, Part
 from hf_ahsd.runner.kv.layout import Line
+from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.runner.slots import SlotRunner
 
 _OUTPUTS = Part("outputs")  # which a node's children read
@@ -34,11 +36,16 @@ def is_head(draft: Any) -> bool:
 
 def head_method(head: Any, config: AHSDConfig) -> Method:
     if config.cuda_graphs:
-        raise ValueError("cuda_graphs=True is not available for an EAGLE-3 head.")
+        raise ValueError("cuda_graphs=True is not available for a draft head.")
     if (wanted := config.draft_precision) == "int8" and head.device.type != "cpu":
         raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
     gains = wanted == "auto" and head.device.type == "cpu" and load_core() is not None
     return Method("lean", int8_copy=(wanted == "int8" or gains) and bool(quantizable_weights(head)))
+
+
+def head_cost(head: Any, method: Method, model: Any) -> PassCost:
+    borrowed = model.get_output_embeddings() if head.lm_head is None else None
+    return estimate_cost(head, method, borrowed)
 
 
 class HeadRunner(SlotRunner):
@@ -87,7 +94,7 @@ class _HeadForward(PaddedForward):
         self._original, self._method, self._target = head, method, target
         self._vocabulary = read_traits(model).vocabulary
         self._table = (head.embed_tokens or model.get_input_embeddings()).weight.detach()
-        self._token_ids = head.d2t + torch.arange(len(head.d2t), device=head.device)
+        self._model = model
         kinds = getattr(head.config, "layer_types", None) or [None] * len(head.layers)
         self._windows = [
             head.config.sliding_window if k == "sliding_attention" else None for k in kinds
@@ -101,6 +108,15 @@ class _HeadForward(PaddedForward):
     @functools.cached_property
     def _products(self) -> Any:
         return faster_products(self._head)
+
+    @functools.cached_property
+    def _targets_products(self) -> Any:
+        return faster_products(self._model)
+
+    @functools.cached_property
+    def _token_ids(self) -> Tensor:
+        offsets = self._original.d2t
+        return offsets + torch.arange(len(offsets), device=self.device)
 
     def __call__(self, lines: Sequence[Line], cache: DenseCache) -> Sequence[Tensor]:
         with self._products(sum(len(line.places) for line in lines)):
@@ -122,7 +138,14 @@ class _HeadForward(PaddedForward):
         embeddings = functional.embedding(tokens, self._table).to(self._inputs)
         hidden = head(embeddings, self._inputs, batch.positions, attend_in_slots)
         cache.store(_OUTPUTS, hidden[:, None], at)
-        own = head.logits(hidden[:, -outputs:])
+        return self._logits(head.normed(hidden[:, -outputs:]))
+
+    def _logits(self, states: Tensor) -> Tensor:
+        if self._head.lm_head is None:
+            theirs = states.to(input_device(self._model), self._model.dtype)
+            with self._targets_products(states.shape[:2].numel()):
+                return self._model.get_output_embeddings()(theirs).to(self.device)
+        own = self._head.lm_head(states)
         logits = own.new_full((*own.shape[:2], self._vocabulary), -math.inf)
         return logits.index_copy_(2, self._token_ids, own)
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import hf_ahsd
 from hf_ahsd.costs.estimate import Method
-from hf_ahsd.eagle.runner import HeadRunner
 from hf_ahsd.forward.choice import best_forward
+from hf_ahsd.heads.runner import HeadRunner
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import SlotRunner
@@ -184,6 +184,38 @@ def test_grammars_and_the_commands_take_a_head(samples, saved_pair, tmp_path):
     assert all(row["stats"]["draft_passes"] for row in read_rows(tmp_path / "out.jsonl"))
     assert run("calibrate", *options, "--output", tmp_path / "profile.json") == 0
     assert run("eval", *options, "--output", tmp_path / "evaluation") == 0
+    assert run("export", tmp_path / "hub", "--results", tmp_path / "evaluation/results.json") == 0
+    assert "hf_ahsd.Eagle3Draft.from_pretrained('head'" in (tmp_path / "hub/README.md").read_text()
+
+
+def flat_head(samples, folder, **changes):
+    config = json.loads((shutil.copytree(samples / "flat", folder) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return hf_ahsd.Eagle3Draft.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(("named", "read"), [([1, 3, 4], [2, 4, 5]), ([4, 6, 8], [4, 6, 8])])
+def test_layers_mean_what_their_publisher_meant(samples, model, tmp_path, named, read):
+    head = flat_head(samples, tmp_path / "head", eagle_aux_hidden_state_layer_ids=named)
+    assert head.feature_layers(model) == read
+
+
+def test_a_head_with_mrope_drafts(samples, model, expected, tmp_path):
+    rope = {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+    assert tokens_per_pass(model, flat_head(samples, tmp_path / "head", **rope), expected) > 1.5
+
+
+def test_a_head_without_an_output_layer_borrows_the_targets(samples, model, tmp_path):
+    weights = load_file(samples / "trained/model.safetensors")
+    del weights["d2t"], weights["lm_head.weight"]
+    traces = []
+    for own in ({}, {"lm_head.weight": model.lm_head.weight.detach()}):
+        folder = shutil.copytree(samples / "trained", tmp_path / str(len(own)))
+        save_file(weights | own, folder / "model.safetensors")
+        head, config = hf_ahsd.Eagle3Draft.from_pretrained(folder), {"draft_precision": "native"}
+        stats = tiny.ahsd(model, head, tiny.batch([9]), 0, config, max_new_tokens=9).ahsd_stats
+        traces.append([token.confidence for token in stats.trace if token.confidence])
+    assert traces[0] and traces[0] == pytest.approx(traces[1], abs=1e-4)
 
 
 @pytest.mark.usefixtures("without_core")

@@ -1,31 +1,24 @@
-"""The head itself. Its modules are named as the published weights are."""
+"""An EAGLE-3 head. Its modules are named as the published weights are."""
 
 import copy
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from hf_ahsd.eagle.checkpoint import read_checkpoint
+from hf_ahsd.heads.common import Attend, Head, turned
+from hf_ahsd.heads.eagle3_checkpoint import read_checkpoint
 
-#: From a layer's index and its new queries, keys and values, to [rows, width, heads, size].
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-_HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "token"}
 _VOCABULARY_PADDING = 1024
 
 
-class Eagle3Draft(nn.Module):
-    """An EAGLE-3 head. Pass it as `assistant_model`, with the target that it was trained for.
+class Eagle3Draft(Head):
+    """An EAGLE-3 head. Pass it as `assistant_model`, with the target that it was trained for."""
 
-    At each position it reads three of the target's hidden states and the *next* token, and predicts
-    the token after that. Further ahead, its own output takes the place of the target's states.
-    """
-
+    #: Token i of its own vocabulary is the target's i + d2t[i].
     d2t: Tensor
 
     def __init__(self, config: Any, weights: dict[str, Tensor]) -> None:
@@ -38,23 +31,25 @@ class Eagle3Draft(nn.Module):
         layers = range(config.num_hidden_layers)
         self.layers = nn.ModuleList(_Layer(config, parts, index) for index in layers)
         self.norm = parts.norm("norm")
-        self.lm_head = parts.linear("lm_head")
+        self.lm_head = parts.linear("lm_head") if "lm_head.weight" in weights else None
         table = weights.pop("embed_tokens.weight", None)
         self.embed_tokens = None if table is None else nn.Embedding.from_pretrained(table)
-        size = self.lm_head.out_features
+        size = config.vocab_size if self.lm_head is None else self.lm_head.out_features
+        if self.lm_head is None:
+            weights.pop("d2t", None)  # the target's head scores all its tokens
         self.register_buffer("d2t", weights.pop("d2t", torch.zeros(size)).long())
         if weights or self.d2t.shape != (size,):
             raise ValueError(
                 f"This head has weights that EAGLE-3 has no place for: {[*weights] or 'd2t'}."
             )
-        turned = copy.copy(config)
-        turned.head_dim = int(
+        partial = copy.copy(config)
+        partial.head_dim = int(
             config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1)
         )
-        turned.rope_parameters = config.rope_parameters | {"partial_rotary_factor": 1.0}
+        partial.rope_parameters = config.rope_parameters | {"partial_rotary_factor": 1.0}
         # No submodule, so that a cast to 16 bits does not round its frequencies.
-        vars(self)["_rotary"] = LlamaRotaryEmbedding(turned)
-        self._last_token = int((self.d2t + torch.arange(size)).max())
+        vars(self)["_rotary"] = LlamaRotaryEmbedding(partial)
+        self._last_token = 0 if self.lm_head is None else int((self.d2t + torch.arange(size)).max())
 
     @classmethod
     def from_pretrained(
@@ -66,26 +61,10 @@ class Eagle3Draft(nn.Module):
         **hub_options: Any,
     ) -> "Eagle3Draft":
         """From a folder or the Hub. `hub_options` are `revision`, `token` and the like."""
-        if unknown := hub_options.keys() - _HUB_OPTIONS:
-            raise TypeError(f"Eagle3Draft.from_pretrained does not take {sorted(unknown)}.")
-        config, weights = read_checkpoint(name, **hub_options)
-        head = cls(config, weights).eval().requires_grad_(False)
-        if dtype == "auto":
-            dtype = head.fc.weight.dtype
-        if device_map == "auto":
-            device_map = torch.accelerator.current_accelerator(check_available=True)
-        return head.to(device_map, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-
-    @property
-    def device(self) -> torch.device:
-        return self.norm.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.norm.weight.dtype
-
-    def get_output_embeddings(self) -> nn.Module:
-        return self.lm_head
+        cls.check_hub_options(hub_options)
+        head = cls(*read_checkpoint(name, **hub_options))
+        head.ready(head.fc.weight.dtype if dtype == "auto" else dtype, device_map)
+        return head
 
     def feature_layers(self, target: Any) -> list[int]:
         """The target's layers whose inputs it reads. Raises ValueError if the two do not fit."""
@@ -93,7 +72,8 @@ class Eagle3Draft(nn.Module):
         count, width, size = theirs.num_hidden_layers, theirs.hidden_size, theirs.vocab_size
         layers = list(self.config.feature_layers or (2, count // 2, count - 3))
         own = self.fc.in_features // len(layers)
-        if own != width or (self.embed_tokens is None and width != self.config.hidden_size):
+        borrows = self.embed_tokens is None or self.lm_head is None
+        if own != width or (borrows and width != self.config.hidden_size):
             mismatch = f"it reads hidden states of {own} channels, and the model's have {width}"
         elif not 0 <= min(layers) <= max(layers) <= count:
             mismatch = f"it reads the layers {layers}, and the model has {count}"
@@ -114,15 +94,15 @@ class Eagle3Draft(nn.Module):
     def forward(
         self, embeddings: Tensor, hidden: Tensor, positions: Tensor, attend: Attend
     ) -> Tensor:
-        """The states from which `logits` follow, and which the next step reads."""
+        """The states from which the logits follow, and which the next step reads."""
         angles = vars(self)["_rotary"].to(hidden.device)(hidden, positions)
         for layer in self.layers:
             hidden = layer(embeddings, hidden, angles, attend)
         return self.norm(hidden) if self.config.norm_output else hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Over the head's own vocabulary, whose token i is the target's i + d2t[i]."""
-        return self.lm_head(hidden if self.config.norm_output else self.norm(hidden))
+    def normed(self, hidden: Tensor) -> Tensor:
+        """As `lm_head` reads it."""
+        return hidden if self.config.norm_output else self.norm(hidden)
 
 
 class _Layer(nn.Module):
@@ -157,21 +137,10 @@ class _Layer(nn.Module):
             attention[f"{x}_proj"](inputs).unflatten(-1, (-1, self._head_size)).transpose(1, 2)
             for x in "qkv"
         )
-        q, k = _turned(attention.q_norm(q), attention.k_norm(k), *angles)
+        q, k = turned(attention.q_norm(q), attention.k_norm(k), *angles)
         hidden = hidden + attention.o_proj(attend(self._index, q, k, v).flatten(2))
         inputs = self.post_attention_layernorm(hidden)
         return hidden + mlp.down_proj(self.activation(mlp.gate_proj(inputs)) * mlp.up_proj(inputs))
-
-
-def _turned(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """RoPE, which may cover only the first channels of each head."""
-    if (size := cos.shape[-1]) == queries.shape[-1]:
-        return tuple(apply_rotary_pos_emb(queries, keys, cos, sin))
-    turned = apply_rotary_pos_emb(queries[..., :size], keys[..., :size], cos, sin)
-    return tuple(
-        torch.cat([new, old[..., size:]], -1)
-        for new, old in zip(turned, (queries, keys), strict=True)
-    )
 
 
 class _Parts:

@@ -1,0 +1,1 @@
+"""Draft heads: a layer or two that guess from the target's hidden states."""

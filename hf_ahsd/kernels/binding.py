@@ -1,0 +1,133 @@
+"""The checks that a tensor passes before the core gets its address."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hf_ahsd.kernels.int8_format import panels_shape
+from hf_ahsd.kernels.structs import FLOATS, MOST_PARTS, TYPES, Adapter, Matrix, Projection
+
+_LARGEST_SIZE = 2**24  # of any dimension, so that the core's 32-bit arithmetic has room
+
+
+class LoRA(NamedTuple):
+    """It adds `scale` * up @ down to a matrix."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
+class Weights(NamedTuple):
+    #: Floats as [outputs, inputs], or int8 panels.
+    data: Tensor
+    outputs: int
+    inputs: int
+    bias: Tensor | None = None
+    #: For an int8 head: its weights as floats, with which the best tokens are scored again.
+    exact_rows: Tensor | None = None
+    adapters: Sequence[LoRA] = ()
+
+    @property
+    def is_int8(self) -> bool:
+        return self.data.dtype == torch.uint8
+
+
+def is_readable(tensor: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> bool:
+    """Whether its values lie in memory one after another. A subclass may hold none at all."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype in dtypes
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and tensor.is_contiguous()
+        and 0
+        < tensor.nbytes
+        <= tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    )
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+) -> Tensor:
+    if not is_readable(tensor, dtypes) or tensor.shape != shape or max(shape) > _LARGEST_SIZE:
+        raise ValueError(
+            f"The core needs {name} as a contiguous CPU tensor of shape {tuple(shape)} in one of "
+            f"{dtypes}, not a {type(tensor).__name__} of {tuple(tensor.shape)} in {tensor.dtype} "
+            f"on {tensor.device}."
+        )
+    return tensor
+
+
+class Binder:
+    """Makes structs, and keeps the memory that they point to alive."""
+
+    def __init__(self) -> None:
+        self._held: list[object] = []
+
+    def address(
+        self,
+        name: str,
+        tensor: Tensor,
+        shape: Sequence[int],
+        dtypes: Sequence[torch.dtype] = FLOATS,
+    ) -> int:
+        # An alias, which keeps the old memory if the tensor's `.data` is replaced.
+        self._held.append(alias := check_tensor(name, tensor.detach(), shape, dtypes))
+        return alias.data_ptr()
+
+    def vector(self, name: str, values: Tensor, size: int) -> int:
+        return self.address(name, values.float().contiguous(), (size,))
+
+    def matrix(self, weights: Weights) -> Matrix:
+        data, outputs, inputs, bias, exact_rows, adapters = weights
+        matrix = Matrix(self._start(weights), TYPES[data.dtype], outputs, inputs)
+        if bias is not None:
+            matrix.bias = self.vector("a bias", bias, outputs)
+        if exact_rows is not None:
+            if adapters:
+                raise ValueError("The core has no kernel for an adapter on an int8 head.")
+            matrix.exact_rows = self.address("a head's rows", exact_rows, (outputs, inputs))
+            matrix.exact_type = TYPES[exact_rows.dtype]
+        if adapters:
+            bound = [self._adapter(each, outputs, inputs) for each in adapters]
+            self._held.append(array := (Adapter * len(bound))(*bound))
+            matrix.adapter_count, matrix.adapters = len(bound), array
+        return matrix
+
+    def stack(self, weights: Weights, count: int) -> Matrix:
+        """Of `count` experts, whose floats may be a transposed view."""
+        data, outputs, inputs, bias, *_ = weights
+        if is_transposed := not weights.is_int8 and not data.is_contiguous():
+            start = self.address("experts' weights", data.mT, (count, inputs, outputs))
+        else:
+            start = self._start(weights, count)
+        matrix = Matrix(start, TYPES[data.dtype], outputs, inputs, is_transposed=is_transposed)
+        if bias is not None:
+            matrix.bias = self.vector("experts' biases", bias.flatten(), count * outputs)
+        return matrix
+
+    def projection(self, parts: Sequence[Weights], inputs: int, outputs: int) -> Projection:
+        float_types = {part.data.dtype for part in parts if not part.is_int8}
+        if not 1 <= len(parts) <= MOST_PARTS or len(float_types) > 1:
+            raise ValueError(f"The core needs up to {MOST_PARTS} matrices of one float type.")
+        if (found := {part.inputs for part in parts}) != {inputs}:
+            raise ValueError(f"The core needs matrices of {inputs} inputs, not {found}.")
+        if (total := sum(part.outputs for part in parts)) != outputs:
+            raise ValueError(f"The core needs matrices with {outputs} outputs, not {total}.")
+        return Projection(len(parts), tuple(map(self.matrix, parts)))
+
+    def _start(self, weights: Weights, *experts: int) -> int:
+        data, outputs, inputs, *_ = weights
+        if weights.is_int8:
+            shape = *experts, *panels_shape(outputs, inputs)
+            return self.address("int8 panels", data, shape, [torch.uint8])
+        return self.address("a weight", data, (*experts, outputs, inputs))
+
+    def _adapter(self, lora: LoRA, outputs: int, inputs: int) -> Adapter:
+        rank, dtype = len(lora.down), lora.down.dtype
+        down = self.address("LoRA's A", lora.down, (rank, inputs))
+        up = self.address("LoRA's B", lora.up, (outputs, rank), [dtype])
+        return Adapter(down, up, TYPES[dtype], rank, lora.scale)
