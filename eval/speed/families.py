@@ -56,7 +56,7 @@ def ours(model: Any, lookup: bool = False) -> Contender:
 
 def peer(server: LlamaServer, prompt: list[int], limit: int) -> tuple[float, float, int]:
     timings = server(prompt, limit)["timings"]
-    return timings["prompt_ms"] / 1e3, timings["predicted_ms"] / 1e3, timings["predicted_n"]
+    return timings["prompt_ms"] / 1e3, timings["predicted_ms"] / 1e3, timings["predicted_n"] - 1
 
 
 def in_int8(options: argparse.Namespace) -> Any:

@@ -53,7 +53,7 @@ def run_peer(folder: Path, flags: str, prompt: list[int], limit: int) -> dict[st
     return {
         "prefill": timings["prompt_ms"] / 1e3,
         "decoding": timings["predicted_ms"] / 1e3,
-        "tokens": timings["predicted_n"],
+        "tokens": timings["predicted_n"] - 1,
     }
 
 

@@ -8,6 +8,7 @@ import torch
 
 import hf_ahsd
 from hf_ahsd.forward.choice import why_not_core
+from hf_ahsd.kernels.library import runnable_builds
 from tests import tiny
 from tests.forward.test_core_forward import PRECISIONS, build, errors_on_a_tree
 
@@ -30,10 +31,12 @@ def assert_equals_plain_on_the_core(model):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("name", "rank"), [("llama", 5), ("phi3", 19), ("qwen3_5_text", 16)])
-def test_it_does_pefts_arithmetic(name, rank, precision, instruction_set):
+def test_it_does_pefts_arithmetic(name, rank, precision, monkeypatch):
     model = adapted(build(name, precision), r=rank, use_rslora=True).get_base_model()
     assert why_not_core(model) is None
-    assert errors_on_a_tree(model).median() < PRECISIONS[precision]
+    for build_name in runnable_builds():
+        monkeypatch.setenv("HF_AHSD_ISA", build_name)
+        assert errors_on_a_tree(model).median() < PRECISIONS[precision]
 
 
 def test_it_follows_the_switches():

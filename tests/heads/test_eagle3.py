@@ -200,9 +200,21 @@ def test_layers_mean_what_their_publisher_meant(samples, model, tmp_path, named,
     assert head.feature_layers(model) == read
 
 
-def test_a_head_with_mrope_drafts(samples, model, expected, tmp_path):
-    rope = {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
-    assert tokens_per_pass(model, flat_head(samples, tmp_path / "head", **rope), expected) > 1.5
+def confidences(model, head):
+    config = {"draft_precision": "native"}
+    stats = tiny.ahsd(model, head, tiny.batch([9]), 0, config, max_new_tokens=9).ahsd_stats
+    assert stats.draft_passes
+    return [token.confidence for token in stats.trace]
+
+
+def test_a_head_with_mrope_numbers_text_as_usual(samples, model, tmp_path):
+    plain = flat_head(samples, tmp_path / "plain")
+    rope = {"type": "mrope", "mrope_section": [2, 1, 1]}
+    theta = plain.config.rope_parameters["rope_theta"]
+    head = flat_head(
+        samples, tmp_path / "m", rope_parameters=None, rope_scaling=rope, rope_theta=theta
+    )
+    assert confidences(model, head) == confidences(model, plain)
 
 
 def test_a_head_without_an_output_layer_borrows_the_targets(samples, model, tmp_path):
@@ -212,10 +224,8 @@ def test_a_head_without_an_output_layer_borrows_the_targets(samples, model, tmp_
     for own in ({}, {"lm_head.weight": model.lm_head.weight.detach()}):
         folder = shutil.copytree(samples / "trained", tmp_path / str(len(own)))
         save_file(weights | own, folder / "model.safetensors")
-        head, config = hf_ahsd.Eagle3Draft.from_pretrained(folder), {"draft_precision": "native"}
-        stats = tiny.ahsd(model, head, tiny.batch([9]), 0, config, max_new_tokens=9).ahsd_stats
-        traces.append([token.confidence for token in stats.trace if token.confidence])
-    assert traces[0] and traces[0] == pytest.approx(traces[1], abs=1e-4)
+        traces.append(confidences(model, hf_ahsd.Eagle3Draft.from_pretrained(folder)))
+    assert traces[0] == pytest.approx(traces[1], abs=1e-4)
 
 
 @pytest.mark.usefixtures("without_core")

@@ -125,6 +125,9 @@ def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
     for change in (*changes, {"trunk_end": -1, "ancestry": b"11"}):
         with pytest.raises(ValueError, match="does not fit"):
             decoder([token._replace(**change)], [row])
+    for change in ({"embedding": torch.ones(31)}, {"checkpoint": torch.ones(1, 32)}):
+        with pytest.raises(ValueError, match="The core needs"):
+            decoder([token._replace(**change)], [row])
     for move in ((128, 0), (0, -1)):
         with pytest.raises(ValueError, match="A move leaves"):
             row.move([move])
@@ -139,9 +142,6 @@ def test_no_pointer_crosses_for_a_pass_that_does_not_fit(model):
     row.tables[0].drop_before(128)
     with pytest.raises(ValueError, match="does not fit the blocks"):
         decoder([token._replace(position=130, cell=130, trunk_end=131)], [row])
-    for change in ({"embedding": torch.ones(31)}, {"checkpoint": torch.ones(1, 32)}):
-        with pytest.raises(ValueError, match="The core needs"):
-            decoder([token._replace(position=200, cell=200, trunk_end=201, **change)], [row])
 
 
 @pytest.mark.parametrize(

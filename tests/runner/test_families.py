@@ -95,15 +95,15 @@ def test_the_core_reads_embedded_images_unless_the_tower_does_more_with_them(nam
     assert bool(resumed) == (name in ("gemma3", "gemma4_large", "qwen3_vl"))
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3"])
+@pytest.mark.parametrize("name", ["llava", "gemma4_large"])
 def test_equal_tokens_with_other_images_share_nothing(name):
     model, draft = families.pair(name)
     inputs = families.with_images(name, [30, 30])
     inputs["input_ids"][1] = inputs["input_ids"][0]
-    text = {"input_ids": inputs["input_ids"][:1, :28], "max_new_tokens": 8}
+    calls = [{"input_ids": inputs["input_ids"][:1, :28]}, inputs] * 2
     with hf_ahsd.enable(model, draft, prefix_cache="1MB"):
-        ours = [model.generate(**each) for each in (text, inputs, inputs, text)]
-    assert all(map(torch.equal, ours, [model.generate(**e) for e in (text, inputs, inputs, text)]))
+        ours = [model.generate(**each, max_new_tokens=8) for each in calls]
+    assert all(map(torch.equal, ours, [model.generate(**each, max_new_tokens=8) for each in calls]))
     assert not torch.equal(*ours[1])
 
 

@@ -75,7 +75,9 @@ class RecurrentState {
             float* to) const {
     Band columns;
     std::memcpy(columns, deltas, sizeof columns);
-    for (int row = 0, rows = shape.key_size; row < rows; ++row, from += kBand, to += kBand) {
+    const int rows = shape.key_size;
+#pragma GCC unroll 2
+    for (int row = 0; row < rows; ++row, from += kBand, to += kBand) {
       const Floats weight = broadcast(key[row]);
       AHSD_UNROLL
       for (int at = 0; at < kBandVectors; ++at) {

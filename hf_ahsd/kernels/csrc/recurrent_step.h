@@ -213,10 +213,11 @@ class RecurrentStep {
   static AHSD_INLINE void read(const float* matrix, int rows, const float* key, const float* query,
                                Band& recalled, Band& answered) {
     Band by_key = {}, by_query = {};
+#pragma GCC unroll 2
     for (int row = 0; row < rows; ++row, matrix += kBand) {
       AHSD_UNROLL
       for (int at = 0; at < kBandVectors; ++at) {
-        const Floats numbers = load(matrix + at * kLanes);
+        const Floats numbers = load_once(matrix + at * kLanes);
         by_key[at] = multiply_add(broadcast(key[row]), numbers, by_key[at]);
         by_query[at] = multiply_add(broadcast(query[row]), numbers, by_query[at]);
       }

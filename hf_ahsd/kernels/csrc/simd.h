@@ -69,6 +69,15 @@ AHSD_INLINE void store(void* to, Value value) {
 
 AHSD_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
+// For a value that is used twice. On x86 the compiler would load it for each use.
+AHSD_INLINE Floats load_once(const float* from) {
+  Floats values = load(from);
+#if defined(AHSD_AVX512) || defined(AHSD_AVX2)
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
 enum Level { kL2 = 2, kL1 = 3 };
 
 // Past the end of an array, pointer arithmetic is undefined, where a prefetch is harmless.
