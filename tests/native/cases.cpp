@@ -38,7 +38,21 @@ float* floats(int count, float size, float middle = 0) {
   return static_cast<float*>(numbers(Type::kFloat32, count, size, middle));
 }
 
-// With `count`, a stack of experts.
+// From bf16. With `count`, a stack of experts.
+Matrix quantized(Matrix floats, int count = 1) {
+  const Groups groups(floats.inputs);
+  const int64_t bytes = ceil_div(floats.outputs, kPanel) * groups.count * groups.bytes();
+  auto* panels = allocate<uint8_t>(count * bytes);
+  for (int expert = 0; expert < count; ++expert) {
+    Matrix own = floats;
+    own.weights = static_cast<const Bfloat16*>(own.weights) + expert * own.outputs * own.inputs;
+    ahsd_quantize(&kThreads, &own, panels + expert * bytes);
+  }
+  floats.weights = panels;
+  floats.type = Type::kInt8;
+  return floats;
+}
+
 Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
   Matrix made{};
   made.type = made.exact_type = type == Type::kInt8 ? Type::kBfloat16 : type;
@@ -46,18 +60,7 @@ Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
   made.outputs = outputs;
   made.inputs = inputs;
   made.bias = floats(count * outputs, 0.25f);
-  if (type != Type::kInt8) return made;
-  const Groups groups(inputs);
-  const int64_t bytes = ceil_div(outputs, kPanel) * groups.count * groups.bytes();
-  auto* panels = allocate<uint8_t>(count * bytes);
-  for (int expert = 0; expert < count; ++expert) {
-    Matrix own = made;
-    own.weights = static_cast<const Bfloat16*>(made.weights) + expert * outputs * inputs;
-    ahsd_quantize(&kThreads, &own, panels + expert * bytes);
-  }
-  made.weights = panels;
-  made.type = type;
-  return made;
+  return type == Type::kInt8 ? quantized(made, count) : made;
 }
 
 void print(const char* kind, Type type, const float* values, int count) {
@@ -213,8 +216,8 @@ void passes(Shape shape, int prompt, bool is_hybrid = false) {
   model.head = shape.one(kVocabulary, kHidden);
   model.widest_row = std::max(2 * kInner, (heads + 2 * kv_heads) * size);
   if (type == Type::kInt8) {
+    model.head.parts[0] = quantized(model.embedding);
     model.head.parts[0].exact_rows = model.embedding.weights;
-    model.head.parts[0].exact_type = cache_type;
   }
   if (is_hybrid) {
     const int all = layer_count * kLayerInput;

@@ -58,7 +58,7 @@ def test_a_drafts_fast_forward_matches_the_stock_one(kind, settings, quantize, e
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_hooks_adapters_and_other_families_use_the_stock_forward(model):
+def test_hooks_dora_and_other_families_use_the_stock_forward(model):
     config = hf_ahsd.AHSDConfig()
     assert draft_method(model, config) == Method("core", int8_copy=True)
     assert draft_method(tiny.build("gpt2"), config).forward == "stock"
@@ -66,7 +66,7 @@ def test_hooks_adapters_and_other_families_use_the_stock_forward(model):
         assert draft_method(model, config) == STOCK
         with pytest.raises(ValueError, match="needs an unmodified draft"):
             draft_method(model, hf_ahsd.AHSDConfig(draft_precision="int8"))
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
     assert draft_method(adapted.get_base_model(), config) == STOCK
 
 

@@ -73,7 +73,12 @@ def test_experts_decode_exactly_and_their_routers_stay(name):
     model = MODELS[name]()
     draft, weights = tiny.noised(model), dict(model.named_parameters())
     routers = {k: v.clone() for k, v in weights.items() if "router" in k or ".gate." in k}
-    tiny.assert_equals_plain(packed(model), draft, tiny.batch([6]), max_new_tokens=16)
+    inputs, model = tiny.batch([6]), packed(model)
+    drafted, alone = (tiny.ahsd(model, each, inputs, max_new_tokens=16) for each in (draft, None))
+    [text] = drafted.sequences.tolist()
+    assert [text] == alone.sequences.tolist()
+    # The core's keys are rounded, so a near-tie may go the other way.
+    assert max(tiny.recount(model, text[:6], text[6:])) < 0.1
     assert routers
     assert all(torch.equal(model.get_parameter(k), v) for k, v in routers.items())
     assert not any(weight.dim() == 3 for weight in model.parameters())

@@ -101,10 +101,13 @@ def test_equal_tokens_with_other_images_share_nothing(name):
     inputs = families.with_images(name, [30, 30])
     inputs["input_ids"][1] = inputs["input_ids"][0]
     calls = [{"input_ids": inputs["input_ids"][:1, :28]}, inputs] * 2
-    with hf_ahsd.enable(model, draft, prefix_cache="1MB"):
-        ours = [model.generate(**each, max_new_tokens=8) for each in calls]
-    assert all(map(torch.equal, ours, [model.generate(**each, max_new_tokens=8) for each in calls]))
-    assert not torch.equal(*ours[1])
+    arguments = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    with hf_ahsd.enable(model, draft, prefix_cache="1MB") as handle:
+        ours = [model.generate(**each, **arguments).logits for each in calls]
+    assert handle.last_stats.accepted > 0
+    plain = [model.generate(**each, **arguments).logits for each in calls]
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4)
+    assert not torch.allclose(*ours[1][0], rtol=0, atol=1e-3)
 
 
 def test_each_axis_of_a_position_goes_on_by_itself():
