@@ -17,7 +17,7 @@ from eval.common import Tally, load, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 from hf_ahsd.evaluation.environment import PeakMemory
 
-SHORT, LONG, NEW_TOKENS, TUNING_TOKENS, TURNS = 700, 7000, 128, 2500, 2
+SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2500
 OURS = "hf_ahsd"
 _PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
 _PEER_DRAFT = "--spec-type draft:n_max=3,p_min=0"
@@ -73,6 +73,7 @@ def peer_settings(folder: Path, prompt: list[int], tally: Tally) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--ik-llama", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--turns", type=int, default=1, help="runs of each contender")
     options = arguments.parse_args()
     tally, (model, draft, tokenizer) = Tally(options), load(options)
     hf_ahsd.pack_weights(model, precision="int8")
@@ -83,7 +84,7 @@ def main() -> None:
 
     cases = [(OURS, SHORT), (f"{OURS}, no draft", SHORT), (f"{OURS}, no draft", LONG)]
     cases += [(name, LONG) for name in (OURS, *peers)]
-    for turn in range(TURNS):
+    for turn in range(options.turns):
         for name, length in rotated(cases, turn):
             label = name.replace(f"{folder}/", "")
             if len(runs := tally.results[f"{length} tokens"].setdefault(label, [])) > turn:
