@@ -17,7 +17,7 @@ from eval.common import Tally, load, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 from hf_ahsd.evaluation.environment import PeakMemory
 
-SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2500
+SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2000
 OURS = "hf_ahsd"
 _PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
 _PEER_DRAFT = "--spec-type draft:n_max=3,p_min=0"
