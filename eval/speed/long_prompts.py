@@ -20,7 +20,8 @@ from hf_ahsd.evaluation.environment import PeakMemory
 SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2000
 OURS = "hf_ahsd"
 _PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
-_PEER_DRAFT = "--spec-type draft:n_max=3,p_min=0"
+# Its draft reads a prompt as one batch, and aborts if that is too small.
+_PEER_DRAFT = f"--spec-type draft:n_max=3,p_min=0 --batch-size {LONG + 1024}"
 
 
 def long_prompt(options: argparse.Namespace, tokenizer: Any, length: int) -> list[int]:
