@@ -19,9 +19,10 @@ from hf_ahsd.evaluation.environment import PeakMemory
 
 SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2000
 OURS = "hf_ahsd"
+_PEER_CONTEXT = LONG + 1024
 _PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
 # Its draft reads a prompt as one batch, and aborts if that is too small.
-_PEER_DRAFT = f"--spec-type draft:n_max=3,p_min=0 --batch-size {LONG + 1024}"
+_PEER_DRAFT = f"--spec-type draft:n_max=3,p_min=0 --batch-size {_PEER_CONTEXT}"
 
 
 def long_prompt(options: argparse.Namespace, tokenizer: Any, length: int) -> list[int]:
@@ -48,7 +49,7 @@ def run_ours(model: Any, draft: Any, prompt: list[int], limit: int) -> dict[str,
 
 
 def run_peer(folder: Path, flags: str, prompt: list[int], limit: int) -> dict[str, float]:
-    with contextlib.closing(LlamaServer(folder, "Q8_0", flags, context=LONG + 1024)) as server:
+    with contextlib.closing(LlamaServer(folder, "Q8_0", flags, context=_PEER_CONTEXT)) as server:
         server(prompt[-8:], 4)
         timings = server(prompt, limit)["timings"]
     return {

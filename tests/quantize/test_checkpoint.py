@@ -78,7 +78,7 @@ def test_experts_decode_exactly_and_their_routers_stay(name):
     [text] = drafted.sequences.tolist()
     assert [text] == alone.sequences.tolist()
     # The core's keys are rounded, so a near-tie may go the other way.
-    assert max(tiny.recount(model, text[:6], text[6:])) < 0.1
+    assert max(tiny.recount(model, text[:6], text[6:])) < 0.05
     assert routers
     assert all(torch.equal(model.get_parameter(k), v) for k, v in routers.items())
     assert not any(weight.dim() == 3 for weight in model.parameters())

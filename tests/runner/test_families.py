@@ -103,11 +103,13 @@ def test_equal_tokens_with_other_images_share_nothing(name):
     calls = [{"input_ids": inputs["input_ids"][:1, :28]}, inputs] * 2
     arguments = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
     with hf_ahsd.enable(model, draft, prefix_cache="1MB") as handle:
-        ours = [model.generate(**each, **arguments).logits for each in calls]
+        ours = [model.generate(**each, **arguments) for each in calls]
     assert handle.last_stats.accepted > 0
-    plain = [model.generate(**each, **arguments).logits for each in calls]
-    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4)
-    assert not torch.allclose(*ours[1][0], rtol=0, atol=1e-3)
+    for output, each in zip(ours, calls, strict=True):
+        plain = model.generate(**each, **arguments)
+        assert torch.equal(output.sequences, plain.sequences)
+        torch.testing.assert_close(output.logits, plain.logits, rtol=0, atol=1e-4)
+    assert not torch.allclose(*ours[1].logits[0], rtol=0, atol=1e-3)
 
 
 def test_each_axis_of_a_position_goes_on_by_itself():
