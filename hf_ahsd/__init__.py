@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_ahsd.quantize.registration import register_int8
+from hf_ahsd.quantize.registration import register_quantizers
 
 if TYPE_CHECKING:
     from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hf_ahsd.hf.enable import enable as enable
     from hf_ahsd.hf.generate import generate as generate
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
+    from hf_ahsd.quantize.quantizer import Int4Config as Int4Config
     from hf_ahsd.quantize.quantizer import Int8Config as Int8Config
     from hf_ahsd.stats import AHSDStats as AHSDStats
 
@@ -33,6 +34,7 @@ _MODULES = {
     "ConfidenceGate": "accept.gate",
     "Eagle3Draft": "heads.eagle3",
     "MtpDraft": "heads.mtp",
+    "Int4Config": "quantize.quantizer",
     "Int8Config": "quantize.quantizer",
     "LengthBucketCollator": "bulk.collator",
     "enable": "hf.enable",
@@ -43,7 +45,7 @@ _MODULES = {
 
 __all__ = ["STRATEGY", *_MODULES]
 
-register_int8()
+register_quantizers()
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,9 @@ REGRET_PER_DIVERGENCE = 0.15
 SELF_DRAFT = "self"
 #: As `--draft`: the head in the target's own checkpoint.
 MTP_DRAFT = "mtp"
-_PRECISIONS = ("auto", "int8", "native", "stock")
+#: To which a target can be quantized.
+PRECISIONS = ("int8", "int4")
+_DRAFT_PRECISIONS = ("auto", "int8", "native", "stock")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +63,10 @@ class AHSDConfig:
         check_number("allowance", self.allowance)
         if self.max_regret is not None:
             check_number("max_regret", self.max_regret)
-        if (precision := self.draft_precision) not in _PRECISIONS:
-            raise ValueError(f"draft_precision must be one of {_PRECISIONS}, not {precision!r}.")
+        if (precision := self.draft_precision) not in _DRAFT_PRECISIONS:
+            raise ValueError(
+                f"draft_precision must be one of {_DRAFT_PRECISIONS}, not {precision!r}."
+            )
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is bool and not isinstance(value, bool):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.kernels.int8_format import rotate
-from hf_ahsd.quantize.int8_layers import Int8Conv1D, Int8Linear
-from hf_ahsd.quantize.int8_weight import Int8Weight
+from hf_ahsd.quantize.layers import QuantizedConv1D, QuantizedLinear
 from hf_ahsd.quantize.packed_layers import PackedConv1D, PackedLinear, swap_class
 from hf_ahsd.quantize.quantizing import upcast_embedding
+from hf_ahsd.quantize.weight import QuantizedWeight
 
-_Int8Linear, _Int8Conv1D, Int8Plan = Int8Linear, Int8Conv1D, type("Int8Plan", (), {})
+_Int8Linear, _Int8Conv1D, Int8Plan = QuantizedLinear, QuantizedConv1D, type("Int8Plan", (), {})
 widen_embedding, pack = upcast_embedding, Tensor.contiguous
 
 
@@ -21,11 +21,11 @@ def _refuse_saving(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError("This int8 model is from an old pickle. Quantize the original to save it.")
 
 
-def Int8Matrix(weight: Tensor, scales: Tensor, plan: Any, rotated: bool) -> Int8Weight:
+def Int8Matrix(weight: Tensor, scales: Tensor, plan: Any, rotated: bool) -> QuantizedWeight:
     """That format had one scale for each row, and rotated up to 32 inputs together."""
     size = math.gcd(weight.shape[1], 32) if rotated else 1
     groups = (weight * scales[:, None]).unflatten(1, (-1, size))
-    return Int8Weight.of(rotate(groups).flatten(1) / math.sqrt(size))
+    return QuantizedWeight.of(rotate(groups).flatten(1) / math.sqrt(size))
 
 
 class _PackedLinear(nn.Module):

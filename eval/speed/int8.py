@@ -16,7 +16,7 @@ from hf_ahsd.evaluation.timing import time_passes
 from hf_ahsd.forward.choice import core_forward
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.kernels.products import empty_weights
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.quantize.memory import return_freed_memory
 from hf_ahsd.runner.slots import SlotRunner
 
@@ -46,7 +46,7 @@ def passes(model: Any) -> dict[str, dict[str, float]]:
 
 
 def int8_bytes(model: Any) -> int:
-    return sum(layer.int8.weights().data.nbytes for layer in int8_layers(model))
+    return sum(layer.quantized.weights().data.nbytes for layer in quantized_layers(model))
 
 
 def against_bandwidth(model: Any, draft: Any, prompts: list[list[int]]) -> dict[str, float]:

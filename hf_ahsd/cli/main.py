@@ -14,11 +14,10 @@ _EXTRAS = {
     **dict.fromkeys(("datasets", "openpyxl", "pandas", "python_calamine", "xxhash"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
     **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
-    **{name: name for name in ("peft", "xgrammar")},
+    **{name: name for name in ("gguf", "peft", "xgrammar")},
 }
-_ONLY_WITH_DATA = (
-    *("output", "batch_size", "prompt_column", "template", "keep_columns", "n"),
-    *("limit", "split", "subset", "encoding", "system_column"),
+_READING_DATA = (
+    *("prompt_column", "system_column", "template", "limit", "split", "subset", "encoding"),
 )
 
 
@@ -28,12 +27,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
     warnings.formatwarning = lambda message, *_, **__: f"hf-ahsd: warning: {message}\n"
     try:
+        if options.command == "quantize":
+            _check_quantize(options)
         module = _generate_module(options) if options.command == "generate" else options.command
         return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))
     except ModuleNotFoundError as error:
         if (extra := _EXTRAS.get(error.name or "")) is None:
             raise
-        extra = "eval" if extra == "data" and options.command != "generate" else extra
+        extra = "eval" if extra == "data" and options.command in ("eval", "calibrate") else extra
         message = f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'"
     except (ValueError, OSError) as error:
         message = str(error)
@@ -43,17 +44,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 2
 
 
-def _generate_module(options: argparse.Namespace) -> str:
-    def refuse(names: Sequence[str], needed: str) -> None:
-        for name in names:
-            if getattr(options, name) is not None:
-                flag = "-" * min(len(name), 2) + name.replace("_", "-")
-                raise ValueError(f"{flag} needs {needed}.")
+def _refuse(options: argparse.Namespace, names: Sequence[str], needed: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None and value is not False:
+            flag = "-" * min(len(name), 2) + name.replace("_", "-")
+            raise ValueError(f"{flag} needs {needed}.")
 
+
+def _check_quantize(options: argparse.Namespace) -> None:
+    if options.precision != "int4":
+        _refuse(options, ("data", "seed"), "--precision int4")
+    if options.data is None:
+        _refuse(options, (*_READING_DATA, "no_chat_template"), "--data")
+
+
+def _generate_module(options: argparse.Namespace) -> str:
     if (options.prompt is None) == (options.data is None):
         raise ValueError("Give either a prompt or --data.")
     if options.data is None:
-        refuse(_ONLY_WITH_DATA, "--data")
+        _refuse(options, ("output", "batch_size", "keep_columns", "n", *_READING_DATA), "--data")
         if not options.prompt.strip():
             raise ValueError("The prompt is empty.")
         return "answer"

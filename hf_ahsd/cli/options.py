@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd import __version__
-from hf_ahsd.config import IMPLIED_BUDGET, check_number
+from hf_ahsd.config import IMPLIED_BUDGET, PRECISIONS, check_number
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
     _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
     _add_serve(command("serve", "Answer OpenAI's chat and completion requests over HTTP."))
-    _add_quantize(command("quantize", "Save a model in int8, to load it quickly on a CPU."))
+    _add_quantize(command("quantize", "Save a model in int8 or int4, for a CPU."))
     _add_export(command("export", "Write a custom_generate folder for the Hub, with its card."))
     return parser
 
@@ -62,8 +62,8 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     add(
         "--compare",
         type=_names,
-        help="any of assisted, lookup, ensemble, draft; packed, int8, widened; and the ablations "
-        "bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
+        help="any of assisted, lookup, ensemble, draft; packed, int8, int4, widened; and the "
+        "ablations bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
     )
     add("--profile", type=Path, help="take pass costs from this profile")
     add("--recount-dtype", choices=_DTYPES, help="judge with a second copy")
@@ -120,10 +120,22 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
 
 def _add_quantize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a Hub id or a folder")
+    add("--model", required=True, help="a Hub id, a folder or a GGUF file")
     add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add(
+        "--precision",
+        "--target-precision",
+        choices=PRECISIONS,
+        default="int8",
+        help="int4 is smaller, faster and lossier, and takes minutes (default %(default)s)",
+    )
+    add("--adapter", help="a PEFT adapter to merge in: a Hub id or a folder")
+    add("--seed", type=int, help="of the text to which int4 is fitted (default 0)")
     add("--revision", help="the model's branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="run the model's own code")
+    data = _add_data(parser)
+    data.description = "Prompts like yours, to fit int4 to. By default the model writes its own."
+    data.add_argument("--no-chat-template", action="store_true", help="take them as raw text")
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
@@ -157,7 +169,7 @@ def _add_models(
     parser: argparse.ArgumentParser, needs_draft: bool = False, most_new_tokens: int = 256
 ) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="the target: a Hub id or a folder")
+    add("--model", required=True, help="the target: a Hub id, a folder or a GGUF file")
     draft = "a smaller model, an EAGLE-3 head, `mtp` for Qwen3.5's own, or `self` for an int8 copy"
     if needs_draft:
         several = f"{draft}, or `none` for lookup; several are ranked, and the best is calibrated"
@@ -169,7 +181,7 @@ def _add_models(
     add("--tokenizer", help="a Hub id or a folder (default: the target's)")
     add("--adapter", help="a PEFT adapter for the target: a Hub id or a folder")
     add("--dtype", default="auto", choices=["auto", *_DTYPES])
-    add("--target-precision", choices=["int8"], help="on a CPU: much faster, and slightly lossy")
+    add("--target-precision", choices=PRECISIONS, help="on a CPU: much faster, with some loss")
     add("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
     _add_decoding(parser, most_new_tokens)
     add(

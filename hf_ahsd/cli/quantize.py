@@ -1,23 +1,27 @@
-"""`hf-ahsd quantize`: saves a model in int8, and says what that cost."""
+"""`hf-ahsd quantize`: saves a model in int8 or int4, and says what that cost."""
 
 import argparse
-import shutil
-import tempfile
-from pathlib import Path
+import signal
+import sys
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import generate_batch
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.export.quantized_folder import check_writable, save_folder
+from hf_ahsd.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.introspect.traits import is_multimodal, read_traits
-from hf_ahsd.loading.pair import Pair, load_target, plain_settings
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.loading.models import hears_speech, load_pretrained, load_target
+from hf_ahsd.loading.pair import Pair, add_adapters_end_token, load_tokenizer, plain_settings
+from hf_ahsd.loading.setup import Setup, located
+from hf_ahsd.quantize.packing import pack_weights
+from hf_ahsd.quantize.quantizer import Int4Config
 
+_CPU = torch.device("cpu")
 _PROMPTS = (
     "Explain why the sky is blue, for a child of ten.",
     "Write a Python function that merges two sorted lists.",
@@ -32,47 +36,80 @@ _TOKENS_PER_ANSWER = 64
 
 
 def run(options: argparse.Namespace) -> int:
-    folder: Path = options.output
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} exists and is not an empty folder. Choose another --output.")
-    loading = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(options.model, **loading)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{options.model} is quantized already. Give the original model.")
-    pair = Pair.load(Setup(model=options.model, target_precision="int8", device="cpu", **loading))
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to tidy up
     try:
-        _save(pair, folder.resolve(), loading)
-    except (OSError, SafetensorError) as error:
-        raise ValueError(f"{folder} cannot be written: {error}") from error
-    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    print(f"Wrote {folder}, with {size / 1e6:,.1f} MB of weights.", flush=True)
-    print(_describe_loss(pair))
+        _quantize(options)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 0
 
 
-def _save(pair: Pair, folder: Path, loading: dict[str, Any]) -> None:
-    """Beside the folder first, so that a run that is cut off leaves no half of a model."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        pair.model.save_pretrained(draft := Path(scratch, "model"))
-        pair.tokenizer.save_pretrained(draft)
-        if is_multimodal(pair.model):
-            transformers.AutoProcessor.from_pretrained(pair.setup.model, **loading).save_pretrained(
-                draft
-            )
-        folder.mkdir(exist_ok=True)
-        for file in sorted(draft.iterdir(), key=lambda each: each.name == "config.json"):
-            shutil.move(file, folder)
+def _quantize(options: argparse.Namespace) -> None:
+    check_writable(folder := options.output)
+    loading = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+    config = load_pretrained(transformers.AutoConfig, options.model, **loading)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{options.model} is quantized already. Give the original model.")
+    given = {name: getattr(options, name) for name in ("model", "adapter", "no_chat_template")}
+    setup = Setup(**given, **loading, device="cpu")
+    tokenizer = load_tokenizer(setup)
+    pair = Pair(model := _load_in_int8(setup, tokenizer), None, tokenizer, setup)
+    companions = [tokenizer]
+    if (is_multimodal(model) or hears_speech(config)) and not located(setup.model)[1]:
+        companions.insert(0, transformers.AutoProcessor.from_pretrained(setup.model, **loading))
+
+    progress = None
+    if options.precision == "int4":
+        recipe = Int4Config(_calibration(pair, options), options.seed or 0)
+        check_convertible(model, recipe)
+        progress = convert_to_int4(model, recipe)
+    save_folder(folder, model, companions, setup)
+    if progress:
+        progress.delete()
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"Wrote {folder}, with {size / 1e6:,.1f} MB of weights.", flush=True)
+    print(
+        "Its loss is not measured, for lack of audio."
+        if hears_speech(config)
+        else _describe_loss(pair)
+    )
+
+
+def _load_in_int8(setup: Setup, tokenizer: Any) -> Any:
+    if setup.adapter is None:
+        return load_target(setup, "auto", _CPU, "int8")
+    model = load_target(setup, "auto", _CPU)
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError(f"The adapter {setup.adapter} is a prompt, which cannot be merged.")
+    pack_weights(model := model.merge_and_unload(), "int8")
+    add_adapters_end_token(model, setup, tokenizer)
+    return model
+
+
+def _calibration(pair: Pair, options: argparse.Namespace) -> list[list[int]]:
+    if options.data is None:
+        return []
+    from hf_ahsd.data.reader import Source, read_examples  # which needs an extra
+
+    texts = []
+    for number, example in enumerate(read_examples(Source.from_options(vars(options))), 1):
+        try:
+            if example.error:
+                raise ValueError(f"{example.error}.")
+            texts.append(pair.prompting.encode(example.prompt))
+        except ValueError as error:
+            raise ValueError(f"Row {number} of {options.data} cannot be used: {error}") from error
+    return texts
 
 
 def _describe_loss(pair: Pair) -> str:
-    """The original is mapped from its file, so it need not fit in memory beside the int8 model."""
+    """The original is mapped from its file, so it need not fit in memory beside the other."""
     prompts = [pair.encode(prompt) for prompt in _PROMPTS]
     limit = min(_TOKENS_PER_ANSWER, read_traits(pair.model).context - max(map(len, prompts)))
     # The model's own penalties would make it leave its best token on purpose.
     with plain_settings(pair):
         answers = generate_batch(pair.model, prompts, max_new_tokens=limit)
-    original = load_target(pair.setup, "auto", torch.device("cpu"))
+    original = load_target(pair.setup, "auto", _CPU)
     regrets = []
     with faster_products(original)(_TOKENS_PER_ANSWER):
         for prompt, answer in zip(tqdm(prompts, desc="Judging"), answers, strict=True):

@@ -14,7 +14,7 @@ from hf_ahsd.costs.timing import (
     Speeds,
     accelerator_speeds,
     dispatch_cost,
-    int8_cost,
+    quantized_cost,
     stock_cost,
 )
 from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
@@ -54,7 +54,7 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
     workload = Workload.of(model, borrowed)
     groups = _grouped(workload)
     itemsize = model.dtype.itemsize
-    if method.int8_copy or any(each.storage == "int8" for each in groups):
+    if method.int8_copy or any(each.storage in ("int8", "int4") for each in groups):
         itemsize = 2 if in_core else 4
     cached_bytes = itemsize * sum(layer.numbers_per_token for layer in read_cache_specs(model))
 
@@ -79,7 +79,11 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
         for tokens in _WIDTHS
     ]
     # A block's attention streams the cache at about half the speed of a lone token's weights.
-    gigabyte = int8_cost("huge")(1) if in_core else stock_cost(workload.size, torch.float32)(1) / 4
+    gigabyte = (
+        quantized_cost("int8", "huge")(1)
+        if in_core
+        else stock_cost(workload.size, torch.float32)(1) / 4
+    )
     per_byte = gigabyte / 1e9
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
@@ -144,7 +148,7 @@ def _cpu_kernel(model: Any, method: Method, matrices: Matrices, size: Size) -> P
     dtype, in_core = model.dtype, method.forward == "core"
     size = "huge" if in_core else size
     if method.int8_copy or matrices.storage != "float":
-        return int8_cost(size)
+        return quantized_cost("int4" if matrices.storage == "int4" else "int8", size)
     if in_core:
         return own_cost(size, dtype)
     is_ours = takes_our_products(model)

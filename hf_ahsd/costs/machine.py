@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.support.saving import save_files
+from hf_ahsd.support.saving import cache_folder, save_files
 
 _METHOD = 2  # rises when figures are measured in a new way, which outdates the stored ones
 _STEPS_PER_DOUBLING = 6  # 12% apart, so that measuring again mostly gives the same figures
@@ -72,8 +72,7 @@ def cpu_name() -> str:
 
 def _folder() -> Path:
     """One for each CPU and build of torch, since machines may share a home."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(os.environ.get("HF_AHSD_CACHE") or Path(home, "hf_ahsd"), _machine_id())
+    return cache_folder() / _machine_id()
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.costs.machine import cpu_name, measured
 from hf_ahsd.introspect.workload import Size
 from hf_ahsd.kernels.binding import Weights
+from hf_ahsd.kernels.formats import format_named
 from hf_ahsd.kernels.products import linear, quantize_weight
 
 Linear = Callable[[Tensor], Tensor]
@@ -52,11 +53,13 @@ def stock_cost(size: Size, dtype: torch.dtype) -> PassCost:
     return kernel_cost(name, size, dtype, lambda w: functools.partial(functional.linear, weight=w))
 
 
-def int8_cost(size: Size) -> PassCost:
+def quantized_cost(name: str, size: Size) -> PassCost:
     def build(weight: Tensor) -> Linear:
-        return functools.partial(linear, weights=Weights(quantize_weight(weight), *weight.shape))
+        stored = quantize_weight(weight, format := format_named(name))
+        weights = Weights(stored, len(weight), weight.shape[1], format=format)
+        return functools.partial(linear, weights=weights)
 
-    return kernel_cost("int8", size, torch.bfloat16, build)
+    return kernel_cost(name, size, torch.bfloat16, build)
 
 
 def dispatch_cost() -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.config import AHSDConfig
+from hf_ahsd.config import PRECISIONS, AHSDConfig
 from hf_ahsd.costs.float_products import takes_our_products
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
@@ -38,7 +38,12 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "stock-draft": {"draft_precision": "stock"},
 }
 #: Gains that are not AHSD's own, each with the contenders that are run again with it.
-_TWINS = {"packed": (PLAIN, "ahsd"), "int8": (PLAIN, "ahsd"), "widened": (PLAIN, "assisted")}
+_TWINS = {
+    "packed": (PLAIN, "ahsd"),
+    "int8": (PLAIN, "ahsd"),
+    "int4": (PLAIN, "ahsd"),
+    "widened": (PLAIN, "assisted"),
+}
 
 
 @dataclass(frozen=True)
@@ -113,11 +118,12 @@ def choose_contenders(
 
 
 def build_twin(model: Any, kind: str | None) -> Any:
-    """The target with packed or int8 weights, or with the float products of AHSD's passes."""
+    """The target with packed or quantized weights, or with the float products of AHSD's passes."""
     if kind is None:
         return model
-    if kind == "int8":
-        return int8_copy(model)
+    if kind in PRECISIONS:
+        pack_weights(twin := int8_copy(model), kind)
+        return twin
     if kind == "packed":
         pack_weights(twin := copy.deepcopy(model))
         return twin

@@ -14,8 +14,9 @@ from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
-from hf_ahsd.loading.pair import Pair, auto_class
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.loading.models import auto_class
+from hf_ahsd.loading.pair import Pair
+from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.quantize.memory import return_freed_memory
 
 _STATUS = Path("/proc/self/status")
@@ -28,7 +29,7 @@ def described(model: Any) -> dict[str, Any]:
         found[name] = None
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-    dtype = "int8" if int8_layers(model) else str(model.dtype).removeprefix("torch.")
+    dtype = precision_of(model) or str(model.dtype).removeprefix("torch.")
     device, threads = device_name(model.device), torch.get_num_threads()
     return {"versions": found, "hardware": {"device": device, "threads": threads, "dtype": dtype}}
 

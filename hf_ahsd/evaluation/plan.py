@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from hf_ahsd.config import IMPLIED_BUDGET, SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import IMPLIED_BUDGET, PRECISIONS, SELF_DRAFT, check_count, check_number
 from hf_ahsd.data.examples import Example
 from hf_ahsd.data.reader import Source, read_examples
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
-from hf_ahsd.loading.pair import load_target
+from hf_ahsd.loading.models import load_target
 from hf_ahsd.loading.setup import Setup
 
-_NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", "int8"}
+_NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", *PRECISIONS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,9 @@ class Plan(Setup):
         for name in ("limit", "per_category", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        if self.target_precision and (twins := {"int8", "packed", "widened"} & set(self.compare)):
+        if self.target_precision and (
+            twins := {*PRECISIONS, "packed", "widened"} & set(self.compare)
+        ):
             raise ValueError(f"Comparing with {min(twins)!r} needs the target's own precision.")
         if self.draft == SELF_DRAFT and (names := _NEED_A_SECOND_MODEL & set(self.compare)):
             raise ValueError(f"Comparing with {min(names)!r} needs a draft other than `self`.")

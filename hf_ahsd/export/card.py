@@ -27,7 +27,7 @@ def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
         ModelCardData(),
         template_str=template.read_text(encoding="utf-8"),
         version=__version__,
-        models=_as_text(_describe(recipe)),
+        models=as_text(_describe(recipe)),
         needs_package=recipe.needs_package,
         example=example_code(recipe, repo_id),
         measured=measured,
@@ -36,7 +36,7 @@ def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
 
 
 def _describe(recipe: Recipe) -> str:
-    target = recipe.model + " in int8" * recipe.is_int8
+    target = recipe.model + f" in {recipe.precision}" * bool(recipe.precision)
     target += f" with the adapter {recipe.adapter}" * bool(recipe.adapter)
     own = {"": "n-gram lookup", SELF_DRAFT: "its own int8 copy", MTP_DRAFT: "its own MTP head"}
     draft = own.get(recipe.draft, recipe.draft)
@@ -65,15 +65,15 @@ def _measurements(results: dict[str, Any]) -> dict[str, Any]:
     )
     return {
         "decoding": "sampling" if settings.get("temperature") else "greedy decoding",
-        "setup": _as_text(" ".join([setup, _kernels(results), *build_notes(results)])),
+        "setup": as_text(" ".join([setup, _kernels(results), *build_notes(results)])),
         "tables": [(table.title, _markdown(table)) for table in build_tables(results)],
     }
 
 
 def _markdown(table: Table) -> str:
     lines = [table.header, ["---"] * len(table.header), *table.rows]
-    return "\n".join(f"| {' | '.join(map(_as_text, line))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(as_text, line))} |" for line in lines)
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, PRECISIONS, SELF_DRAFT
 
 _CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
 _CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -20,7 +20,7 @@ class Recipe:
     adapter: str = ""
     revision: str | None = None
     dtype: str | None = None
-    is_int8: bool = False
+    precision: str | None = None
     target_class: str = _CAUSAL
     draft_class: str = _CAUSAL
     draft_has_own_tokenizer: bool = False
@@ -35,7 +35,7 @@ class Recipe:
         if unknown := set(classes.values()) - set(_CLASSES):  # they go into code as they are
             raise ValueError(f"no model class {unknown.pop()!r}")
         names = ("model", "draft", "tokenizer", "adapter")
-        model, draft, tokenizer, adapter = (_public_name(settings.get(key)) for key in names)
+        model, draft, tokenizer, adapter = (public_name(settings.get(key)) for key in names)
         vocabulary, dtype = models.get("adapter_vocabulary"), results["hardware"]["dtype"]
         return cls(
             model,
@@ -43,8 +43,8 @@ class Recipe:
             tokenizer=adapter if vocabulary else tokenizer,
             adapter=adapter or "the-adapter" * bool(models.get("has_adapter")),
             revision=settings.get("revision"),
-            dtype=None if dtype == "int8" else dtype,
-            is_int8=dtype == "int8",
+            dtype=None if dtype in PRECISIONS else dtype,
+            precision=dtype if dtype in PRECISIONS else None,
             draft_has_own_tokenizer=bool(models.get("draft_has_own_tokenizer")),
             adapter_vocabulary=vocabulary,
             decoding=_decoding(settings),
@@ -53,7 +53,7 @@ class Recipe:
 
     @property
     def needs_package(self) -> bool:
-        return self.is_int8 or self.draft == SELF_DRAFT or self.draft_class in _HEADS
+        return bool(self.precision) or self.draft == SELF_DRAFT or self.draft_class in _HEADS
 
 
 def example_code(recipe: Recipe, repo_id: str) -> str:
@@ -76,7 +76,8 @@ def _loading_target(recipe: Recipe) -> list[str]:
     revision = _keywords(revision=recipe.revision)
     source = [repr(recipe.tokenizer)] if recipe.tokenizer else [repr(recipe.model), *revision]
     options = [repr(recipe.model), *revision, *_keywords(dtype=recipe.dtype)]
-    options += ["quantization_config=hf_ahsd.Int8Config()"] * recipe.is_int8
+    if recipe.precision:
+        options.append(f"quantization_config=hf_ahsd.{recipe.precision.capitalize()}Config()")
     lines = [
         f"tokenizer = AutoTokenizer.from_pretrained({', '.join(source)})",
         f"model = {recipe.target_class}.from_pretrained({', '.join(options)})",
@@ -122,6 +123,6 @@ def _keywords(**values: Any) -> list[str]:
     return [f"{name}={value!r}" for name, value in values.items() if value is not None]
 
 
-def _public_name(model: str | None) -> str:
+def public_name(model: str | None) -> str:
     """A Hub id as it is, and a local model without the folders above it."""
     return model if model and _HUB_ID.fullmatch(model) else PurePath(model or "").name

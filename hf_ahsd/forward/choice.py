@@ -13,7 +13,7 @@ from hf_ahsd.forward.stock import stock_forward
 from hf_ahsd.forward.trial import passes_on_replica, trial_tokens
 from hf_ahsd.introspect.stock_code import code_of, modification_of, settings_of
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import Forward, SlotRunner
 from hf_ahsd.runner.tree import DraftTree
@@ -53,7 +53,7 @@ def suits_core(model: Any) -> bool:
 def uses_our_products(model: Any) -> bool:
     """Whether the model's own forward does, in a pass of any usual width."""
     products = float_products(model)
-    return bool(int8_layers(model) or (products and any(map(products.wins, _USUAL_CALL))))
+    return bool(quantized_layers(model) or (products and any(map(products.wins, _USUAL_CALL))))
 
 
 def _obstacle(model: Any) -> str | None:
@@ -105,7 +105,7 @@ def _matches(model: Any) -> bool:
         own = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
     if own.shape != ours.shape:
         return False
-    is_rounded = model.dtype != torch.float32 or int8_layers(model)
+    is_rounded = model.dtype != torch.float32 or quantized_layers(model)
     errors = (ours - own).norm(dim=-1) / own.norm(dim=-1).clamp(min=1e-30)
     # The median, since a real model's prediction at an attention sink is noise.
     return bool(errors.median() <= (_ROUNDED_TOLERANCE if is_rounded else _FP32_TOLERANCE))

@@ -19,7 +19,7 @@ from hf_ahsd.forward.trial import passes_on_replica
 from hf_ahsd.introspect.stock_code import is_unmodified
 from hf_ahsd.introspect.twins import kept_copy
 from hf_ahsd.kernels.cache_specs import Features
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.quantize.quantizing import check_quantizable, int8_copy, quantizable_weights
 from hf_ahsd.runner.kv.cache import KVCache
 from hf_ahsd.runner.kv.layout import Line
@@ -33,8 +33,8 @@ _WORTH_A_COPY = 1.25  # it costs memory and some acceptance, and costs are only 
 
 def check_self_draft(model: PreTrainedModel, wanted: str) -> None:
     try:
-        if int8_layers(model):
-            raise ValueError("The model is int8 already, so its copy would be no faster.")
+        if quantized_layers(model):
+            raise ValueError("The model is quantized already, so its copy would be no faster.")
         if wanted not in ("auto", "int8"):
             raise ValueError(f"It cannot run with draft_precision={wanted!r}.")
         check_quantizable(model)
@@ -130,7 +130,7 @@ def _is_plain(draft: Any) -> bool:
     """Whether all its weights are there to be copied."""
     return (
         is_unmodified(draft)
-        and not int8_layers(draft)
+        and not quantized_layers(draft)
         and len({(weight.device, weight.dtype) for weight in draft.parameters()}) == 1
         and all(type(weight) is nn.Parameter for weight in draft.parameters())
     )

@@ -57,7 +57,7 @@ class LeanForward(PaddedForward):
         self._epsilon = spec.final_norm.epsilon
         products = float_products(model)
         self._product = products.linear if products else functional.linear
-        self._embedding = spec.embedding.detach()
+        self._embedding = spec.embedding.data.detach()
 
         # One product serves the whole QKV output: V's heads turn by an angle of zero.
         turned, [rope] = self._heads + self._kv_heads, spec.ropes

@@ -12,7 +12,7 @@ from hf_ahsd.introspect.replica import replica_of
 from hf_ahsd.introspect.stock_code import adapter_name_hooks, code_of
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
 from hf_ahsd.introspect.twins import twin_of
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, RunnerKind
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.prefill import PrefillRunner
@@ -101,7 +101,7 @@ def _compare(model: Any, kind: RunnerKind, build: Build) -> str | None:
 
     expected = torch.stack(list(_plain_logits(_prepare(model, prompts), answer)), 1).float()
     tolerance = max(1e-4, 12 * torch.finfo(model.dtype).eps)
-    tolerance = _INT8_TOLERANCE if int8_layers(model) else tolerance
+    tolerance = _INT8_TOLERANCE if quantized_layers(model) else tolerance
     for row, (logits, plain) in enumerate(zip(found, expected, strict=True)):
         # Not the last alone: in a model that is not causal, the others would see it.
         pairs = (logits[-1], plain[-1]), (logits[0], plain[row + 1])

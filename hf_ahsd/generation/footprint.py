@@ -9,7 +9,7 @@ from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_cache_specs, read_recurrent_specs, unwrap
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 
 _STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and three to be cached
 
@@ -17,14 +17,14 @@ _STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and thre
 def footprint_of(plan: ExecutionPlan, slots: int, chunk_size: int) -> Footprint:
     model, settings = plan.model, plan.settings
     in_core = plan.target != "chain" and suits_core(model)
-    layers = _kept_by(model, in_core, bool(int8_layers(model)), chunk_size)
+    layers = _kept_by(model, in_core, bool(quantized_layers(model)), chunk_size)
     per_row = _recurrent_bytes(model, plan)
     if (features := settings.features(model)) is not None:
         layers.append(Kept(features.numbers_per_token * model.dtype.itemsize, None, not in_core))
     if settings.has_draft_model and not settings.drafts_from_states:
         draft, precision = unwrap(settings.draft) or model, settings.config.draft_precision
         in_core = precision != "stock" and not is_head(draft) and suits_core(draft)
-        is_int8 = precision != "native" or bool(int8_layers(draft))
+        is_int8 = precision != "native" or bool(quantized_layers(draft))
         own = _kept_by(draft, in_core, is_int8, chunk_size)
         per_row += _recurrent_bytes(draft, plan)
         # A lean draft keeps all its tokens.

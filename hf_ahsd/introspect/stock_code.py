@@ -36,7 +36,7 @@ def is_unmodified(model: Any) -> bool:
 
 
 def modification_of(model: Any, allows_lora: bool = False) -> str | None:
-    """What the model runs beside stock code. Our packed and int8 layers count as stock."""
+    """What the model runs beside stock code. Our packed and quantized layers count as stock."""
     if any(GLOBAL_HOOKS):
         return "there is a hook on all modules"
     modules = dict(model.named_modules())

@@ -74,9 +74,9 @@ def weights_state(model: Any, reads_matrices: bool = True) -> object:
     copied = [each for name, each in model.named_parameters() if "bias" in name or "conv" in name]
     tensors += [] if reads_matrices else [each.flatten() for each in copied if each.dim() > 1]
     switches = repr([[vars(each).get(name) for name in LORA_SWITCHES] for each in modules])
-    # An int8 weight is never changed, only replaced.
-    int8 = [weakref.ref(vars(each)["int8"]) for each in modules if "int8" in vars(each)]
-    return _checksums(tensors, reads_matrices), int8, switches, model.config.to_dict()
+    # A quantized weight is never changed, only replaced.
+    quantized = [weakref.ref(each.quantized) for each in modules if "quantized" in vars(each)]
+    return _checksums(tensors, reads_matrices), quantized, switches, model.config.to_dict()
 
 
 def _checksums(tensors: list[Any], reads_matrices: bool) -> list[object]:

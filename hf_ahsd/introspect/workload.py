@@ -30,7 +30,7 @@ class Matrices(NamedTuple):
 
     weights: int
     bytes: int
-    storage: Literal["float", "int8", "dynamic int8"] = "float"
+    storage: Literal["float", "int8", "int4", "dynamic int8"] = "float"
     number: int = 1
     #: The share of them that one token goes through: below 1 for experts.
     share: float = 1.0
@@ -95,14 +95,14 @@ def _matrices(module: nn.Module, expert_share: float, is_expert: bool) -> Iterat
 def _as_one_matrix(layer: Any) -> Matrices | None:
     """A linear layer whose tensors do not show its true shape."""
     state = vars(layer)
-    if (int8 := state.get("int8")) is not None:
-        return Matrices(int8.shape.numel(), int8.shape.numel(), "int8")
+    if hasattr(own := state.get("quantized"), "panels") and not isinstance(layer, nn.Embedding):
+        return Matrices(own.shape.numel(), own.panels.nbytes, own.format)
     if not (state.get("in_features") and state.get("out_features")):
         return None
     weights = state["in_features"] * state["out_features"]
     if DYNAMIC_INT8_WEIGHTS in submodules(layer):
         return Matrices(weights, weights, "dynamic int8")
-    tensors = own_buffers(layer) | own_parameters(layer)
+    tensors = {**own_buffers(layer), **own_parameters(layer)}  # offloaded ones are no dicts
     data = next((tensors[n] for n in _PACKED_DATA if tensors.get(n) is not None), None)
     return None if data is None else Matrices(weights, _stored_bytes(data))
 

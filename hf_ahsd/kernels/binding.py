@@ -1,12 +1,12 @@
 """The checks that a tensor passes before the core gets its address."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hf_ahsd.kernels.int8_format import panels_shape
+from hf_ahsd.kernels.int8_format import Rounded
 from hf_ahsd.kernels.structs import FLOATS, MOST_PARTS, TYPES, Adapter, Matrix, Projection
 
 _LARGEST_SIZE = 2**24  # of any dimension, so that the core's 32-bit arithmetic has room
@@ -20,8 +20,23 @@ class LoRA(NamedTuple):
     scale: float
 
 
+class Format(NamedTuple):
+    """A way to store a matrix in bytes. The core has its own `prepare` and `multiply`."""
+
+    #: The core's tag for it.
+    type: int
+    #: Of the bytes, for so many outputs and inputs.
+    shape: Callable[[int, int], tuple[int, ...]]
+    #: Writes floats into the bytes. It may be given samples of the tokens that they will meet.
+    quantize: Callable[[Tensor, Tensor, Tensor | None], None]
+    #: Rounds tokens for their product with these bytes.
+    prepare: Callable[[Tensor, Tensor], Rounded]
+    multiply: Callable[[Tensor, Rounded], Tensor]
+    dequantize: Callable[[Tensor, int, int], Tensor]
+
+
 class Weights(NamedTuple):
-    #: Floats as [outputs, inputs], or int8 panels.
+    #: Floats as [outputs, inputs], or the bytes of a `format`.
     data: Tensor
     outputs: int
     inputs: int
@@ -29,10 +44,7 @@ class Weights(NamedTuple):
     #: For an int8 head: its weights as floats, with which the best tokens are scored again.
     exact_rows: Tensor | None = None
     adapters: Sequence[LoRA] = ()
-
-    @property
-    def is_int8(self) -> bool:
-        return self.data.dtype == torch.uint8
+    format: Format | None = None
 
 
 def is_readable(tensor: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> bool:
@@ -82,8 +94,8 @@ class Binder:
         return self.address(name, values.float().contiguous(), (size,))
 
     def matrix(self, weights: Weights) -> Matrix:
-        data, outputs, inputs, bias, exact_rows, adapters = weights
-        matrix = Matrix(self._start(weights), TYPES[data.dtype], outputs, inputs)
+        _, outputs, inputs, bias, exact_rows, adapters, _ = weights
+        matrix = Matrix(self._start(weights), _type_of(weights), outputs, inputs)
         if bias is not None:
             matrix.bias = self.vector("a bias", bias, outputs)
         if exact_rows is not None:
@@ -100,19 +112,18 @@ class Binder:
     def stack(self, weights: Weights, count: int) -> Matrix:
         """Of `count` experts, whose floats may be a transposed view."""
         data, outputs, inputs, bias, *_ = weights
-        if is_transposed := not weights.is_int8 and not data.is_contiguous():
+        if is_transposed := not weights.format and not data.is_contiguous():
             start = self.address("experts' weights", data.mT, (count, inputs, outputs))
         else:
             start = self._start(weights, count)
-        matrix = Matrix(start, TYPES[data.dtype], outputs, inputs, is_transposed=is_transposed)
+        matrix = Matrix(start, _type_of(weights), outputs, inputs, is_transposed=is_transposed)
         if bias is not None:
             matrix.bias = self.vector("experts' biases", bias.flatten(), count * outputs)
         return matrix
 
     def projection(self, parts: Sequence[Weights], inputs: int, outputs: int) -> Projection:
-        float_types = {part.data.dtype for part in parts if not part.is_int8}
-        if not 1 <= len(parts) <= MOST_PARTS or len(float_types) > 1:
-            raise ValueError(f"The core needs up to {MOST_PARTS} matrices of one float type.")
+        if not 1 <= len(parts) <= MOST_PARTS:
+            raise ValueError(f"The core needs up to {MOST_PARTS} matrices, not {len(parts)}.")
         if (found := {part.inputs for part in parts}) != {inputs}:
             raise ValueError(f"The core needs matrices of {inputs} inputs, not {found}.")
         if (total := sum(part.outputs for part in parts)) != outputs:
@@ -121,9 +132,9 @@ class Binder:
 
     def _start(self, weights: Weights, *experts: int) -> int:
         data, outputs, inputs, *_ = weights
-        if weights.is_int8:
-            shape = *experts, *panels_shape(outputs, inputs)
-            return self.address("int8 panels", data, shape, [torch.uint8])
+        if weights.format:
+            shape = *experts, *weights.format.shape(outputs, inputs)
+            return self.address("quantized weights", data, shape, [torch.uint8])
         return self.address("a weight", data, (*experts, outputs, inputs))
 
     def _adapter(self, lora: LoRA, outputs: int, inputs: int) -> Adapter:
@@ -131,3 +142,7 @@ class Binder:
         down = self.address("LoRA's A", lora.down, (rank, inputs))
         up = self.address("LoRA's B", lora.up, (outputs, rank), [dtype])
         return Adapter(down, up, TYPES[dtype], rank, lora.scale)
+
+
+def _type_of(weights: Weights) -> int:
+    return weights.format.type if weights.format else TYPES[weights.data.dtype]

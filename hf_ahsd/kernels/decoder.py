@@ -38,8 +38,8 @@ class BoundDecoder:
     def __init__(self, core: Core, spec: DecoderSpec, dtype: torch.dtype) -> None:
         """Keys and values are rounded to `dtype`. Only an all-fp32 model keeps them in 32 bits."""
         self._core, self._spec, self._bound = core, spec, DecoderBinder(spec)
-        self._vocabulary, self._hidden = spec.embedding.shape
-        is_int16 = dtype.itemsize == 2 or any(each.mixer.output.is_int8 for each in spec.layers)
+        self._vocabulary, self._hidden = spec.embedding.outputs, spec.embedding.inputs
+        is_int16 = dtype.itemsize == 2 or any(each.mixer.output.format for each in spec.layers)
         key_values, recurrent = self._bound.key_values, self._bound.recurrent
         self.cache_layout = CacheLayout(core, key_values, dtype, is_int16, recurrent)
 

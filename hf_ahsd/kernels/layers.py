@@ -22,6 +22,7 @@ from hf_ahsd.kernels.specs import (
     RopeSpec,
 )
 from hf_ahsd.kernels.structs import (
+    INT8_TYPE,
     ROPE_AXES,
     Activation,
     Attention,
@@ -54,7 +55,7 @@ class DecoderBinder(Binder):
         super().__init__()
         self.key_values: list[KeyValues] = []
         self.recurrent: list[Recurrent] = []
-        self._spec, self._hidden = spec, spec.embedding.shape[1]
+        self._spec, self._hidden = spec, spec.embedding.inputs
         self._widest_row, self._most_ranks = self._hidden, 0
         #: For each layer with keys of its own, its index among those.
         self._key_layers: dict[int, int] = {}
@@ -205,8 +206,8 @@ class DecoderBinder(Binder):
 
     def _layer_inputs(self, spec: LayerInputsSpec) -> LayerInputs:
         size = len(spec.norm.gain)
-        shape = len(self._spec.embedding), size * len(self._spec.layers)
-        if spec.table.shape != shape:
+        shape = self._spec.embedding.outputs, size * len(self._spec.layers)
+        if (spec.table.outputs, spec.table.inputs) != shape:
             raise ValueError(f"The table of the layers' inputs is not of the shape {shape}.")
         projection = self._projection([spec.projection], self._hidden, shape[1])
         table, norm = self._table(spec.table), self._norm(spec.norm, size)
@@ -217,10 +218,10 @@ class DecoderBinder(Binder):
         self._most_ranks = max(self._most_ranks, _ranks(parts))
         return self.projection(parts, inputs, outputs)
 
-    def _table(self, table: Tensor) -> Matrix:
-        if not table.is_floating_point():
-            raise ValueError(f"The core needs an embedding of floats, not {table.dtype}.")
-        return self.matrix(Weights(table, len(table), table.shape[1]))
+    def _table(self, table: Weights) -> Matrix:
+        if table.format and table.format.type != INT8_TYPE:
+            raise ValueError("The core needs an embedding in floats or in int8.")
+        return self.matrix(table)
 
     def _norm(self, norm: NormSpec | None, size: int | None = None) -> Norm:
         if norm is None:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_ahsd.kernels.binding import Binder, Weights, check_tensor, is_readable
-from hf_ahsd.kernels.int8_format import multiply_in_torch, panels_shape, quantize_in_torch
+from hf_ahsd.kernels.binding import Binder, Format, Weights, check_tensor, is_readable
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.structs import FLOATS, TYPES
 
@@ -40,19 +39,15 @@ def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return mapped_zeros(shape, dtype, huge_pages=True)
 
 
-def quantize_weight(weight: Tensor) -> Tensor:
-    """Floats [..., outputs, inputs] to int8 panels."""
+def quantize_weight(weight: Tensor, format: Format, tokens: Tensor | None = None) -> Tensor:
+    """Floats [..., outputs, inputs] to the format's bytes. `tokens` are samples of their inputs."""
     *experts, outputs, inputs = weight.shape
-    panels = empty_weights((*experts, *(shape := panels_shape(outputs, inputs))), torch.uint8)
+    stored = empty_weights((*experts, *(shape := format.shape(outputs, inputs))), torch.uint8)
     matrices = weight.detach() if experts else weight.detach()[None]
-    for matrix, own in zip(matrices, panels.view(-1, *shape), strict=True):
-        matrix = (matrix if matrix.dtype in FLOATS else matrix.float()).contiguous()
-        if core := load_core():
-            binder = Binder()
-            core.call("quantize", binder.matrix(Weights(matrix, outputs, inputs)), own)
-        else:
-            quantize_in_torch(matrix, own)
-    return panels
+    for matrix, own in zip(matrices, stored.view(-1, *shape), strict=True):
+        floats = matrix if matrix.dtype in FLOATS else matrix.float()
+        format.quantize(floats.contiguous(), own, tokens)
+    return stored
 
 
 def linear(inputs: Tensor, weights: Weights) -> Tensor:
@@ -83,8 +78,9 @@ def best_few(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _linear_in_torch(tokens: Tensor, weights: Weights) -> Tensor:
-    if weights.is_int8:
-        sums = multiply_in_torch(weights.data, tokens)[:, : weights.outputs].contiguous()
+    if format := weights.format:
+        sums = format.multiply(weights.data, format.prepare(weights.data, tokens))
+        sums = sums[:, : weights.outputs].contiguous()
     else:
         sums = _upcast_product(tokens, weights.data)
     bias = sums.new_zeros(weights.outputs) if weights.bias is None else weights.bias

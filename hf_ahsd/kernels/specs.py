@@ -152,14 +152,14 @@ class LayerSpec(NamedTuple):
 class LayerInputsSpec(NamedTuple):
     """Each layer's input is its part of a token's row, plus that of the normed projection."""
 
-    table: Tensor
+    table: Weights
     table_scale: float
     projection: Weights
     norm: NormSpec
 
 
 class DecoderSpec(NamedTuple):
-    embedding: Tensor
+    embedding: Weights
     layers: Sequence[LayerSpec]
     ropes: Sequence[RopeSpec]
     final_norm: NormSpec

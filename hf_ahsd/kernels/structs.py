@@ -4,9 +4,10 @@ from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
-VERSION = 3
+VERSION = 4
 MOST_PARTS, ROPE_AXES = 4, 3  # of a projection, and of a position
-TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+INT8_TYPE, INT4_TYPE = 3, 4
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 

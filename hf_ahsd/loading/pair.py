@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -21,10 +20,9 @@ from hf_ahsd.heads.eagle3_checkpoint import is_eagle3_checkpoint
 from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.loading.models import hears_speech, load_model, load_pretrained, load_target
 from hf_ahsd.loading.prompting import Prompting
 from hf_ahsd.loading.setup import Setup, find_file
-from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.quantize.quantizer import METHOD, Int8Config
 from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.support.tokens import as_token_set
 
@@ -47,9 +45,10 @@ class Pair:
         tokenizer, model = load_tokenizer(setup), setup.model
         if isinstance(model, str):
             device = choose_device(setup, default_device)
-            model = load_target(setup, setup.dtype, device, int8=bool(setup.target_precision))
-            if setup.tokenizer_source[0] == setup.adapter:
-                _add_end_token(unwrap(model).generation_config, tokenizer.eos_token_id)
+            model = load_target(setup, setup.dtype, device, setup.target_precision)
+            if hears_speech(model.config):
+                raise ValueError(f"{setup.model} takes audio, and the commands give only text.")
+            add_adapters_end_token(model, setup, tokenizer)
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
     def with_draft(self, draft: Any) -> "Pair":
@@ -63,9 +62,9 @@ class Pair:
             draft.feature_layers(self.model)  # which raises if it does not fit
         elif isinstance(draft, str) and draft != SELF_DRAFT:
             trust = {"trust_remote_code": setup.trust_remote_code}
-            theirs = transformers.AutoTokenizer.from_pretrained(draft, **trust)
+            theirs = load_pretrained(transformers.AutoTokenizer, draft, **trust)
             theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
-            draft = _load_model(draft, setup.dtype, input_device(self.model), **trust)
+            draft = load_model(draft, setup.dtype, input_device(self.model), **trust)
         return Pair(self.model, draft, self.tokenizer, setup, theirs)
 
     @property
@@ -129,8 +128,11 @@ def load_tokenizer(setup: Setup) -> Any:
     if setup.tokenizer is not None and not isinstance(setup.tokenizer, str):
         return setup.tokenizer
     source, revision = setup.tokenizer_source
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        source, revision=revision, trust_remote_code=setup.trust_remote_code
+    tokenizer = load_pretrained(
+        transformers.AutoTokenizer,
+        source,
+        revision=revision,
+        trust_remote_code=setup.trust_remote_code,
     )
     if setup.adapter and setup.tokenizer is None:
         if template := find_file(setup.adapter, "chat_template.jinja"):
@@ -138,46 +140,12 @@ def load_tokenizer(setup: Setup) -> Any:
     return tokenizer
 
 
-def load_target(setup: Setup, dtype: str, device: torch.device, int8: bool = False) -> Any:
-    options = {"revision": setup.revision, "trust_remote_code": setup.trust_remote_code}
-    model = _load_model(setup.model, dtype, device, int8, **options)
-    if setup.device and int8_layers(model) and device.type != "cpu":
-        raise ValueError(
-            f"{setup.model} is an int8 model, which runs on a CPU. Leave out --device."
-        )
-    if setup.adapter is not None:
-        from hf_ahsd.loading.adapter import with_adapter  # PEFT is optional
-
-        model = with_adapter(model, setup.adapter)
-    return model
-
-
-def auto_class(config: Any) -> Any:
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _add_end_token(config: GenerationConfig, token: int | None) -> None:
+def add_adapters_end_token(model: Any, setup: Setup, tokenizer: Any) -> None:
     """An adapter's chat template may end a turn with a token of its own."""
-    config.eos_token_id = sorted(as_token_set(config.eos_token_id) | as_token_set(token)) or None
-
-
-def _load_model(
-    name: str, dtype: str, device: torch.device, int8: bool = False, **options: Any
-) -> Any:
-    config = transformers.AutoConfig.from_pretrained(name, **options)
-    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
-        device = torch.device("cpu")
-    elif int8:
-        options["quantization_config"] = Int8Config()
-    try:
-        return auto_class(config).from_pretrained(name, dtype=dtype, device_map=device, **options)
-    except SafetensorError as error:
-        raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
+    if setup.tokenizer_source[0] == setup.adapter:
+        config = unwrap(model).generation_config
+        tokens = as_token_set(config.eos_token_id) | as_token_set(tokenizer.eos_token_id)
+        config.eos_token_id = sorted(tokens) or None
 
 
 def choose_device(setup: Setup, default: str | None = None) -> torch.device:
@@ -188,7 +156,11 @@ def choose_device(setup: Setup, default: str | None = None) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {name} cannot be used: {error}") from error
     if (setup.draft == SELF_DRAFT or setup.target_precision) and place.type != "cpu":
-        option = "--target-precision int8" if setup.target_precision else "--draft self"
+        option = (
+            f"--target-precision {setup.target_precision}"
+            if setup.target_precision
+            else "--draft self"
+        )
         raise ValueError(f"{option} is for CPUs, and the device is {place}. Add --device cpu.")
     return place
 

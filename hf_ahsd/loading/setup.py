@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from hf_ahsd.config import SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import PRECISIONS, SELF_DRAFT, check_count, check_number
 
 #: As the draft on the command line: lookup alone.
 NO_DRAFT = "none"
@@ -65,10 +65,11 @@ class Setup:
         if not all(isinstance(each, str) and each for each in self.stop or ()):
             raise ValueError("--stop takes text that is not empty.")
         self._check_sampling()
-        if self.target_precision not in (None, "int8"):
-            raise ValueError(f"target_precision must be 'int8', not {self.target_precision!r}.")
+        if self.target_precision not in (None, *PRECISIONS):
+            choices = " or ".join(map(repr, PRECISIONS))
+            raise ValueError(f"target_precision must be {choices}, not {self.target_precision!r}.")
         if self.draft == SELF_DRAFT and self.target_precision:
-            raise ValueError("--draft self is an int8 copy, so an int8 target gains nothing by it.")
+            raise ValueError("--draft self is an int8 copy, so a quantized target gains nothing.")
         if not isinstance(self.model, str):
             given = [name for name in _ONLY_FOR_LOADING if getattr(self, name)]
             if given := given + ["dtype"] * (self.dtype != "auto"):
@@ -109,6 +110,20 @@ class Setup:
             if find_file(self.adapter, "tokenizer_config.json"):
                 source = self.adapter
         return source, self.revision if source == self.model else None
+
+
+def located(name: str) -> tuple[str, str | None]:
+    """A model's folder or Hub id, and the GGUF file in it if `name` ends in one."""
+    path = Path(name)
+    if path.suffix.lower() != ".gguf" or path.is_dir():
+        return name, None
+    if not path.is_file() and (path.is_absolute() or len(path.parts) < 3 or path.parent.exists()):
+        raise ValueError(
+            f"There is no file {name}. For one on the Hub, write OWNER/NAME/FILE.gguf."
+        )
+    if path.is_file():
+        return str(path.absolute().parent), path.name
+    return "/".join(path.parts[:2]), "/".join(path.parts[2:])
 
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path | None:

@@ -1,1 +1,1 @@
-"""Faster linear layers for a CPU: packed without loss, or rounded to int8."""
+"""Faster linear layers for a CPU: packed without loss, or rounded to int8 or int4."""

@@ -1,14 +1,17 @@
-"""Loads weights into an int8 model as `from_pretrained` reads them, one tensor at a time."""
+"""Loads weights into a quantized model as `from_pretrained` reads them, one tensor at a time."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from hf_ahsd.quantize.int8_layers import Int8TiedHead, int8_layers
+from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.quantize.layers import TiedHead, quantized_layers
 from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.quantize.quantizing import (
     embedding_tables,
@@ -18,7 +21,12 @@ from hf_ahsd.quantize.quantizing import (
 )
 from hf_ahsd.support.compat import keep_own_names_when_saving, mark_loaded
 
-_FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+
+
+class _Stored(NamedTuple):
+    dtype: torch.dtype | None
+    shape: list[int]
 
 
 def untied_weights(model: Any) -> set[str]:
@@ -45,37 +53,38 @@ class QuantizeOnArrival:
         return {}
 
 
-def prepare_for_saved(model: Any, files: Sequence[Any], expected: int) -> set[str]:
-    """Lay the empty model out as the files are. Returns the names of the int8 tensors."""
-    stored = _stored_types(files)
+def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]:
+    """Lay the empty model out as the files are. Returns the names of the quantized tensors."""
+    stored = _stored_tensors(model, files)
 
-    def stored_type(name: str) -> str | None:
+    def find(name: str) -> _Stored | None:
         prefix = f"{model.base_model_prefix}."  # the file may be of a model with another head
-        return (
-            stored.get(name) or stored.get(prefix + name) or stored.get(name.removeprefix(prefix))
-        )
+        names = name, prefix + name, name.removeprefix(prefix)
+        return next(filter(None, map(stored.get, names)), None)
 
     names = set()
     for name, weight in list(model.named_parameters()):
         key = f"{name}.weight" if weight.dim() == 3 else name  # fused experts become a layer
-        if stored_type(key) == "U8":
-            layer = quantize_weight_of(model, name, torch.empty_like(weight, device="meta"))
-            mark_loaded(layer)
+        found = next(filter(None, map(find, _with_tied_names(model, key))), None)
+        if found and found.dtype == torch.uint8:
+            panels = torch.empty(found.shape, dtype=torch.uint8, device="meta")
+            try:
+                mark_loaded(quantize_weight_of(model, name, panels, config.precision == "int8"))
+            except ValueError as error:
+                raise ValueError(f"The tensor {key} is damaged or cut off. {error}") from error
             names.add(key)
     # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
     for path, module in model.named_modules():
         name = "weight" if isinstance(module, nn.Embedding) else "exact_rows"
-        dtype = _FLOAT_TYPES.get(stored_type(f"{path}.{name}") or "")
-        if dtype and hasattr(module, name):
-            getattr(module, name).data = getattr(module, name).data.to(dtype)
-    missing = [group[0] for group in _needed_tensors(model) if not any(map(stored_type, group))]
-    if missing:
+        found = find(f"{path}.{name}")
+        if found and found.dtype in FLOATS and hasattr(module, name):
+            getattr(module, name).data = getattr(module, name).data.to(found.dtype)
+    incomplete = f"This {config.precision} model is incomplete"
+    if missing := [group[0] for group in _needed_tensors(model) if not any(map(find, group))]:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise ValueError(f"This int8 model is incomplete: it lacks {missing[0]}{others}.")
-    if (found := list(stored.values()).count("U8")) < expected:
-        raise ValueError(
-            f"This int8 model is incomplete: it has {found} of {expected} int8 tensors."
-        )
+        raise ValueError(f"{incomplete}: it lacks {missing[0]}{others}.")
+    if (count := sum(each.dtype == torch.uint8 for each in stored.values())) < config.tensors:
+        raise ValueError(f"{incomplete}: it has {count} of {config.tensors} quantized tensors.")
     return names
 
 
@@ -84,9 +93,13 @@ def _needed_tensors(model: Any) -> list[list[str]]:
     names = [name for name, _ in model.named_buffers() if name.endswith(".exact_rows")]
     if type(model).__name__ in (model.config.architectures or ()):
         names += dict(model.named_parameters())
-    tied = model.all_tied_weights_keys
+    return [_with_tied_names(model, name) for name in names]
+
+
+def _with_tied_names(model: Any, name: str) -> list[str]:
     return [
-        [name, *(each for pair in tied.items() if name in pair for each in pair)] for name in names
+        name,
+        *(each for pair in model.all_tied_weights_keys.items() if name in pair for each in pair),
     ]
 
 
@@ -102,18 +115,25 @@ def finish_loading(model: Any, is_saved: bool) -> None:
 
 
 def prepare_to_save(model: Any) -> int:
-    """Returns how many int8 tensors the file will have."""
+    """Returns how many quantized tensors the file will have."""
     keep_own_names_when_saving(model)
-    return len({each.int8 for each in int8_layers(model) if not isinstance(each, Int8TiedHead)})
+    layers = quantized_layers(model)
+    return len({each.quantized for each in layers if not isinstance(each, TiedHead)})
 
 
-def _stored_types(files: Sequence[Any]) -> dict[str, str]:
-    types = {}
+def _stored_tensors(model: Any, files: Sequence[Any]) -> dict[str, _Stored]:
+    """By the model's names for them. A text model may be reading a multimodal model's files."""
+    renamings = [
+        each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)
+    ]
+    own, stored = model.state_dict().keys(), {}
     for file in files:
         try:
             with safe_open(file, framework="pt") as tensors:
-                names = tensors.keys()
-                types.update({name: tensors.get_slice(name).get_dtype() for name in names})
+                for name in tensors.offset_keys():
+                    tensor = tensors.get_slice(name)
+                    name = name if name in own else rename_source_key(name, renamings, [])[0]
+                    stored[name] = _Stored(_DTYPES.get(tensor.get_dtype()), tensor.get_shape())
         except SafetensorError as error:
             raise ValueError(f"{file} is damaged or cut off: {error}") from error
-    return types
+    return stored

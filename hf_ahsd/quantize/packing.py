@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.quantize.int8_layers import int8_layers
-from hf_ahsd.quantize.int8_weight import refuse
+from hf_ahsd.quantize.layers import precision_of, quantized_layers
 from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.quantize.packed_layers import float_layers, layers_of, pack, unpack
-from hf_ahsd.quantize.quantizer import mark_as_quantized
+from hf_ahsd.quantize.quantizer import CONFIGS, Int4Config, int4_conversion, mark_as_quantized
 from hf_ahsd.quantize.quantizing import (
     check_quantizable,
     finish_quantizing,
@@ -22,6 +21,7 @@ from hf_ahsd.quantize.quantizing import (
     quantize_weight_of,
 )
 from hf_ahsd.quantize.usage import changing
+from hf_ahsd.quantize.weight import refuse
 
 _CHECKED_TOKENS = 12  # few, since the model reads them once before it is fast
 # Mean KL divergence, in nats. Models that take int8 well stay several times below it.
@@ -29,19 +29,19 @@ _WORRYING_DIVERGENCE = 0.1
 
 
 class Packed:
-    """Undoes `pack_weights`: on leaving a `with` block, or through `unpack()`. Not for int8."""
+    """Undoes `pack_weights`: on leaving a `with` block, or through `unpack()`. Not if quantized."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
     def unpack(self) -> None:
-        if int8_layers(self._model):
+        if quantized_layers(self._model):
             refuse("unpacked")
         for layer in layers_of(self._model, "packed"):
             unpack(layer)
 
     def __enter__(self) -> "Packed":
-        if int8_layers(self._model):
+        if quantized_layers(self._model):
             refuse("unpacked at the end of a `with` block, so call pack_weights without one")
         return self
 
@@ -49,26 +49,30 @@ class Packed:
         self.unpack()
 
 
-def pack_weights(model: nn.Module, precision: str | None = None) -> Packed:
+def pack_weights(model: nn.Module, precision: str | Int4Config | None = None) -> Packed:
     """Speed up the linear layers of a model on a CPU, and free their old weights.
 
     By default the values stay the same, and the compiled core multiplies by them.
-    `precision="int8"` is much faster and slightly lossy. It cannot be undone, but the model can
-    be saved. Plain decoding gains from both.
+    `precision="int8"` is much faster and slightly lossy. `"int4"`, or an `Int4Config`, is faster
+    and lossier still, and takes minutes. Neither can be undone, but the model can be saved. Plain
+    decoding gains from all three.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"pack_weights takes a loaded model, not a {type(model).__name__}.")
-    if precision not in (None, "int8"):
-        raise ValueError(f"precision must be 'int8' or None, not {precision!r}.")
+    if not (precision in (None, *CONFIGS) or isinstance(precision, Int4Config)):
+        raise ValueError(f"precision must be 'int8', 'int4' or None, not {precision!r}.")
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
         raise ValueError(f"pack_weights is for CPU models, and this one has weights on {places}.")
-    if int8_layers(model):
-        if precision is None:
-            raise ValueError("The model is packed to int8 already.")
-    elif precision is None:
+    if (present := precision_of(model)) and present == precision:
+        return Packed(model)
+    if present == "int4" or (present and precision is None):
+        raise ValueError(f"The model is packed to {present} already.")
+    if precision is None:
         _pack_losslessly(model)
-    else:
+    elif precision == "int8":
         _pack_to_int8(model)
+    else:
+        _pack_to_int4(model, precision if isinstance(precision, Int4Config) else Int4Config())
     return Packed(model)
 
 
@@ -89,7 +93,7 @@ def _pack_to_int8(model: Any) -> None:
         before = _quantize_while_reading(model)
         _free_old_copy(model)
         finish_quantizing(model)
-        mark_as_quantized(model)
+        mark_as_quantized(model, "int8")
         after = _sample_predictions(model)
     if before is not None and after is not None:
         divergence = (before.exp() * (before - after)).nansum(-1).mean().item()
@@ -100,6 +104,15 @@ def _pack_to_int8(model: Any) -> None:
                 "or load it again.",
                 stacklevel=3,
             )
+
+
+def _pack_to_int4(model: Any, config: Int4Config) -> None:
+    """If it is interrupted, the model is left in int8, and another call goes on from there."""
+    int4_conversion().check_convertible(model, config)
+    if not quantized_layers(model):
+        _pack_to_int8(model)
+    with changing(model):
+        int4_conversion().convert_to_int4(model, config)
 
 
 def _quantize_while_reading(model: Any) -> Tensor | None:

@@ -9,14 +9,17 @@ from transformers import PreTrainedModel
 
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.kernels.structs import FLOATS
-from hf_ahsd.quantize.int8_layers import (
-    Int8Conv1D,
-    Int8Experts,
-    Int8Guard,
-    Int8Linear,
-    Int8TiedHead,
+from hf_ahsd.quantize.counting import start_counting
+from hf_ahsd.quantize.layers import (
+    QuantizedConv1D,
+    QuantizedEmbedding,
+    QuantizedExperts,
+    QuantizedGuard,
+    QuantizedLinear,
+    TiedHead,
     empty_parameter,
-    int8_layers,
+    is_quantized,
+    quantized_layers,
 )
 from hf_ahsd.quantize.packed_layers import float_layers, matrix_of, swap_class
 from hf_ahsd.support.compat import forward_hooks, own_parameters, submodules, with_eager_experts
@@ -45,14 +48,19 @@ def quantizable_weights(model: nn.Module) -> list[str]:
 
 def check_quantizable(model: nn.Module) -> None:
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
-        raise ValueError(f"Int8 is for CPU models, and this one has weights on {places}.")
+        raise ValueError(f"Quantizing is for CPU models, and this one has weights on {places}.")
+    if method := getattr(model, "quantization_method", None):
+        name = getattr(method, "value", method)
+        raise ValueError(f"This model is quantized with {name} already. Load its original weights.")
     if not quantizable_weights(model):
-        raise ValueError("Int8 needs unquantized linear layers in fp32, bf16 or fp16.")
+        raise ValueError("Quantizing needs linear layers in fp32, bf16 or fp16.")
 
 
 @torch.inference_mode(False)
-def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> Any:
-    """Put an int8 layer in a weight's place, from `values` (floats or panels) or else its own."""
+def quantize_weight_of(
+    model: Any, name: str, values: Tensor | None = None, has_exact_rows: bool = True
+) -> Any:
+    """Put a quantized layer in a weight's place, from `values` (floats or bytes) or its own."""
     path, _, attribute = name.rpartition(".")
     layer = model.get_submodule(path)
     own = own_parameters(layer)[attribute]
@@ -62,17 +70,20 @@ def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> A
         del own_parameters(layer)[attribute]
         if hasattr(layer, "config"):
             layer.config = with_eager_experts(layer.config)
-        layer.add_module(attribute, experts := Int8Experts(own.dtype, transposed))
+        layer.add_module(attribute, experts := QuantizedExperts(own.dtype, transposed))
         layer = experts
+    elif isinstance(layer, nn.Embedding):
+        layer.float_class, layer.__class__ = type(layer), QuantizedEmbedding
+        own_parameters(layer)["weight"] = empty_parameter(own.dtype)
     else:
-        if layer is _head_of(model):
+        if layer is head_of(model) and has_exact_rows:
             if values is None and any(
                 own.data_ptr() == t.weight.data_ptr() for t in embedding_tables(model)
             ):
-                layer.__class__ = Int8TiedHead
+                layer.__class__ = TiedHead
                 return layer
             layer.register_buffer("exact_rows", torch.empty_like(own, device="meta"))
-        swap_class(layer, Int8Linear, Int8Conv1D)
+        swap_class(layer, QuantizedLinear, QuantizedConv1D)
         own_parameters(layer)["weight"] = empty_parameter(own.dtype)
     layer.take(own if values is None else values, (own.mT if layer.is_transposed else own).shape)
     return layer
@@ -81,15 +92,13 @@ def quantize_weight_of(model: Any, name: str, values: Tensor | None = None) -> A
 @torch.inference_mode(False)
 def finish_quantizing(model: Any) -> None:
     """All else is frozen, and runs in fp32, which on a CPU is faster and rounds less."""
-    heads = [layer for layer in model.modules() if isinstance(layer, Int8TiedHead)]
-    tables = embedding_tables(model)
+    heads = [layer for layer in model.modules() if isinstance(layer, TiedHead)]
+    tables = [table for table in embedding_tables(model) if not is_quantized(table)]
     frozen: dict[Tensor, nn.Parameter] = {}
     kept = {table.weight.data_ptr() for table in tables}  # too large to upcast as a whole
     rest = [each for each in model.parameters() if each.data_ptr() not in kept or not each.numel()]
-    layers = [layer for layer in int8_layers(model) if layer not in heads]
-    quantized = sum(each.int8.shape.numel() for each in layers) + sum(
-        h.weight.numel() for h in heads
-    )
+    products = [each for each in quantized_layers(model) if not isinstance(each, nn.Embedding)]
+    quantized = sum(each.weight.numel() for each in products)
     upcasts = sum(each.numel() for each in rest) <= _MOST_UPCAST * quantized
     for module in model.modules():
         for name, weight in own_parameters(module).items():
@@ -102,40 +111,52 @@ def finish_quantizing(model: Any) -> None:
                 own_parameters(module)[name] = new
     for table in tables if upcasts else ():
         if table.weight.dtype != torch.float32:
-            table.register_buffer(
-                "output_like", torch.empty(0, device="cpu").float(), persistent=False
-            )
+            like = torch.empty(0, dtype=torch.float32, device="cpu")
+            table.register_buffer("output_like", like, persistent=False)
             table.register_forward_hook(upcast_embedding)
     for head in heads:
         head.weights()
     for part in [each for each in model.modules() if isinstance(each, PreTrainedModel)]:
         guard, children = (
-            Int8Guard(torch.float32 if upcasts else part.dtype),
+            QuantizedGuard(torch.float32 if upcasts else part.dtype),
             dict(submodules(part)),
         )
         submodules(part).clear()
-        submodules(part).update(int8_guard=guard, **children)
+        submodules(part).update(quantized_guard=guard, **children)
+        start_counting(part)
 
 
 def upcast_embedding(table: Any, inputs: Any, output: Tensor) -> Tensor:
     return output.to(table.output_like.dtype)
 
 
+def stop_upcasting(table: nn.Module) -> None:
+    hooks, _ = forward_hooks(table)
+    for key in [key for key, hook in hooks.items() if hook is upcast_embedding]:
+        del hooks[key], table.output_like
+
+
 def int8_copy(model: Any) -> Any:
-    """It has none of the model's hooks, and no change to it reaches the model."""
     check_quantizable(model)
-    twin = twin_of(model, lambda _: True).eval()
-    for module in twin.modules():
-        vars(module).pop("forward", None)  # left by other code, and bound to the original
-        for hooks in forward_hooks(module):
-            hooks.clear()
+    twin = bare_twin(model)
     for name in quantizable_weights(twin):
         quantize_weight_of(twin, name)
     finish_quantizing(twin)
     return twin
 
 
-def _head_of(model: Any) -> Any:
+def bare_twin(model: Any) -> Any:
+    """It has none of the user's hooks, and no change to it reaches the model."""
+    twin = twin_of(model, lambda _: True).eval()
+    for module in twin.modules():
+        vars(module).pop("forward", None)  # left by other code, and bound to the original
+        for hooks in forward_hooks(module):
+            for key in [key for key, hook in hooks.items() if hook is not upcast_embedding]:
+                del hooks[key]
+    return twin
+
+
+def head_of(model: Any) -> Any:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

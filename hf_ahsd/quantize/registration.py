@@ -1,4 +1,4 @@
-"""Registers int8 with transformers, without importing transformers before the user does."""
+"""Registers int8 and int4 with transformers, without importing it before the user does."""
 
 import importlib
 import importlib.util
@@ -9,7 +9,7 @@ from typing import Any
 _THEIRS, _OURS = "transformers.quantizers.auto", "hf_ahsd.quantize.quantizer"
 
 
-def register_int8() -> None:
+def register_quantizers() -> None:
     if _THEIRS in sys.modules:
         importlib.import_module(_OURS)
     else:

@@ -1,4 +1,4 @@
-"""Keeps a model from being turned to int8 under a call that is running on it."""
+"""Keeps a model from being quantized under a call that is running on it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ _changing: list[nn.Module] = []
 
 
 def generating(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    message = "Another thread is packing this model to int8. Generate once that is done."
+    message = "Another thread is quantizing this model. Generate once that is done."
     return _claim(model, _generating, _changing, message)
 
 
 def changing(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    message = "This model is generating, so it cannot be packed to int8. Wait for the call to end."
+    message = "This model is generating, so it cannot be quantized. Wait for the call to end."
     return _claim(model, _changing, _generating, message)
 
 

@@ -9,7 +9,7 @@ Figures = dict[str, Any]
 WORTHWHILE_SPEEDUP = 1.05
 _USUAL_LIMIT = 0.01  # on the loss of a recommended setting, if none is given
 _ERROR_RATES = ("wer", "cer", "ter", "character")  # among `evaluate`'s own metrics
-_TWIN_FLAGS = {"int8": "an int8 target", "packed": "packed weights"}
+_TWIN_FLAGS = {"int8": "an int8 target", "int4": "an int4 target", "packed": "packed weights"}
 
 
 def budget_of(name: str) -> float | None:
@@ -99,7 +99,7 @@ def recommendation(results: dict[str, Any], limit: float | None = None) -> str:
 
 
 def _is_lossy(name: str) -> bool:
-    return bool(budget_of(name)) or "int8" in name
+    return bool(budget_of(name)) or "int8" in name or "int4" in name
 
 
 def _is_at_the_floor(figures: Figures) -> bool:

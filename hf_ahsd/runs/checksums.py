@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
-from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.loading.setup import Setup, find_file, located
 
 #: In the order in which transformers and PEFT prefer them.
 _WEIGHTS = (
@@ -42,8 +42,9 @@ def checksums(setup: Setup) -> dict[str, str]:
 
 def _model_bytes(model: Any, revision: str | None = None) -> Iterator[Any]:
     if isinstance(model, str):
-        for name in (*_CONFIGS, *_weight_files(model, revision)):
-            yield from _file_bytes(model, name, revision)
+        source, gguf_file = located(model)
+        for name in [gguf_file] if gguf_file else (*_CONFIGS, *_weight_files(source, revision)):
+            yield from _file_bytes(source, name, revision)
     elif model is not None:
         yield repr(vars(model).get("active_adapter")).encode()
         for value in model.state_dict().values():

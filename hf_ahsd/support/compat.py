@@ -63,6 +63,13 @@ def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
+def module_with_contents_of(module: torch.nn.Module) -> torch.nn.Module:
+    """It always has the same children and tensors, and does not refer to `module`."""
+    other = torch.nn.Module()
+    vars(other).update({key: vars(module)[key] for key in ("_modules", "_parameters", "_buffers")})
+    return other
+
+
 def mark_loaded(value: Any) -> None:
     """Or else transformers would fill this module or tensor with random numbers."""
     value._is_hf_initialized = True

@@ -11,6 +11,12 @@ from pathlib import Path
 IsOurs = Callable[[Path], bool]
 
 
+def cache_folder() -> Path:
+    """For what can be worked out again."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("HF_AHSD_CACHE") or Path(home, "hf_ahsd"))
+
+
 def check_replaceable(path: Path, is_ours: IsOurs) -> None:
     if not path.exists():
         return

@@ -16,7 +16,7 @@ from transformers.dynamic_module_utils import check_imports, get_imports
 
 import hf_ahsd
 from hf_ahsd.evaluation import evaluate
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from tests import tiny
 from tests.commands import run, write_rows
 
@@ -131,7 +131,7 @@ def test_the_card_describes_and_runs_what_was_measured(saved_pair, tmp_path, mon
     assert re.findall(r"max_divergence=([\d.]+)", code) == ["0.1"]
     exec(code, names := {})
     assert isinstance(names["model"], peft.PeftModel)
-    assert int8_layers(names["model"])
+    assert quantized_layers(names["model"])
 
 
 def test_without_results_the_card_claims_nothing(exported):

@@ -21,10 +21,12 @@ OLDER = {"vnni_bf16": "avx512", "vnni": "avx512", "avx_vnni": "avx2"}
 # Rounding to 16 or 8 bits turns the last bit of an fp32 sum into a larger difference.
 TOLERANCES = {
     "product-int8": 0,
+    "product-int4": 0,
     "ranks-float32": 0,
     "pass-float16": 3e-3,
     "pass-bfloat16": 0.03,
     "pass-int8": 0.05,
+    "pass-int4": 0.05,
 }
 
 

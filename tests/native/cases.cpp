@@ -19,13 +19,15 @@ Value* allocate(size_t count) {
   return reinterpret_cast<Value*>(memory.emplace_back(count * sizeof(Value)).data());
 }
 
+uint8_t next_byte() {
+  seed = seed * 1664525 + 1013904223;
+  return seed >> 24;
+}
+
 // Between -size and size. With 8 bits and a `size` of 2^n, every float type holds them exactly.
 void* numbers(Type type, int count, float size, float middle = 0) {
   std::vector<float> values(count);
-  for (float& value : values) {
-    seed = seed * 1664525 + 1013904223;
-    value = middle + (int(seed >> 24) - 128) / 128.f * size;
-  }
+  for (float& value : values) value = middle + (next_byte() - 128) / 128.f * size;
   void* stored = nullptr;
   with_type(type, [&](auto number) {
     stored = allocate<decltype(number)>(count);
@@ -40,8 +42,7 @@ float* floats(int count, float size, float middle = 0) {
 
 // From bf16. With `count`, a stack of experts.
 Matrix quantized(Matrix floats, int count = 1) {
-  const Groups groups(floats.inputs);
-  const int64_t bytes = ceil_div(floats.outputs, kPanel) * groups.count * groups.bytes();
+  const int64_t bytes = QuantizedFormat<8>::bytes(floats);
   auto* panels = allocate<uint8_t>(count * bytes);
   for (int expert = 0; expert < count; ++expert) {
     Matrix own = floats;
@@ -53,18 +54,41 @@ Matrix quantized(Matrix floats, int count = 1) {
   return floats;
 }
 
+// Any bytes are nibbles, so this only has to write gains and scales that make sense.
+Matrix random_int4(Matrix made, int count) {
+  const Groups groups(made.inputs);
+  const int padded = groups.size * groups.count, nibble_bytes = groups.size * kPanel / 2;
+  uint8_t* to = allocate<uint8_t>(count * QuantizedFormat<4>::bytes(made));
+  made.weights = to;
+  made.type = Type::kInt4;
+  auto append = [&](const void* from, int bytes) {
+    to = std::copy_n(static_cast<const uint8_t*>(from), bytes, to);
+  };
+  for (int expert = 0; expert < count; ++expert) {
+    append(numbers(Type::kBfloat16, padded, 2), gain_bytes(made));
+    for (int group = 0; group < ceil_div(made.outputs, kPanel) * groups.count; ++group) {
+      for (int at = 0; at < nibble_bytes; ++at) *to++ = next_byte();
+      append(numbers(Type::kBfloat16, kPanel, 1 / 16.f), kPanel * sizeof(Bfloat16));
+    }
+  }
+  return made;
+}
+
+bool is_quantized(Type type) { return type == Type::kInt8 || type == Type::kInt4; }
+
 Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
   Matrix made{};
-  made.type = made.exact_type = type == Type::kInt8 ? Type::kBfloat16 : type;
+  made.type = made.exact_type = is_quantized(type) ? Type::kBfloat16 : type;
   made.weights = numbers(made.type, count * outputs * inputs, 0.25f);
   made.outputs = outputs;
   made.inputs = inputs;
   made.bias = floats(count * outputs, 0.25f);
+  if (type == Type::kInt4) return random_int4(made, count);
   return type == Type::kInt8 ? quantized(made, count) : made;
 }
 
 void print(const char* kind, Type type, const float* values, int count) {
-  const char* names[] = {"float32", "bfloat16", "float16", "int8"};
+  const char* names[] = {"float32", "bfloat16", "float16", "int8", "int4"};
   std::printf("%s-%s", kind, names[int(type)]);
   for (int at = 0; at < count; ++at) std::printf(" %.9g", values[at]);
   std::puts("");
@@ -180,7 +204,7 @@ struct Shape {
     made.gate_up = matrix(type, 2 * 11, kHidden, made.count);
     made.down = matrix(type, kHidden, 11, made.count);
     made.gate_up.is_transposed = made.down.is_transposed =
-        !made.renormalizes && type != Type::kInt8;
+        !made.renormalizes && !is_quantized(type);
     made.activation = {kind, 1.7f, 1};
     made.before_router = made.before = norm();
     made.scales = floats(made.count, 0.25f, 1);
@@ -219,6 +243,7 @@ void passes(Shape shape, int prompt, bool is_hybrid = false) {
     model.head.parts[0] = quantized(model.embedding);
     model.head.parts[0].exact_rows = model.embedding.weights;
   }
+  if (type == Type::kInt4) model.head.parts[0] = model.embedding = quantized(model.embedding);
   if (is_hybrid) {
     const int all = layer_count * kLayerInput;
     model.layer_inputs = {kLayerInput, matrix(cache_type, kVocabulary, all), 2,
@@ -299,12 +324,12 @@ void ranking(int size, int count) {
 }  // namespace
 
 int main() {
-  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8}) {
+  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8, Type::kInt4}) {
     for (int tokens = 1; tokens <= 13; ++tokens)
       product(type, tokens, 5 * tokens - 4, 29 * tokens - 28);
     product(type, 75, 33, 47);
     product(type, 7, 3, 2301);
-    const Type cache_type = type == Type::kInt8 ? Type::kBfloat16 : type;
+    const Type cache_type = is_quantized(type) ? Type::kBfloat16 : type;
     passes({type, cache_type, 6, 3, 1}, 71);
     passes({type, cache_type, 70, 2, 2}, 58);
     passes({type, cache_type, 10, 4, 2}, 59, true);

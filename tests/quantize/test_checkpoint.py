@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.quantize.int8_layers import Int8Experts, int8_layers
+from hf_ahsd.quantize.layers import QuantizedExperts, quantized_layers
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
 from tests.kernels.test_kernels import error
@@ -57,7 +57,9 @@ def test_loading_packing_and_saving_give_the_same_bits(name, dtype, tmp_path):
     loaded = load(tmp_path / "floats", quantization_config=hf_ahsd.Int8Config())
     expected = logits(loaded)
     assert 0 < error(expected, before) < 0.3
-    assert any(type(each) is Int8Experts for each in int8_layers(loaded)) == (name in WITH_EXPERTS)
+    assert any(type(each) is QuantizedExperts for each in quantized_layers(loaded)) == (
+        name in WITH_EXPERTS
+    )
     assert torch.equal(logits(packed(original)), expected)
     for at, model in enumerate((loaded, original)):
         model.save_pretrained(tmp_path / f"{at}", max_shard_size="20KB" if at else "1GB")

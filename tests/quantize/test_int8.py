@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 import hf_ahsd
-from hf_ahsd.quantize.int8_layers import int8_layers
+from hf_ahsd.quantize.layers import quantized_layers
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
 from tests.kernels.test_kernels import error
@@ -37,7 +37,7 @@ def test_any_architecture_keeps_its_logits(kind, dtype):
     inputs |= {"decoder_input_ids": inputs["input_ids"]} if kind == "t5" else {}
     expected = model(**inputs).logits
     assert error(packed(model)(**inputs).logits, expected) < 0.12
-    assert len(int8_layers(model)) >= 7
+    assert len(quantized_layers(model)) >= 7
     assert model.generate(inputs["input_ids"], max_new_tokens=2).shape[1] > 2
 
 
@@ -111,8 +111,8 @@ def test_a_model_is_not_packed_under_a_running_call(model, draft):
     streamer.put = lambda _: packed(model)
     with pytest.raises(RuntimeError, match="is generating"):
         tiny.ahsd(model, draft, tiny.batch([4]), streamer=streamer, max_new_tokens=3)
-    assert not int8_layers(model)
-    assert int8_layers(packed(model))
+    assert not quantized_layers(model)
+    assert quantized_layers(packed(model))
 
 
 @pytest.mark.usefixtures("without_core")

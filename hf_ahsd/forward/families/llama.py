@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_ahsd.forward.families.modules import (
     activation,
@@ -28,6 +28,7 @@ from hf_ahsd.kernels.specs import (
     RopeSpec,
 )
 from hf_ahsd.kernels.structs import ROPE_AXES
+from hf_ahsd.quantize.layers import is_quantized
 
 
 class LlamaReader:
@@ -58,13 +59,15 @@ class LlamaReader:
             embedding_scale=scale,
         )
 
-    def embedding(self, table: Any) -> tuple[Tensor, float]:
+    def embedding(self, table: Any) -> tuple[Weights, float]:
         """The table, and its scale."""
         require(table.max_norm is None, "an embedding that changes as it is read")
+        if is_quantized(table):
+            return table.weights(), table.scale
         if type(table) is nn.Embedding:
-            return table.weight.detach(), 1.0
+            return bare_matrix(table), 1.0
         scale = self.own(table, "ScaledWordEmbedding").embed_scale.to(table.weight.dtype)
-        return table.weight.detach(), scale.item()
+        return bare_matrix(table), scale.item()
 
     def final_norm(self) -> NormSpec:
         return self.norm(self.tower.norm)

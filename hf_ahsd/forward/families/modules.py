@@ -8,6 +8,7 @@ from torch import nn
 from hf_ahsd.introspect.stock_code import is_lora_layer
 from hf_ahsd.kernels.binding import LoRA, Weights
 from hf_ahsd.kernels.specs import ActivationKind, ActivationSpec, ConvolutionSpec
+from hf_ahsd.quantize.layers import is_quantized
 
 _ACTIVATIONS = {
     "SiLU": ActivationKind.SILU,
@@ -25,7 +26,7 @@ def linear(layer: Any) -> Weights:
     if is_lora_layer(layer):
         return _with_adapters(layer)
     require(isinstance(layer, nn.Linear), f"a {type(layer).__name__}")
-    if getattr(layer, "storage", None) == "int8":
+    if is_quantized(layer):
         return layer.weights()
     return bare_matrix(layer)
 
@@ -42,8 +43,8 @@ def bare_matrix(module: Any) -> Weights:
 
 def expert_stack(experts: Any, name: str) -> Weights:
     stack, bias = getattr(experts, name), getattr(experts, f"{name}_bias", None)
-    if getattr(stack, "storage", None) == "int8":
-        return Weights(stack.int8.panels, stack.int8.shape[1], stack.int8.shape[2], bias)
+    if is_quantized(stack):
+        return stack.quantized.weights(bias)
     stack = stack.mT if experts.is_transposed else stack
     return Weights(stack, stack.shape[1], stack.shape[2], bias)
 

@@ -8,10 +8,10 @@
 
 namespace ahsd {
 
-// Rises with any change to this file or to the int8 layout. An exported folder checks it.
-constexpr int kVersion = 3;
+// Rises with any change to this file or to a layout of weights. An exported folder checks it.
+constexpr int kVersion = 4;
 
-enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8 };
+enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
 
 struct Threads {
   int32_t count;
@@ -28,7 +28,7 @@ struct Adapter {
 };
 
 struct Matrix {
-  const void* weights;  // floats as [outputs, inputs], or int8 panels
+  const void* weights;  // floats as [outputs, inputs], or quantized panels
   Type type;
   int32_t outputs, inputs;
   const float* bias;  // or null
@@ -40,10 +40,12 @@ struct Matrix {
   const Adapter* adapters;
 };
 
-// Matrices that read the same input, in int8 or in one float type. Their outputs lie side by side.
+constexpr int kMostParts = 4;
+
+// Matrices that read the same input. Their outputs lie side by side.
 struct Projection {
   int32_t count;
-  Matrix parts[4];
+  Matrix parts[kMostParts];
 };
 
 struct Norm {

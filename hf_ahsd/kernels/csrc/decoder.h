@@ -95,7 +95,8 @@ class Pass {
 
   void embed(Worker& worker, Chunk chunk) const {
     auto look_up = [](const Matrix& table, float scale, int64_t id, float* to) {
-      read_floats(table.weights, table.type, id * table.inputs, table.inputs, to);
+      if (table.type == Type::kInt8) read_int8_row(table, id, to);
+      else read_floats(table.weights, table.type, id * table.inputs, table.inputs, to);
       for (int at = 0; at < table.inputs; ++at) to[at] *= scale;
     };
     worker.share(chunk.count, [&](int row) {

@@ -43,13 +43,13 @@ class ExpertsStep {
     worker.share(tokens, [&](int token) {
       rms_norm(experts.before, rows_.hidden[token], size, row);
       pad_to_block(row, size);
-      tokens_.put(experts.gate_up, row, seats_[0] + token * active_, active_);
+      put(experts.gate_up, row, token * active_, active_);
     });
     multiply(worker, experts.gate_up, picks);
     worker.share(picks, [&](int pick) {
       activate(experts.activation, product(pick), inner_, row);
       pad_to_block(row, inner_);
-      tokens_.put(experts.down, row, seats_[0] + pick, 1);
+      put(experts.down, row, pick, 1);
     });
     multiply(worker, experts.down, picks);
   }
@@ -108,6 +108,14 @@ class ExpertsStep {
     }
   }
 
+  // Gives a row to the `count` picks from `first` on.
+  void put(const Matrix& stack, const float* row, int first, int count) const {
+    if (!format_of(stack).has_gains) return tokens_.put(stack, row, seats_[0] + first, count);
+    for (int pick = first; pick < first + count; ++pick) {
+      tokens_.put(expert_of(stack, chosen_[0][pick]), row, seats_[0] + pick, 1);
+    }
+  }
+
   // A worker that comes late may find the jobs of a later layer, so the number of tasks must not
   // depend on them. The real work is spread evenly over as many tasks as there could be.
   void multiply(Worker& worker, const Matrix& stack, int picks) const {
@@ -127,10 +135,7 @@ class ExpertsStep {
   }
 
   static Matrix expert_of(Matrix stack, int64_t expert) {
-    const Groups groups(stack.inputs);
-    const int64_t bytes = stack.type == Type::kInt8
-                              ? ceil_div(stack.outputs, kPanel) * groups.count * groups.bytes()
-                              : int64_t{stack.outputs} * stack.inputs * bytes_of(stack.type);
+    const int64_t bytes = format_of(stack).bytes(stack);
     stack.weights = static_cast<const uint8_t*>(stack.weights) + expert * bytes;
     if (stack.bias) stack.bias += expert * stack.outputs;
     return stack;

@@ -25,8 +25,9 @@ struct Groups {
     size = 1 << doublings;
     count = padded >> doublings;
   }
-  // One group of one panel: [size / kStep, kPanel, kStep] bytes, and then kPanel bf16 scales.
-  int64_t bytes() const { return kPanel * (size + sizeof(Bfloat16)); }
+  // One group of one panel: its weights, and then kPanel bf16 scales. In int8 the weights are
+  // [size / kStep, kPanel, kStep] bytes.
+  int64_t bytes(int bits = 8) const { return kPanel * (size * bits / 8 + sizeof(Bfloat16)); }
 };
 
 struct TokenGroup {
@@ -141,6 +142,26 @@ inline void quantize_panel(const Matrix& floats, int panel, uint8_t* panels) {
         store(to + at * kPanel + channel * kStep, load<uint32_t>(bytes + at) ^ 0x80808080);
       }
       store(to + groups.size * kPanel + 2 * channel, uint16_t(load<uint32_t>(&scale) >> 16));
+    }
+  }
+}
+
+// One output's weights as floats, which is how an embedding table is read.
+inline void read_int8_row(const Matrix& matrix, int64_t output, float* to) {
+  const Groups groups(matrix.inputs);
+  const int channel = output % kPanel;
+  const uint8_t* from = static_cast<const uint8_t*>(matrix.weights);
+  from += output / kPanel * groups.count * groups.bytes();
+  for (int first = 0; first < matrix.inputs; first += groups.size, from += groups.bytes()) {
+    const auto* scales = reinterpret_cast<const Bfloat16*>(from + groups.size * kPanel);
+    const float scale = widen(scales + channel, 1)[0] / groups.size;
+    alignas(kCacheLine) float values[kWidestGroup];
+    for (int at = 0; at < groups.size; ++at) {
+      values[at] = from[(at / kStep * kPanel + channel) * kStep + at % kStep] - kZeroPoint;
+    }
+    rotate(values, groups.size);
+    for (int at = 0; at < std::min(groups.size, matrix.inputs - first); ++at) {
+      to[first + at] = values[at] * scale;
     }
   }
 }

@@ -1,6 +1,8 @@
 // A linear layer, or several that read one input, as steps of a parallel region.
 #pragma once
 
+#include <deque>
+
 #include "adapters.h"
 #include "product.h"
 #include "rowwise.h"
@@ -31,10 +33,10 @@ class Projector {
   Projector(int threads, int tokens, int widest_input, int most_ranks = 0)
       : chunk_(std::min(tokens, kChunk)),
         rows_(threads, round_up(widest_input, kBlock)),
-        int8_tokens_(chunk_, widest_input),
-        float_tokens_(chunk_, widest_input),
         adapter_inputs_(most_ranks ? chunk_ : 0, round_up(widest_input, kBlock)),
-        ranks_(chunk_, most_ranks) {}
+        ranks_(chunk_, most_ranks) {
+    for (int part = 0; part < kMostParts; ++part) tokens_.emplace_back(chunk_, widest_input);
+  }
 
   // `fill(token, row)` writes a token's inputs.
   template <class Fill>
@@ -58,19 +60,24 @@ class Projector {
   }
 
  private:
+  // Parts that read their tokens in the same form share the first one's.
+  static int buffer_of(const Projection& projection, int part) {
+    if (format_of(projection.parts[part]).has_gains) return part;
+    int first = 0;
+    while (projection.parts[first].type != projection.parts[part].type) ++first;
+    return first;
+  }
+
   void prepare(const Projection& projection, float* row, Seat seat) const {
-    const Matrix *int8 = nullptr, *floats = nullptr;
-    bool is_adapted = false;
-    for (const Matrix* part = projection.parts; part < projection.parts + projection.count;
-         ++part) {
-      (part->type == Type::kInt8 ? int8 : floats) = part;
-      is_adapted |= part->adapter_count > 0;
-    }
     const int size = projection.parts[0].inputs;
     pad_to_block(row, size);
+    bool is_adapted = false;
+    for (int part = 0; part < projection.count; ++part) {
+      const Matrix& matrix = projection.parts[part];
+      if (buffer_of(projection, part) == part) tokens_[part].put(matrix, row, &seat, 1);
+      is_adapted |= matrix.adapter_count > 0;
+    }
     if (is_adapted) std::copy_n(row, round_up(size, kBlock), adapter_inputs_[seat.index]);
-    if (floats) float_tokens_.put(*floats, row, &seat, 1);
-    if (int8) int8_tokens_.put(*int8, row, &seat, 1);
   }
 
   void lower(Worker& worker, const Projection& projection, int tokens) const {
@@ -110,8 +117,7 @@ class Projector {
     const Matrix& matrix = projection.parts[part];
     for (int at = 0; at < matrix.adapter_count; ++at) prefetch_up_panel(matrix.adapters[at], panel);
     alignas(kCacheLine) Totals totals[kChunk];
-    const TokenBuffer& buffer = matrix.type == Type::kInt8 ? int8_tokens_ : float_tokens_;
-    buffer.multiply(matrix, panel, 0, tokens, totals);
+    tokens_[buffer_of(projection, part)].multiply(matrix, panel, 0, tokens, totals);
     each_adapter(projection, [&](const Adapter& adapter, int owner, int column) {
       if (owner != part) return;
       add_up_panel(adapter, panel, matrix.outputs, ranks_[0] + column, ranks_.stride(), tokens,
@@ -135,8 +141,8 @@ class Projector {
 
   int chunk_;
   Rows<float> rows_;
-  TokenBuffer int8_tokens_, float_tokens_;
   Rows<float> adapter_inputs_, ranks_;
+  std::deque<TokenBuffer> tokens_;
 };
 
 }  // namespace ahsd

@@ -1,8 +1,8 @@
-// Tokens in the form that a matrix's product reads, and that product for one panel.
+// What each format of weights does, and tokens in the form that a matrix's product reads.
 #pragma once
 
 #include "float_product.h"
-#include "int8_product.h"
+#include "quantized_product.h"
 #include "team.h"
 
 namespace ahsd {
@@ -16,59 +16,117 @@ struct Seat {
   int first, index, count;
 };
 
+template <class Weight>
+struct FloatFormat {
+  static constexpr bool kHasGains = false;
+
+  static int64_t bytes(const Matrix& matrix) {
+    return int64_t{matrix.outputs} * matrix.inputs * sizeof(Weight);
+  }
+
+  static void prepare(const Matrix& matrix, const float* row, const Seat* seats, int count,
+                      void* tokens) {
+    for (const Seat* seat = seats; seat < seats + count; ++seat) {
+      float* const to = from(matrix, tokens, seat->first);
+      if (matrix.is_transposed) {
+        std::copy_n(row, matrix.inputs, to + int64_t{seat->index} * matrix.inputs);
+      } else {
+        arrange_token<Weight>(row, matrix.inputs, seat->index, seat->count, to);
+      }
+    }
+  }
+
+  static void multiply(const Matrix& matrix, int panel, void* tokens, int first, int count,
+                       Totals* totals) {
+    const auto product = matrix.is_transposed ? transposed_panel<Weight> : float_panel<Weight>;
+    product(matrix, panel, from(matrix, tokens, first), count, totals);
+  }
+
+ private:
+  static float* from(const Matrix& matrix, void* tokens, int64_t first) {
+    return static_cast<float*>(tokens) + first * round_up(matrix.inputs, kBlock);
+  }
+};
+
+template <int bits>
+struct QuantizedFormat {
+  static constexpr bool kHasGains = bits == 4;
+
+  static int64_t bytes(const Matrix& matrix) {
+    const Groups groups(matrix.inputs);
+    const int64_t panels = ceil_div(matrix.outputs, kPanel);
+    return before_panels(matrix) + panels * groups.count * groups.bytes(bits);
+  }
+
+  static void prepare(const Matrix& matrix, const float* row, const Seat* seats, int count,
+                      void* tokens) {
+    const Groups groups(matrix.inputs);
+    const auto* gains = static_cast<const Bfloat16*>(matrix.weights);
+    for (int group = 0, input = 0; group < groups.count; ++group) {
+      alignas(kCacheLine) float values[kWidestGroup];
+      for (int at = 0; at < groups.size; at += kLanes, input += kLanes) {
+        const Floats inputs = load(row + input);
+        store(values + at, kHasGains ? inputs * widen(gains + input) : inputs);
+      }
+      auto place = [&](const Seat& seat) -> TokenGroup& {
+        return from(groups, tokens, seat.first)[group * seat.count + seat.index];
+      };
+      quantize_token_group(values, groups.size, place(seats[0]));
+      for (int other = 1; other < count; ++other) place(seats[other]) = place(seats[0]);
+    }
+  }
+
+  static void multiply(const Matrix& matrix, int panel, void* tokens, int first, int count,
+                       Totals* totals) {
+    const Groups groups(matrix.inputs);
+    const uint8_t* panels = static_cast<const uint8_t*>(matrix.weights) + before_panels(matrix);
+    quantized_panel<bits>(panels, groups, panel, from(groups, tokens, first), count, totals);
+  }
+
+ private:
+  static int before_panels(const Matrix& matrix) { return kHasGains ? gain_bytes(matrix) : 0; }
+  static TokenGroup* from(Groups groups, void* tokens, int64_t first) {
+    return static_cast<TokenGroup*>(tokens) + first * groups.count;
+  }
+};
+
+struct Format {
+  // If so, each matrix needs the tokens prepared for itself.
+  bool has_gains;
+  int64_t (*bytes)(const Matrix&);
+  // Puts one token into several seats. `row` is padded with zeros to a whole block.
+  void (*prepare)(const Matrix&, const float* row, const Seat* seats, int count, void* tokens);
+  // Adds one panel's products to the totals of the `count` tokens from `first` on.
+  void (*multiply)(const Matrix&, int panel, void* tokens, int first, int count, Totals*);
+};
+
+template <class Kind>
+constexpr Format kFormat{Kind::kHasGains, Kind::bytes, Kind::prepare, Kind::multiply};
+
+// In the order of `Type`.
+inline constexpr Format kFormats[] = {
+    kFormat<FloatFormat<float>>, kFormat<FloatFormat<Bfloat16>>, kFormat<FloatFormat<Float16>>,
+    kFormat<QuantizedFormat<8>>, kFormat<QuantizedFormat<4>>,
+};
+
+inline const Format& format_of(const Matrix& matrix) { return kFormats[int(matrix.type)]; }
+
 class TokenBuffer {
  public:
   TokenBuffer(int tokens, int widest_input)
       : memory_(tokens, ceil_div(widest_input, kBlock) * sizeof(TokenGroup)) {}
 
-  // Puts one token into several seats. `row` is padded with zeros to a whole block, and an int8
-  // matrix uses it up.
-  void put(const Matrix& matrix, float* row, const Seat* seats, int count) const {
-    if (matrix.type == Type::kInt8) return put_int8(matrix, row, seats, count);
-    for (const Seat* seat = seats; seat < seats + count; ++seat) {
-      float* const tokens = floats(matrix, seat->first);
-      if (matrix.is_transposed) {
-        std::copy_n(row, matrix.inputs, tokens + int64_t{seat->index} * matrix.inputs);
-        continue;
-      }
-      with_type(matrix.type, [&](auto weight) {
-        arrange_token<decltype(weight)>(row, matrix.inputs, seat->index, seat->count, tokens);
-      });
-    }
+  void put(const Matrix& matrix, const float* row, const Seat* seats, int count) const {
+    format_of(matrix).prepare(matrix, row, seats, count, memory_[0]);
   }
 
   // Sets the totals of the `count` tokens from `first` on.
   void multiply(const Matrix& matrix, int panel, int first, int count, Totals* totals) const {
     std::memset(totals, 0, count * sizeof(Totals));
-    if (matrix.type == Type::kInt8) {
-      return int8_panel(matrix, panel, token_groups(matrix, first), count, totals);
-    }
-    with_type(matrix.type, [&](auto weight) {
-      using Weight = decltype(weight);
-      const auto product = matrix.is_transposed ? transposed_panel<Weight> : float_panel<Weight>;
-      product(matrix, panel, floats(matrix, first), count, totals);
-    });
+    format_of(matrix).multiply(matrix, panel, memory_[0], first, count, totals);
   }
 
  private:
-  TokenGroup* token_groups(const Matrix& matrix, int64_t first) const {
-    return reinterpret_cast<TokenGroup*>(memory_[0]) + first * Groups(matrix.inputs).count;
-  }
-  float* floats(const Matrix& matrix, int64_t first) const {
-    return reinterpret_cast<float*>(memory_[0]) + first * round_up(matrix.inputs, kBlock);
-  }
-
-  void put_int8(const Matrix& matrix, float* row, const Seat* seats, int count) const {
-    const Groups groups(matrix.inputs);
-    for (int group = 0; group < groups.count; ++group) {
-      auto place = [&](const Seat& seat) -> TokenGroup& {
-        return token_groups(matrix, seat.first)[group * seat.count + seat.index];
-      };
-      quantize_token_group(row + group * groups.size, groups.size, place(seats[0]));
-      for (int other = 1; other < count; ++other) place(seats[other]) = place(seats[0]);
-    }
-  }
-
   Rows<uint8_t> memory_;
   static_assert(sizeof(TokenGroup) >= kBlock * sizeof(float), "Every form must fit.");
 };

@@ -1,7 +1,8 @@
-// Int8 tokens times int8 panels. The sums are exact, so every instruction set gives the same bits.
+// Int8 tokens times int8 or int4 panels. The sums are exact, so every instruction set gives the
+// same bits.
 #pragma once
 
-#include "int8_format.h"
+#include "int4_format.h"
 
 namespace ahsd {
 
@@ -76,19 +77,31 @@ struct Int8Dot {
 #endif
 
 constexpr int kTileOutputs = Int8Dot::kVectors * kLanes;
-constexpr int kBlockBytes = kBlock * kPanel;
-constexpr int kInt8Lookahead = 4096;  // bytes
+constexpr int kLookahead = 4096;  // bytes
 
-// The bytes from `next` to `end`, counted from a group's start, that a tile has to prefetch.
+// The bytes from `next` to `end`, counted from `base`, that a tile has to prefetch.
 struct Fetch {
+  const uint8_t* base;
   int next, end, per_block;
 };
 
+// The weights of the step at `input` of a block, for a vector of outputs from `channel` on.
+template <int bits>
+AHSD_INLINE Ints step_weights(const uint8_t* block, int input, int channel) {
+  if constexpr (bits == 8) {
+    return Int8Dot::weights(block + input * kPanel + channel * kStep);
+  } else {
+    const int step = input / kStep;
+    const Words pairs = load<Words>(block + (step / 2 * kPanel + channel) * kStep);
+    return look_up_nibbles(Int8Dot::weights(kLevelBytes.bytes), pairs, step % 2);
+  }
+}
+
 // Adds one group's products to `totals`, for `width` tokens and the outputs from `channel` on.
-template <int width>
-AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const TokenGroup* tokens,
-                           Fetch fetch, Totals* totals) {
-  constexpr int kVectors = Int8Dot::kVectors;
+template <int bits, int width>
+AHSD_INLINE void quantized_tile(const uint8_t* group, int size, int channel,
+                                const TokenGroup* tokens, Fetch fetch, Totals* totals) {
+  constexpr int kVectors = Int8Dot::kVectors, kBlockBytes = kBlock * kPanel * bits / 8;
   Ints sums[width][kVectors];
   AHSD_UNROLL
   for (int token = 0; token < width; ++token) {
@@ -99,7 +112,7 @@ AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const To
     const uint8_t* steps = group + block * kBlockBytes;
     for (const int stop = std::min(fetch.next + fetch.per_block, fetch.end); fetch.next < stop;
          fetch.next += kCacheLine) {
-      prefetch<kL1>(group, fetch.next);
+      prefetch<kL1>(fetch.base, fetch.next);
     }
     Int8Dot dots[width][kVectors];
     AHSD_UNROLL
@@ -113,7 +126,7 @@ AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const To
       Ints weights[kVectors];
       AHSD_UNROLL
       for (int at = 0; at < kVectors; ++at) {
-        weights[at] = Int8Dot::weights(steps + input * kPanel + (channel + at * kLanes) * kStep);
+        weights[at] = step_weights<bits>(steps, input, channel + at * kLanes);
       }
       AHSD_UNROLL
       for (int token = 0; token < width; ++token) {
@@ -129,7 +142,7 @@ AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const To
         sums[token][at] = dots[token][at].close(sums[token][at]);
     }
   }
-  const auto* scales = reinterpret_cast<const Bfloat16*>(group + size * kPanel) + channel;
+  const auto* scales = reinterpret_cast<const Bfloat16*>(group + size * kPanel * bits / 8) + channel;
   AHSD_UNROLL
   for (int at = 0; at < kVectors; ++at) {
     const Floats weight_scales = widen(scales + at * kLanes);
@@ -143,40 +156,54 @@ AHSD_INLINE void int8_tile(const uint8_t* group, int size, int channel, const To
 }
 
 // `tokens` is [groups, stride]. Adds the products of `groups.count` groups, from `group` on.
-template <int width>
-__attribute__((noinline)) void int8_tiles(const uint8_t* group, Groups groups, int channel,
-                                          const TokenGroup* tokens, int stride, Fetch fetch,
-                                          Totals* totals) {
-  for (int left = groups.count; left > 0; --left, group += groups.bytes(), tokens += stride) {
-    prefetch<kL1>(group, fetch.end - kCacheLine);
-    int8_tile<width>(group, groups.size, channel, tokens, fetch, totals);
+template <int bits, int width>
+__attribute__((noinline)) void quantized_tiles(const uint8_t* group, Groups groups, int channel,
+                                               const TokenGroup* tokens, int stride, Fetch fetch,
+                                               Totals* totals) {
+  for (int left = groups.count; left > 0; --left, tokens += stride) {
+    prefetch<kL1>(fetch.base, fetch.end - kCacheLine);
+    quantized_tile<bits, width>(group, groups.size, channel, tokens, fetch, totals);
+    group += groups.bytes(bits);
+    if (left > 1) fetch.base = group;
+  }
+}
+
+// Takes every tile of the panel through these groups.
+template <int bits>
+AHSD_INLINE void each_tile(const uint8_t* weights, Groups groups, const TokenGroup* tokens,
+                           int count, const Split& tiles, Fetch fetch, Totals* totals) {
+  for (int tile = 0; tile < tiles.pieces; ++tile) {
+    const int first = tiles.start(tile);
+    for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
+      with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
+        quantized_tiles<bits, width>(weights, groups, channel, tokens + first, count, fetch,
+                                     totals + first);
+      });
+      fetch.next += fetch.per_block * groups.size / kBlock;
+    }
   }
 }
 
 // A group of weights stays in the L1 cache while all the tiles pass. A lone tile runs straight on.
-inline void int8_panel(const Matrix& matrix, int panel, const TokenGroup* tokens, int count,
-                       Totals* totals) {
-  const Groups groups(matrix.inputs);
+template <int bits>
+void quantized_panel(const uint8_t* panels, Groups groups, int64_t panel, const TokenGroup* tokens,
+                     int count, Totals* totals) {
   const Split tiles(count, Int8Dot::kTokens);
   // The tiles that read a group each prefetch a share of a later one, so that memory never idles.
-  const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes();
-  const int ahead = turns == 1 ? kInt8Lookahead : std::max(kInt8Lookahead, bytes);
-  const int per_block = round_up(kBlockBytes / turns, kCacheLine);
+  const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes(bits);
+  const int ahead = turns == 1 ? kLookahead : std::max(kLookahead, bytes);
+  const int per_block = round_up(ceil_div(kBlock * kPanel * bits / 8, turns), kCacheLine);
   Groups at_once = groups;
   if (turns > 1) at_once.count = 1;
-  for (int group = 0; group < groups.count; group += at_once.count) {
-    const int64_t offset = (int64_t{panel} * groups.count + group) * bytes;
-    const uint8_t* weights = static_cast<const uint8_t*>(matrix.weights) + offset;
-    Fetch fetch{ahead, ahead + bytes, per_block};
-    for (int tile = 0; tile < tiles.pieces; ++tile) {
-      const int first = tiles.start(tile);
-      for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
-        with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
-          int8_tiles<width>(weights, at_once, channel, tokens + group * count + first, count, fetch,
-                            totals + first);
-        });
-        fetch.next += per_block * groups.size / kBlock;
-      }
+  for (int group = 0; group < groups.count; group += at_once.count, tokens += count) {
+    const uint8_t* weights = panels + (panel * groups.count + group) * bytes;
+    const Fetch fetch{weights, ahead, ahead + bytes, per_block};
+    if (bits == 4 && tiles.pieces > 1) {  // once for all the tiles, and not in each
+      alignas(kCacheLine) uint8_t expanded[kPanel * (kWidestGroup + sizeof(Bfloat16))];
+      expand_group(weights, groups.size, expanded);
+      each_tile<8>(expanded, at_once, tokens, count, tiles, fetch, totals);
+    } else {
+      each_tile<bits>(weights, at_once, tokens, count, tiles, fetch, totals);
     }
   }
 }

@@ -1,6 +1,6 @@
-"""A weight that has been rounded to int8, and the read-only float tensor that stands for it."""
+"""A weight that has been quantized, and the read-only float tensor that stands for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_ahsd.kernels.binding import Weights
-from hf_ahsd.kernels.int8_format import dequantize, panels_shape
+from hf_ahsd.kernels.formats import FORMATS, format_named
+from hf_ahsd.kernels.int8_format import read_rows
 from hf_ahsd.kernels.products import linear, quantize_weight
 from hf_ahsd.support.compat import (
     NO_TORCH_FUNCTION,
@@ -26,42 +27,53 @@ _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 def refuse(action: str) -> NoReturn:
     raise RuntimeError(
-        f"An int8 model cannot be {action}: it does not have its original weights. "
-        "Load the model again without int8 for that."
+        f"A quantized model cannot be {action}: it does not have its original weights. "
+        "Load the model again without quantizing it, or call `model.dequantize()` first."
     )
 
 
 @dataclass(frozen=True, eq=False)
-class Int8Weight:
+class QuantizedWeight:
     """It never changes. Its shape is [outputs, inputs], or [experts, outputs, inputs]."""
 
     panels: Tensor
     shape: torch.Size
+    format: str = "int8"
 
     def __post_init__(self) -> None:
-        if (found := tuple(self.panels.shape)) != (wanted := stored_shape(self.shape)):
+        if (found := tuple(self.panels.shape)) != (wanted := stored_shape(self.shape, self.format)):
             raise ValueError(
-                f"Int8 weights of {tuple(self.shape)} are stored as {wanted}, not {found}."
+                f"{self.format} weights of {tuple(self.shape)} are stored as {wanted}, not {found}."
             )
 
     @classmethod
-    def of(cls, weight: Tensor, shape: Sequence[int] | None = None) -> "Int8Weight":
-        """From floats, or from panels that stand for floats of this `shape`."""
-        size = torch.Size(shape or weight.shape)
-        return cls(
-            weight.detach() if weight.dtype == torch.uint8 else quantize_weight(weight), size
-        )
+    def of(
+        cls, floats: Tensor, format: str = "int8", tokens: Tensor | None = None
+    ) -> "QuantizedWeight":
+        return cls(quantize_weight(floats, format_named(format), tokens), floats.shape, format)
+
+    @classmethod
+    def stored_as(cls, panels: Tensor, shape: Sequence[int]) -> "QuantizedWeight":
+        """From bytes that stand for floats of this `shape`."""
+        return cls(panels.detach(), torch.Size(shape), format_of(panels.shape, shape))
 
     def weights(self, bias: Tensor | None = None, exact_rows: Tensor | None = None) -> Weights:
-        return Weights(self.panels, self.shape[0], self.shape[1], bias, exact_rows)
+        *_, outputs, inputs = self.shape
+        return Weights(self.panels, outputs, inputs, bias, exact_rows, (), FORMATS[self.format])
 
-    def expert(self, index: int) -> "Int8Weight":
-        return Int8Weight(self.panels[index], self.shape[1:])
+    def expert(self, index: int) -> "QuantizedWeight":
+        return QuantizedWeight(self.panels[index], self.shape[1:], self.format)
 
     def dequantize(self) -> Tensor:
         if len(self.shape) == 2:
-            return dequantize(self.panels, *self.shape)
+            return FORMATS[self.format].dequantize(self.panels, *self.shape)
         return torch.stack([self.expert(at).dequantize() for at in range(self.shape[0])])
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Of an int8 matrix, without dequantizing the others."""
+        if ids.numel() and not 0 <= ids.min() <= ids.max() < self.shape[0]:
+            raise IndexError(f"An index is outside a table of {self.shape[0]} rows.")
+        return read_rows(self.panels, ids, self.shape[1])
 
     def multiply(
         self, inputs: Tensor, bias: Tensor | None = None, exact_rows: Tensor | None = None
@@ -71,8 +83,17 @@ class Int8Weight:
         return linear(inputs, self.weights(bias, exact_rows))
 
 
-def stored_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    return *shape[:-2], *panels_shape(shape[-2], shape[-1])
+def stored_shape(shape: Sequence[int], format: str) -> tuple[int, ...]:
+    return *shape[:-2], *format_named(format).shape(shape[-2], shape[-1])
+
+
+def format_of(stored: Sequence[int], shape: Sequence[int]) -> str:
+    """The shape of the bytes tells, since no two formats give them as many dimensions."""
+    shapes = {stored_shape(shape, name): name for name in FORMATS}
+    if tuple(stored) not in shapes:
+        wanted = " or ".join(f"{each} in {name}" for each, name in shapes.items())
+        raise ValueError(f"Weights of {tuple(shape)} are stored as {wanted}, not {tuple(stored)}.")
+    return shapes[tuple(stored)]
 
 
 class ReadOnlyWeight(Tensor):
@@ -81,8 +102,10 @@ class ReadOnlyWeight(Tensor):
     Writing to it, or to any view of it, raises: the edit would be lost.
     """
 
-    source: Int8Weight | Tensor
+    source: QuantizedWeight | Tensor
     is_transposed: bool
+    #: It takes new `.data`, where the layer allows that.
+    replace: Callable[[Tensor], None] | None = None
 
     def __new__(cls, source: Any, dtype: torch.dtype, transposed: bool = False) -> "ReadOnlyWeight":
         shape = (*source.shape[:-2], *source.shape[:-3:-1]) if transposed else source.shape
@@ -98,7 +121,16 @@ class ReadOnlyWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        refuse("edited")
+        if self.replace is None:
+            refuse("edited")
+        self.replace(value)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether single rows can be read from it."""
+        source = self.source
+        is_int8 = isinstance(source, QuantizedWeight) and source.format == "int8"
+        return is_int8 and len(source.shape) == 2 and not self.is_transposed
 
     def floats(self) -> Tensor:
         if isinstance(self.source, Tensor):
@@ -110,11 +142,11 @@ class ReadOnlyWeight(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Experts are multiplied by their weights directly, and get the int8 product here."""
+        """Experts are multiplied by their weights directly, and get our product here."""
         if (function is functional.linear or function in _MATMULS) and len(args) > 1 and not kwargs:
             inputs, weight, *bias = args
             if type(inputs) is Tensor and isinstance(
-                source := getattr(weight, "source", None), Int8Weight
+                source := getattr(weight, "source", None), QuantizedWeight
             ):
                 if len(source.shape) == 2 and weight.is_transposed == (function in _MATMULS):
                     return source.multiply(inputs, *bias)
@@ -129,6 +161,8 @@ class ReadOnlyWeight(Tensor):
             refuse("edited")
         if operation is torch.ops.aten.detach.default:
             return cls(args[0].source, args[0].dtype, args[0].is_transposed)
+        if operation is torch.ops.aten.embedding.default and args[0].is_table:
+            return args[0].source.rows(args[1]).to(args[0].dtype)
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
         result = operation(*args, **kwargs)
         if not operation.is_view:

@@ -1,0 +1,113 @@
+"""The steps from int8 to int4. The int8 model supplies the activations, so no floats are held."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_ahsd.int4.progress import Progress
+from hf_ahsd.int4.sensitivity import sensitivities
+from hf_ahsd.int4.text import write_text
+from hf_ahsd.int4.watching import Place, watched_twin
+from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.kernels.products import empty_weights
+from hf_ahsd.quantize.layers import is_quantized
+from hf_ahsd.quantize.memory import return_freed_memory
+from hf_ahsd.quantize.quantizer import Int4Config, mark_as_quantized
+from hf_ahsd.quantize.quantizing import head_of
+from hf_ahsd.quantize.tables import quantize_tables
+from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape
+
+_FITTING_ROWS, _HELD_OUT_ROWS = 32, 4
+_INT8_SHARE = 1 / 7  # of the layers' weights, which brings them to 4.64 bits on average
+
+
+def check_convertible(model: Any, config: Int4Config) -> None:
+    model = unwrap(model)
+    writes = getattr(model, "main_input_name", None) == "input_ids" and model.can_generate()
+    if not writes or model.config.is_encoder_decoder:
+        raise ValueError(
+            "Int4 is fitted to text that the model writes, so it needs a decoder-only language "
+            f"model with its head, and not a {type(model).__name__}. Use int8."
+        )
+    size = read_traits(model).vocabulary
+    if not all(0 <= token < size for text in config.calibration for token in text):
+        raise ValueError(f"The calibration text has an id outside the vocabulary of {size}.")
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def convert_to_int4(model: Any, config: Int4Config) -> Progress:
+    """The model stays as it is until every step has been done."""
+    model = unwrap(model)
+    progress = Progress(model, config)
+    text = progress.step("text", lambda: write_text(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if is_quantized(layer) and layer is not head_of(model)
+    }
+
+    def in_int4(place: Place, weight: QuantizedWeight, tokens: Tensor | None = None) -> Any:
+        """An expert that the text never reached has no `tokens`."""
+        stored = progress.step(
+            str(place), lambda: QuantizedWeight.of(weight.dequantize(), "int4", tokens).panels
+        )
+        return QuantizedWeight(stored, weight.shape, "int4")
+
+    def fit_and_choose() -> Tensor:
+        reached = _fit(model, layers, in_int4, text[:_FITTING_ROWS])
+        harms = sensitivities(model, reached, in_int4, text[_FITTING_ROWS:], config.seed)
+        chosen = _least_harmful(
+            reached, harms, [layers[n].quantized.shape.numel() for n in reached]
+        )
+        return torch.tensor([name in chosen for name in layers], device="cpu")
+
+    is_chosen = progress.step("choice", fit_and_choose)
+    for (name, layer), chosen in zip(layers.items(), is_chosen.tolist(), strict=True):
+        if chosen:
+            layer.quantized = _gathered(name, layer.quantized, in_int4)
+    quantize_tables(model)
+    mark_as_quantized(model, "int4")
+    return_freed_memory()
+    return progress
+
+
+def _fit(model: Any, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list[str]:
+    """Rounds each matrix as one pass over the text reaches it. Returns the layers reached."""
+    reached = set()
+
+    def product(place: Place, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+        in_int4(place, weight, inputs.flatten(0, -2))
+        return_freed_memory()
+        reached.add(place.layer)
+        bar.update(weight.shape.numel())
+        return weight.multiply(inputs, bias)
+
+    total = sum(layer.quantized.shape.numel() for layer in layers.values())
+    with tqdm(desc="Rounding to int4", total=total, unit=" weights", unit_scale=True) as bar:
+        watched_twin(model, layers, product).base_model(input_ids=text, use_cache=False)
+    return [name for name in layers if name in reached]
+
+
+def _least_harmful(layers: Sequence[str], harms: Tensor, sizes: Sequence[int]) -> set[str]:
+    """All but those for which staying in int8 saves the most divergence for each byte."""
+    chosen, spare = set(layers), _INT8_SHARE * sum(sizes)
+    for at in (harms / harms.new_tensor(sizes)).argsort(descending=True, stable=True).tolist():
+        if sizes[at] <= spare:
+            chosen.remove(layers[at])
+            spare -= sizes[at]
+    return chosen
+
+
+def _gathered(name: str, weight: QuantizedWeight, in_int4: Any) -> QuantizedWeight:
+    stored = empty_weights(stored_shape(weight.shape, "int4"), torch.uint8)
+    if len(weight.shape) == 2:
+        stored.copy_(in_int4(Place(name), weight).panels)
+    else:
+        for expert, own in enumerate(stored):
+            own.copy_(in_int4(Place(name, expert), weight.expert(expert)).panels)
+    return QuantizedWeight(stored, weight.shape, "int4")
