@@ -20,6 +20,9 @@ _LEVERS = (
     "--groups translation math_reasoning qa chat --per-group 1 --max-new-tokens 64 --contenders "
     "plain plain:packed plain:int8 exact self no-draft:int8 exact:int8 lossy:int8"
 )
+_INT4_PEERS = (
+    "--formats Q4_K_M --per-group 1 --contenders exact:int4 exact:int8 no-draft:int4 no-draft:int8"
+)
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
@@ -27,19 +30,24 @@ _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
     "int8": ["speed.int8 {data}"],
-    "int8-loss": ["quality.int8_loss {data}"],
+    "int8-loss": ["quality.weights_loss {data}"],
     "peers": [f"speed.peers {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
     "short-prompts": [f"speed.peers {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
+    "int4-quantizing": ["speed.quantizing {data} {int4}"],
+    "int4-loss": ["quality.weights_loss {data} {int4} {gguf}"],
+    "int4-peers": [f"speed.peers time {{data}} {{int4}} {{llama}} {{ik}} {_INT4_PEERS}"],
     "loading": ["speed.loading {data} {llama} {checkout}"],
     "serving": ["speed.serving clients {data} {llama}"],
     "threads": ["speed.serving threads {data}"],
     "long-prompts": ["speed.long_prompts {data} {ik}"],
     "experts": [f"speed.families experts {{data}} {{ik}} {_GRANITE}"],
-    "int8-loss-experts": [f"quality.int8_loss {{data}} {_GRANITE}"],
+    "int8-loss-experts": [f"quality.weights_loss {{data}} {_GRANITE}"],
     "hybrid": ["speed.families hybrid {data}"],
     "adapter": ["speed.families adapter {data}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
-    "int8-loss-pythia": ["quality.int8_loss {data} --model EleutherAI/pythia-410m --dtype float16"],
+    "int8-loss-pythia": [
+        "quality.weights_loss {data} --model EleutherAI/pythia-410m --dtype float16"
+    ],
     "modalities": [
         f"speed.modalities {kind} {{data}}" for kind in ("speech", "summaries", "images")
     ],
@@ -56,6 +64,7 @@ PARTS = {
         f"quality.task_scores {task} {{{data}}} {{kept}}"
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
     ],
+    "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],
 }
 
 
@@ -82,7 +91,7 @@ def handed_on(options: argparse.Namespace, *names: str) -> str:
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but quality)"
+        "parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but the task scores)"
     )
     arguments.add_argument("--data", required=True, type=Path, help="Spec-Bench's question.jsonl")
     arguments.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, for the part `quality`")
@@ -96,15 +105,18 @@ def main() -> None:
     options = arguments.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         arguments.error(f"there is no part {unknown.pop()!r}")
-    if "quality" in options.parts and not options.gsm8k:
-        arguments.error("the part `quality` needs --gsm8k")
+    if any(part.endswith("quality") for part in options.parts) and not options.gsm8k:
+        arguments.error("the task scores need --gsm8k")
 
     with tempfile.TemporaryDirectory() as scratch:
         lines = options.data.read_text(encoding="utf-8").splitlines()
         even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
         (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
         zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
+        gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
+            "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
+            "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
             "data": shlex.quote(f"--data={data}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
@@ -114,7 +126,7 @@ def main() -> None:
             "ik": handed_on(options, "ik_llama"),
             "checkout": handed_on(options, "release"),
         }
-        for part in options.parts or [name for name in PARTS if name != "quality"]:
+        for part in options.parts or [name for name in PARTS if not name.endswith("quality")]:
             if (done := options.output / f"{part}.done").exists():
                 continue
             print(f"== {part} ==", flush=True)

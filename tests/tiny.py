@@ -91,6 +91,12 @@ def sharpened(model, factor):
     return draft
 
 
+def int4_config(seed=0):
+    """With text enough that the model need write none."""
+    generator = torch.Generator().manual_seed(0)
+    return hf_ahsd.Int4Config(torch.randint(3, 40, (36, 256), generator=generator), seed)
+
+
 def batch(lengths, seed=0, vocabulary=VOCABULARY):
     """Random prompts, padded on the left."""
     rng = random.Random(seed)

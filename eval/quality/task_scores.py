@@ -1,4 +1,4 @@
-"""Task scores of the int8 target at several budgets, paired with plain greedy on the untouched one.
+"""Task scores of a quantized target at several budgets, paired with plain greedy on the original.
 
 Plain's scores have a file of their own, so that they are taken once. Both files resume.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_ahsd
 from eval.common import Tally, load, parser
@@ -107,6 +107,7 @@ def main() -> None:
     arguments.add_argument(
         "--baseline", required=True, type=Path, help="the file of plain's scores"
     )
+    arguments.add_argument("--int4", type=Path, help="an int4 folder, to score in place of int8")
     options = arguments.parse_args()
     task = vars(options).pop("task")
     count, piece, limit, score, budgets = TASKS[task]
@@ -133,7 +134,10 @@ def main() -> None:
     kept = Tally(argparse.Namespace(**vars(options) | {"output": options.baseline}), timed=False)
     baseline = complete(kept, "plain", functools.partial(plain, model, tokenizer.eos_token_id))
     quickened.cache_clear()
-    hf_ahsd.pack_weights(model, precision="int8")
+    if options.int4:
+        model, budgets = AutoModelForCausalLM.from_pretrained(options.int4), (0,)
+    else:
+        hf_ahsd.pack_weights(model, precision="int8")
     tally = Tally(options)
     for budget in budgets:
         complete(tally, f"{budget:g}", functools.partial(ahsd, model, draft, budget))

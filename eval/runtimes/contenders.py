@@ -24,13 +24,21 @@ HERE = Path(__file__).parent
 WARM_UP_TOKENS = 6
 _TUNING_TOKENS = 32
 _OPENVINO_BLOCKS = (2, 3, 4, 6)
-_LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
-_LLAMA_ATTENTION = ("--flash-attn on", "--flash-attn off")
-_LLAMA_BLOCKS = (
-    "--spec-draft-n-max 2",
-    "--spec-draft-n-max 3",
-    "--spec-draft-n-max 7 --spec-draft-p-min 0.6",
-)
+LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
+#: For llama.cpp and ik_llama.cpp: the settings to try alone, and those to try with the draft.
+_LLAMA_SETTINGS = {
+    "llama": (
+        ["--flash-attn on", "--flash-attn off"],
+        [
+            f"--spec-type draft-simple --spec-draft-n-max {block}"
+            for block in ("2", "3", "7 --spec-draft-p-min 0.6")
+        ],
+    ),
+    "ik": (
+        ["-fa on", "-fa on -rtr", "-fa off -rtr"],
+        [f"--spec-type draft:n_max={block}" for block in ("2,p_min=0", "3,p_min=0", "7,p_min=0.6")],
+    ),
+}
 _LLAMA_START_SECONDS = 120
 
 
@@ -101,8 +109,8 @@ class LlamaServer:
         settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} {flags}"
         settings += f" --parallel {slots} --ctx-size {context * slots} --cache-ram 0 --log-disable"
         command = [folder / "llama-server", "--model", folder / f"model-{weights}.gguf"]
-        if "--spec-draft" in flags:
-            command += ["--spec-type", "draft-simple", "--model-draft", folder / "draft-Q8_0.gguf"]
+        if "--spec-type" in flags:
+            command += ["--model-draft", folder / "draft-Q8_0.gguf"]
         self._process = subprocess.Popen([*command, *settings.split()])
         atexit.register(self.close)
         deadline = time.monotonic() + _LLAMA_START_SECONDS
@@ -130,19 +138,22 @@ class LlamaServer:
             return json.load(response)
 
 
-def llama_cpp(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
+def llama_cpp(
+    peer: str, formats: list[str], folder: Path, tuning_prompt: list[int], notes: Any
+) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
-    for weights in _LLAMA_FORMATS:
+    settings, draft_settings = _LLAMA_SETTINGS[peer]
+    for weights in formats:
 
         def rate(flags: str, weights: str = weights) -> float:
             with contextlib.closing(LlamaServer(folder, weights, flags)) as server:
                 return _rate(server, tuning_prompt)
 
-        alone = _fastest(notes, weights, list(_LLAMA_ATTENTION), rate)
-        blocks = [f"{alone} {block}" for block in _LLAMA_BLOCKS]
+        alone = _fastest(notes, weights, settings, rate)
+        blocks = [f"{alone} {block}" for block in draft_settings]
         drafting = _fastest(notes, f"{weights} with the draft", blocks, rate)
         for suffix, flags in (("", alone), ("-draft", drafting)):
-            contenders[f"llama-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
+            contenders[f"{peer}-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
             notes["version"] = server.version
     return contenders
 

@@ -15,11 +15,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, spec_bench, speed_line
-from eval.runtimes.contenders import WARM_UP_TOKENS, Contender, Release, llama_cpp, openvino, timed
+from eval.runtimes.contenders import (
+    LLAMA_FORMATS,
+    WARM_UP_TOKENS,
+    Contender,
+    Release,
+    llama_cpp,
+    openvino,
+    timed,
+)
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
 
 MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "no-draft")
+TWINS = ("", ":widened", ":packed", ":int8", ":int4")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -30,7 +39,9 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         torch.manual_seed(0)
         draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
     twins = {name.partition(":")[2] for name in options.contenders}
-    targets = {twin: build_twin(model, twin or None) for twin in twins}
+    targets = {twin: build_twin(model, twin or None) for twin in twins - {"int4"}}
+    if "int4" in twins:
+        targets["int4"] = AutoModelForCausalLM.from_pretrained(options.int4)
 
     def bind(name: str) -> Callable[..., Any]:
         mode, _, twin = name.partition(":")
@@ -96,10 +107,15 @@ def report(cases: list[dict[str, Any]]) -> None:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("action", choices=("time", "recount"))
-    names = [mode + twin for mode in MODES for twin in ("", ":widened", ":packed", ":int8")]
+    names = [mode + twin for mode in MODES for twin in TWINS]
     arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--ik-llama", type=Path, help="the same for ik_llama.cpp")
+    arguments.add_argument(
+        "--formats", nargs="+", default=list(LLAMA_FORMATS), help="for those two"
+    )
+    arguments.add_argument("--int4", type=Path, help="the model's int4 folder")
     arguments.add_argument("--release", type=Path, help="a checkout whose exact mode runs too")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
     arguments.add_argument("--random-draft", action="store_true", help="one that cannot help")
@@ -120,7 +136,12 @@ def main() -> None:
         contenders = transformers_contenders(options)
         if options.release:
             contenders |= release_contenders(options)
-        for name, start in (("openvino", openvino), ("llama_cpp", llama_cpp)):
+        peers = {
+            "openvino": openvino,
+            "llama_cpp": functools.partial(llama_cpp, "llama", options.formats),
+            "ik_llama": functools.partial(llama_cpp, "ik", options.formats),
+        }
+        for name, start in peers.items():
             if folder := getattr(options, name):
                 contenders |= start(folder, groups["chat"][-1], results[name])
                 tally.save()

@@ -35,7 +35,7 @@ NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 4
 LLAMA_SETTINGS = (
     "--flash-attn off",
     "--flash-attn on",
-    "--flash-attn off --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+    "--flash-attn off --spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
 )
 SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 5000, 99, 8
 

@@ -18,6 +18,7 @@ from hf_ahsd.introspect.traits import is_multimodal, read_traits
 from hf_ahsd.loading.models import hears_speech, load_pretrained, load_target
 from hf_ahsd.loading.pair import Pair, add_adapters_end_token, load_tokenizer, plain_settings
 from hf_ahsd.loading.setup import Setup, located
+from hf_ahsd.quantize.memory import drop_unedited_pages
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizer import Int4Config
 
@@ -103,13 +104,14 @@ def _calibration(pair: Pair, options: argparse.Namespace) -> list[list[int]]:
 
 
 def _describe_loss(pair: Pair) -> str:
-    """The original is mapped from its file, so it need not fit in memory beside the other."""
     prompts = [pair.encode(prompt) for prompt in _PROMPTS]
     limit = min(_TOKENS_PER_ANSWER, read_traits(pair.model).context - max(map(len, prompts)))
     # The model's own penalties would make it leave its best token on purpose.
     with plain_settings(pair):
         answers = generate_batch(pair.model, prompts, max_new_tokens=limit)
     original = load_target(pair.setup, "auto", _CPU)
+    for module in original.modules():  # it is mapped from its file, and need not fit in memory
+        module.register_forward_hook(_drop_weights)
     regrets = []
     with faster_products(original)(_TOKENS_PER_ANSWER):
         for prompt, answer in zip(tqdm(prompts, desc="Judging"), answers, strict=True):
@@ -119,3 +121,8 @@ def _describe_loss(pair: Pair) -> str:
         f"Of {len(regrets)} tokens that it wrote, {share:.1%} are not the original model's choice, "
         f"for a regret of {sum(regrets) / len(regrets):.4f} nats a token."
     )
+
+
+def _drop_weights(module: torch.nn.Module, *_: object) -> None:
+    for weight in module.parameters(recurse=False):
+        drop_unedited_pages(weight)

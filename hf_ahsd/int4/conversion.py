@@ -14,14 +14,14 @@ from hf_ahsd.int4.watching import Place, watched_twin
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.layers import is_quantized
-from hf_ahsd.quantize.memory import return_freed_memory
+from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.quantize.quantizer import Int4Config, mark_as_quantized
-from hf_ahsd.quantize.quantizing import head_of
+from hf_ahsd.quantize.quantizing import embedding_tables, head_of
 from hf_ahsd.quantize.tables import quantize_tables
 from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape
 
 _FITTING_ROWS, _HELD_OUT_ROWS = 32, 4
-_INT8_SHARE = 1 / 7  # of the layers' weights, which brings them to 4.64 bits on average
+_INT8_SHARE = 1 / 6  # of the layers' weights, which brings them to 4.73 bits on average
 
 
 def check_convertible(model: Any, config: Int4Config) -> None:
@@ -45,6 +45,8 @@ def convert_to_int4(model: Any, config: Int4Config) -> Progress:
     model = unwrap(model)
     progress = Progress(model, config)
     text = progress.step("text", lambda: write_text(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
+    for table in embedding_tables(model):
+        drop_mapped_pages(table.weight)
     layers = {
         name: layer
         for name, layer in model.named_modules()

@@ -17,7 +17,7 @@ from hf_ahsd.support.arithmetic import round_up
 from hf_ahsd.support.tokens import as_token_set
 
 _ROW_LENGTH = 256
-_ROWS_AT_ONCE = 12  # more are no faster, and their keys and values take memory
+_ROWS_AT_ONCE = 8  # more are no faster, and their keys and values take memory
 _LENGTHS = 4  # rows that lack about as many tokens are written together
 
 
@@ -40,9 +40,11 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     with tqdm(desc="Writing sample text", total=sum(map(len, by_lack.values())), unit="row") as bar:
         for lack, numbered in by_lack.items():
             job = BatchJob(writer, _ROWS_AT_ONCE, sampling | {"max_new_tokens": lack})
-            for number, result in job.run(numbered, config.seed):
-                texts[number] = (texts[number] + result.tokens)[:length]
-                bar.update()
+            # Given more rows at once, the job would keep their keys and values for reuse.
+            for first in range(0, len(numbered), _ROWS_AT_ONCE):
+                for number, result in job.run(numbered[first : first + _ROWS_AT_ONCE], config.seed):
+                    texts[number] = (texts[number] + result.tokens)[:length]
+                    bar.update()
     return torch.tensor(texts, device="cpu")
 
 

@@ -12,56 +12,75 @@ from torch.nn import functional
 
 from hf_ahsd.kernels.int4_format import LEVELS, store
 from hf_ahsd.kernels.int8_format import BLOCK, PANEL, group_size, hadamard
+from hf_ahsd.support.arithmetic import ceil_div, round_up
 
 _LEVELS_PER_DEVIATION = 17.5  # where the levels suit a normal distribution
-_BALANCE = 0.25  # at this power, an input and its weights get the same mean square
+_BALANCE = 0.15  # at 0.25 an input and its weights would get the same mean square
 _LONGEST_TOKEN = 4  # times the median; an attention sink would outweigh all other tokens
-# Correlations are trusted less where there are few tokens for each input.
-_LEAST_DAMPING, _DAMPING = 0.01, 0.1
-_SMALLEST_SQUARE = 1e-4  # of the mean, so that a channel that was never used keeps some precision
+# Correlations are trusted less where there are few tokens for each input. With less damping than
+# this, the weights fit the samples' topics, and do worse on other text.
+_LEAST_DAMPING, _DAMPING = 0.1, 3
+_LARGEST_DAMPED = 3  # times the median mean square; what outlier channels do is well known
+_PRIOR_TOKENS = 4  # made-up ones, so that a channel that the samples never used keeps its precision
+_SMALLEST_SQUARE = 1e-4  # of the mean, for an input whose weights are all zero
+_WIDEST_SPAN = 4096  # inputs that share their errors; the cost grows with the cube of this
 _TOKENS_AT_ONCE, _BAND = 1024, 512
 
 
 @torch.autocast("cpu", enabled=False)
 def quantize_int4(weight: Tensor, stored: Tensor, tokens: Tensor | None) -> None:
     """Without sample `tokens`, each weight just goes to its nearest level."""
-    outputs, inputs = weight.shape
-    weight = functional.pad(weight.float(), (0, -inputs % BLOCK, 0, -outputs % PANEL))
-    rotation = hadamard(group_size(inputs))
-    if tokens is None or not tokens.any():
-        gains, feedback = _signs(weight.shape[1]), None
-    else:
-        samples = _Samples(tokens)
-        gains = _balancing_gains(weight, samples.mean_squares)
-        feedback = _feedback(samples, gains, rotation)
-    rotated = _rotated(weight.div_(gains), rotation).T.contiguous()
-    del weight
-    store(gains, *_Rounding(rotated, len(rotation), feedback).run(), stored)
+    rotation = hadamard(size := group_size(weight.shape[1]))
+    weight = _padded(weight.float(), PANEL)
+    inputs = weight.shape[1]
+    samples = _Samples.of(tokens)
+    gains = _balancing_gains(weight, samples.mean_squares) if samples else _signs(inputs)
+    width = round_up(ceil_div(inputs, ceil_div(inputs, _WIDEST_SPAN)), size)
+    rounded = []
+    for span in (slice(first, first + width) for first in range(0, inputs, width)):
+        feedback = _feedback(samples, span, gains[span], rotation) if samples else None
+        rotated = _rotated(weight[:, span] / gains[span], rotation).T.contiguous()
+        rounded.append(_Rounding(rotated, size, feedback).run())
+    nibbles, scales = map(torch.cat, zip(*rounded, strict=True))
+    store(gains, nibbles, scales, stored)
 
 
 class _Samples:
     """The tokens that reached a matrix. They are read in pieces, since there are many."""
 
-    def __init__(self, tokens: Tensor) -> None:
+    def __init__(self, tokens: Tensor, lengths: Tensor) -> None:
+        used = lengths[lengths > 0]
+        self.count, self._tokens = len(used), _padded(tokens)
+        self._factors = 1 / lengths.clamp(min=_LONGEST_TOKEN * used.median().item())
+        squares = torch.stack([piece.square_().sum(0) for piece in self.pieces(slice(None))])
+        mean_squares = squares.sum(0) / self.count
+        self.mean_squares = mean_squares + mean_squares.mean() * _PRIOR_TOKENS / self.count
+
+    @classmethod
+    def of(cls, tokens: Tensor | None) -> "_Samples | None":
+        if tokens is None:
+            return None
         lengths = torch.linalg.vector_norm(tokens, dim=1, keepdim=True, dtype=torch.float32)
         if not lengths.isfinite().all():
             raise ValueError("The model's activations are not finite on the calibration text.")
-        used = lengths[lengths > 0]
-        self.count, self._tokens = len(used), tokens
-        self._factors = 1 / lengths.clamp(min=_LONGEST_TOKEN * used.median().item())
-        squares = sum(piece.square_().sum(0) for piece in self)
-        self.mean_squares = _with_floor(squares / self.count)
+        return cls(tokens, lengths) if lengths.any() else None
 
-    def __iter__(self) -> Iterator[Tensor]:
-        for tokens, factors in zip(
-            self._tokens.split(_TOKENS_AT_ONCE), self._factors.split(_TOKENS_AT_ONCE), strict=True
-        ):
-            yield functional.pad(tokens * factors, (0, -tokens.shape[1] % BLOCK))
+    def pieces(self, span: slice) -> Iterator[Tensor]:
+        for first in range(0, len(self._tokens), _TOKENS_AT_ONCE):
+            rows = slice(first, first + _TOKENS_AT_ONCE)
+            yield self._tokens[rows, span] * self._factors[rows]
+
+
+def _padded(matrix: Tensor, rows: int = 1) -> Tensor:
+    """To whole blocks of inputs, and a multiple of these rows. Mostly it needs no copy."""
+    padding = 0, -matrix.shape[1] % BLOCK, 0, -len(matrix) % rows
+    return functional.pad(matrix, padding) if any(padding) else matrix
 
 
 def _balancing_gains(weight: Tensor, token_squares: Tensor) -> Tensor:
     """They shrink large inputs and enlarge their weights, which then round more finely."""
-    weight_squares = _with_floor(torch.linalg.vector_norm(weight, dim=0).square())
+    squares = weight.square().sum(0)
+    weight_squares = squares.clamp(min=max(_SMALLEST_SQUARE * squares.mean().item(), 1e-30))
     ratios = (weight_squares / weight_squares.mean()) / (token_squares / token_squares.mean())
     return (_signs(len(ratios)) * ratios**_BALANCE).bfloat16().float()
 
@@ -72,25 +91,22 @@ def _signs(count: int) -> Tensor:
     return torch.randint(2, (count,), generator=generator, device="cpu").float() * 2 - 1
 
 
-def _with_floor(squares: Tensor) -> Tensor:
-    return squares.clamp(min=max(_SMALLEST_SQUARE * squares.mean().item(), 1e-30))
-
-
 def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
     return (rows.view(-1, len(rotation)) @ rotation).view_as(rows)
 
 
-def _feedback(samples: _Samples, gains: Tensor, rotation: Tensor) -> Tensor:
+def _feedback(samples: _Samples, span: slice, gains: Tensor, rotation: Tensor) -> Tensor:
     """Entry [i, j] is the share of input j's error that an earlier input i takes over."""
     inputs, size = len(gains), len(rotation)
     hessian = gains.new_zeros(inputs, inputs)
-    for piece in samples:
+    for piece in samples.pieces(span):
         tokens = _rotated(piece.mul_(gains), rotation)
         for first in range(0, inputs, _BAND):  # the upper half is enough
             band = slice(first, first + _BAND)
             hessian[band, first:].addmm_(tokens[:, band].T, tokens[:, first:])
-    share = _LEAST_DAMPING + _DAMPING * inputs / samples.count
-    damping = share * samples.count * samples.mean_squares * gains.square()
+    share = _LEAST_DAMPING + _DAMPING * len(samples.mean_squares) / samples.count
+    usual = samples.mean_squares.clamp(max=_LARGEST_DAMPED * samples.mean_squares.median().item())
+    damping = share * samples.count * usual[span] * gains.square()
     for first in range(0, inputs, size):
         group = slice(first, first + size)
         hessian[group, group].addmm_(rotation * damping[group], rotation)

@@ -38,7 +38,9 @@ def load_model(
         if precision not in (None, saved):
             raise ValueError(f"{name} is in {saved} already. For {precision}, give the original.")
         device = device if insists_on_device else torch.device("cpu")
-    elif precision and not is_gguf:
+    elif is_gguf:
+        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
+    elif precision:
         options["quantization_config"] = CONFIGS[precision]()
     try:
         model = load_pretrained(auto_class(config), name, dtype=dtype, device_map=device, **options)

@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from hf_ahsd.kernels.structs import FLOATS
 from hf_ahsd.quantize.layers import TiedHead, quantized_layers
-from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
+from hf_ahsd.quantize.memory import drop_mapped_pages, drop_unedited_pages, return_freed_memory
 from hf_ahsd.quantize.quantizing import (
     embedding_tables,
     finish_quantizing,
@@ -73,6 +73,8 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
             except ValueError as error:
                 raise ValueError(f"The tensor {key} is damaged or cut off. {error}") from error
             names.add(key)
+        elif found and found.shape != list(weight.shape) and _is_the_saved_class(model):
+            raise ValueError(f"The tensor {key} is damaged or cut off: it has {found.shape}.")
     # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
     for path, module in model.named_modules():
         name = "weight" if isinstance(module, nn.Embedding) else "exact_rows"
@@ -91,9 +93,13 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
 def _needed_tensors(model: Any) -> list[list[str]]:
     """Each with the names that it is tied to. A model with another head may have new weights."""
     names = [name for name, _ in model.named_buffers() if name.endswith(".exact_rows")]
-    if type(model).__name__ in (model.config.architectures or ()):
+    if _is_the_saved_class(model):
         names += dict(model.named_parameters())
     return [_with_tied_names(model, name) for name in names]
+
+
+def _is_the_saved_class(model: Any) -> bool:
+    return type(model).__name__ in (model.config.architectures or ())
 
 
 def _with_tied_names(model: Any, name: str) -> list[str]:
@@ -104,6 +110,8 @@ def _with_tied_names(model: Any, name: str) -> list[str]:
 
 
 def finish_loading(model: Any, is_saved: bool) -> None:
+    if is_saved:
+        _leave_the_files(model)
     head = getattr(model.get_output_embeddings(), "weight", None)
     is_tied = any(table.weight is head for table in embedding_tables(model))
     for name in quantizable_weights(model):
@@ -114,9 +122,21 @@ def finish_loading(model: Any, is_saved: bool) -> None:
     return_freed_memory()
 
 
+def _leave_the_files(model: Any) -> None:
+    """Mapped weights are slower: they may straddle cache lines, and get no huge pages."""
+    copies = {}
+    for layer in quantized_layers(model):
+        if (mapped := layer.quantized) not in copies:
+            copies[mapped] = mapped.copied()
+            drop_unedited_pages(mapped.panels)
+        layer.quantized = copies[mapped]
+
+
 def prepare_to_save(model: Any) -> int:
     """Returns how many quantized tensors the file will have."""
     keep_own_names_when_saving(model)
+    # A text model that reads a multimodal model's folder takes its dtype from here.
+    model.config.get_text_config(decoder=True).dtype = model.dtype
     layers = quantized_layers(model)
     return len({each.quantized for each in layers if not isinstance(each, TiedHead)})
 

@@ -21,7 +21,7 @@ from hf_ahsd.support.compat import own_buffers, own_parameters
 
 
 @torch.inference_mode(False)
-def dequantize(model: nn.Module, dtype: torch.dtype | None) -> None:
+def dequantize(model: nn.Module, dtype: torch.dtype) -> None:
     @functools.cache  # so that tied layers stay tied
     def floats(weight: QuantizedWeight, is_transposed: bool) -> nn.Parameter:
         values = weight.dequantize().to(dtype)

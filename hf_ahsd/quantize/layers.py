@@ -9,7 +9,6 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.kernels.binding import Weights
-from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.packed_layers import layers_of
 from hf_ahsd.quantize.weight import QuantizedWeight, ReadOnlyWeight, refuse
 from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree_map_only
@@ -59,7 +58,7 @@ class _WithoutFloats(QuantizedLayer):
         elif weight.is_floating_point():
             self._quantize(weight.detach().mT if self.is_transposed else weight.detach(), shape)
         else:
-            self.quantized = QuantizedWeight.stored_as(_own_copy(weight), shape)
+            self.quantized = QuantizedWeight.stored_as(weight, shape)
 
     def _quantize(self, floats: Tensor, shape: Sequence[int]) -> None:
         if floats.shape != shape:
@@ -84,6 +83,8 @@ class _WithoutFloats(QuantizedLayer):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         if (weight := state_dict.get(key := f"{prefix}weight")) is not None:
             self.take(weight.cpu(), self.quantized.shape)
+            if not weight.is_floating_point():
+                self.quantized = self.quantized.copied()
             own = {prefix + name: value for name, value in own_buffers(self).items()}
             state_dict = own | state_dict | {key: own_parameters(self)["weight"]}
         super()._load_from_state_dict(state_dict, prefix, *others)
@@ -122,6 +123,8 @@ class QuantizedEmbedding(_WithoutFloats, nn.Embedding):  # type: ignore[override
         return functional.embedding(inputs, self.weight) * self.scale
 
     def become_floats(self, values: Tensor) -> None:
+        if "embed_scale" in own_buffers(self):  # which loading leaves empty in this class
+            self.embed_scale = torch.tensor(self.scale, device="cpu")
         self.__class__ = vars(self).pop("float_class")
         del self.quantized
         is_shared = isinstance(values, nn.Parameter)
@@ -223,13 +226,6 @@ def precision_of(model: nn.Module) -> str | None:
     """The coarsest format that it has, or None if it has only floats."""
     formats = {layer.quantized.format for layer in quantized_layers(model)}
     return "int4" if "int4" in formats else next(iter(formats), None)
-
-
-def _own_copy(panels: Tensor) -> Tensor:
-    """Bytes that are mapped from a file straddle cache lines, and get no huge pages."""
-    if panels.is_meta:  # they have yet to be loaded
-        return panels
-    return empty_weights(panels.shape, panels.dtype).copy_(panels)
 
 
 def _refuse_a_move(convert: Callable[[Tensor], Tensor]) -> None:

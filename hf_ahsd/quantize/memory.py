@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from torch import Tensor
+
+from hf_ahsd.support.arithmetic import round_up
 
 _PAGE_OUT = 21  # MADV_PAGEOUT. It never loses data, even of a page that has been edited.
 
@@ -22,13 +24,31 @@ def drop_mapped_pages(tensor: Tensor, files: Collection[str] = ()) -> None:
 
     This drops those that hold the tensor, and all those of the `files`.
     """
+    first = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    for path, start, end in _mapped_files():
+        if path not in files:
+            start, end = max(start, first), min(end, tensor.data_ptr() + tensor.nbytes)
+        _advise(start, end, _PAGE_OUT)
+
+
+def drop_unedited_pages(tensor: Tensor) -> None:
+    """For a tensor that is still as its file has it. The system keeps that file cached."""
+    first = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+    last = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    for _, start, end in _mapped_files() if first < last else ():
+        _advise(max(start, first), min(end, last), mmap.MADV_DONTNEED)
+
+
+def _mapped_files() -> Iterator[tuple[str, int, int]]:
     with contextlib.suppress(OSError):
-        advise = ctypes.CDLL("libc.so.6").madvise
         for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
             if path := line.partition(" /")[2]:
                 start, end = (int(each, 16) for each in line.partition(" ")[0].split("-"))
-                if f"/{path}" not in files:
-                    start = max(start, tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-                    end = min(end, tensor.data_ptr() + tensor.nbytes)
-                if start < end:
-                    advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _PAGE_OUT)
+                yield f"/{path}", start, end
+
+
+def _advise(start: int, end: int, advice: int) -> None:
+    if start < end:
+        with contextlib.suppress(OSError):
+            advise = ctypes.CDLL("libc.so.6").madvise
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)

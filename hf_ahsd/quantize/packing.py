@@ -88,6 +88,9 @@ def _pack_losslessly(model: nn.Module) -> None:
 
 
 def _pack_to_int8(model: Any) -> None:
+    if method := getattr(model, "quantization_method", None):  # its layers would stay as they are
+        name = getattr(method, "value", method)
+        raise ValueError(f"This model is quantized with {name} already. Load its original weights.")
     check_quantizable(model)
     with changing(model):
         before = _quantize_while_reading(model)

@@ -129,10 +129,12 @@ class Quantizer(HfQuantizer):
         if isinstance(config, Int4Config) and not self.pre_quantized:
             int4_conversion().convert_to_int4(model, config)
         if self._accelerator is not None:
-            self.dequantize(model, dtype).to(self._accelerator)
+            self.dequantize(model, dtype).to(self._accelerator).tie_weights(recompute_mapping=False)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        importlib.import_module("hf_ahsd.quantize.dequantizing").dequantize(model, dtype)
+        importlib.import_module("hf_ahsd.quantize.dequantizing").dequantize(
+            model, dtype or model.dtype
+        )
         for part in _parts(model):
             self.remove_quantization_config(part)
         return model

@@ -49,9 +49,6 @@ def quantizable_weights(model: nn.Module) -> list[str]:
 def check_quantizable(model: nn.Module) -> None:
     if places := {str(weight.device) for weight in model.parameters() if not weight.is_cpu}:
         raise ValueError(f"Quantizing is for CPU models, and this one has weights on {places}.")
-    if method := getattr(model, "quantization_method", None):
-        name = getattr(method, "value", method)
-        raise ValueError(f"This model is quantized with {name} already. Load its original weights.")
     if not quantizable_weights(model):
         raise ValueError("Quantizing needs linear layers in fp32, bf16 or fp16.")
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.formats import FORMATS, format_named
 from hf_ahsd.kernels.int8_format import read_rows
-from hf_ahsd.kernels.products import linear, quantize_weight
+from hf_ahsd.kernels.products import empty_weights, linear, quantize_weight
 from hf_ahsd.support.compat import (
     NO_TORCH_FUNCTION,
     mark_as_parameter,
@@ -60,6 +60,11 @@ class QuantizedWeight:
     def weights(self, bias: Tensor | None = None, exact_rows: Tensor | None = None) -> Weights:
         *_, outputs, inputs = self.shape
         return Weights(self.panels, outputs, inputs, bias, exact_rows, (), FORMATS[self.format])
+
+    def copied(self) -> "QuantizedWeight":
+        """Into memory of its own, which starts on a cache line and gets huge pages."""
+        panels = empty_weights(self.panels.shape, torch.uint8).copy_(self.panels)
+        return QuantizedWeight(panels, self.shape, self.format)
 
     def expert(self, index: int) -> "QuantizedWeight":
         return QuantizedWeight(self.panels[index], self.shape[1:], self.format)

@@ -57,7 +57,7 @@ FAMILIES = {
     "qwen3_5_moe_text": DELTA | SHARED,
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
 }
-PRECISIONS = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.06}
+PRECISIONS = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.06, "int4": 0.06}
 
 
 def build(name, precision="float32"):
@@ -69,9 +69,9 @@ def build(name, precision="float32"):
             weight += 0.2 * torch.randn(weight.shape, generator=generator)
         if key.endswith("A_log"):  # or the state would be forgotten at once
             weight -= 4
-    if precision != "int8":
+    if not precision.startswith("int"):
         return model.to(getattr(torch, precision))
-    hf_ahsd.pack_weights(model.bfloat16(), "int8")
+    hf_ahsd.pack_weights(model.bfloat16(), "int8" if precision == "int8" else tiny.int4_config())
     return model
 
 

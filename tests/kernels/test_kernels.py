@@ -15,9 +15,10 @@ from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.cache import CacheLayout, RowBlocks
 from hf_ahsd.kernels.cache_specs import KeyValues
 from hf_ahsd.kernels.decoder import BoundDecoder, Token
-from hf_ahsd.kernels.products import best_few, linear, quantize_weight
+from hf_ahsd.kernels.products import best_few, linear
 from hf_ahsd.kernels.structs import FLOATS
 from hf_ahsd.kernels.targets import targets
+from hf_ahsd.quantize.weight import QuantizedWeight
 from tests import families, tiny
 
 
@@ -26,7 +27,7 @@ def error(found, expected):
 
 
 def int8_product(weight, tokens):
-    return linear(tokens, Weights(quantize_weight(weight), *weight.shape))
+    return QuantizedWeight.of(weight).multiply(tokens)
 
 
 def test_every_build_is_there_and_the_fastest_is_chosen(monkeypatch):
@@ -60,7 +61,7 @@ def test_an_int8_token_is_accurate_whatever_its_neighbours_and_its_outliers(inst
     assert not together[2].any()
     assert together[4:6].isnan().all()
     assert all(error(together[at], weight @ tokens[at]) < 0.03 for at in (0, 1, 3))
-    assert error(int8_format.dequantize(quantize_weight(weight), *shape), weight) < 0.02
+    assert error(QuantizedWeight.of(weight).dequantize(), weight) < 0.02
 
 
 def worst_cases(size):
@@ -75,10 +76,10 @@ def worst_cases(size):
 @pytest.mark.parametrize("size", [32, 64, 256])
 def test_int8_gives_torchs_bits_and_no_sum_overflows(instruction_set, size, monkeypatch):
     rows = torch.cat([worst_cases(size), torch.randn(40, size) ** 3]).repeat(1, 3)
-    panels, product = quantize_weight(rows), int8_product(rows, rows)
+    panels, product = QuantizedWeight.of(rows).panels, int8_product(rows, rows)
     assert error(product, rows @ rows.T) < 0.02
     monkeypatch.setenv("HF_AHSD_ISA", "torch")
-    assert torch.equal(panels, quantize_weight(rows))
+    assert torch.equal(panels, QuantizedWeight.of(rows).panels)
     assert torch.equal(product, int8_product(rows, rows))
 
 

@@ -80,7 +80,7 @@ def test_what_is_refused_changes_nothing(model):
         lambda: setattr(layer.weight, "data", torch.zeros(48, 32)),
     ]
     for attempt in attempts:
-        with pytest.raises(RuntimeError, match="An int8 model cannot be"):
+        with pytest.raises(RuntimeError, match="A quantized model cannot be"):
             attempt()
         assert torch.equal(logits(model), before)
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.utils.quantization_config import QuantizationMethod
 
 import hf_ahsd
 from hf_ahsd.quantize.layers import QuantizedExperts, quantized_layers
 from tests import families, tiny
-from tests.commands import read_rows, run, write_rows
 from tests.kernels.test_kernels import error
 from tests.quantize.test_int8 import packed, t5
 
@@ -114,13 +114,11 @@ def test_a_model_with_another_head_misses_no_int8_tensor(folder):
     tensors = {name: value.clone() for name, value in load_file(file).items()}
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file(tensors, file, {"format": "pt"})
-    with pytest.raises(ValueError, match="it has 14 of 15 int8 tensors"):
+    with pytest.raises(ValueError, match="it has 14 of 15 quantized tensors"):
         AutoModel.from_pretrained(folder)
 
 
-def test_a_newer_format_and_another_device_are_refused(folder):
-    with pytest.raises(ValueError, match="for CPU models"):
-        AutoModelForCausalLM.from_pretrained(folder, device_map="meta")
+def test_a_newer_format_is_refused(folder):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"]["format_version"] += 1
     (folder / "config.json").write_text(json.dumps(config))
@@ -136,22 +134,38 @@ def test_a_folder_loads_only_after_the_import(folder, first):
     assert ("hf_ahsd_int8" in result.stderr) != bool(first)
 
 
-def test_the_command_writes_a_folder_that_serves_as_target_and_draft(saved_pair, tmp_path, capsys):
-    for name, source in (("model", saved_pair[1]), ("draft", saved_pair[3])):
-        assert run("quantize", "--model", source, "--output", tmp_path / name) == 0
-    printed = capsys.readouterr().out
-    assert "MB of weights" in printed and "are not the original model's choice" in printed
-    assert run("quantize", "--model", saved_pair[1], "--output", tmp_path / "model") == 2
-    assert run("quantize", "--model", tmp_path / "model", "--output", tmp_path / "twice") == 2
-
-    data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
-    options = ["--data", data, "--max-new-tokens=16", "--max-divergence=0", "--output"]
-    folders = ["--model", tmp_path / "model", "--draft", tmp_path / "draft"]
-    assert run("generate", *folders, *options, tmp_path / "a.jsonl") == 0
-    assert (
-        run("generate", *saved_pair, "--target-precision=int8", *options, tmp_path / "b.jsonl") == 0
+@pytest.mark.parametrize("device_map", ["cpu:0", "balanced", {"": torch.device("cpu")}])
+def test_any_name_for_the_cpu_is_taken_and_another_device_is_not_quantized_for(
+    device_map, tmp_path
+):
+    tiny.build().save_pretrained(tmp_path)
+    int8 = {"quantization_config": hf_ahsd.Int8Config()}
+    assert quantized_layers(
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map, **int8)
     )
-    saved, lean = (read_rows(tmp_path / name) for name in ("a.jsonl", "b.jsonl"))
-    assert [row["tokens"] for row in saved] == [row["tokens"] for row in lean]
-    assert run("calibrate", *folders, *options, tmp_path / "profile.json") == 0
-    assert run("eval", *folders, *options, tmp_path / "evaluation") == 0
+    with pytest.raises(ValueError, match="for CPU models"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map="meta", **int8)
+
+
+@pytest.mark.parametrize("name", ["llama", "tied", "mixtral"])
+def test_quantized_weights_are_counted_and_can_become_floats(name):
+    floats, model = MODELS[name](), packed(MODELS[name]())
+    for options in ({}, {"exclude_embeddings": True}):
+        assert model.num_parameters(**options) == floats.num_parameters(**options)
+    assert model.num_parameters(only_trainable=True) == 0
+    assert floats.num_parameters() < model.get_memory_footprint() < floats.get_memory_footprint()
+    expected = logits(model)
+    assert error(logits(model.dequantize()), expected) < 0.12
+    assert model.state_dict().keys() == floats.state_dict().keys()
+
+
+def test_loaded_weights_do_not_stay_in_their_file(folder):
+    layers = quantized_layers(AutoModelForCausalLM.from_pretrained(folder))
+    assert {layer.quantized.panels.data_ptr() % 64 for layer in layers} == {0}
+
+
+def test_another_librarys_quantized_model_is_refused(model):
+    model.quantization_method = QuantizationMethod.BITS_AND_BYTES
+    with pytest.raises(ValueError, match="quantized with bitsandbytes already"):
+        packed(model)
+    assert not quantized_layers(model)

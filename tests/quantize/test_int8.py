@@ -83,7 +83,7 @@ def test_the_old_weights_are_freed_and_nothing_pretends_otherwise(model):
         with pytest.raises(RuntimeError, match=f"{action}.*Load the model again"):
             attempt()
     with pytest.raises(ValueError, match="precision must be"):
-        hf_ahsd.pack_weights(model, "int4")
+        hf_ahsd.pack_weights(model, "int3")
 
 
 def test_an_int8_model_can_be_copied_and_packed_weights_can_become_int8(model):
