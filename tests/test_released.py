@@ -122,11 +122,21 @@ def test_an_exported_folder_runs_and_can_be_updated(model, draft):
 
 
 @pytest.mark.parametrize("name", ["llama", "tied", "mixtral"])
-def test_an_int8_folder_loads_and_is_written_alike(name):
-    shutil.unpack_archive("int8.zip")
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantized_folder_loads_and_is_written_alike(precision, name):
+    shutil.unpack_archive(f"{precision}.zip")
     model = AutoModelForCausalLM.from_pretrained(name)
-    expected = load_file("int8-logits.safetensors")[name]
+    expected = load_file(f"{precision}-logits.safetensors")[name]
     assert error(logits(model), expected) < 0.03  # the floats around the products round by CPU
     model.save_pretrained("again")
     saved, again = (load_file(f"{folder}/model.safetensors") for folder in (name, "again"))
     torch.testing.assert_close(again, saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "tied", "mixtral"])
+def test_a_pickle_of_the_present_int8_format_loads_and_can_be_saved(name):
+    with zipfile.ZipFile("int8-pickles.zip") as samples:
+        model, expected = pickle.loads(samples.read(f"{name}.pickle"))
+    assert error(logits(model), expected) < 0.03
+    model.save_pretrained("folder")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("folder")), logits(model))

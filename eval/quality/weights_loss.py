@@ -27,7 +27,7 @@ from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import DraftTree
 
 GROUPS = ("chat", "math_reasoning", "qa", "translation")
-FEWEST_TOKENS, MOST_PER_ANSWER, PROMPTS_AT_ONCE = 2000, 256, 12
+FEWEST_TOKENS, MOST_PER_ANSWER, PROMPTS_AT_ONCE = 2000, 256, 18
 
 #: From a prompt and a text, to the logits before each token of that text.
 Reader = Callable[[list[int], list[int]], Tensor]
@@ -85,9 +85,10 @@ def main() -> None:
     def total(name: str, key: str) -> float:
         return sum(case[name][key] for case in tally.results.values())
 
-    while total(next(iter(contenders)), "tokens") < FEWEST_TOKENS:
-        if not (batch := prompts[len(tally.results) :][:PROMPTS_AT_ONCE]):
-            break
+    def has_enough() -> bool:
+        return total(next(iter(contenders)), "tokens") >= FEWEST_TOKENS
+
+    while not has_enough() and (batch := prompts[len(tally.results) :][:PROMPTS_AT_ONCE]):
         answers = hf_ahsd.generate_batch(
             int8, batch, max_new_tokens=MOST_PER_ANSWER, do_sample=False
         )
@@ -96,6 +97,8 @@ def main() -> None:
             case = {n: losses(truth, read(prompt, answer.tokens)) for n, read in contenders.items()}
             tally.results[f"prompt {len(tally.results) + 1}"] = case
             tally.save()
+            if has_enough():
+                break
     for name in contenders:
         tokens = total(name, "tokens")
         means = (f"{key} {total(name, key) / tokens:.4f}" for key in ("diverged", "regret", "KL"))

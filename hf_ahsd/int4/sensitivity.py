@@ -47,9 +47,12 @@ def sensitivities(
     everywhere = [name for name, layer in model.named_modules() if is_quantized(layer)]
     twin, rows = watched_twin(model, everywhere, product), text[:, :_ROW_LENGTH]
     embedded: list[Tensor] = []
-    twin.get_input_embeddings().register_forward_hook(
-        lambda *call: embedded.append(call[-1].detach().requires_grad_()) or embedded[-1].clone()
-    )
+
+    def start_gradients(table: Any, ids: Any, embeddings: Tensor) -> Tensor:
+        embedded.append(embeddings.detach().requires_grad_())
+        return embedded[-1].clone()  # which the model may edit in place
+
+    twin.get_input_embeddings().register_forward_hook(start_gradients)
     generator = torch.Generator().manual_seed(seed)
     for row in tqdm(rows, desc="Finding the sensitive matrices", unit="row"):
         with torch.enable_grad():
@@ -71,11 +74,10 @@ class _Int8Product(torch.autograd.Function):
         return weight.multiply(inputs, bias).clone()  # a view could not be edited in place
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         panels, inputs = context.weight.panels, context.weight.shape[1]
         pieces = panels.split(_PANELS_AT_ONCE), gradient.float().split(_PANELS_AT_ONCE * PANEL, -1)
-        total = sum(
-            own @ dequantize_int8(rows, own.shape[-1], inputs)
-            for rows, own in zip(*pieces, strict=True)
-        )
+        total = gradient.new_zeros(*gradient.shape[:-1], inputs, dtype=torch.float32)
+        for rows, own in zip(*pieces, strict=True):
+            total += own @ dequantize_int8(rows, own.shape[-1], inputs)
         return total.to(gradient.dtype), None, None

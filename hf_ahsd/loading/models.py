@@ -1,5 +1,6 @@
 """Loads a model by its name, with the class, the precision and the device that suit it."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -54,9 +55,10 @@ def load_model(
 def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """A config, a tokenizer or a model, from a Hub id, a folder or a GGUF file."""
     source, gguf_file = located(name)
-    return kind.from_pretrained(
-        source, **options, **({"gguf_file": gguf_file} if gguf_file else {})
-    )
+    if gguf_file:
+        importlib.import_module("gguf")  # so that the command can name the extra that brings it
+        options["gguf_file"] = gguf_file
+    return kind.from_pretrained(source, **options)
 
 
 def auto_class(config: Any) -> Any:

@@ -22,7 +22,7 @@ from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.models import hears_speech, load_model, load_pretrained, load_target
 from hf_ahsd.loading.prompting import Prompting
-from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.loading.setup import Setup, find_file, located
 from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.support.tokens import as_token_set
 
@@ -56,12 +56,12 @@ class Pair:
         if draft == MTP_DRAFT:
             if (draft := own_head(unwrap(self.model))) is None:
                 raise ValueError(f"The draft {MTP_DRAFT!r} needs a Qwen3.5 model.")
-        elif isinstance(draft, str) and draft != SELF_DRAFT and is_eagle3_checkpoint(draft):
+        elif isinstance(draft, str) and draft != SELF_DRAFT and _is_eagle3(draft):
             device = input_device(self.model)
             draft = Eagle3Draft.from_pretrained(draft, dtype=setup.dtype, device_map=device)
             draft.feature_layers(self.model)  # which raises if it does not fit
         elif isinstance(draft, str) and draft != SELF_DRAFT:
-            trust = {"trust_remote_code": setup.trust_remote_code}
+            trust: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
             theirs = load_pretrained(transformers.AutoTokenizer, draft, **trust)
             theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
             draft = load_model(draft, setup.dtype, input_device(self.model), **trust)
@@ -138,6 +138,10 @@ def load_tokenizer(setup: Setup) -> Any:
         if template := find_file(setup.adapter, "chat_template.jinja"):
             tokenizer.chat_template = template.read_text(encoding="utf-8")
     return tokenizer
+
+
+def _is_eagle3(name: str) -> bool:
+    return located(name)[1] is None and is_eagle3_checkpoint(name)
 
 
 def add_adapters_end_token(model: Any, setup: Setup, tokenizer: Any) -> None:

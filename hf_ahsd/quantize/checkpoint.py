@@ -73,7 +73,7 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
             except ValueError as error:
                 raise ValueError(f"The tensor {key} is damaged or cut off. {error}") from error
             names.add(key)
-        elif found and found.shape != list(weight.shape) and _is_the_saved_class(model):
+        elif found and found.shape != list(weight.shape) and _needs_every_weight(model):
             raise ValueError(f"The tensor {key} is damaged or cut off: it has {found.shape}.")
     # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
     for path, module in model.named_modules():
@@ -91,15 +91,16 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
 
 
 def _needed_tensors(model: Any) -> list[list[str]]:
-    """Each with the names that it is tied to. A model with another head may have new weights."""
+    """Each with the names that it is tied to."""
     names = [name for name, _ in model.named_buffers() if name.endswith(".exact_rows")]
-    if _is_the_saved_class(model):
+    if _needs_every_weight(model):
         names += dict(model.named_parameters())
     return [_with_tied_names(model, name) for name in names]
 
 
-def _is_the_saved_class(model: Any) -> bool:
-    return type(model).__name__ in (model.config.architectures or ())
+def _needs_every_weight(model: Any) -> bool:
+    """A classifier that reads a language model's folder, for example, may have new weights."""
+    return type(model).__name__ in (model.config.architectures or ()) or model.can_generate()
 
 
 def _with_tied_names(model: Any, name: str) -> list[str]:

@@ -102,7 +102,7 @@ class QuantizedConv1D(_WithoutFloats, Conv1D):
     is_transposed = True
 
 
-class QuantizedEmbedding(_WithoutFloats, nn.Embedding):  # type: ignore[override]
+class QuantizedEmbedding(_WithoutFloats, nn.Embedding):
     """A token table in int8, whose bytes a tied head shares."""
 
     bias = None
@@ -111,10 +111,10 @@ class QuantizedEmbedding(_WithoutFloats, nn.Embedding):  # type: ignore[override
 
     @property
     def scale(self) -> float:
-        return float(getattr(self, "scalar_embed_scale", getattr(self, "embed_scale", 1)))
+        return float(getattr(self, "scalar_embed_scale", 1))
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> Any:  # type: ignore[override]
         weight = super().weight
         weight.replace = self.become_floats  # which is how transformers resizes a table
         return weight
@@ -176,18 +176,19 @@ class _Watched(nn.Parameter):
 class TiedHead(QuantizedLayer, nn.Linear):
     """Its weight stays the embedding table itself. It is quantized again whenever that changes."""
 
-    _quantized: object = None
+    _table_state: object = None
 
     def weights(self) -> Weights:
         table = self.weight
-        if self._quantized != (state := (table.data_ptr(), table.shape, edit_count(table))):
+        if self._table_state != (state := (table.data_ptr(), table.shape, edit_count(table))):
             table.__class__ = _Watched
-            self.quantized, self._quantized = QuantizedWeight.of(table), state
+            self.quantized, self._table_state = QuantizedWeight.of(table), state
             self._held = table.detach()  # so that no other table gets its address
         return self.quantized.weights(self.bias, self._held)
 
     def forget_table(self) -> None:
-        del self._quantized, self._held
+        for name in ("_table_state", "_held"):
+            vars(self).pop(name, None)
 
 
 class QuantizedGuard(nn.Module):

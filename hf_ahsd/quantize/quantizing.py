@@ -70,7 +70,7 @@ def quantize_weight_of(
         layer.add_module(attribute, experts := QuantizedExperts(own.dtype, transposed))
         layer = experts
     elif isinstance(layer, nn.Embedding):
-        layer.float_class, layer.__class__ = type(layer), QuantizedEmbedding
+        vars(layer)["float_class"], layer.__class__ = type(layer), QuantizedEmbedding
         own_parameters(layer)["weight"] = empty_parameter(own.dtype)
     else:
         if layer is head_of(model) and has_exact_rows:

@@ -11,7 +11,7 @@ from hf_ahsd.support.compat import own_buffers, own_parameters
 
 
 def quantize_tables(model: Any) -> None:
-    head, tokens = head_of(model), model.get_input_embeddings().num_embeddings
+    head, tokens = head_of(model), len(model.get_input_embeddings().weight)
     own_buffers(head).pop("exact_rows", None)
     for name, table in model.named_modules():
         if _is_plain_table(table) and table.num_embeddings == tokens:
@@ -27,8 +27,10 @@ def quantize_tables(model: Any) -> None:
 def _is_plain_table(table: Any) -> bool:
     """Whether it only looks its rows up, and perhaps scales them."""
     kind = type(table)
-    is_scaled = kind.__module__.startswith("transformers.") and "ScaledWord" in kind.__name__
-    return (kind is nn.Embedding or is_scaled) and table.max_norm is None
+    is_stock = kind.__module__.startswith("transformers.")
+    is_scaled = is_stock and kind.__name__.endswith("ScaledWordEmbedding")
+    is_known = kind is nn.Embedding or (is_scaled and hasattr(table, "scalar_embed_scale"))
+    return is_known and table.max_norm is None
 
 
 def _share(head: Any, table: Any) -> None:

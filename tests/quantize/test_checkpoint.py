@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.utils.quantization_config import QuantizationMethod
 
 import hf_ahsd
+from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.quantize.layers import QuantizedExperts, quantized_layers
 from tests import families, tiny
 from tests.kernels.test_kernels import error
@@ -169,3 +171,25 @@ def test_another_librarys_quantized_model_is_refused(model):
     with pytest.raises(ValueError, match="quantized with bitsandbytes already"):
         packed(model)
     assert not quantized_layers(model)
+
+
+class Offloaded(Mapping):
+    """As compressed-tensors keeps a layer's tensors. It is no dict."""
+
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def __getitem__(self, name):
+        return self.tensors[name]
+
+    def __iter__(self):
+        return iter(self.tensors)
+
+    def __len__(self):
+        return len(self.tensors)
+
+
+def test_a_layer_may_keep_its_tensors_in_any_mapping(model):
+    expected, layer = Workload.of(model), model.model.layers[0].mlp.up_proj
+    vars(layer).update({key: Offloaded(vars(layer)[key]) for key in ("_parameters", "_buffers")})
+    assert Workload.of(model) == expected

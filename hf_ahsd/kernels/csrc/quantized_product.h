@@ -142,7 +142,8 @@ AHSD_INLINE void quantized_tile(const uint8_t* group, int size, int channel,
         sums[token][at] = dots[token][at].close(sums[token][at]);
     }
   }
-  const auto* scales = reinterpret_cast<const Bfloat16*>(group + size * kPanel * bits / 8) + channel;
+  const auto* scales =
+      reinterpret_cast<const Bfloat16*>(group + size * kPanel * bits / 8) + channel;
   AHSD_UNROLL
   for (int at = 0; at < kVectors; ++at) {
     const Floats weight_scales = widen(scales + at * kLanes);
