@@ -139,4 +139,7 @@ def test_a_pickle_of_the_present_int8_format_loads_and_can_be_saved(name):
         model, expected = pickle.loads(samples.read(f"{name}.pickle"))
     assert error(logits(model), expected) < 0.03
     model.save_pretrained("folder")
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("folder")), logits(model))
+    saved = AutoModelForCausalLM.from_pretrained("folder")
+    # No folder holds RoPE's frequencies, which a cast to bf16 had rounded in one sample.
+    saved.model.rotary_emb = model.model.rotary_emb
+    assert torch.equal(logits(saved), logits(model))

@@ -47,6 +47,11 @@ def timed(contender: Contender, prompt: list[int], limit: int) -> dict[str, Any]
     return contender(prompt, limit) | {"seconds": time.perf_counter() - start}
 
 
+def tokens_written(run: dict[str, Any]) -> int:
+    """ik_llama.cpp's server counts its tokens, but does not return them."""
+    return run["timings"]["predicted_n"] if run["tokens"] is None else len(run["tokens"])
+
+
 class Worker:
     """A script that answers each line of JSON with another, after a first line about itself."""
 
@@ -168,4 +173,4 @@ def _fastest(notes: Any, topic: str, settings: list[str], rate: Callable[[str], 
 def _rate(contender: Contender, prompt: list[int]) -> float:
     contender(prompt[-4:], 2)
     run = timed(contender, prompt, _TUNING_TOKENS)
-    return len(run["tokens"]) / run["seconds"]
+    return tokens_written(run) / run["seconds"]

@@ -23,6 +23,7 @@ from eval.runtimes.contenders import (
     llama_cpp,
     openvino,
     timed,
+    tokens_written,
 )
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
@@ -88,7 +89,7 @@ def report(cases: list[dict[str, Any]]) -> None:
     baseline = None
     for name in cases[0]:
         runs = [case[name] for case in cases]
-        tokens = [len(run["tokens"]) for run in runs]
+        tokens = [tokens_written(run) for run in runs]
         timings = {"tokens": tokens, "seconds": [run["seconds"] for run in runs]}
         line = f"{name:<22}{speed_line(timings, baseline := baseline or timings)}"
         for key in ("diverged", "regret"):
@@ -155,7 +156,8 @@ def main() -> None:
     else:
         judge = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
         for case, prompt in prompts.items():
-            if runs := [run for run in results[case].values() if "regret" not in run]:
+            unjudged = [run for run in results[case].values() if "regret" not in run]
+            if runs := [run for run in unjudged if run["tokens"] is not None]:
                 counts = recount(judge, prompt, [run["tokens"] for run in runs])
                 for run, (regrets, _) in zip(runs, counts, strict=True):
                     run |= {"diverged": sum(each > 0 for each in regrets), "regret": sum(regrets)}

@@ -84,7 +84,7 @@ def test_it_is_refused_where_it_cannot_gain(model):
     with pytest.raises(ValueError, match=r"int8 copy.*for CPU models"):
         hf_ahsd.enable(copy.deepcopy(model).to("meta"), "self")
     hf_ahsd.pack_weights(model, "int8")
-    with pytest.raises(ValueError, match="int8 already"):
+    with pytest.raises(ValueError, match="quantized already"):
         tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=3)
 
 
