@@ -25,6 +25,7 @@ _INT4_PEERS = (
 )
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
+_SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B"
 _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
@@ -34,7 +35,11 @@ PARTS = {
     "peers": [f"speed.peers {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
     "short-prompts": [f"speed.peers {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
     "int4-quantizing": ["speed.quantizing {data} {int4}"],
+    "int4-quantizing-3b": [f"speed.quantizing {{data}} {{int4_of_3b}} {_SMOLLM3}"],
+    "int4-quantizing-experts": [f"speed.quantizing {{data}} {{int4_of_experts}} {_GRANITE}"],
     "int4-loss": ["quality.weights_loss {data} {int4} {gguf}"],
+    "int4-loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
+    "int4-loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
     "int4-peers": [f"speed.peers time {{data}} {{int4}} {{llama}} {{ik}} {_INT4_PEERS}"],
     "loading": ["speed.loading {data} {llama} {checkout}"],
     "serving": ["speed.serving clients {data} {llama}"],
@@ -116,6 +121,8 @@ def main() -> None:
         gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
             "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
+            "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),
+            "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
             "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
             "data": shlex.quote(f"--data={data}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),

@@ -43,9 +43,8 @@ def quantize_int8(weight: Tensor, panels: Tensor) -> None:
 
 def prepare_int8(panels: Tensor, tokens: Tensor) -> Rounded:
     values, scales = _round_groups(tokens, is_token=True)
-    return values, scales / values.shape[
-        -1
-    ]  # each side's rotation lengthens it by the root of this
+    size = values.shape[-1]  # each side's rotation lengthens it by the root of this
+    return values, scales / size
 
 
 def multiply_int8(panels: Tensor, tokens: Rounded) -> Tensor:
