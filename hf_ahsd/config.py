@@ -16,8 +16,10 @@ DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own co
 REGRET_PER_DIVERGENCE = 0.15
 #: As `assistant_model`: the target's own int8 copy drafts.
 SELF_DRAFT = "self"
-#: As `--draft`: the head in the target's own checkpoint.
-MTP_DRAFT = "mtp"
+#: As `assistant_model`: the draft that is expected to be fastest, which may be downloaded.
+AUTO_DRAFT = "auto"
+#: As `--draft`: the head in the target's own checkpoint, and lookup alone.
+MTP_DRAFT, NO_DRAFT = "mtp", "none"
 #: To which a target can be quantized.
 PRECISIONS = ("int8", "int4")
 _DRAFT_PRECISIONS = ("auto", "int8", "native", "stock")

@@ -76,6 +76,8 @@ class AHSDStats:
     core_forward: bool = False
     #: If it did not, why.
     core_unused: str | None = None
+    #: What `auto` or a profile chose as the draft, and why.
+    draft_choice: str | None = None
 
     @property
     def acceptance_rate(self) -> float:
@@ -122,6 +124,7 @@ class AHSDStats:
                 ("target passes", f"{self.target_passes} ({per_pass})"),
                 ("target ran on", describe_kernels(self)),
                 *([("core forward unused, because", self.core_unused)] if self.core_unused else []),
+                *([("choice of draft", self.draft_choice)] if self.draft_choice else []),
                 ("draft passes", str(self.draft_passes)),
                 *([("draft unused, because", self.draft_unused)] if self.draft_unused else []),
                 ("acceptance rate", f"{self.acceptance_rate:.0%}"),
@@ -155,7 +158,7 @@ def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHS
     stats.target_passes, stats.draft_passes = target_passes, draft_passes
     stats.draft_unused = None if draft_passes else rows[0].draft_unused
     stats.kernels, stats.core_forward = rows[0].kernels, rows[0].core_forward
-    stats.core_unused = rows[0].core_unused
+    stats.core_unused, stats.draft_choice = rows[0].core_unused, rows[0].draft_choice
     if rows[0].trace is not None:
         stats.trace = [token for row in rows for token in row.trace or ()]
     return stats

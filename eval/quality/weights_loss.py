@@ -21,10 +21,10 @@ from eval.common import Tally, parser, spec_bench
 from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.kernels.targets import REFERENCE
-from hf_ahsd.loading.models import load_pretrained
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import DraftTree
+from hf_ahsd.support.pretrained import load_pretrained
 
 GROUPS = ("chat", "math_reasoning", "qa", "translation")
 FEWEST_TOKENS, MOST_PER_ANSWER, PROMPTS_AT_ONCE = 2000, 256, 18

@@ -154,10 +154,11 @@ def llama_cpp(
             with contextlib.closing(LlamaServer(folder, weights, flags)) as server:
                 return _rate(server, tuning_prompt)
 
-        alone = _fastest(notes, weights, settings, rate)
-        blocks = [f"{alone} {block}" for block in draft_settings]
-        drafting = _fastest(notes, f"{weights} with the draft", blocks, rate)
-        for suffix, flags in (("", alone), ("-draft", drafting)):
+        best = {"": (alone := _fastest(notes, weights, settings, rate))}
+        if (folder / "draft-Q8_0.gguf").exists():  # llama.cpp takes none of another family
+            blocks = [f"{alone} {block}" for block in draft_settings]
+            best["-draft"] = _fastest(notes, f"{weights} with the draft", blocks, rate)
+        for suffix, flags in best.items():
             contenders[f"{peer}-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
             notes["version"] = server.version
     return contenders

@@ -28,7 +28,7 @@ from eval.runtimes.contenders import (
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.recount import recount
 
-MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "no-draft")
+MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "auto", "no-draft")
 TWINS = ("", ":widened", ":packed", ":int8", ":int4")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
@@ -56,6 +56,7 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
             "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
             "lossy": functools.partial(ours, assistant_model=draft, max_divergence=0.02),
             "self": functools.partial(ours, assistant_model="self", max_divergence=0),
+            "auto": functools.partial(ours, assistant_model="auto"),
             "no-draft": ours,
         }[mode]
 

@@ -13,12 +13,12 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.collator import pad_prompts
 from hf_ahsd.bulk.prompts import SpecialTokens, unpadded_prompts
 from hf_ahsd.config import check_count
+from hf_ahsd.forward.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.generation.assembly import blueprint_for
 from hf_ahsd.generation.call import Call
 from hf_ahsd.generation.callbacks.stateful import processor_factory
 from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.inputs import check_prompt
-from hf_ahsd.generation.planning.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
 from hf_ahsd.generation.request import GenerateRequest

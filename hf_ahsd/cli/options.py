@@ -170,12 +170,15 @@ def _add_models(
 ) -> None:
     add = parser.add_argument
     add("--model", required=True, help="the target: a Hub id, a folder or a GGUF file")
-    draft = "a smaller model, an EAGLE-3 head, `mtp` for Qwen3.5's own, or `self` for an int8 copy"
+    draft = (
+        "`auto`, which may download one; a smaller model; an EAGLE-3 head; `mtp` for Qwen3.5's "
+        "own; `self` for an int8 copy; or `none` for lookup alone"
+    )
     if needs_draft:
-        several = f"{draft}, or `none` for lookup; several are ranked, and the best is calibrated"
+        several = f"{draft}. Several, or all of `auto`'s, are raced, and the best is calibrated"
         add("--draft", required=True, nargs="+", action="extend", help=several)
     else:
-        add("--draft", help=f"{draft} (default: lookup)")
+        add("--draft", help=f"{draft} (default: a profile's winner, or else none)")
     add("--revision", help="the target's branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="run the models' own code")
     add("--tokenizer", help="a Hub id or a folder (default: the target's)")

@@ -15,12 +15,13 @@ from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.export.quantized_folder import check_writable, save_folder
 from hf_ahsd.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.introspect.traits import is_multimodal, read_traits
-from hf_ahsd.loading.models import hears_speech, load_pretrained, load_target
 from hf_ahsd.loading.pair import Pair, add_adapters_end_token, load_tokenizer, plain_settings
-from hf_ahsd.loading.setup import Setup, located
+from hf_ahsd.loading.setup import Setup
+from hf_ahsd.loading.target import load_target
 from hf_ahsd.quantize.memory import drop_unedited_pages
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizer import Int4Config
+from hf_ahsd.support.pretrained import hears_speech, load_pretrained, located
 
 _CPU = torch.device("cpu")
 _PROMPTS = (

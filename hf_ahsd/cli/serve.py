@@ -17,12 +17,13 @@ from hf_ahsd.loading.setup import Setup
 from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
-from hf_ahsd.server.memory import default_kv_memory
 from hf_ahsd.server.service import Service
 from hf_ahsd.stats import note_on_core
+from hf_ahsd.support.free_memory import free_memory
 
 _MOST_CONNECTIONS = 1024
 _WARM_UP_TOKENS = 8
+_KV_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and other programs
 
 
 def run(options: argparse.Namespace) -> int:
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     with socket.create_server(address, family=family) as listener:
         pair = Pair.load(setup)
         settings |= {"tokenizer": pair.tokenizer, **pair.draft_arguments}
-        limit = limit or default_kv_memory(execution_device(pair.model))
+        limit = limit or int(_KV_SHARE_OF_FREE * free_memory(execution_device(pair.model)))
         handle = enable(
             pair.model,
             **settings,

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from hf_ahsd.config import IMPLIED_BUDGET
+from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.generation.callbacks.schema import schema_text
 
@@ -19,6 +19,8 @@ def printable(text: str) -> str:
 
 def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
     profile = options.profile and Profile.load(options.profile)
+    if profile and options.draft == NO_DRAFT:
+        profile = profile.without_winner()
     return {
         "max_divergence": options.max_divergence,
         "max_regret": options.max_regret,

@@ -19,6 +19,7 @@ from hf_ahsd.costs.timing import (
 )
 from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
+from hf_ahsd.kernels.library import load_core
 
 _WIDTHS = (*WIDTHS, 512)
 # What a layer costs apart from its products, in small torch operations. Each runs on caches that
@@ -88,6 +89,20 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
     cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)
+
+
+def estimate_unloaded_cost(weights: int, layers: int, device: torch.device) -> PassCost:
+    """Of a dense draft of which only the size is known, on the fastest forward for that device."""
+    if device.type != "cpu":
+        speeds = accelerator_speeds(device, torch.float16)
+        launches = (layers + _LAYERS_AROUND) * _LAUNCHES["lean"]
+        matrices = [Matrices(weights, 2 * weights)]
+        curve = [_on_accelerator(matrices, launches, tokens, speeds) for tokens in _WIDTHS]
+    else:
+        operations = _AROUND_CORE_OPS + layers * (_CORE_OPS if load_core() else _LEAN_OPS)
+        kernel = quantized_cost("int8", "huge")
+        curve = [operations * dispatch_cost() + kernel(n) * weights / 1e9 for n in _WIDTHS]
+    return PassCost(_WIDTHS, tuple(curve)).rising()
 
 
 def execution_device(model: Any) -> torch.device:

@@ -25,6 +25,15 @@ class Profile:
     #: What was measured and where, for the reader.
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def winner(self) -> str | None:
+        """The name of the draft that won its race, if it had one."""
+        return self.about.get("winner")
+
+    def without_winner(self) -> "Profile":
+        about = {key: value for key, value in self.about.items() if key != "winner"}
+        return dataclasses.replace(self, about=about)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Of existing files, it replaces only a profile."""
         content = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
@@ -40,6 +49,8 @@ class Profile:
                 raise ValueError(f"its format version is {content['version']}; upgrade hf_ahsd")
             for name in ("max_divergence", "acceptance"):
                 check_number(name, content[name], most=1)
+            if not isinstance(dict(content["about"]).get("winner"), str | None):
+                raise ValueError("its winner is no name")
             costs = Costs(*(_read_curve(content["costs"][name]) for name in ("target", "draft")))
             return cls(costs, content["max_divergence"], content["acceptance"], content["about"])
         except KeyError as error:

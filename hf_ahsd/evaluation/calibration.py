@@ -3,17 +3,19 @@
 import dataclasses
 import random
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, NO_DRAFT, SELF_DRAFT
 from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.evaluation.ranking import Rank, rank_drafts, write_texts
+from hf_ahsd.evaluation.ranking import rank_drafts, write_texts
 from hf_ahsd.evaluation.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
@@ -34,7 +36,7 @@ Figures = dict[float, dict[str, Any]]
 
 
 def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Profile:
-    """With several `drafts`, the best is found first."""
+    """With several `drafts`, or with `auto`, the best is found first."""
     examples = [item for item in enumerate(plan.examples()) if not item[1].error]
     if len(examples) < _FEWEST_PROMPTS:
         raise ValueError(f"Calibration needs {_FEWEST_PROMPTS} prompts or more: {len(examples)}.")
@@ -42,20 +44,29 @@ def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Pro
     random.Random(0).shuffle(examples)
 
     forget_measurements()  # so that kernels are chosen, and estimates made, from fresh timings
-    ranking: list[Rank] = []
-    pair = Pair.load(dataclasses.replace(plan, draft=None) if len(drafts) > 1 else plan)
-    if len(drafts) > 1:
+    race: dict[str, Any] = {"ranking": []}
+    is_race = len(drafts) > 1 or AUTO_DRAFT in drafts
+    pair = Pair.load(dataclasses.replace(plan, draft=None) if is_race else plan)
+    if is_race:
         with plain_settings(pair):
             batches, _ = Trial(pair, scorer).prepare(examples[:_RANKED_TEXTS], batch_size=1)
             if not (cases := [case for [case] in batches]):
                 raise ValueError("None of the sampled prompts fits the model's context.")
             texts = write_texts(pair, [case.prompt for case in cases])
             ranking = rank_drafts(pair, drafts, texts, measure_costs(pair).target)
-        plan = dataclasses.replace(plan, draft=ranking[0].draft)
+        winner = ranking[0].draft
+        race = {"ranking": ranking, "winner": _from_anywhere(winner)}
+        plan = dataclasses.replace(plan, draft=winner)
         pair = pair.with_draft(plan.draft)
     with plain_settings(pair):
         profile = _tune(plan, pair, Trial(pair, scorer), examples, max_quality_loss)
-    return dataclasses.replace(profile, about=profile.about | {"ranking": ranking})
+    return dataclasses.replace(profile, about=profile.about | race)
+
+
+def _from_anywhere(draft: str) -> str:
+    """Its name, as it holds in any working directory."""
+    is_path = draft not in (NO_DRAFT, SELF_DRAFT, MTP_DRAFT) and Path(draft).exists()
+    return str(Path(draft).absolute()) if is_path else draft
 
 
 def _tune(

@@ -14,10 +14,10 @@ from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
-from hf_ahsd.loading.models import auto_class
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.quantize.memory import return_freed_memory
+from hf_ahsd.support.pretrained import auto_class
 
 _STATUS = Path("/proc/self/status")
 
@@ -43,6 +43,7 @@ def described_models(pair: Pair) -> dict[str, Any]:
         "target_class": auto_class(target.config).__name__,
         "draft_class": type(pair.draft).__name__ if is_head(pair.draft) else draft_class,
         "draft_has_own_tokenizer": pair.draft_tokenizer is not None,
+        "chosen_draft": pair.chosen_draft,
         "has_adapter": hasattr(pair.model, "peft_config"),
         "adapter_vocabulary": read_traits(target).vocabulary if has_own_tokenizer else None,
     }

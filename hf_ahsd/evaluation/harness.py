@@ -9,11 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hf_ahsd.config import check_number
+from hf_ahsd.config import NO_DRAFT, check_number
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import fingerprint
 from hf_ahsd.evaluation import environment
-from hf_ahsd.evaluation.contenders import choose_contenders
+from hf_ahsd.evaluation.contenders import Contender, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
@@ -48,9 +48,8 @@ def evaluate(
         raise ValueError("--strict needs --max-quality-loss.")
     plan, folder = Plan(**options), Path(output)
     profile = None if plan.profile is None else Profile.load(plan.profile)
-    contenders = choose_contenders(
-        plan.max_divergence, plan.compare, plan.draft is not None, profile, plan.max_regret
-    )
+    winner = profile.winner if profile and options.get("draft") != NO_DRAFT else None
+    contenders = _contenders(plan if plan.draft else _with_draft(plan, winner), profile)
     examples = plan.examples()
     scorer = plan.scorer(examples)
     for name in _FILES:
@@ -66,7 +65,10 @@ def evaluate(
         _score_again(journal, scorer)
         missing = [item for item in enumerate(examples) if item[0] not in journal.entries]
         if todo := journal.share_of(missing):
-            pair = Pair.load(plan, str(state.device))
+            pair = Pair.load(plan, str(state.device)).with_choice_made(winner)
+            if pair.chosen_draft:
+                _check_same_choice(journal, pair.chosen_draft)
+                contenders = _contenders(_with_draft(plan, pair.chosen_draft), profile)
             where = environment.described(pair.model) | {
                 "models": environment.described_models(pair)
             }
@@ -106,6 +108,26 @@ def evaluate(
         contents = {folder / name: [text] for name, text in zip(_FILES, texts, strict=True)}
         save_files(contents, _is_ours, like=folder / "examples.jsonl")
     return results
+
+
+def _with_draft(plan: Plan, name: str | None) -> Plan:
+    return dataclasses.replace(plan, draft=name)
+
+
+def _contenders(plan: Plan, profile: Profile | None) -> list[Contender]:
+    """They all get the pair's draft, so the profile must bring none."""
+    profile = profile and profile.without_winner()
+    has_draft = plan.draft is not None
+    return choose_contenders(plan.max_divergence, plan.compare, has_draft, profile, plan.max_regret)
+
+
+def _check_same_choice(journal: Journal, chosen: str) -> None:
+    for entry in journal.entries.values():
+        if (earlier := entry.get("models", {}).get("chosen_draft")) not in (None, chosen):
+            raise ValueError(
+                f"This run was begun with the draft {earlier}, and now {chosen} was chosen. "
+                "Run it again when the first can be loaded, or choose another --output."
+            )
 
 
 def _score_again(journal: Journal, scorer: TaskScorer) -> None:

@@ -16,8 +16,8 @@ from hf_ahsd.data.examples import Example
 from hf_ahsd.data.reader import Source, read_examples
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
-from hf_ahsd.loading.models import load_target
 from hf_ahsd.loading.setup import Setup
+from hf_ahsd.loading.target import load_target
 
 _NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", *PRECISIONS}
 

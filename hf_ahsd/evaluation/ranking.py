@@ -1,22 +1,28 @@
 """Ranks drafts on one set of the target's texts, which each draft then tries to foretell."""
 
+import contextlib
 import dataclasses
-from collections.abc import Hashable, Sequence
+import time
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hf_ahsd.config import AUTO_DRAFT, NO_DRAFT
 from hf_ahsd.costs.curves import PassCost
+from hf_ahsd.drafts.choice import available_drafts
+from hf_ahsd.forward.abilities import Unsupported
+from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.generation.call import Call
-from hf_ahsd.generation.planning.abilities import Unsupported
+from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import NO_DRAFT
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.runner.prompt import Prompt
+from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.stats import AHSDStats
 
@@ -33,12 +39,42 @@ class Rank(NamedTuple):
     tokens_per_target_pass: float
 
 
-class _Replay(ModelRunner):
-    """Stands in the target's place, on a text that it has written, and adds up costs."""
+@dataclasses.dataclass
+class _Meter:
+    """Counts the target's passes at their cost, in place of the time that they take here."""
 
-    def __init__(self, output: list[int], cost: PassCost, vocabulary: int) -> None:
-        self.passes, self.milliseconds = 0, 0.0
-        self._output, self._cost, self._vocabulary = output, cost, vocabulary
+    cost: PassCost
+    #: To add to the call's milliseconds.
+    correction: float = 0.0
+
+    @contextlib.contextmanager
+    def counting(self, tokens: int) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.correction += self.cost(tokens) - 1e3 * (time.perf_counter() - start)
+
+
+class _MeteredTarget(SlotRunner):
+    """For a head, which cannot draft without the target's real hidden states."""
+
+    def __init__(self, plan: ExecutionPlan, meter: _Meter) -> None:
+        super().__init__(best_forward(plan.model), 1, plan.settings.features(plan.model))
+        self._meter = meter
+
+    def backlog(self, row: Hashable, text: Sequence[int]) -> int:
+        return 0  # so that the prompt counts as one pass, as in a replay
+
+    def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
+        [(row, text, _, nodes)] = requests
+        with self._meter.counting(len(text) - self.length(row) + len(nodes)):
+            return super().forward(requests)
+
+
+class _Replay(ModelRunner):
+    """Stands in the target's place, on a text that it has written."""
+
+    def __init__(self, output: list[int], vocabulary: int, meter: _Meter) -> None:
+        self._output, self._vocabulary, self._meter = output, vocabulary, meter
         self._start = self._read = 0
 
     def admit(self, rows: Sequence[NewRow]) -> None:
@@ -50,10 +86,10 @@ class _Replay(ModelRunner):
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         [(_, text, tree, nodes)] = requests
         self.passes += 1
-        self.milliseconds += self._cost(len(text) - self._read + len(nodes))
-        places = [len(text) - self._start + tree.depths[node] for node in (ROOT, *nodes)]
-        tokens = torch.tensor([self._output[at] for at in places])
-        return [torch.nn.functional.one_hot(tokens, self._vocabulary).float()]
+        with self._meter.counting(len(text) - self._read + len(nodes)):
+            places = [len(text) - self._start + tree.depths[node] for node in (ROOT, *nodes)]
+            tokens = torch.tensor([self._output[at] for at in places])
+            return [torch.nn.functional.one_hot(tokens, self._vocabulary).float()]
 
     def commit_accepted(self, texts: Texts) -> None:
         for _, text in texts:
@@ -72,13 +108,12 @@ def write_texts(pair: Pair, prompts: list[list[int]]) -> list[Text]:
     return texts
 
 
-def rank_drafts(pair: Pair, drafts: Sequence[str], texts: list[Text], cost: PassCost) -> list[Rank]:
+def rank_drafts(
+    target: Pair, drafts: Sequence[str], texts: list[Text], cost: PassCost
+) -> list[Rank]:
     """Best first. The draft runs and is timed. The target's passes are counted at their cost."""
     ranks = []
-    for name in drafts:
-        pair = pair.with_draft(None if name == NO_DRAFT else name)
-        if is_head(pair.draft):
-            raise ValueError(f"{name} is a head, which cannot be ranked. Give it alone.")
+    for name, pair in _entrants(target, drafts):
         _replay(pair, (texts[0][0], texts[0][1][:_WARM_UP_TOKENS]), cost)
         runs = [_replay(pair, text, cost) for text in texts]
         plain = sum(cost(each.prompt_tokens) + (each.new_tokens - 1) * cost(1) for each, _ in runs)
@@ -88,18 +123,33 @@ def rank_drafts(pair: Pair, drafts: Sequence[str], texts: list[Text], cost: Pass
     return sorted(ranks, key=lambda rank: -rank.speedup)
 
 
+def _entrants(target: Pair, drafts: Sequence[str]) -> Iterator[tuple[str, Pair]]:
+    named = [name for name in drafts if name != AUTO_DRAFT]
+    if AUTO_DRAFT in drafts:
+        named = list(dict.fromkeys([*named, NO_DRAFT]))
+        for draft in available_drafts(target.model, target.tokenizer):
+            if draft.name not in named:
+                yield draft.name, target.with_draft(draft)
+    for name in named:
+        yield name, target.with_draft(name)
+
+
 def _replay(pair: Pair, text: Text, cost: PassCost) -> tuple[AHSDStats, float]:
     """The statistics, and the milliseconds that the call would have taken."""
-    prompt, output = text
-    replay = _Replay(output, cost, read_traits(pair.model).vocabulary)
+    (prompt, output), meter = text, _Meter(cost)
     arguments = {**pair.inputs([prompt]), **pair.draft_arguments, "max_divergence": 0}
     call = Call(pair.model, stock_generate(pair.model), arguments | {"max_new_tokens": len(output)})
 
     def loop(prepared: Prompt) -> Any:
-        return call.decode(dataclasses.replace(call.plan(prepared), stand_in=replay))[1]
+        plan = call.plan(prepared)
+        target: ModelRunner = _Replay(output, read_traits(pair.model).vocabulary, meter)
+        if is_head(pair.draft):
+            target = _MeteredTarget(plan, meter)
+        return call.decode(dataclasses.replace(plan, stand_in=target))[1]
 
     try:
         stats: AHSDStats = call.intercept({}, loop)
     except Unsupported as error:
         raise ValueError(f"AHSD cannot run a draft here, because {error}.") from error
-    return stats, replay.milliseconds + 1e3 * (stats.prefill_seconds + stats.draft_seconds)
+    seconds = stats.prefill_seconds + stats.draft_seconds + stats.verify_seconds
+    return stats, 1e3 * seconds + meter.correction

@@ -10,9 +10,9 @@ import torch
 from hf_ahsd.config import SELF_DRAFT, AHSDConfig
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.forward.abilities import unsupported_runner
 from hf_ahsd.forward.choice import best_forward, core_forward
 from hf_ahsd.forward.draft import DraftForward, draft_method
-from hf_ahsd.generation.planning.abilities import unsupported_runner
 from hf_ahsd.heads.runner import head_cost, head_method, is_head
 from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
 from hf_ahsd.loading.pair import Pair

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from hf_ahsd.config import MTP_DRAFT, PRECISIONS, SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT
 
 _CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
 _CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -34,6 +34,8 @@ class Recipe:
         classes = {key: models.get(key) or _CAUSAL for key in ("target_class", "draft_class")}
         if unknown := set(classes.values()) - set(_CLASSES):  # they go into code as they are
             raise ValueError(f"no model class {unknown.pop()!r}")
+        if chosen := models.get("chosen_draft"):
+            settings = settings | {"draft": None if chosen == NO_DRAFT else chosen}
         names = ("model", "draft", "tokenizer", "adapter")
         model, draft, tokenizer, adapter = (public_name(settings.get(key)) for key in names)
         vocabulary, dtype = models.get("adapter_vocabulary"), results["hardware"]["dtype"]

@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from hf_ahsd import __version__
 from hf_ahsd.export.card import as_text
 from hf_ahsd.export.example import public_name
-from hf_ahsd.loading.models import auto_class
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.quantize.layers import precision_of
+from hf_ahsd.support.pretrained import auto_class
 from hf_ahsd.support.saving import naming
 
 _README = """\

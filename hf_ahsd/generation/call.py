@@ -15,6 +15,7 @@ from hf_ahsd.config import spread_seed
 from hf_ahsd.costs.machine import has_disturbed_timings
 from hf_ahsd.engine.driver import Driver
 from hf_ahsd.engine.request import Request
+from hf_ahsd.forward.abilities import Unsupported, hands_arguments_on, has_own_generate
 from hf_ahsd.forward.attention import is_compiled
 from hf_ahsd.forward.choice import uses_our_products, why_not_core
 from hf_ahsd.generation.assembly import blueprint_for
@@ -25,7 +26,6 @@ from hf_ahsd.generation.inputs import (
     with_cache_renamed,
     with_stop_strings_built,
 )
-from hf_ahsd.generation.planning.abilities import Unsupported, hands_arguments_on, has_own_generate
 from hf_ahsd.generation.planning.fallback import OwnRandomStream, plan_fallback
 from hf_ahsd.generation.planning.plan import ExecutionPlan, check_call, plan_execution
 from hf_ahsd.generation.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
@@ -120,7 +120,7 @@ class Call:
             stats = AHSDStats(fallback="the model's own `generate` did not reach the decoding loop")
             self._warn_once(f"AHSD cannot run this call because {stats.fallback}.")
         if stats.fallback:
-            stats.core_unused = _FELL_BACK
+            stats.core_unused, stats.draft_choice = _FELL_BACK, self.settings.draft_choice
         output = _DictOutput(output) if type(output) is dict else output
         if isinstance(output, ModelOutput | _DictOutput):
             vars(output)["ahsd_stats"] = stats
@@ -228,11 +228,12 @@ class Call:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:
+            each.draft_choice = request.plan.settings.draft_choice
             each.core_forward = request.runs_in_core
             each.core_unused = None if each.core_forward else self._why_not_core
             each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
         reason = stats[0].draft_unused or ""
-        if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]):
+        if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]) and not self.settings.draft_choice:
             advice = self._advice_on_costly_draft()
             self._warn_once(f"AHSD did not use the draft, because {reason}. {advice}")
         return stats

@@ -74,7 +74,7 @@ def build_draft(
         return runner
     mapping = VocabularyMapping(*sizes, unseen)
     if settings.tokenizers is not None:
-        mapping = TokenizerMapping(settings.tokenizers, sizes, unseen)
+        mapping = TokenizerMapping(settings.tokenizers, sizes, unseen, plan.draft != "chain")
     return MappedRunner(runner, mapping, read_traits(draft).context)
 
 

@@ -89,15 +89,22 @@ class MtpDraft(Head):
         return hidden
 
 
-def own_head(model: Any) -> MtpDraft | None:
-    """From the checkpoint that the model was loaded from, if transformers would not read it."""
-    if model.config.get_text_config(decoder=True).model_type not in _FAMILIES:
+def comes_with_head(model: Any) -> bool:
+    """Whether its family's checkpoints hold one that transformers would not read."""
+    return model.config.get_text_config(decoder=True).model_type in _FAMILIES
+
+
+def own_head(model: Any, local_files_only: bool = False) -> MtpDraft | None:
+    """From the checkpoint that the model was loaded from."""
+    if not comes_with_head(model):
         return None
     if model not in _own_heads:
         if not model.name_or_path:
             raise ValueError("`use_mtp` needs a model that was loaded from a checkpoint.")
         revision = vars(model.config).get("_commit_hash")
-        _own_heads[model] = MtpDraft.from_pretrained(model.name_or_path, revision=revision)
+        _own_heads[model] = MtpDraft.from_pretrained(
+            model.name_or_path, revision=revision, local_files_only=local_files_only
+        )
     device = model.get_output_embeddings().weight.device
     return _own_heads[model].to("cpu" if device.type == "meta" else device, model.dtype)
 

@@ -102,6 +102,7 @@ def enable(
     prefix_cache: Size | None = None,
     max_kv_memory: Size | None = None,
     cache_salt: str | None = None,
+    local_files_only: bool | None = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these.
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_ahsd.forward.abilities import has_own_generate
 from hf_ahsd.generation.call import Call
-from hf_ahsd.generation.planning.abilities import has_own_generate
 from hf_ahsd.hf.whisper_folder import keep_statistics, undo_assisted_set_up
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.quantize.usage import generating
@@ -17,8 +17,7 @@ from hf_ahsd.support.compat import uncompiled
 
 # With `custom_generate=` these say where to find the folder, and transformers passes them on.
 _LOADER_ARGUMENTS = frozenset(
-    "cache_dir code_revision force_download local_files_only proxies repo_type revision "
-    "subfolder token".split()
+    "cache_dir code_revision force_download proxies repo_type revision subfolder token".split()
 )
 
 

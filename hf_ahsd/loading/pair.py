@@ -1,6 +1,7 @@
 """A target with its draft and its tokenizer, loaded by name unless they come loaded."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,31 +12,32 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hf_ahsd.bulk.collator import pad_prompts
-from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
+from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
 from hf_ahsd.data.records import Chat
+from hf_ahsd.drafts.choice import Wish, choose_draft
+from hf_ahsd.drafts.loading import Draft, load_draft
 from hf_ahsd.generation.callbacks.stopping import AnswerStops
 from hf_ahsd.generation.inputs import check_prompt
-from hf_ahsd.heads.eagle3 import Eagle3Draft
-from hf_ahsd.heads.eagle3_checkpoint import is_eagle3_checkpoint
-from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
-from hf_ahsd.loading.models import hears_speech, load_model, load_pretrained, load_target
 from hf_ahsd.loading.prompting import Prompting
-from hf_ahsd.loading.setup import Setup, find_file, located
-from hf_ahsd.runner.prompt import input_device
+from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.loading.target import load_target
+from hf_ahsd.support.pretrained import hears_speech, load_pretrained
 from hf_ahsd.support.tokens import as_token_set
 
 
 @dataclass
 class Pair:
     model: Any
-    #: What to pass as `assistant_model`: a model, "self" or None.
+    #: What to pass as `assistant_model`: a model, "auto", "self" or None.
     draft: Any
     tokenizer: Any
     setup: Setup
     #: Only if it differs from the target's.
     draft_tokenizer: Any = None
+    #: The name of the draft, if `auto` or a profile chose it.
+    chosen_draft: str | None = None
 
     def __post_init__(self) -> None:
         self.prompting = Prompting(self.tokenizer, self.setup, read_traits(self.model).context)
@@ -52,26 +54,32 @@ class Pair:
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
     def with_draft(self, draft: Any) -> "Pair":
-        theirs, setup = None, self.setup
-        if draft == MTP_DRAFT:
-            if (draft := own_head(unwrap(self.model))) is None:
-                raise ValueError(f"The draft {MTP_DRAFT!r} needs a Qwen3.5 model.")
-        elif isinstance(draft, str) and draft != SELF_DRAFT and _is_eagle3(draft):
-            device = input_device(self.model)
-            draft = Eagle3Draft.from_pretrained(draft, dtype=setup.dtype, device_map=device)
-            draft.feature_layers(self.model)  # which raises if it does not fit
-        elif isinstance(draft, str) and draft != SELF_DRAFT:
-            trust: dict[str, Any] = {"trust_remote_code": setup.trust_remote_code}
-            theirs = load_pretrained(transformers.AutoTokenizer, draft, **trust)
-            theirs = None if theirs.get_vocab() == self.tokenizer.get_vocab() else theirs
-            draft = load_model(draft, setup.dtype, input_device(self.model), **trust)
-        return Pair(self.model, draft, self.tokenizer, setup, theirs)
+        """`draft` is a name, a loaded `Draft`, or what `assistant_model` takes."""
+        setup = self.setup
+        if isinstance(draft, str) and draft != AUTO_DRAFT:
+            trust = setup.trust_remote_code
+            draft = load_draft(
+                draft, self.model, self.tokenizer, setup.dtype, trust_remote_code=trust
+            )
+        if isinstance(draft, Draft):
+            return Pair(self.model, draft.model, self.tokenizer, setup, draft.tokenizer)
+        return Pair(self.model, draft, self.tokenizer, setup)
+
+    def with_choice_made(self, winner: str | None) -> "Pair":
+        """With the draft that a call would choose, for contenders that cannot choose their own."""
+        is_auto = self.draft == AUTO_DRAFT
+        if not (is_auto or (winner and self.draft is None)):
+            return self
+        draft = choose_draft(self.model, self.tokenizer, Wish(is_auto, winner)).draft
+        return dataclasses.replace(self.with_draft(draft), chosen_draft=draft.name)
 
     @property
     def draft_arguments(self) -> dict[str, Any]:
-        """What `generate` needs in order to use the draft."""
-        both = {"tokenizer": self.tokenizer, "assistant_tokenizer": self.draft_tokenizer}
-        return {"assistant_model": self.draft} | ({} if self.draft_tokenizer is None else both)
+        """What `generate` needs in order to use the draft, or to choose one."""
+        arguments = {"assistant_model": self.draft, "assistant_tokenizer": self.draft_tokenizer}
+        if self.draft_tokenizer is not None or self.draft in (AUTO_DRAFT, None):
+            arguments["tokenizer"] = self.tokenizer
+        return {name: value for name, value in arguments.items() if value is not None}
 
     @property
     def decoding_arguments(self) -> dict[str, Any]:
@@ -138,10 +146,6 @@ def load_tokenizer(setup: Setup) -> Any:
         if template := find_file(setup.adapter, "chat_template.jinja"):
             tokenizer.chat_template = template.read_text(encoding="utf-8")
     return tokenizer
-
-
-def _is_eagle3(name: str) -> bool:
-    return located(name)[1] is None and is_eagle3_checkpoint(name)
 
 
 def add_adapters_end_token(model: Any, setup: Setup, tokenizer: Any) -> None:

@@ -11,10 +11,8 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from hf_ahsd.config import PRECISIONS, SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import NO_DRAFT, PRECISIONS, SELF_DRAFT, check_count, check_number
 
-#: As the draft on the command line: lookup alone.
-NO_DRAFT = "none"
 _ONLY_FOR_LOADING = ("revision", "adapter", "device", "target_precision")
 
 
@@ -110,20 +108,6 @@ class Setup:
             if find_file(self.adapter, "tokenizer_config.json"):
                 source = self.adapter
         return source, self.revision if source == self.model else None
-
-
-def located(name: str) -> tuple[str, str | None]:
-    """A model's folder or Hub id, and the GGUF file in it if `name` ends in one."""
-    path = Path(name)
-    if path.suffix.lower() != ".gguf" or path.is_dir():
-        return name, None
-    if not path.is_file() and (path.is_absolute() or len(path.parts) < 3 or path.parent.exists()):
-        raise ValueError(
-            f"There is no file {name}. For one on the Hub, write OWNER/NAME/FILE.gguf."
-        )
-    if path.is_file():
-        return str(path.absolute().parent), path.name
-    return "/".join(path.parts[:2]), "/".join(path.parts[2:])
 
 
 def find_file(source: str, name: str, revision: str | None = None) -> Path | None:

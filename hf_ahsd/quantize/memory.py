@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from torch import Tensor
@@ -37,6 +37,12 @@ def drop_unedited_pages(tensor: Tensor) -> None:
     last = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     for _, start, end in _mapped_files() if first < last else ():
         _advise(max(start, first), min(end, last), mmap.MADV_DONTNEED)
+
+
+def mapped_bytes(tensors: Iterable[Tensor]) -> int:
+    """Of those that are still mapped from a file, which the system counts as free memory."""
+    spans = [range(start, end) for _, start, end in _mapped_files()]
+    return sum(each.nbytes for each in tensors if any(each.data_ptr() in span for span in spans))
 
 
 def _mapped_files() -> Iterator[tuple[str, int, int]]:

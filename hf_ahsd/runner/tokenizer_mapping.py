@@ -1,90 +1,209 @@
-"""Maps between the tokens of two tokenizers, through the text that they spell."""
+"""Makes a draft with another tokenizer a distribution over the target's tokens.
 
+Trees, the gate and exact sampling then work as they do with one tokenizer. Each of the draft's
+tokens votes for the target's token with which its text begins. That alone would fail wherever the
+two cut a word differently, so:
+
+- If the text ends inside one of the draft's tokens, the draft is asked before that token, and
+  those of its tokens vote that go on from there.
+- If a likely token may be only the start of one of the target's, the draft reads it at once, and
+  its vote is shared out by what follows. The next step would have had to read it anyway.
+"""
+
+import functools
+import itertools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Generator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_ahsd.runner.mapped import VocabularyMapping
+from hf_ahsd.kernels.products import best_few
+from hf_ahsd.runner.mapped import MappedRow, Prediction, Spot, VocabularyMapping
+from hf_ahsd.runner.spelling import Speller, Tokens
 
-# A token is spelled after another, since many tokenizers treat the start of a text specially.
-# What merges with the first of these does not merge with the second.
-_ANCHORS = ("\n", "a")
-_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_TAIL = 8  # of the draft's tokens, which one longer token may replace
+_FOLLOWED = 8  # the draft's likeliest tokens at a position
+_WORTH_READING = 0.25  # the share of the votes that reading a token is expected to move
+_RANK_OF_A_BYTE = 30  # vocabularies list lone bytes in no order, so each counts as a common token
+_FEWEST_VOTES = 1e-30  # since the logarithm of 0 takes ten times as long
+_SPLIT_BY_MISTAKE = 0.02  # how often a model writes in two tokens what its tokenizer has as one
 
-_spellings: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, Any]]
-_spellings = weakref.WeakKeyDictionary()
+_dictionaries: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, Any]]
+_dictionaries = weakref.WeakKeyDictionary()
+
+
+class Dictionary:
+    """Where each of two tokenizers cuts the other's tokens. It takes seconds, so it is kept."""
+
+    def __init__(self, tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> None:
+        self.target, self.draft = target, draft = tuple(map(Speller, tokenizers, sizes))
+        in_target, in_draft = target.spell_all(draft.texts), draft.spell_all(target.texts)
+        ends = [each.eos_token_id for each in tokenizers]
+        if all(end is not None and end < size for end, size in zip(ends, sizes, strict=True)):
+            in_target[ends[1]], in_draft[ends[0]] = (ends[0],), (ends[1],)
+        #: Each of the target's tokens in the draft's.
+        self.in_draft = in_draft
+
+        ballots = defaultdict(list)
+        for token, before, piece in draft.cuts(in_target, target):
+            ballots[before].append((token, piece))
+        #: By the text that is written already: the draft's tokens that go on, and their votes.
+        self.ballots = dict(ballots)
+        self.ballot = functools.cache(self._ballot)
+
+        frequencies = _frequencies(target.texts)
+        longer: dict[bytes, float] = defaultdict(float)
+        #: The start of one of the target's tokens, up to the first byte after a cut.
+        self.joins: set[bytes] = set()
+        for token, before, _ in target.cuts(in_draft, draft):
+            if before:
+                longer[before] += frequencies[token]
+                self.joins.add(target.texts[token][: len(before) + 1])
+        own = dict(zip(target.texts, frequencies, strict=True))
+        #: The chance that a text is only the start of one of the target's tokens.
+        self.growth = {text: each / (each + own.get(text, 0)) for text, each in longer.items()}
+
+    @staticmethod
+    def of(tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> "Dictionary":
+        target, draft = tokenizers
+        known = _dictionaries.setdefault(target, weakref.WeakKeyDictionary())
+        state = sizes, [each.get_added_vocab() for each in tokenizers]
+        if known.get(draft, (None,))[0] != state:
+            known[draft] = state, Dictionary(tokenizers, sizes)
+        return known[draft][1]
+
+    def joined(self, start: bytes, rest: bytes) -> int | None:
+        """The target's first token of the two texts, if it runs on into the second."""
+        if start + rest[:1] not in self.joins:
+            return None
+        tokens = self.target.spell(start + rest)
+        # Until a token is whole, it may be spelled as several.
+        is_longer = len(self.target.texts[tokens[0]]) > len(start) or start + rest in self.growth
+        return tokens[0] if is_longer else None
+
+    def _ballot(self, written: bytes, device: torch.device) -> Tensor:
+        return torch.tensor(self.ballots[written], device=device).T.contiguous()
+
+
+def _frequencies(texts: list[bytes]) -> list[float]:
+    """By Zipf's law, since vocabularies list their longer tokens from common to rare."""
+    ranks = itertools.count(_RANK_OF_A_BYTE)
+    return [1 / (next(ranks) if len(text) > 1 else _RANK_OF_A_BYTE) for text in texts]
+
+
+class _Path(NamedTuple):
+    """One way in which the draft would go on."""
+
+    #: Its last token, and the node that this follows.
+    parent: int
+    token: int
+    #: All that it adds to the target's text.
+    text: bytes
+    vote: int
+    probability: float
 
 
 class TokenizerMapping(VocabularyMapping):
-    """A draft token votes for the target token with which its text begins.
-
-    That makes the draft a distribution over the target's vocabulary, so trees, the gate and exact
-    sampling work as they do with one tokenizer.
-    """
-
     def __init__(
-        self, tokenizers: tuple[Any, Any], sizes: tuple[int, int], unseen: Collection[int] = ()
+        self,
+        tokenizers: tuple[Any, Any],
+        sizes: tuple[int, int],
+        unseen: Collection[int] = (),
+        branches: bool = True,
     ) -> None:
+        """A draft that cannot read `branches` gets no tails, and does not read ahead."""
         super().__init__(*sizes, unseen)
-        self._target, self._draft = tokenizers
-        self._to_draft = spellings(self._target, self._draft)
-        self._blank = self._draft.encode(" ", add_special_tokens=False) or [0]
-        votes = {
-            token: pieces[0]
-            for token, pieces in spellings(self._draft, self._target).items()
-            if token < self.draft_size and pieces[0] < self.target_size
-        }
-        self._voters, self._votes = torch.tensor(list(votes.items()), device="cpu").unbind(1)
+        self._dictionary = Dictionary.of(tokenizers, sizes)
+        self._target, self._draft = self._dictionary.target, self._dictionary.draft
+        self._branches = branches
+        self._blank = self._draft.spell(b" ") or (0,)
 
     def prompt(self, tokens: Sequence[int]) -> list[int]:
-        text = self._target.decode([token for token in tokens if token not in self._unseen])
-        encoded = self._draft.encode(text, add_special_tokens=False, verbose=False) or self._blank
+        seen, theirs = (t for t in tokens if t not in self._unseen), self._draft.tokenizer
+        text = self._target.join(seen).decode(errors="replace")
+        encoded = theirs.encode(text, add_special_tokens=False, verbose=False)
+        if text.endswith("\n"):  # which does not end the text, as the tokenizer takes it to
+            encoded[-1:] = self._draft.spell(self._draft.join(encoded[-1:]))
         # Some models need their start token, and none can go on after an end token.
-        start = [t for t in self._draft.encode("")[:1] if t == self._draft.bos_token_id]
-        return [min(token, self.draft_size - 1) for token in start + encoded]
+        start = [token for token in theirs.encode("")[:1] if token == theirs.bos_token_id]
+        return [min(token, self.draft_size - 1) for token in (*start, *(encoded or self._blank))]
 
-    def token(self, token: int) -> list[int]:
-        return [min(each, self.draft_size - 1) for each in self._to_draft.get(token, self._blank)]
+    def extended(self, tail: Tokens, token: int) -> Tokens:
+        own = self._dictionary.in_draft[token] or self._blank
+        if not tail or self._draft.join(own) != self._target.texts[token]:  # as for an end token
+            return tail + own
+        return self._draft.spell(self._draft.join(tail + own))
 
-    def logits(self, logits: Tensor) -> Tensor:
-        self._voters, self._votes = (each.to(logits.device) for each in (self._voters, self._votes))
-        shares = logits.softmax(-1)[:, self._voters]
-        totals = shares.new_zeros(len(logits), self.target_size)
-        return totals.index_add_(1, self._votes, shares).log_()
+    def split_tail(self, tokens: Tokens) -> tuple[Tokens, Tokens]:
+        if self._branches:
+            for start in range(max(len(tokens) - _LONGEST_TAIL, 0), len(tokens)):
+                if (text := self._draft.join(tokens[start:])) and text in self._dictionary.ballots:
+                    return tokens[:start], tokens[start:]
+        return tokens, ()
 
+    def predict(self, row: MappedRow, spot: Spot) -> Prediction:
+        nodes = [spot.node, *row.tree.add_chain(spot.tail, spot.node)]
+        yield nodes
+        if nodes[-1] not in row.logits:
+            return None
+        votes, total, paths = self._count_votes(row, nodes, spot.tail)
+        last = self._target.texts[spot.last_token]
+        moves: dict[int, float] = defaultdict(float)
+        for path in list(paths):
+            if self._dictionary.joined(last, path.text) not in (None, spot.last_token):
+                # The target would have written that as a part of its last token.
+                moves[path.vote] -= (lost := (1 - _SPLIT_BY_MISTAKE) * path.probability)
+                total -= lost
+                paths.remove(path)
+        if self._branches:
+            yield from self._read_ahead(row, paths, _WORTH_READING * total, moves)
+        if moves:
+            tokens = torch.tensor(list(moves), device=votes.device)
+            votes[tokens] += votes.new_tensor(list(moves.values()))
+        return votes.div_(total or 1).clamp_(min=_FEWEST_VOTES).log_()
 
-def spellings(source: Any, destination: Any) -> dict[int, list[int]]:
-    """Each token of one tokenizer in those of another, where it can be spelled. Made once."""
-    known = _spellings.setdefault(source, weakref.WeakKeyDictionary())
-    sizes = len(source), len(destination)  # tokens may have been added since
-    if known.get(destination, (None,))[0] != sizes:
-        known[destination] = sizes, _spell_vocabulary(source, destination)
-    return known[destination][1]
+    def _count_votes(
+        self, row: MappedRow, nodes: list[int], tail: Tokens
+    ) -> tuple[Tensor, float, list[_Path]]:
+        """The votes from along the tail and after it, their sum, and the likeliest voters."""
+        votes = row.logits[nodes[0]].new_zeros(self.target_size)
+        paths, total, reached = [], 0.0, 1.0
+        for at, node in enumerate(nodes):
+            shares, written = row.logits[node].softmax(-1), self._draft.join(tail[at:])
+            if ballot := self._dictionary.ballots.get(written):
+                voters, choices = self._dictionary.ballot(written, votes.device)
+                own = shares.index_select(0, voters).mul_(reached)
+                votes.scatter_add_(0, choices, own)
+                total += float(own.sum())
+                [best], _ = best_few(own[None], _FOLLOWED)
+                for place, probability in zip(best.tolist(), own[best].tolist(), strict=True):
+                    token, vote = ballot[place]
+                    text = self._draft.texts[token][len(written) :]
+                    paths.append(_Path(node, token, text, vote, probability))
+            if at < len(tail):
+                reached *= float(shares[tail[at]])
+        return votes, total, paths
 
-
-def _spell_vocabulary(source: Any, destination: Any) -> dict[int, list[int]]:
-    names, theirs = source.get_vocab(), destination.get_vocab()
-    found = {token: [theirs[name]] for name, token in names.items() if name in theirs}
-    if None not in (source.eos_token_id, destination.eos_token_id):
-        found[source.eos_token_id] = [destination.eos_token_id]
-    for anchor in _ANCHORS:
-        if missing := sorted(set(names.values()) - found.keys()):
-            found.update(_spell_after(anchor, missing, source, destination))
-    return found
-
-
-def _spell_after(
-    anchor: str, tokens: list[int], source: Any, destination: Any
-) -> Iterable[tuple[int, list[int]]]:
-    ours, theirs = (each.encode(anchor, add_special_tokens=False) for each in (source, destination))
-    before = source.decode(ours)
-    texts = source.batch_decode([[*ours, token] for token in tokens])
-    texts = [anchor + text.removeprefix(before) for text in texts]
-    encoded = destination(texts, add_special_tokens=False)["input_ids"]
-    for token, text, pieces in zip(tokens, texts, encoded, strict=True):
-        is_apart = len(pieces) > len(theirs) and pieces[: len(theirs)] == theirs
-        if is_apart and _BROKEN_CHARACTER not in text:
-            yield token, pieces[len(theirs) :]
+    def _read_ahead(
+        self, row: MappedRow, paths: list[_Path], least: float, moves: dict[int, float]
+    ) -> Generator[list[int], None, None]:
+        """Move votes to the target's tokens that take several of the draft's."""
+        growth = self._dictionary.growth
+        while paths := [p for p in paths if p.probability * growth.get(p.text, 0) > least]:
+            nodes = [row.tree.add(path.parent, path.token) for path in paths]
+            yield nodes
+            longer = []
+            for path, node in zip(paths, nodes, strict=True):
+                if node not in row.logits:
+                    continue
+                [tokens], [shares] = best_few(row.logits[node][None], _FOLLOWED)
+                for token, share in zip(tokens.tolist(), shares.tolist(), strict=True):
+                    rest, probability = self._draft.texts[token], share * path.probability
+                    if rest and (vote := self._dictionary.joined(path.text, rest)) is not None:
+                        moves[path.vote] -= probability
+                        moves[vote] += probability
+                        longer.append(_Path(node, token, path.text + rest, vote, probability))
+            paths = longer

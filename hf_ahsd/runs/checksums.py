@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import xxhash
 
-from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
-from hf_ahsd.loading.setup import Setup, find_file, located
+from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, SELF_DRAFT
+from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.support.pretrained import located
 
 #: In the order in which transformers and PEFT prefer them.
 _WEIGHTS = (
@@ -25,9 +26,10 @@ _BYTES_AT_ONCE = 2**24
 
 
 def checksums(setup: Setup) -> dict[str, str]:
+    names_no_files = setup.draft in (AUTO_DRAFT, SELF_DRAFT, MTP_DRAFT)
     contents = {
         "model": _model_bytes(setup.model, setup.revision),
-        "draft": _model_bytes(None if setup.draft in (SELF_DRAFT, MTP_DRAFT) else setup.draft),
+        "draft": _model_bytes(None if names_no_files else setup.draft),
         "adapter": _model_bytes(setup.adapter),
         "tokenizer": _tokenizer_bytes(setup),
     }

@@ -32,3 +32,10 @@ def left_pad(rows: Sequence[Any], pad_token_id: int) -> tuple[Tensor, Tensor]:
         pad_sequence(ids, batch_first=True, padding_value=pad_token_id, padding_side="left"),
         pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
     )
+
+
+def same_vocabulary(ours: Any, theirs: Any) -> bool:
+    """Whether two tokenizers have the same tokens. Listing them takes long, so sizes come first."""
+    if ours is theirs:
+        return True
+    return ours.vocab_size == theirs.vocab_size and ours.get_vocab() == theirs.get_vocab()

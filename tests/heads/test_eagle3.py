@@ -183,6 +183,9 @@ def test_grammars_and_the_commands_take_a_head(samples, saved_pair, tmp_path):
     assert run("generate", *options, "--output", tmp_path / "out.jsonl") == 0
     assert all(row["stats"]["draft_passes"] for row in read_rows(tmp_path / "out.jsonl"))
     assert run("calibrate", *options, "--output", tmp_path / "profile.json") == 0
+    assert run("calibrate", *options, "--draft=none", "--output", tmp_path / "race.json") == 0
+    ranking = json.loads((tmp_path / "race.json").read_text())["about"]["ranking"]
+    assert {name for name, *_ in ranking} == {str(tmp_path / "head"), "none"}
     assert run("eval", *options, "--output", tmp_path / "evaluation") == 0
     assert run("export", tmp_path / "hub", "--results", tmp_path / "evaluation/results.json") == 0
     assert "hf_ahsd.Eagle3Draft.from_pretrained('head'" in (tmp_path / "hub/README.md").read_text()

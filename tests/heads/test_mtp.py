@@ -10,6 +10,7 @@ from transformers.modeling_layers import MtpModel
 
 import hf_ahsd
 from hf_ahsd.costs.estimate import Method
+from hf_ahsd.drafts import candidates, choice
 from hf_ahsd.forward.choice import best_forward
 from hf_ahsd.heads.runner import HeadRunner
 from hf_ahsd.kernels.cache_specs import Features
@@ -102,3 +103,16 @@ def test_what_is_no_such_head_is_refused(model, tmp_path):
         other.save_pretrained(tmp_path / "other")
         with pytest.raises(ValueError, match=cause):
             hf_ahsd.MtpDraft.from_pretrained(tmp_path / "other")
+
+
+def test_auto_takes_it_and_leaves_it_out_of_a_call_that_it_cannot_serve(model, monkeypatch):
+    head = candidates.Candidate("mtp", candidates.OWN_HEAD, 2.0)
+    assert "mtp" in [each.name for each in candidates.list_candidates(model)]
+    monkeypatch.setattr(choice, "list_candidates", lambda *_: [head])
+    inputs = tiny.batch([6])
+    stats = tiny.assert_equals_plain(model, "auto", inputs, max_new_tokens=9).ahsd_stats
+    assert stats.draft_passes > 0
+    inputs["attention_mask"][0, 2] = 0  # a gap, which recurrent layers in slots cannot skip
+    stats = tiny.assert_equals_plain(model, "auto", inputs, max_new_tokens=9).ahsd_stats
+    assert (stats.fallback, stats.draft_passes) == (None, 0)
+    assert "This call goes without it, because a draft head needs" in stats.draft_choice

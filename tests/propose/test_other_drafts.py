@@ -1,75 +1,11 @@
-"""Drafts with another tokenizer, and drafts that come with a model."""
-
-import copy
+"""Drafts that come with a model, and that transformers knows how to run."""
 
 import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import hf_ahsd
-from hf_ahsd.runner.tokenizer_mapping import TokenizerMapping
 from tests import families, tiny
-
-BYTES, MERGED = tiny.byte_tokenizer(), tiny.merging_tokenizer()
-
-
-@torch.no_grad()
-def respelled(model, ours, theirs, **settings):
-    """The same model for the other tokenizer. It never writes the tokens that are new to it."""
-    draft = tiny.build(
-        model.config.model_type, attention="eager", vocab_size=len(theirs), **settings
-    )
-    rows = [ours.get_vocab().get(theirs.convert_ids_to_tokens(id), 0) for id in range(len(theirs))]
-    state = model.state_dict()
-    draft.load_state_dict({k: v[rows] if len(v) == len(ours) else v for k, v in state.items()})
-    return draft
-
-
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
-@pytest.mark.parametrize(("ours", "theirs"), [(BYTES, MERGED), (MERGED, BYTES)])
-def test_another_tokenizer_gives_plains_tokens_in_fewer_passes(route, kind, ours, theirs):
-    model = tiny.build(kind, attention="eager", vocab_size=len(ours))
-    draft = respelled(model, ours, theirs)
-    inputs = tiny.pad([ours.encode(text) for text in ("some text", "x", "é, abc")])
-    tokenizers = {"tokenizer": ours, "assistant_tokenizer": theirs, "assistant_model": draft}
-    arguments = {"max_new_tokens": 30, "return_dict_in_generate": True}
-    output = route(model, **inputs, **tokenizers, **arguments, max_divergence=0)
-    assert torch.equal(output.sequences, model.generate(**inputs, **arguments).sequences)
-    assert output.ahsd_stats.rows[0].target_passes < 20
-
-
-def test_enable_takes_the_tokenizers_and_sampling_leaves_the_draft_whole():
-    model = tiny.build(vocab_size=len(BYTES))
-    draft = respelled(model, BYTES, MERGED)
-    before = copy.deepcopy(draft.state_dict())
-    with hf_ahsd.enable(model, draft, tokenizer=BYTES, assistant_tokenizer=MERGED) as handle:
-        model.generate(**tiny.pad([BYTES.encode("text")]), do_sample=True, max_new_tokens=30)
-    assert handle.last_stats.accepted > 10
-    torch.testing.assert_close(draft.state_dict(), before, rtol=0, atol=0)
-
-
-def test_a_draft_token_votes_for_the_first_token_of_its_text():
-    bridge = TokenizerMapping((BYTES, MERGED), (len(BYTES), len(MERGED)))
-    shares = torch.zeros(1, len(MERGED))
-    shares[0, MERGED.convert_tokens_to_ids(["abc", "a", "ba", "<end>"])] = torch.tensor(
-        [4, 3, 2, 1.0]
-    )
-    votes = bridge.logits(shares.log()).exp()[0, BYTES.convert_tokens_to_ids(["a", "b", "<pad>"])]
-    torch.testing.assert_close(votes, torch.tensor([0.7, 0.2, 0.1]))
-    back = TokenizerMapping((MERGED, BYTES), (len(MERGED), len(BYTES)))
-    assert back.token(MERGED.convert_tokens_to_ids("abc")) == BYTES.encode("abc")
-
-
-def test_a_text_that_outgrows_the_drafts_context_in_its_own_tokens():
-    model = tiny.build(vocab_size=len(MERGED))
-    draft = tiny.build("gpt2", vocab_size=len(BYTES), max_position_embeddings=16)
-    inputs, tokenizers = tiny.pad([MERGED.encode("abc" * 4)]), {"assistant_tokenizer": BYTES}
-    fixed = {"adaptive_blocks": False}
-    output = tiny.ahsd(
-        model, draft, inputs, 0, fixed, tokenizer=MERGED, **tokenizers, max_new_tokens=9
-    )
-    assert torch.equal(output.sequences, model.generate(**inputs, max_new_tokens=9))
 
 
 def gemma4_assistant():

@@ -10,8 +10,8 @@ from hf_ahsd.loading.setup import Setup
 from hf_ahsd.server.access import Access
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
-from hf_ahsd.server.memory import container_room
 from hf_ahsd.server.service import Service
+from hf_ahsd.support.free_memory import container_room
 
 REQUEST = {"prompt": "Hello", "max_tokens": 6, "temperature": 0}
 

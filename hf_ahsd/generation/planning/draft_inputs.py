@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.generation.planning.abilities import Unsupported
+from hf_ahsd.forward.abilities import Unsupported
 from hf_ahsd.generation.planning.settings import Settings
 from hf_ahsd.introspect.traits import hears_encoder, is_multimodal
 from hf_ahsd.runner.prompt import Prompt, input_device, padded_inputs, prepare_prompt

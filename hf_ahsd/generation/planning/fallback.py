@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
-from hf_ahsd.generation.callbacks.processors import is_stateless
-from hf_ahsd.generation.planning.abilities import (
+from hf_ahsd.forward.abilities import (
     has_own_generate,
     shares_activation_scale,
     unsupported_model,
     unsupported_runner,
 )
+from hf_ahsd.generation.callbacks.processors import is_stateless
 from hf_ahsd.generation.planning.draft_inputs import MEDIA
 from hf_ahsd.generation.planning.plan import is_sharded
 from hf_ahsd.generation.planning.settings import Settings, generation_setting

@@ -1,7 +1,7 @@
 """Decides how a call runs: on which runners, or else why transformers has to decode it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,18 +11,18 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ahsd.forward.attention import is_compiled
-from hf_ahsd.forward.choice import suits_core
-from hf_ahsd.forward.draft import has_lean_form
-from hf_ahsd.generation.callbacks.processors import is_stateless
-from hf_ahsd.generation.callbacks.stopping import Stopping
-from hf_ahsd.generation.planning.abilities import (
+from hf_ahsd.forward.abilities import (
     Unsupported,
     runs_in_slots,
     shares_activation_scale,
     unsupported_model,
     unsupported_runner,
 )
+from hf_ahsd.forward.attention import is_compiled
+from hf_ahsd.forward.choice import suits_core
+from hf_ahsd.forward.draft import has_lean_form
+from hf_ahsd.generation.callbacks.processors import is_stateless
+from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.planning.draft_inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
 from hf_ahsd.heads.runner import is_head
@@ -137,6 +137,18 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
 
 def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     """The most capable runners for a prepared call. Raises `Unsupported` if there are none."""
+    try:
+        return _plan(prompt, settings)
+    except Unsupported as reason:
+        if not (settings.draft_choice and settings.has_draft_model):
+            raise
+        # The user did not ask for this draft, so it must not cost the call its speed.
+        explanation = f"{settings.draft_choice} This call goes without it, because {reason}."
+        alone = replace(settings, draft=None, self_draft=False, tokenizers=None)
+        return _plan(prompt, replace(alone, draft_choice=explanation))
+
+
+def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     for name in _OTHER_OUTPUTS:  # a model's own `generate` may have asked for them
         if getattr(prompt.config, name):
             raise Unsupported(

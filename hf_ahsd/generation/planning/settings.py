@@ -4,16 +4,24 @@ import dataclasses
 import difflib
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from hf_ahsd.accept.gate import ConfidenceGate, is_gate, is_inherited
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, IMPLIED_BUDGET, SELF_DRAFT, AHSDConfig, check_count
+from hf_ahsd.config import (
+    AUTO_DRAFT,
+    DEFAULT_MAX_BLOCK,
+    IMPLIED_BUDGET,
+    SELF_DRAFT,
+    AHSDConfig,
+    check_count,
+)
 from hf_ahsd.costs.curves import Costs
 from hf_ahsd.costs.profile import Profile
+from hf_ahsd.drafts.choice import Choice, Wish, choose_draft
 from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.generation.shared import Shared
 from hf_ahsd.heads.mtp import own_head
@@ -23,6 +31,7 @@ from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.sequence.ngrams import LONGEST_NGRAM, Archive
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
+from hf_ahsd.support.tokens import same_vocabulary
 
 #: The arguments that stock `generate` does not have.
 OWN_ARGUMENTS = (
@@ -34,6 +43,7 @@ OWN_ARGUMENTS = (
     "json_schema",
     "seed",
     "cache_salt",
+    "local_files_only",
 )
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
@@ -57,6 +67,8 @@ class Settings:
     tokenizers: tuple[Any, Any] | None = None
     #: Whether the drafts come from the target's hidden states, as with `use_mtp`.
     drafts_from_states: bool = False
+    #: What `auto` or a profile chose as the draft, and why.
+    draft_choice: str | None = None
     #: What passes cost, if that is not to be estimated from this machine's timings.
     costs: Costs | None = None
     #: What `enable` keeps from call to call.
@@ -108,6 +120,17 @@ def read_settings(
     uses_mtp = bool(generation_setting(model, arguments, "use_mtp"))
     if uses_mtp and (head := own_head(unwrap(model))) is not None:
         draft, generator, uses_mtp = head, None, False
+    # A tokenizer that `enable` was given belongs to the draft that it was given.
+    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
+    theirs = next(filter(None, (each.get("assistant_tokenizer") for each in own_layers)), None)
+    profile = _as_profile(first("profile"))
+    is_unnamed = draft is generator is None and "assistant_model" not in arguments
+    choice = None
+    if draft == AUTO_DRAFT or (is_unnamed and profile and profile.winner):
+        if theirs is not None:
+            raise ValueError("`assistant_tokenizer` needs its own `assistant_model`, a loaded one.")
+        choice = None if uses_mtp else _choose(model, first, profile, draft == AUTO_DRAFT)
+        draft = choice and choice.draft.model
     own_cap = _drafts_own_cap(draft)
     if is_inherited(generator, "AHSDCandidateGenerator.get_candidates"):
         own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
@@ -153,10 +176,7 @@ def read_settings(
         draft = None
     if is_head(draft):
         draft.feature_layers(unwrap(model))  # which raises if it does not fit
-    profile = _as_profile(first("profile"))
-    # A tokenizer that `enable` was given belongs to the draft that it was given.
-    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
-    theirs = next(filter(None, (each.get("assistant_tokenizer") for each in own_layers)), None)
+    tokenizers = choice.tokenizers if choice else _if_different(first("tokenizer"), theirs)
     from_states = (
         type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
         or getattr(generator, "requires_model_outputs", False)
@@ -170,7 +190,8 @@ def read_settings(
         shared = shared.for_this_process()
     return Settings(
         *(config, draft, profile, max_block, ngram, generator, gate, self_draft),
-        tokenizers=None if draft is None else _if_different(first("tokenizer"), theirs),
+        tokenizers=None if draft is None else tokenizers,
+        draft_choice=choice.explanation if choice else None,
         drafts_from_states=bool(from_states),
         costs=profile.costs if profile else None,
         json_schema=arguments["json_schema"]
@@ -188,7 +209,7 @@ def check_draft(draft: Any) -> None:
     if draft is not None and not (isinstance(draft, nn.Module) and hasattr(draft, "config")):
         raise ValueError(
             f"assistant_model must be a loaded model, not {draft!r}. "
-            "Load it with AutoModelForCausalLM.from_pretrained."
+            'Load it with AutoModelForCausalLM.from_pretrained, or pass "auto".'
         )
 
 
@@ -201,10 +222,21 @@ def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> A
     return next((value for value in values if value is not None), None)
 
 
+def _choose(
+    model: Any, first: Callable[[str], Any], profile: Profile | None, is_auto: bool
+) -> Choice:
+    """`first` gives a setting. Only `auto` allows a download."""
+    if not isinstance(local := first("local_files_only"), bool | None):
+        raise ValueError(f"local_files_only must be True or False, not {local!r}.")
+    precision = _as_config(first("ahsd_config")).draft_precision
+    wish = Wish(is_auto and not local, profile.winner if profile else None, precision)
+    tokenizer = first("tokenizer")
+    return choose_draft(model, getattr(tokenizer, "tokenizer", tokenizer), wish)  # of a processor
+
+
 def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
-    if theirs is None or ours is theirs:
-        return None
-    return None if ours is not None and ours.get_vocab() == theirs.get_vocab() else (ours, theirs)
+    is_same = theirs is None or (ours is not None and same_vocabulary(ours, theirs))
+    return None if is_same else (ours, theirs)
 
 
 def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
@@ -214,7 +246,7 @@ def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     switched_off = {name for name in names if layers[0].get(name, True) is None}
     for layer in layers:
         draft, generator = (None if name in switched_off else layer.get(name) for name in names)
-        if not (isinstance(draft, str) and draft == SELF_DRAFT):
+        if not (isinstance(draft, str) and draft in (AUTO_DRAFT, SELF_DRAFT)):
             check_draft(draft)
         if generator is None and draft is None:
             continue

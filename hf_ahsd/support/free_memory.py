@@ -1,12 +1,10 @@
-"""How much memory a server may give to keys and values, if it is not told."""
+"""How much memory a device has left."""
 
 import contextlib
 from pathlib import Path
 
 import torch
-from accelerate.utils import get_max_memory
 
-_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and other programs
 #: A control group's limit, its use, and the key of the page cache that it could give up.
 _CONTROL_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -14,10 +12,12 @@ _CONTROL_FILES = {
 }
 
 
-def default_kv_memory(device: torch.device) -> int:
+def free_memory(device: torch.device) -> int:
+    from accelerate.utils import get_max_memory  # an exported folder may have to do without it
+
     free = get_max_memory()
     own = free.get(device.index, free.get(device.type)) if device.type != "cpu" else None
-    return int(_SHARE_OF_FREE * (own or min([free.get("cpu") or free["mps"], *container_room()])))
+    return int(own or min([free.get("cpu") or free["mps"], *container_room()]))
 
 
 def container_room(root: Path = Path("/")) -> list[int]:

@@ -1,0 +1,100 @@
+"""Lists what could draft for a target, with the gain to expect of each. Nothing is loaded."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
+from hf_ahsd.costs.curves import Costs, PassCost
+from hf_ahsd.costs.estimate import Method, estimate_cost, estimate_unloaded_cost, execution_device
+from hf_ahsd.drafts.known import GENERAL, KNOWN, Family, Known
+from hf_ahsd.forward.abilities import runs_in_slots
+from hf_ahsd.forward.choice import why_not_core
+from hf_ahsd.forward.draft import check_self_draft
+from hf_ahsd.heads.mtp import comes_with_head
+from hf_ahsd.introspect.traits import hears_encoder, read_traits
+from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.schedule.pacing import Pace
+
+
+class Kind(NamedTuple):
+    description: str
+    #: How often such a draft's first choice is usually the target's.
+    acceptance: float
+
+
+OWN_HEAD = Kind("the head in the model's checkpoint", 0.8)
+EAGLE_HEAD = Kind("an EAGLE-3 head for this model", 0.65)
+SIBLING = Kind("a small model of the same family", 0.75)
+STRANGER = Kind("a small model of another family", 0.6)
+OWN_COPY = Kind("an int8 copy of the model", 0.96)
+WINNER = Kind("the winner of the profile's race", 0.0)
+
+
+class Candidate(NamedTuple):
+    #: As `--draft` takes it.
+    name: str
+    kind: Kind
+    #: What is expected of it, against decoding one token a pass.
+    speedup: float = 0.0
+    #: The bytes that it would add.
+    memory: int = 0
+    #: Its row in the table, if it has to be fetched.
+    known: Known | None = None
+
+
+def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate]:
+    """The most promising comes first."""
+    device, forward = execution_device(model), Method("stock" if why_not_core(model) else "core")
+    target = estimate_cost(model, forward)
+    bytes_per_weight = 3 if device.type == "cpu" else 4  # 16 bits, and its int8 or lean copy
+
+    def speedup(kind: Kind, draft: PassCost) -> float:
+        return Pace.best(Costs(target, draft), 1, kind.acceptance).rate * target(1)
+
+    found = []
+    for kind, known in _published(model):
+        weights = known.million_weights * 10**6
+        gain = speedup(kind, estimate_unloaded_cost(weights, known.layers, device))
+        found.append(Candidate(known.name, kind, gain, bytes_per_weight * weights, known))
+    if comes_with_head(model) and runs_in_slots(model, "slots"):
+        layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        gain = speedup(OWN_HEAD, _own_head_cost(model, target, layers))
+        memory = bytes_per_weight * Workload.of(model).weights // layers
+        found.append(Candidate(MTP_DRAFT, OWN_HEAD, gain, memory))
+    with contextlib.suppress(ValueError):  # the model is quantized already, or not on a CPU
+        check_self_draft(model, draft_precision)
+        gain = speedup(OWN_COPY, estimate_cost(model, forward._replace(int8_copy=True)))
+        found.append(Candidate(SELF_DRAFT, OWN_COPY, gain, Workload.of(model).weights))
+    return sorted(found, key=lambda each: -each.speedup)
+
+
+def _own_head_cost(model: Any, target: PassCost, layers: int) -> PassCost:
+    """It is one more of the model's layers, and borrows the model's output layer."""
+    config = model.config.get_text_config(decoder=True)
+    weights = config.vocab_size * config.hidden_size
+    output = estimate_unloaded_cost(weights, 1, execution_device(model))
+    times = [output(tokens) + target(tokens) / layers for tokens in output.tokens]
+    return PassCost(output.tokens, tuple(times))
+
+
+def _published(model: Any) -> Iterator[tuple[Kind, Known]]:
+    for known in KNOWN:
+        if isinstance(known.serves, str):
+            if _is_named(model, known.serves) and runs_in_slots(model, "slots"):
+                yield EAGLE_HEAD, known
+        elif _belongs_to(model, known.serves):
+            yield SIBLING, known
+        elif known is GENERAL and not hears_encoder(model):
+            yield STRANGER, known
+
+
+def _is_named(model: Any, name: str) -> bool:
+    """A fine-tuned model has another name, and other hidden states than the head has learnt."""
+    return PurePath(model.name_or_path).name.lower() == name.lower()
+
+
+def _belongs_to(model: Any, family: Family) -> bool:
+    is_kin = model.config.get_text_config(decoder=True).model_type.startswith(family.model_type)
+    return is_kin and read_traits(model).vocabulary in family.vocabulary_sizes
