@@ -26,6 +26,7 @@ _INT4_PEERS = (
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B"
+_AUTO_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:int4 no-draft:int4"
 _FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
@@ -41,6 +42,8 @@ PARTS = {
     "int4-loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
     "int4-loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
     "int4-peers": [f"speed.peers time {{data}} {{int4}} {{llama}} {{ik}} {_INT4_PEERS}"],
+    "auto": ["speed.auto {data}"],
+    "auto-peers": [f"speed.peers time {{data}} {{int4_of_3b}} {{peers_of_3b}} {_AUTO_PEERS}"],
     "loading": ["speed.loading {data} {llama} {checkout}"],
     "serving": ["speed.serving clients {data} {llama}"],
     "threads": ["speed.serving threads {data}"],
@@ -88,9 +91,9 @@ def run_in_pieces(command: list[str], output: Path) -> None:
                 raise
 
 
-def handed_on(options: argparse.Namespace, *names: str) -> str:
+def handed_on(options: argparse.Namespace, *names: str, inside: str = "") -> str:
     given = {name.replace("_", "-"): getattr(options, name) for name in names}
-    return shlex.join(f"--{name}={value}" for name, value in given.items() if value)
+    return shlex.join(f"--{name}={value / inside}" for name, value in given.items() if value)
 
 
 def main() -> None:
@@ -129,6 +132,7 @@ def main() -> None:
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),
             "peers": handed_on(options, "openvino", "llama_cpp", "release"),
+            "peers_of_3b": handed_on(options, "llama_cpp", "ik_llama", inside="3b"),
             "llama": handed_on(options, "llama_cpp"),
             "ik": handed_on(options, "ik_llama"),
             "checkout": handed_on(options, "release"),

@@ -11,6 +11,7 @@ from eval.common import Tally, parser, rotated, spec_bench
 
 GROUPS, NEW_TOKENS = ("chat", "math_reasoning", "qa", "translation"), 96
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 _CHINESE = (
     "请用中文介绍一下长江，以及它对沿岸城市的影响。",  # noqa: RUF001
     "请用中文写一个关于一位老木匠的短篇故事。",
@@ -38,6 +39,8 @@ CASES = {
     "135M in bf16": Case((None,), "HuggingFaceTB/SmolLM2-135M-Instruct", is_int8=False),
     "Chinese": Case((None,), prompts=_CHINESE),
     "sampling at 1.2": Case((None,), temperature=1.2),
+    "3B, Chinese": Case((None,), _SMOLLM3, prompts=_CHINESE),
+    "3B, sampling at 1.2": Case((None,), _SMOLLM3, temperature=1.2),
 }
 
 
@@ -66,7 +69,9 @@ def main() -> None:
         groups = spec_bench(options.data, tokenizer := AutoTokenizer.from_pretrained(source))
         prompts = [groups[group][0] for group in GROUPS]
         if chats := [[{"role": "user", "content": each}] for each in case.prompts]:
-            prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+            # SmolLM3 would think in English.
+            switches = {"add_generation_prompt": True, "enable_thinking": False}
+            prompts = tokenizer.apply_chat_template(chats, **switches)["input_ids"]
         contenders = {
             str(each): functools.partial(write, model, draft if each == "draft" else each, case)
             for each in (*case.by_hand, "auto")
