@@ -11,7 +11,7 @@ from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.support.pretrained import load_model, load_pretrained, located
-from hf_ahsd.support.tokens import same_vocabulary
+from hf_ahsd.support.tokens import added_tokens, same_vocabulary
 
 _FEWEST_TOKENS = 8
 
@@ -56,6 +56,6 @@ def load_draft(
 def load_tokenizer(name: str, **options: Any) -> Any:
     tokenizer = load_pretrained(AutoTokenizer, name, **options)
     # Where the files are missing, transformers makes one that has little but special tokens.
-    if len(tokenizer) < len(tokenizer.get_added_vocab()) + _FEWEST_TOKENS:
+    if len(tokenizer) < len(added_tokens(tokenizer)) + _FEWEST_TOKENS:
         raise OSError(f"{name} has no tokenizer.")
     return tokenizer

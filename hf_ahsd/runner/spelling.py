@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from hf_ahsd.support.tokens import added_tokens
+
 Tokens = tuple[int, ...]
 
 # Many tokenizers treat the start of a text specially, so a text is also tried after another.
 # What merges with a line break does not merge with a letter.
 _ANCHORS = ("", "\n", "a")
 _REMEMBERED_TEXTS = 2**16
+_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -77,11 +80,8 @@ class Speller:
             while start > 0 and len(spelled) < len(text):
                 start -= 1
                 spelled = self.join(tokens[start : start + 1]) + spelled
-            if (
-                spelled == text
-                and max(tokens) < len(self.texts)
-                and self.join(tokens[end:]) == after.encode()
-            ):
+            is_apart = spelled == text and self.join(tokens[end:]) == after.encode()
+            if is_apart and max(tokens) < len(self.texts):
                 yield text, tuple(tokens[start:end])
 
     def _longest_matches(self, text: bytes) -> Tokens:
@@ -98,18 +98,24 @@ class Speller:
 
 def _token_bytes(tokenizer: Any) -> Iterator[tuple[int, bytes]]:
     """Of two tokens with the same bytes, the one that the tokenizer writes comes last."""
-    names = {token: name for name, token in tokenizer.get_vocab().items()}
-    added = {token: names.pop(token) for token in tokenizer.get_added_vocab().values()}
-    alphabet = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
-    if tokenizer.convert_tokens_to_string(["a", "Ġa"]) == "a a":  # a byte-level vocabulary
-        for token in sorted(names):
-            yield token, names[token].translate(alphabet).encode("latin-1", "ignore")
+    names = dict(sorted((token, name) for name, token in tokenizer.get_vocab().items()))
+    added = {token: names.pop(token) for token in added_tokens(tokenizer).values()}
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    if type(decoder).__name__ == "ByteLevel":
+        alphabet = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
+        for token, name in names.items():
+            yield token, name.translate(alphabet).encode("latin-1", "ignore")
     else:
-        for token in sorted(names):
-            if lone_byte := _BYTE_FALLBACK.fullmatch(names[token]):
+        for token, name in list(names.items()):
+            if lone_byte := _BYTE_FALLBACK.fullmatch(name):
                 yield token, bytes.fromhex(lone_byte[1])
                 del names[token]
-        for token in sorted(names):
-            yield token, tokenizer.convert_tokens_to_string(["a", names[token]])[1:].encode()
+        anchor = tokenizer.encode("a", add_special_tokens=False)
+        texts = [anchor, *([*anchor, token] for token in names)]
+        plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        before, *decoded = tokenizer.batch_decode(texts, **plainly)
+        for token, text in zip(names, decoded, strict=True):
+            if _BROKEN_CHARACTER not in text:
+                yield token, text.removeprefix(before).encode()
     for token, name in added.items():
         yield token, name.encode()

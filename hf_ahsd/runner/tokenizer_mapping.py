@@ -23,11 +23,13 @@ from torch import Tensor
 from hf_ahsd.kernels.products import best_few
 from hf_ahsd.runner.mapped import MappedRow, Prediction, Spot, VocabularyMapping
 from hf_ahsd.runner.spelling import Speller, Tokens
+from hf_ahsd.support.tokens import added_tokens
 
 _LONGEST_TAIL = 8  # of the draft's tokens, which one longer token may replace
 _FOLLOWED = 8  # the draft's likeliest tokens at a position
 _WORTH_READING = 0.25  # the share of the votes that reading a token is expected to move
-_RANK_OF_A_BYTE = 30  # vocabularies list lone bytes in no order, so each counts as a common token
+_FIRST_RANK = 30  # the commonest tokens are all about as common
+_RANK_OF_A_BYTE = 100  # vocabularies list lone bytes in no order of frequency
 _FEWEST_VOTES = 1e-30  # since the logarithm of 0 takes ten times as long
 _SPLIT_BY_MISTAKE = 0.02  # how often a model writes in two tokens what its tokenizer has as one
 
@@ -70,7 +72,7 @@ class Dictionary:
     def of(tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> "Dictionary":
         target, draft = tokenizers
         known = _dictionaries.setdefault(target, weakref.WeakKeyDictionary())
-        state = sizes, [each.get_added_vocab() for each in tokenizers]
+        state = sizes, [added_tokens(each) for each in tokenizers]
         if known.get(draft, (None,))[0] != state:
             known[draft] = state, Dictionary(tokenizers, sizes)
         return known[draft][1]
@@ -90,7 +92,7 @@ class Dictionary:
 
 def _frequencies(texts: list[bytes]) -> list[float]:
     """By Zipf's law, since vocabularies list their longer tokens from common to rare."""
-    ranks = itertools.count(_RANK_OF_A_BYTE)
+    ranks = itertools.count(_FIRST_RANK)
     return [1 / (next(ranks) if len(text) > 1 else _RANK_OF_A_BYTE) for text in texts]
 
 

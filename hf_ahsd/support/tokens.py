@@ -39,3 +39,8 @@ def same_vocabulary(ours: Any, theirs: Any) -> bool:
     if ours is theirs:
         return True
     return ours.vocab_size == theirs.vocab_size and ours.get_vocab() == theirs.get_vocab()
+
+
+def added_tokens(tokenizer: Any) -> dict[str, int]:
+    """Mistral's own tokenizers have no such list."""
+    return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
