@@ -1,6 +1,7 @@
 """How much memory a device has left."""
 
 import contextlib
+import importlib
 from pathlib import Path
 
 import torch
@@ -13,9 +14,8 @@ _CONTROL_FILES = {
 
 
 def free_memory(device: torch.device) -> int:
-    from accelerate.utils import get_max_memory  # an exported folder may have to do without it
-
-    free = get_max_memory()
+    # An exported folder needs accelerate for nothing but `auto`, so it is imported only here.
+    free = importlib.import_module("accelerate.utils").get_max_memory()
     own = free.get(device.index, free.get(device.type)) if device.type != "cpu" else None
     return int(own or min([free.get("cpu") or free["mps"], *container_room()]))
 

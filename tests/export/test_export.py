@@ -95,7 +95,7 @@ def test_the_code_is_one_file_that_needs_only_torch_and_transformers(exported):
         source = Path(hf_ahsd.__file__).parent / f"{module.replace('.', '/')}.py"
         assert set(get_imports(source)) - sys.stdlib_module_names <= {
             "hf_ahsd",
-            "safetensors",  # which comes with transformers
+            *("huggingface_hub", "safetensors"),  # which come with transformers
             "torch",
             "transformers",
         }
@@ -169,3 +169,11 @@ def test_bad_results_write_nothing(content, cause, tmp_path, capsys):
     assert run("export", tmp_path / "hub", "--results", tmp_path / "results.json") == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "hub").exists()
+
+
+def test_the_folder_chooses_a_draft(exported, model, inputs):
+    arguments = {**inputs, "max_new_tokens": 6, "return_dict_in_generate": True}
+    folder = {"custom_generate": str(exported), "trust_remote_code": True}
+    output = model.generate(**arguments, **folder, assistant_model="auto", local_files_only=True)
+    assert output.sequences.equal(model.generate(**arguments).sequences)
+    assert "drafts" in output.ahsd_stats.draft_choice
