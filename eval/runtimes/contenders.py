@@ -25,6 +25,7 @@ WARM_UP_TOKENS = 6
 _TUNING_TOKENS = 32
 _OPENVINO_BLOCKS = (2, 3, 4, 6)
 LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
+IK_SETTINGS = ["-fa on", "-fa on -rtr", "-fa off -rtr"]
 #: For llama.cpp and ik_llama.cpp: the settings to try alone, and those to try with the draft.
 _LLAMA_SETTINGS = {
     "llama": (
@@ -35,7 +36,7 @@ _LLAMA_SETTINGS = {
         ],
     ),
     "ik": (
-        ["-fa on", "-fa on -rtr", "-fa off -rtr"],
+        IK_SETTINGS,
         [f"--spec-type draft:n_max={block}" for block in ("2,p_min=0", "3,p_min=0", "7,p_min=0.6")],
     ),
 }

@@ -18,14 +18,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
-from eval.runtimes.contenders import LlamaServer
+from eval.runtimes.contenders import IK_SETTINGS, LlamaServer
 from hf_ahsd.introspect.workload import Workload
 
 #: From a prompt and a limit, to the seconds of prefill and of decoding, and the tokens decoded.
 Contender = Callable[[list[int], int], tuple[float, float, int]]
 
 GROUPS, NEW_TOKENS, LONGEST_PROMPT = ("summarization", "rag", "chat", "math_reasoning"), 96, 512
-_PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr")
 _SHAPE = {"vocab_size": 248_320, "hidden_size": 1024, "num_hidden_layers": 24}
 #: Qwen3.5-0.8B's sizes, and Qwen3-0.6B's heads with an MLP that makes up the difference.
 _HYBRID = {"intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -68,7 +67,7 @@ def in_int8(options: argparse.Namespace) -> Any:
 
 def experts(options: argparse.Namespace, servers: contextlib.ExitStack) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
-    for flags in _PEER_SETTINGS if options.ik_llama else ():
+    for flags in IK_SETTINGS if options.ik_llama else ():
         server = contextlib.closing(LlamaServer(options.ik_llama, "experts-Q8_0", flags))
         contenders[f"ik_llama.cpp {flags}"] = functools.partial(peer, servers.enter_context(server))
     model = in_int8(options)

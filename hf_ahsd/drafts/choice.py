@@ -1,6 +1,7 @@
 """Takes the most promising draft that can be had, says so once, and keeps it for the model."""
 
 import contextlib
+import functools
 import logging
 import weakref
 from collections.abc import Iterator
@@ -85,8 +86,14 @@ class _Chooser:
     def __init__(self, model: Any, tokenizer: Any, wish: Wish, kept: _Kept) -> None:
         self._model, self._wish, self._kept = model, wish, kept
         self._may_download = wish.may_download and not constants.HF_HUB_OFFLINE
-        # An encoder-decoder takes only a draft with its own tokenizer, so there is nothing to ask.
-        self._tokenizer = None if hears_encoder(model) else tokenizer or _find_tokenizer(model)
+        self._given_tokenizer = tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """The target's. It is read only once a draft is to be loaded."""
+        if hears_encoder(self._model):  # which takes only a draft with its own tokenizer
+            return None
+        return self._given_tokenizer or _find_tokenizer(self._model)
 
     def choose(self) -> Choice:
         passed_over = ""

@@ -17,7 +17,7 @@ class Known(NamedTuple):
     serves: Family | str
     million_weights: int
     layers: int
-    #: Whether we have run it. The other rows come from the models' published descriptions.
+    #: Whether we have run it. The sizes in the other rows are unchecked estimates.
     was_run: bool = False
 
 

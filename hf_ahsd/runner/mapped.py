@@ -105,10 +105,9 @@ class MappedRunner(ModelRunner):
         spots = [self._spots(request) for request in requests]
         rows = [request.row for request in requests]
         found = self._predict([(r, s) for r, own in zip(rows, spots, strict=True) for s in own])
-        if any(each is None for each in found):  # the proposer takes NaN as no prediction
-            like = next((each for each in found if each is not None), torch.empty(0))
-            nothing = like.new_full((self._mapping.target_size,), math.nan)
-        logits = torch.stack([nothing if each is None else each for each in found])
+        logits = torch.stack(
+            [self._no_prediction(found) if each is None else each for each in found]
+        )
         return list(logits.split([len(own) for own in spots]))
 
     def commit_accepted(self, texts: Texts) -> None:
@@ -162,6 +161,11 @@ class MappedRunner(ModelRunner):
             if unread:
                 self._read({row: sorted(nodes) for row, nodes in unread.items()})
         return found
+
+    def _no_prediction(self, others: list[Tensor | None]) -> Tensor:
+        """The proposer takes NaN as none."""
+        like = next((each for each in others if each is not None), torch.empty(0))
+        return like.new_full((self._mapping.target_size,), math.nan)
 
     def _unread(self, mapped: MappedRow, wanted: Iterable[int]) -> set[int]:
         unread, tree = set(), mapped.tree
