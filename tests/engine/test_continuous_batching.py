@@ -96,20 +96,22 @@ def test_each_answer_is_the_same_as_alone_and_cold(seed, monkeypatch):
     if seed >= 4:
         hf_ahsd.pack_weights(model, "int8")
     failures = [rng.choice([None] * 9 + ["streamer", "criterion", "processor"]) for _ in calls]
-    # These start together, and are sure to outgrow the limit.
+    # These wait in this order, so they outgrow the limit together whenever the others arrive.
     calls[:6] = [(text(9, at), {"max_new_tokens": 170}) for at in range(6)]
     failures[:6] = [None] * 6
     delays = [rng.random() * 0.02 for _ in calls]
 
-    def arrive(request, failure, delay):
-        (prompt, arguments), streamer = request, tiny.Recorder()
+    def arrive(at):
+        (prompt, arguments), failure, streamer = calls[at], failures[at], tiny.Recorder()
         if failure == "streamer":
             streamer.put = raising_at(1, streamer.put)
         elif failure == "criterion":
             arguments = arguments | {"stopping_criteria": [raising_at(0, None)]}
         elif failure == "processor":
             arguments = arguments | {"logits_processor": [raising_at(0, None)]}
-        time.sleep(delay)
+        if at < 6:
+            wait_until(lambda: handle.shared.driver.engine.waiting == at)
+        time.sleep(delays[at])
         with contextlib.suppress(Interrupted):
             streams = {"streamer": streamer} if "num_beams" not in arguments else {}
             return call(model, prompt, **arguments, **streams), streamer.puts
@@ -120,10 +122,11 @@ def test_each_answer_is_the_same_as_alone_and_cold(seed, monkeypatch):
 
     admitted = []
     monkeypatch.setattr(Speculator, "admit", admitting)
-    limit = {"max_kv_memory": "260KB"} if seed % 2 else {}
+    room = "220KB" if seed >= 4 else "260KB"  # an int8 model's states are smaller
+    limit = {"max_kv_memory": room} if seed % 2 else {}
     with enabled(model, draft, continuous_batching=4, prefix_cache="200KB", **limit) as handle:
         with ThreadPoolExecutor(6) as threads, handle.shared.driver.turn():
-            results = threads.map(arrive, calls, failures, delays)
+            results = threads.map(arrive, range(len(calls)))
             wait_until(lambda: handle.shared.driver.engine.waiting == 6)
     assert (len(admitted) > len(set(admitted))) == bool(limit)
     spared = 0
