@@ -26,7 +26,7 @@ from eval.runtimes.contenders import (
     tokens_written,
 )
 from hf_ahsd.evaluation.contenders import build_twin
-from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.runner.recount import recount
 
 MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "auto", "no-draft")
 TWINS = ("", ":widened", ":packed", ":int8", ":int4")

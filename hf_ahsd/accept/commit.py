@@ -42,6 +42,8 @@ def commit(outcome: Outcome) -> None:
         else:
             threshold = gate.threshold(row)
             row.commit(TokenTrace(token, origin, confidence, threshold, divergence, regret))
+        if row.logprobs is not None:
+            row.logprobs.append(logits[token] - logits.logsumexp(0))
         if prediction is not None:
             claimed = proposal.tree.probabilities[prediction.candidates[0]]
             proposal.estimator.observe(claimed, agreement)

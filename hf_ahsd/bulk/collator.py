@@ -25,6 +25,17 @@ def pad_prompts(model: Any, prompts: Sequence[Sequence[int]], pad_token: int) ->
     }
 
 
+class Batch(dict[str, Any]):
+    """Its keys are what `generate` takes. The rows' other columns can be looked up by name too."""
+
+    def __init__(self, *inputs: Any, columns: dict[str, list[Any]] | None = None) -> None:
+        super().__init__(*inputs)
+        self.columns = columns or {}
+
+    def __missing__(self, name: str) -> list[Any]:
+        return self.columns[name]
+
+
 class LengthBucketCollator:
     """Left-pads `input_ids`, and gives the batch sampler that keeps the padding small.
 
@@ -47,10 +58,12 @@ class LengthBucketCollator:
         self._batch_size = batch_size
         self._max_tokens = max_tokens
 
-    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        """Only what `generate` takes. Read other columns from the data set after `restore`."""
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         ids, mask = left_pad([_prompt(example) for example in examples], self._pad_token_id)
-        return {"input_ids": ids, "attention_mask": mask}
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        names = dict.fromkeys(name for each in examples for name in each if name not in inputs)
+        columns = {name: [example.get(name) for example in examples] for name in names}
+        return Batch(inputs, columns=columns)
 
     def sampler(self, dataset: Iterable[Mapping[str, Any]]) -> "LengthBucketSampler":
         lengths = [len(_prompt(example)) for example in dataset]
@@ -77,11 +90,17 @@ class LengthBucketSampler(list[list[int]]):
     """The row indices of each batch, longest rows first."""
 
     def restore(self, results: Iterable[T]) -> list[T]:
-        """Put one result per row, given in the loader's order, back in the data set's order."""
+        """Put results that come in the loader's order back in the data set's order.
+
+        Each row may have several in a row, as `num_return_sequences` gives them.
+        """
         order, found = [index for batch in self for index in batch], list(results)
-        if len(found) != len(order):
-            raise ValueError(f"Expected one result for each of {len(order)} rows: {len(found)}.")
-        return [found[at] for at in sorted(range(len(order)), key=order.__getitem__)]
+        samples = max(len(found) // max(len(order), 1), 1)
+        if len(found) != samples * len(order):
+            raise ValueError(
+                f"Expected as many results for each of {len(order)} rows: {len(found)}."
+            )
+        return [found[at] for at in sorted(range(len(found)), key=lambda at: order[at // samples])]
 
 
 def _prompt(example: Mapping[str, Any]) -> Tensor:

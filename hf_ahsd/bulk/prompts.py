@@ -26,8 +26,11 @@ class SpecialTokens(NamedTuple):
         return cls(pad - start - end, start | end)
 
 
-def unpadded_prompts(prompts: Any, masks: Any, special: SpecialTokens) -> list[list[int]]:
-    """An attention mask says what is padding. With none, the special tokens have to."""
+def unpadded_prompts(prompts: Any, masks: Any, special: SpecialTokens) -> list[list[int] | None]:
+    """An attention mask says what is padding. With none, the special tokens have to.
+
+    A prompt that is no list of ids gives None.
+    """
     if not isinstance(prompts, Mapping):
         prompts = list(prompts)
         if prompts and all(isinstance(row, Mapping) for row in prompts):
@@ -40,21 +43,24 @@ def unpadded_prompts(prompts: Any, masks: Any, special: SpecialTokens) -> list[l
             raise ValueError(f"generate_batch takes no `{min(others)}`. Use hf_ahsd.generate.")
         masks = prompts.get("attention_mask") if masks is None else masks
         prompts = prompts["input_ids"]
-    rows = [_as_ids(row, at) for at, row in enumerate(prompts)]
+    rows = list(map(_as_ids, prompts))
+    good = [row for row in rows if row is not None]
+    if rows and not good:
+        raise ValueError("The prompts are not lists of token ids. Tokenize them first.")
     if masks is None:
-        return _without_padding(rows, special)
-    if [len(mask) for mask in masks] != [len(row) for row in rows]:
+        unpadded = iter(_without_padding(good, special))
+        return [None if row is None else next(unpadded) for row in rows]
+    pairs = list(zip(rows, masks, strict=False))
+    if len(masks) != len(rows) or any(row and len(row) != len(mask) for row, mask in pairs):
         raise ValueError("`attention_mask` does not have the shape of the prompts.")
-    return [list(itertools.compress(*pair)) for pair in zip(rows, masks, strict=True)]
+    return [row and list(itertools.compress(row, mask)) for row, mask in pairs]
 
 
-def _as_ids(prompt: Any, number: int) -> list[int]:
+def _as_ids(prompt: Any) -> list[int] | None:
     try:
         return [operator.index(token) for token in prompt]
-    except TypeError as error:
-        raise ValueError(
-            f"Prompt {number} is not a list of token ids. Tokenize it first."
-        ) from error
+    except TypeError:
+        return None
 
 
 def _without_padding(rows: list[list[int]], special: SpecialTokens) -> list[list[int]]:

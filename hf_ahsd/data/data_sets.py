@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas
 from datasets.data_files import DataFilesDict, get_data_patterns
 
 from hf_ahsd.data.files import FILE_SUFFIXES, format_of
@@ -26,9 +27,11 @@ def read_data_set(name: str, subset: str | None, split: str | None) -> Iterator[
 
 
 def rows_in_memory(data: Any, split: str | None) -> Iterator[Record]:
-    """Of a data set, a list, a dict of splits or a dict of columns."""
-    if not isinstance(data, Iterable) or hasattr(data, "iloc"):
-        raise ValueError("data must be a path, a Hub id, a `datasets.Dataset` or a list.")
+    """Of a data set, a data frame, a list, a dict of splits or a dict of columns."""
+    if not isinstance(data, Iterable):
+        raise ValueError("data must be a path, a Hub id, a data set, a data frame or a list.")
+    if isinstance(data, pandas.DataFrame):
+        data = data.rename(columns=str).to_dict("records")
     if not isinstance(data, Mapping):
         data = {"train": data}
     elif not _holds_splits(data, split):
@@ -111,6 +114,8 @@ def _slices(
 ) -> Iterator[tuple[Any, int, int]]:
     """`split` is written as `datasets` takes it, as in `test[:100]+train[-10%:]`."""
     split = split or next(str(name) for name in ("test", "validation", *splits) if name in splits)
+    if split == "all" and split not in splits:
+        split = "+".join(map(str, splits))
     sources = {}
     for name in _split_names(split):
         if name not in splits:

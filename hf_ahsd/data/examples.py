@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import hashlib
 import json
 import re
 import string
@@ -16,6 +15,7 @@ from hf_ahsd.data.records import (
     CONVERSATION_COLUMNS,
     TOO_DEEP,
     Chat,
+    DamagedRow,
     Record,
     SheetError,
     as_message,
@@ -67,6 +67,8 @@ def as_example(row: Record, layout: Layout) -> Example:
     kept = {name: with_numbers(cell(row, name)) for name in layout.kept}
     example.kept = json.loads(json.dumps(kept, default=str))
     try:
+        if isinstance(row, DamagedRow):
+            raise ValueError(row.cause)
         prompt, reference = _prompt_of(row, layout), _value(row, layout.reference)
         if _is_turns(prompt):
             # A user's turns, as in Spec-Bench. The first is answered, by the first reference.
@@ -80,15 +82,6 @@ def as_example(row: Record, layout: Layout) -> Example:
     except ValueError as error:
         example.error = str(error)
     return example
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for each in examples:
-        # Stored runs hashed these four, and have to resume.
-        parts = [each.prompt, each.references, each.category, each.error]
-        digest.update(json.dumps([*parts, each.kept] if each.kept else parts).encode())
-    return digest.hexdigest()
 
 
 def _value(row: dict[str, Any], column: str | None) -> Any:

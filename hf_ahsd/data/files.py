@@ -1,24 +1,26 @@
 """Reads the rows of a file as people save them. Every scalar stays the text it was."""
 
+import io
 import json
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-from fsspec.compression import compr
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
+from hf_ahsd.data.csv_rows import parse_csv
 from hf_ahsd.data.json_rows import parse_json
 from hf_ahsd.data.records import Record
-from hf_ahsd.data.tables import parse_csv, parse_workbook
+from hf_ahsd.data.workbooks import parse_workbook
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 FILE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet")
 
 _MOST_UNPACKED_BYTES = 2**31
-_DOS_END_OF_FILE = "\x1a"
+_FILE_MARKS = "\ufeff\x1a"  # for the byte order, and for the end of a DOS file
 
 
 def format_of(path: Path) -> str:
@@ -39,27 +41,38 @@ def read_file(
             return parse_workbook(raw, kind, wanted, part)
         text = _decode(raw, encoding)
         if kind == ".txt" or not text.strip():
-            return [{"text": line} for line in text.split("\n") if line.strip()]
+            return _parse_lines(text)
         is_table = kind in (".csv", ".tsv")
         return parse_csv(text, wanted) if is_table else parse_json(text, wanted, part)
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}.") from error
 
 
+def _parse_lines(text: str) -> list[Record]:
+    return [
+        f"line {number} has a NUL byte" if "\0" in line else {"text": line}
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    ]
+
+
 def _read_bytes(path: Path) -> bytes:
     if (codec := infer_compression(path.name.lower())) is None:
         return path.read_bytes()
-    options: dict[str, Any] = {"filename": _only_member(path)} if codec == "zip" else {}
     try:
-        with path.open("rb") as packed:
-            unpacked, raw = compr[codec](packed, mode="rb", **options), bytearray()
-            while piece := unpacked.read(2**24):
-                raw += piece
-                if len(raw) > _MOST_UNPACKED_BYTES:
-                    raise ValueError("it holds more than 2 GiB, so split it")
+        with _open_packed(path, codec) as file:
+            raw = file.read(_MOST_UNPACKED_BYTES + 1)
     except Exception as error:  # each codec has error types of its own
         raise ValueError(f"{path} cannot be unpacked: {error}.") from error
-    return bytes(raw)
+    if len(raw) > _MOST_UNPACKED_BYTES:
+        raise ValueError(f"{path} unpacks to more than 2 GiB. Split it.")
+    return raw
+
+
+def _open_packed(path: Path, codec: str) -> IO[bytes]:
+    if codec == "zip":
+        return zipfile.ZipFile(path).open(_only_member(path))
+    return LocalFileSystem().open(str(path), compression=codec)
 
 
 def _only_member(path: Path) -> str:
@@ -71,9 +84,8 @@ def _only_member(path: Path) -> str:
 
 
 def _decode(raw: bytes, encoding: str | None) -> str:
-    marked = json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding if encoding and marked == "utf-8" else marked)
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding or json.detect_encoding(raw)).read()
     except LookupError as error:
         raise ValueError(f"--encoding {encoding!r} is not a known encoding") from error
     except UnicodeDecodeError as error:
@@ -83,6 +95,4 @@ def _decode(raw: bytes, encoding: str | None) -> str:
             f"it is not valid {error.encoding} (line {line}). Save it as UTF-8, or name its "
             "encoding: for Western European Windows files, --encoding cp1252"
         ) from error
-    if "\0" in text:
-        raise ValueError("it has NUL bytes. If it is UTF-16 text, pass --encoding utf-16-le")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_DOS_END_OF_FILE)
+    return text.strip(_FILE_MARKS)

@@ -17,26 +17,26 @@ from hf_ahsd.data.records import (
     normalized,
 )
 
+_OPENS_A_DOCUMENT = re.compile(r'^[ \t]*(\[[ \t]*(\{|"|$)|\{[ \t]*$)', re.MULTILINE)
+
 
 def parse_json(text: str, wanted: Sequence[str], key: str | None) -> list[Record]:
-    """One document or one per line: the file's extension is often wrong about which."""
+    """One document, or one on each line."""
     try:
         document = _loads(text)
     except ValueError as error:
+        document = None
         records = list(_parse_lines(text))
         bad = sum(isinstance(record, str) for record in records)
         # Read line by line, a damaged array or indented object would silently lose rows.
-        is_one_document = re.search(r"^\s*(\[\s*(\{|\"|$)|\{\s*$)", text, re.MULTILINE)
-        if bad and (is_one_document or bad == len(records)):
+        if bad == len(records) or (bad and _OPENS_A_DOCUMENT.search(text)):
             raise ValueError(f"it is not valid JSON or JSON Lines: {error}") from error
-        document = records
     else:
-        document = _rows_in(document, wanted, key) if isinstance(document, dict) else document
-        document = list(map(_as_record, document if isinstance(document, list) else [document]))
-        key = None if text.lstrip().startswith("{") else key
-    if key is not None:
+        rows = _rows_in(document, wanted, key) if isinstance(document, dict) else document
+        records = list(map(_as_record, rows if isinstance(rows, list) else [rows]))
+    if key is not None and not isinstance(document, dict):
         raise ValueError("--split picks a key of one JSON object, and this is a list of rows")
-    return document
+    return records
 
 
 def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -> list[Any]:
@@ -99,7 +99,7 @@ def _as_table(
 
 def _parse_lines(text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():  # files joined end to end keep their marks
+        if line.strip():
             try:
                 yield _as_record(_loads(line))
             except ValueError as error:
@@ -107,8 +107,9 @@ def _parse_lines(text: str) -> Iterator[Record]:
 
 
 def _loads(text: str) -> Any:
+    """From bytes, which may have a byte order mark, as the lines of joined files do."""
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number)
+        return json.loads(text.encode(), parse_int=Number, parse_float=Number)
     except RecursionError as error:
         raise ValueError(TOO_DEEP) from error
 

@@ -1,6 +1,7 @@
 """Reads a file or a data set, and finds the columns that hold its examples."""
 
 import dataclasses
+import glob
 import itertools
 import os
 import string
@@ -25,7 +26,7 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Source:
-    #: A path, a Hub id, or rows in memory.
+    #: A path, a pattern, a Hub id, a list of `Path`s, or rows in memory.
     data: Any
     prompt_column: str | None = None
     reference_column: str | None = None
@@ -51,9 +52,42 @@ class Source:
     def name(self) -> str:
         return self.data if isinstance(self.data, str) else "The data"
 
+    def files(self) -> list[Path]:
+        """Those of a list or a pattern. A name that exists is no pattern."""
+        names = []
+        if isinstance(self.data, str) and _is_pattern(self.data):
+            names = [self.data]
+        elif isinstance(self.data, list | tuple) and all(map(_is_path, self.data)):
+            names = list(map(os.fspath, self.data))
+        return list(dict.fromkeys(path for name in names for path in _matches(name)))
+
 
 def read_examples(source: Source) -> Examples:
     """Blank rows are skipped. Any other bad row stays, with its cause."""
+    if files := source.files():
+        examples = _read_files(source, files)
+    else:
+        examples = _read_one(source)
+    if not examples:
+        raise ValueError(f"{source.name} is empty: it has no rows.")
+    return examples
+
+
+def _read_files(source: Source, files: list[Path]) -> Examples:
+    """One after the other. Each has its own format and columns."""
+    examples = Examples()
+    for path in files:
+        if (left := source.limit and source.limit - len(examples)) == 0:
+            break
+        own = _read_one(dataclasses.replace(source, data=str(path), limit=left))
+        for example in own:
+            example.error = example.error and f"{path.name}: {example.error}"
+        examples += own
+        examples.columns = list(dict.fromkeys([*examples.columns, *own.columns]))
+    return examples
+
+
+def _read_one(source: Source) -> Examples:
     named = _template_columns(source) or list(filter(None, [source.prompt_column]))
     records = _read_records(source, named or _USUAL_COLUMNS)
     if source.category is not None:
@@ -62,13 +96,28 @@ def read_examples(source: Source) -> Examples:
             for record in records
             if isinstance(record, str) or record.get("category", source.category) == source.category
         )
-    rows = list(itertools.islice(records, source.limit))
-    if not rows:
-        raise ValueError(f"{source.name} is empty: it has no rows.")
+    if not (rows := list(itertools.islice(records, source.limit))):
+        return Examples()
     layout = _find_layout(source, named, rows)
     examples = Examples(as_example(row, layout) for row in rows)
     examples.columns = [*filter(None, [layout.system]), *layout.parts]
     return examples
+
+
+def _is_path(value: Any) -> bool:
+    """Text in a list is a prompt."""
+    return isinstance(value, os.PathLike)
+
+
+def _is_pattern(name: str) -> bool:
+    return glob.has_magic(name) and "://" not in name and not Path(name).exists()
+
+
+def _matches(name: str) -> list[Path]:
+    found = glob.glob(name if _is_pattern(name) else glob.escape(name), recursive=True)  # noqa: PTH207
+    if not found:
+        raise ValueError(f"{name} does not exist, and matches no file.")
+    return sorted(map(Path, found))
 
 
 def _find_layout(source: Source, named: list[str], rows: list[Record]) -> Layout:

@@ -22,6 +22,14 @@ class SheetError(str):
     """What a spreadsheet shows for a formula that failed, such as #N/A."""
 
 
+class DamagedRow(dict[str, Any]):
+    """It cannot be run, though its cells still tell which row it is."""
+
+    def __init__(self, cells: Mapping[str, Any], cause: str) -> None:
+        super().__init__(cells)
+        self.cause = cause
+
+
 def normalized(name: str) -> str:
     """Column names match whatever their letter case and surrounding spaces."""
     return name.strip().casefold()

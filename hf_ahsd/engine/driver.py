@@ -47,7 +47,7 @@ class Driver:
                 for request in itertools.islice(waiting, at_once - len(live)):
                     request.outputs = outputs
                     for row in request.rows:
-                        row.fails_alone = self.in_background
+                        row.fails_alone |= self.in_background
                     self.engine.add_request(request)
                     live.add(request)
                     self._wake()

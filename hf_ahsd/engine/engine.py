@@ -49,10 +49,13 @@ class Engine:
             is_lent = any(not request.rows for request in self._running)
         return any(each.is_aborted for each in requests) or (bool(requests) and not is_lent)
 
-    def add_request(self, request: Request) -> None:
+    def check_fits(self, request: Request) -> None:
         """Raises ValueError if it could not fit even alone."""
         if not self._fits({request: request.rows}, ahead=request.fewest_new_tokens - 1):
             raise self._too_large(request, request.fewest_new_tokens - 1)
+
+    def add_request(self, request: Request) -> None:
+        self.check_fits(request)
         with self._lock:
             self._waiting.append(request)
 
@@ -106,7 +109,8 @@ class Engine:
                 with self._lock:
                     self._waiting.appendleft(newest)
             else:
-                yield RequestOutput(newest, is_last=True, error=self._too_large(newest))
+                newest.rows[0].error = error = self._too_large(newest)
+                yield RequestOutput(newest, is_last=True, error=error)
 
     @torch.no_grad()
     def _admit(self) -> Iterator[RequestOutput]:

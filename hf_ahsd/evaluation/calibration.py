@@ -16,7 +16,7 @@ from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.ranking import rank_drafts, write_texts
-from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.runner.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial

@@ -14,7 +14,7 @@ from hf_ahsd.data.examples import Example
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.runner.recount import recount
 from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap

@@ -74,6 +74,7 @@ class Call:
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
         if is_head(self.settings.draft) and generation_setting(model, arguments, "use_mtp"):
             self.arguments["use_mtp"] = False  # transformers cannot read that head
+        self._has_own_gate = self.settings.gate is not (defaults or {}).get("gate")
         self._stock = stock
         self._driver = self.settings.shared.driver if self.settings.shared else Driver()
         self._abort_latest: Callable[[], None] | None = None
@@ -81,7 +82,6 @@ class Call:
         self._schema = (
             None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
         )
-        self._built: dict[str, Any] | None = None
         self._warned: set[str] = set()
 
     @property
@@ -89,6 +89,13 @@ class Call:
         """Whether code of the model's own, such as Whisper's, stands around the decoding loop."""
         is_stock = getattr(self._stock, "func", None) is GenerationMixin.generate
         return not is_stock and has_own_generate(self.model)
+
+    @functools.cached_property
+    def built_arguments(self) -> dict[str, Any]:
+        """With criteria in place of stop strings. Building those indexes the whole vocabulary."""
+        built = with_stop_strings_built(self.model, self.arguments)
+        built.pop("streamer", None)
+        return built
 
     def execute(
         self, inputs: Mapping[str, Any], seeds: Sequence[int] = (), reason: str | None = None
@@ -164,13 +171,16 @@ class Call:
                 if streamer is not None:
                     for column in output.columns:
                         streamer.put(torch.tensor(column, device="cpu"))
-                if output.error is not None:
+                if output.error is not None and not request.keeps(output.error):
                     raise output.error
-                if output.is_last and request.has_outgrown_slot:
+                if output.is_last and output.error is None and request.has_outgrown_slot:
                     request.continue_as_chain()
                     yield from self.run([request], shares_passes=False)
                 elif output.is_last:
                     yield request
+
+    def check_fits(self, request: GenerateRequest) -> None:
+        self._driver.engine.check_fits(request)
 
     def abort(self) -> None:
         """From any thread. The call soon returns with the tokens that it has."""
@@ -194,10 +204,7 @@ class Call:
         if self.runs_own_generate and not hands_arguments_on(self.model):
             raise Unsupported("the model has its own `generate`, which hands no arguments on")
         check_call(self.model, self.settings, self.arguments)
-        if self._built is None:  # once, since it indexes the whole vocabulary
-            self._built = with_stop_strings_built(self.model, self.arguments)
-            self._built.pop("streamer", None)
-        check_not_empty(arguments := self._with_schema({**self._built, **inputs}))
+        check_not_empty(arguments := self._with_schema({**self.built_arguments, **inputs}))
 
         def without_gate(prompt: Prompt) -> Any:
             prompt.processors = [p for p in prompt.processors if not is_gate(p)]
@@ -224,7 +231,8 @@ class Call:
     def report(self, request: GenerateRequest) -> list[AHSDStats]:
         """The statistics of each row of a request that has ended."""
         rows = request.rows
-        if self.settings.gate is not None and not self.is_bulk:
+        # A gate from `enable` serves every call, so its record would grow without end.
+        if self._has_own_gate and self.settings.gate is not None and not self.is_bulk:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:

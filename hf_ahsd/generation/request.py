@@ -36,7 +36,7 @@ class GenerateRequest(Request):
 
     def __init__(self, plan: ExecutionPlan, blueprint: Blueprint, seeds: Sequence[int]) -> None:
         assert plan.prompt is not None
-        self.plan, self.runs_in_core = plan, False
+        self.plan, self.runs_in_core, self._fails_quietly = plan, False, False
         #: Those of the target and of the draft while it ran.
         self.passes = self._passes_before = 0, 0
         self._prompt = prompt = plan.prompt
@@ -69,6 +69,16 @@ class GenerateRequest(Request):
             return False
         ends = row.tokens[-1] in row.end_tokens or (row.should_stop and row.should_stop(row.tokens))
         return not (ends or self._stopped.all())
+
+    def fail_quietly(self) -> None:
+        """From now on an exception that a row causes stays in the row, and is not raised."""
+        self._fails_quietly = True
+        for row in self.rows:
+            row.fails_alone = True
+
+    def keeps(self, error: BaseException) -> bool:
+        is_own = any(row.error is error for row in self.rows)
+        return self._fails_quietly and is_own and isinstance(error, Exception)
 
     def limit(self, max_new_tokens: int) -> None:
         self._max_new_tokens = most = min(self._max_new_tokens, max_new_tokens)

@@ -100,6 +100,7 @@ def build_rows(
         row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token
         row.should_stop = stopping.for_row(padded[at], len(row.tokens))
         row.outputs = [] if prompt.returns("scores", "logits") else None
+        row.logprobs = [] if settings.keeps_logprobs else None
         if stateless:
             row.scorer = row_scorer(stateless, RowView(padded, at, len(row.tokens), traces))
     if plan.keeps_state:

@@ -32,7 +32,7 @@ def build_target(plan: ExecutionPlan, slots: int, prefixes: Prefixes | None) -> 
     if plan.target != "chain":
         forward, features = best_forward(plan.model), plan.settings.features(plan.model)
         if plan.target == "slots":
-            inner = SharingRunner(forward, slots, features, prefixes)
+            inner = SharingRunner(forward, slots, features, prefixes, is_target=True)
         else:  # equal tokens may stand for other images or sounds, so nothing is shared
             inner = SlotRunner(forward, slots, features)
         inner.keeps_all_up_to = longest_whole_text(plan, slots)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd import STRATEGY
+from hf_ahsd.accept.gate import ConfidenceGate
 from hf_ahsd.config import AHSDConfig, bytes_of, check_count
 from hf_ahsd.generation.callbacks.schema import schema_text
 from hf_ahsd.generation.planning.settings import read_settings
@@ -95,6 +96,7 @@ def enable(
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
     candidate_generator: Any = None,
+    gate: ConfidenceGate | None = None,
     tokenizer: Any = None,
     assistant_tokenizer: Any = None,
     json_schema: Any = None,

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from hf_ahsd.bulk.generate_batch import BatchJob
+from hf_ahsd.bulk.job import BatchJob, Sample
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.quantize.quantizer import Int4Config
 from hf_ahsd.quantize.quantizing import bare_twin
@@ -28,7 +28,7 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     by_lack = defaultdict(list)
     for number, text in enumerate(texts):
         if lack := round_up(length - len(text), max(length // _LENGTHS, 1)):
-            by_lack[lack].append((number, text))
+            by_lack[lack].append(Sample(number, text, config.seed + number))
     writer = bare_twin(model)
     writer.generation_config = GenerationConfig()  # with no end token, and no penalties
     sampling = {
@@ -38,13 +38,14 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
         "ahsd_config": {"lookup": False},
     }
     with tqdm(desc="Writing sample text", total=sum(map(len, by_lack.values())), unit="row") as bar:
-        for lack, numbered in by_lack.items():
-            job = BatchJob(writer, _ROWS_AT_ONCE, sampling | {"max_new_tokens": lack})
-            # Given more rows at once, the job would keep their keys and values for reuse.
-            for first in range(0, len(numbered), _ROWS_AT_ONCE):
-                for number, result in job.run(numbered[first : first + _ROWS_AT_ONCE], config.seed):
-                    texts[number] = (texts[number] + result.tokens)[:length]
-                    bar.update()
+        for lack, samples in by_lack.items():
+            arguments = sampling | {"max_new_tokens": lack}
+            job = BatchJob(writer, _ROWS_AT_ONCE, arguments, keeps_prefixes=False)
+            for sample, result in job.run(samples):
+                if result.error is not None:
+                    raise ValueError(f"The model cannot write sample text: {result.error}")
+                texts[sample.number] = (sample.prompt + result.tokens)[:length]
+                bar.update()
     return torch.tensor(texts, device="cpu")
 
 

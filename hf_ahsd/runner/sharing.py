@@ -6,12 +6,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.base import ForwardRequest, NewRow, PrefillChunk, Texts
 from hf_ahsd.runner.kv.prefixes import Match, Prefixes
 from hf_ahsd.runner.slots import Forward, SlotRunner
+from hf_ahsd.runner.tree import DraftTree
 from hf_ahsd.support.tokens import common_length
 
 # A prefix gets a pass of its own, which costs about as much as this many tokens do.
@@ -26,9 +28,15 @@ class _Text:
 
     row: Hashable
     salt: str | None
-    #: All of its prompt but the last token, which is always read, since logits have to follow it.
-    shareable: list[int]
+    prompt: list[int]
     tokens: Sequence[int]
+    #: Those that follow the prompt, for other samples of it.
+    logits: Tensor | None = None
+
+    @functools.cached_property
+    def shareable(self) -> list[int]:
+        """With any other prompt. The last token has to be read, since logits have to follow it."""
+        return self.prompt[:-1]
 
 
 class _Fork(NamedTuple):
@@ -47,9 +55,14 @@ class SharingRunner(SlotRunner):
         slots: int,
         features: Features | None = None,
         prefixes: Prefixes | None = None,
+        is_target: bool = False,
     ) -> None:
-        """`prefixes` takes each finished row, for the rows or calls that are still to come."""
+        """`prefixes` takes each finished row, for the rows or calls that are still to come.
+
+        A target is first asked about each row's very prompt, so equal prompts can share logits too.
+        """
         super().__init__(forward, slots, features)
+        self._is_target = is_target
         self._prefixes = prefixes
         self._shortest = _SHORTEST_ON_CPU if self.device.type == "cpu" else _SHORTEST_ON_ACCELERATOR
         self._texts: dict[Hashable, _Text] = {}
@@ -61,7 +74,7 @@ class SharingRunner(SlotRunner):
         super().admit(rows)
         for row, prompt, salt, _ in rows:
             if not self._cached_length(row):
-                self._texts[row] = _Text(row, salt, list(prompt[:-1]), list(prompt))
+                self._texts[row] = _Text(row, salt, list(prompt), list(prompt))
                 self._start(self._texts[row])
         self._fork_ready_rows()
 
@@ -85,9 +98,13 @@ class SharingRunner(SlotRunner):
         for row, text, _, _ in requests:
             self._catch_up(row, len(text))
         self._note_texts((row, text) for row, text, _, _ in requests)
-        logits = super().forward(requests)
-        self._fork_ready_rows()
-        return logits
+        known = {each.row: self._logits_after(each.row, each.text) for each in requests}
+        unread = [each for each in requests if each.nodes or known[each.row] is None]
+        found = self._read(unread) if unread else {}
+        for row, first in known.items():
+            if first is not None:
+                found[row] = torch.cat([first, found[row]]) if row in found else first.clone()
+        return [found[each.row] for each in requests]
 
     def commit_accepted(self, texts: Texts) -> None:
         super().commit_accepted(texts := list(texts))
@@ -120,7 +137,7 @@ class SharingRunner(SlotRunner):
             each for each in self._sorted[max(at - 1, 0) : at + 1] if each.salt == text.salt
         ]
         self._sorted.insert(at, text)
-        forks = (_Fork(each, common_length(each.shareable, text.shareable)) for each in neighbours)
+        forks = (_Fork(each, self._shared_length(each, text)) for each in neighbours)
         fork = max(forks, key=lambda each: each.length, default=None)
         if fork is not None and fork.length >= held + self._shortest:
             # A leader that starts past these tokens never reads them itself.
@@ -131,6 +148,26 @@ class SharingRunner(SlotRunner):
                 self._restart_points[row].add(fork.length)
         elif snapshot is not None:
             self.cache.restore(text.row, snapshot, held)
+
+    def _shared_length(self, leader: _Text, text: _Text) -> int:
+        if self._is_target and leader.prompt == text.prompt:
+            return len(text.prompt)
+        return common_length(leader.shareable, text.shareable)
+
+    def _logits_after(self, row: Hashable, tokens: Sequence[int]) -> Tensor | None:
+        """If the tokens are the row's prompt, and none of them is left to read."""
+        text = self._texts.get(row)
+        is_read = text and len(text.prompt) == len(tokens) == self._cached_length(row)
+        return text.logits if text and is_read else None
+
+    def _read(self, requests: Sequence[ForwardRequest]) -> dict[Hashable, Tensor]:
+        found = {}
+        for (row, tokens, _, _), logits in zip(requests, super().forward(requests), strict=True):
+            found[row], text = logits, self._texts.get(row)
+            if self._is_target and text and text.logits is None and text.prompt == tokens:
+                text.logits = logits[:1].clone()
+        self._fork_ready_rows()
+        return found
 
     def _start_again(self, waiting: list[_Text]) -> None:
         self._forks.clear()
@@ -144,9 +181,13 @@ class SharingRunner(SlotRunner):
         while most and (fork := self._forks.get(row)) is not None:
             while fork.leader.row in self._forks:
                 fork = self._forks[fork.leader.row]
-            count = min(fork.length - self._cached_length(fork.leader.row), most)
-            super().prefill([PrefillChunk(fork.leader.row, fork.leader.tokens, count)])
-            self._fork_ready_rows()
+            leader, read = fork.leader, self._cached_length(fork.leader.row)
+            count = min(fork.length - read, most)
+            if read + count == len(leader.prompt):
+                self._read([ForwardRequest(leader.row, leader.prompt, DraftTree(), [])])
+            else:
+                super().prefill([PrefillChunk(leader.row, leader.tokens, count)])
+                self._fork_ready_rows()
             most -= count
         return most
 
@@ -155,6 +196,8 @@ class SharingRunner(SlotRunner):
         for row, (leader, length) in list(self._forks.items()):
             if self._cached_length(leader.row) >= length:
                 del self._forks[row]
+                if length == len(leader.prompt):
+                    self._texts[row].logits = leader.logits
                 if (snapshot := self.cache.snapshot(leader.row, length)) is not None:
                     self.cache.restore(row, snapshot, snapshot.length)
 
@@ -165,4 +208,4 @@ class SharingRunner(SlotRunner):
 
 
 def _sort_key(text: _Text) -> tuple[bool, str, list[int]]:
-    return text.salt is None, text.salt or "", text.shareable
+    return text.salt is None, text.salt or "", text.prompt

@@ -87,7 +87,7 @@ class Scheduler:
 
     def _demand(self, proposal: Proposal) -> TokenDemand:
         proposal.keep_best(self._horizon.max_block - len(proposal.bypassed_prefix))
-        unread = len(proposal.text) - self._target.length(proposal.row)
+        unread = max(len(proposal.text) - self._target.length(proposal.row), 1)
         required = unread + len(proposal.bypassed_prefix)
         if proposal.is_drawn or not self._config.adaptive_blocks:
             return TokenDemand(required + len(proposal.pending))

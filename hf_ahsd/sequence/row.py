@@ -79,6 +79,8 @@ class Row:
     noise: GumbelNoise = field(default_factory=GumbelNoise)
     #: If a list, it collects the target's logits and scores for each new token.
     outputs: list[tuple[Tensor, Tensor]] | None = None
+    #: If a list, it collects each new token's log-probability, which stays on the device.
+    logprobs: list[Tensor] | None = None
 
     trace: list[TokenTrace] = field(default_factory=list)
     finished: bool = False
@@ -162,8 +164,8 @@ class Row:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""
         del self.tokens[len(self.tokens) - self.padding - self.new_tokens + new_tokens :]
         del self.trace[new_tokens:]
-        if self.outputs is not None:
-            del self.outputs[new_tokens:]
+        for collected in filter(None, (self.outputs, self.logprobs)):
+            del collected[new_tokens:]
         self.budget.unaudited = sum(not entry.audited for entry in self.trace)
         self.finished, self.padding = True, 0
 
@@ -181,6 +183,7 @@ class Row:
             diverged=sum(token.divergence for token in self.trace),
             regret=sum(token.regret for token in self.trace),
             trace=list(self.trace) if keep_trace else None,
+            logprobs=torch.stack(self.logprobs).tolist() if self.logprobs else None,
             prompt_tokens=self.prompt_tokens,
             draft_unused=None if self.draft_passes else self._rest_reason,
             **counts,

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import hf_ahsd
 from hf_ahsd import AHSDConfig, LengthBucketCollator, generate_batch
-from hf_ahsd.bulk.generate_batch import BatchJob
+from hf_ahsd.bulk.job import BatchJob, Sample
 from tests import tiny
 
 ARGUMENTS = {"max_new_tokens": 20, "eos_token_id": [5, 6, 7]}
@@ -103,14 +103,11 @@ def test_an_unsupported_model_gets_plain_results_and_one_warning(prompts, argume
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [
-        ([[1], []], {}, "Prompt 1 is empty"),
-        ([[1], "text"], {}, "Prompt 1 is not a list of token ids"),
-        ([[1], [99]], {}, "Prompt 1 has an id outside"),
-        ([[1] * 513], {}, "Prompt 0 has 513 tokens"),
+        (["some", "text"], {}, "Tokenize them first"),
+        ([[1]], {"num_return_sequences": 2}, "needs do_sample=True"),
         ([[1]], {"batch_size": 0}, "batch_size"),
         ([[1]], {"streamer": tiny.Recorder()}, "does not take `streamer`"),
         ([[1]], {"max_new_token": 3}, "max_new_token"),
-        ([[1], [1] * 9], {"max_length": 5, "batch_size": 1, "sort_by_length": False}, "max_length"),
     ],
 )
 def test_bad_input_is_named_before_any_pass(model, prompts, options, message):
@@ -124,7 +121,7 @@ def test_no_prompts_give_no_results(model):
 
 
 def test_the_collator_buckets_pads_and_restores(model, draft, prompts):
-    dataset = datasets.Dataset.from_dict({"input_ids": prompts, "title": ["x"] * len(prompts)})
+    dataset = datasets.Dataset.from_dict({"input_ids": prompts, "id": range(len(prompts))})
     collator = LengthBucketCollator(tiny.byte_tokenizer(), batch_size=6, max_tokens=320)
     sampler = collator.sampler(dataset)
     batches = list(DataLoader(dataset, batch_sampler=sampler, collate_fn=collator))
@@ -137,6 +134,10 @@ def test_the_collator_buckets_pads_and_restores(model, draft, prompts):
         for row in tiny.ahsd(model, draft, batch, max_new_tokens=4).sequences[:, -4:].tolist()
     ]
     assert sampler.restore(rows) == solo(model, prompts, max_new_tokens=4)
+    ids = [each for batch in batches for each in batch["id"]]
+    assert sampler.restore(ids) == list(range(23))
+    twice = [(each, sample) for each in ids for sample in range(2)]
+    assert sampler.restore(twice) == sorted(twice)
     with pytest.raises(ValueError, match="each of 23 rows"):
         sampler.restore(rows[1:])
     with pytest.raises(ValueError, match="more than max_tokens=100"):
@@ -170,7 +171,7 @@ def test_the_global_generator_is_never_seeded_or_rewound(kind, do_sample):
     model.register_forward_hook(lambda *_: drawn.append(int(torch.randint(2**60, ()))))
     job = BatchJob(model, 1, {"max_new_tokens": 8, "do_sample": do_sample})
     first, again, other = (
-        [r.tokens for _, r in job.run([(0, [1, 2])], seed)] for seed in (1, 1, 2)
+        [r.tokens for _, r in job.run([Sample(0, [1, 2], seed)])] for seed in (1, 1, 2)
     )
     assert len(set(drawn)) == len(drawn) > 3
     assert first == again

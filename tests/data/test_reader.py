@@ -1,9 +1,13 @@
 """Prompt files as people save them."""
 
 import bz2
+import csv
+import datetime
 import gzip
+import io
 import json
 import lzma
+import sys
 import zipfile
 
 import datasets
@@ -12,6 +16,7 @@ import pandas
 import pytest
 import zstandard
 
+from hf_ahsd.data import workbooks
 from hf_ahsd.data.reader import Source, read_examples
 
 PROMPTS = ["007", "NA", "2024-01-02", "1.50", 'Café, "crème"; 5 €']
@@ -120,7 +125,8 @@ def test_a_bad_row_keeps_its_place_and_its_cause(tmp_path):
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', {}, "unclosed quote"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n', {}, "not valid JSON"),
         ("a.json", '// note\n[{"prompt": "a"}, {"prompt": "b"}]', {}, "not valid JSON"),
-        ("a.txt", "日本 abc".encode("utf-16-le"), {}, "not valid utf-8|UTF-16"),
+        ("a.txt", "日本 abc".encode("utf-16-le"), {}, "not valid utf-8"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n4,c\n5,d\n', {}, "line 3 has a stray"),
         ("a.docx", "PK", {}, "is not one of"),
         ("a.xlsx", "PK", {}, "no readable workbook"),
         ("a.csv.gz", "PK", {}, "cannot be unpacked"),
@@ -182,9 +188,17 @@ def test_workbooks(tmp_path):
     examples = read_examples(Source(str(path), keep_columns=["id"]))
     assert prompts(examples) == PROMPTS
     assert examples[2].kept == {"id": "2"}
-    book.create_sheet("notes").append(["text"])
+    for title, lines in (("Read me", ["Week 3", "Ask me"]), ("old", ["prompt", "stale"])):
+        sheet = book.create_sheet(title)
+        for line in lines:
+            sheet.append([line])
+    book["old"].sheet_state = "hidden"
     book.save(path)
-    with pytest.raises(ValueError, match=r"--split.*'Sheet', 'notes'"):
+    assert prompts(read_examples(Source(str(path)))) == PROMPTS
+    assert prompts(read_examples(Source(str(path), split="old"))) == ["stale"]
+    book["old"].sheet_state = "visible"
+    book.save(path)
+    with pytest.raises(ValueError, match=r"--split.*'Sheet', 'old'"):
         read_examples(Source(str(path)))
     assert prompts(read_examples(Source(str(path), split="Sheet"))) == PROMPTS
 
@@ -301,7 +315,7 @@ def test_data_in_memory_gives_the_plain_data_sets_rows():
     data = datasets.Dataset.from_dict(columns)
     stream = data.to_iterable_dataset()
     formatted = [each.with_format(kind) for each in (data, stream) for kind in ("torch", "pandas")]
-    for each in (columns, {"test": data}, *formatted):
+    for each in (columns, pandas.DataFrame(columns), {"test": data}, *formatted):
         examples = read_examples(Source(each, reference_column="label"))
         assert [(e.prompt, *e.references) for e in examples] == [("a", "0"), ("b", "1"), ("c", "0")]
     with pytest.raises(ValueError, match="needs the data's length"):
@@ -324,3 +338,59 @@ def test_a_failed_formula_is_its_rows_error(tmp_path, columns):
         "b",
         failed("#DIV/0!"),
     ]
+
+
+def test_a_sheets_cells_read_as_they_are_shown(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    day, moment = datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4)
+    for value in ("prompt", day, moment, True, 7, 0.1 + 0.2, "a_x000D_b"):
+        book.active.append([value])
+    book.active["C2"] = "a note beside the table"
+    book.save(path)
+    shown = ["2024-01-02", "2024-01-02 03:04:00", "TRUE", "7", "0.3", "a\rb"]
+    assert prompts(read_examples(Source(str(path)))) == shown
+
+
+def test_a_sheet_is_not_filled_up_to_a_far_cell(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["A2"], book.active["Z5000"] = "prompt", "a", "x"
+    book.save(file := io.BytesIO())
+    [(_, rows)] = workbooks._excel_sheets(file, None)
+    assert sum(map(len, rows)) == 1 + 1 + 26
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its csv module stops at a NUL")
+def test_a_damaged_row_names_its_line_and_keeps_its_columns(tmp_path):
+    text = 'id,prompt\n1,"two\nlines"\n2,a\0b\n3,one, two\n4,d\n'
+    _, nul, wide, good = examples = read(tmp_path, "a.csv", text, keep_columns=["id"])
+    assert [each.kept["id"] for each in examples] == list("1234")
+    assert (nul.error, good.error) == ("line 4 has a NUL byte", None)
+    assert wide.error.startswith("line 5 has more cells")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_other_columns_may_be_many_and_hold_any_separator(tmp_path, delimiter, quoting):
+    names = ["a|b", "c; d", "Preis, netto", *(f"c{number}" for number in range(2000))]
+    for at in (0, 2, len(names)):
+        writer = csv.writer(file := io.StringIO(), delimiter=delimiter, quoting=quoting)
+        writer.writerows([*names[:at], each, *names[at:]] for each in ["prompt", *PROMPTS])
+        assert prompts(read(tmp_path, "a.csv", file.getvalue())) == PROMPTS
+
+
+def test_several_files_are_read_in_turn_each_in_its_own_way(tmp_path):
+    contents = {"1.csv": CSV, "2.jsonl": '{"question": "q"}\n{"cut', "3.txt": "", "4.txt": "last"}
+    for name, content in contents.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    for data in (str(tmp_path / "*.*"), [tmp_path / "1.csv", tmp_path / "[1-4].*"]):
+        *first, damaged, last = prompts(read_examples(Source(data)))
+        assert (first, last) == ([*PROMPTS, "q"], "last")
+        assert damaged.startswith("2.jsonl: line 2")
+        assert prompts(read_examples(Source(data, limit=6))) == first
+    with pytest.raises(ValueError, match="matches no file"):
+        read_examples(Source(str(tmp_path / "*.tsv")))
+
+
+def test_the_split_all_joins_every_split():
+    splits = {"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}
+    assert prompts(read_examples(Source(splits, split="all"))) == ["a", "b"]

@@ -12,7 +12,7 @@ from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
 from hf_ahsd.evaluation.contenders import build_twin, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.evaluation.recount import recount
+from hf_ahsd.runner.recount import recount
 from hf_ahsd.evaluation.report import render_report
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize

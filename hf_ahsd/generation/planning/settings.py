@@ -40,6 +40,7 @@ OWN_ARGUMENTS = (
     "ahsd_config",
     "profile",
     "candidate_generator",
+    "gate",
     "json_schema",
     "seed",
     "cache_salt",
@@ -59,7 +60,7 @@ class Settings:
     longest_ngram: int = LONGEST_NGRAM
     #: A `CandidateGenerator` that drafts in place of a draft model.
     generator: Any = None
-    #: The gate that the user put among the logits processors.
+    #: The user's own, which may have come among the logits processors.
     gate: ConfidenceGate | None = None
     #: Whether the target's own int8 copy drafts. There is then no `draft`.
     self_draft: bool = False
@@ -80,6 +81,7 @@ class Settings:
     cache_salt: str | None = None
     json_schema: Any = None
     tokenizer: Any = None
+    keeps_logprobs: bool = False
 
     def features(self, model: Any) -> Features | None:
         """The inputs of the target's layers that the draft reads."""
@@ -155,7 +157,7 @@ def read_settings(
     ngram = counts.pop("max_matching_ngram_size") or LONGEST_NGRAM
     caps = [count for count in counts.values() if count is not None]
     max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
-    gate = _find_gate(arguments.get("logits_processor") or ())
+    gate = _find_gate(arguments, first("gate"))
     if gate is not None:
         _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
         if config.max_divergence is None:  # to pass a gate is to ask for loss
@@ -260,10 +262,15 @@ def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     return None, None
 
 
-def _find_gate(processors: Iterable[Any]) -> ConfidenceGate | None:
-    gates = list(filter(is_gate, processors))
+def _find_gate(arguments: Mapping[str, Any], default: Any) -> ConfidenceGate | None:
+    """A call's own wins over the `default`, and its `gate=None` switches that off."""
+    gates = list(filter(is_gate, arguments.get("logits_processor") or ()))
+    if (named := arguments.get("gate", None if gates else default)) is not None:
+        if not is_gate(named):
+            raise ValueError(f"gate must be a ConfidenceGate that keeps its `__call__`: {named!r}.")
+        gates.append(named)
     if len(gates) > 1:
-        raise ValueError(f"logits_processor has {len(gates)} ConfidenceGates, and AHSD takes one.")
+        raise ValueError(f"The call has {len(gates)} ConfidenceGates, and AHSD takes one.")
     return gates[0] if gates else None
 
 

@@ -15,8 +15,12 @@ _TOKENS_PER_PASS = 256
 class Recount(NamedTuple):
     #: For each token: the target's best log-probability minus the token's.
     regrets: list[float]
-    #: The text's negative log-likelihood, in nats.
-    surprise: float
+    logprobs: list[float]
+
+    @property
+    def surprise(self) -> float:
+        """The text's negative log-likelihood, in nats."""
+        return -sum(self.logprobs)
 
 
 @torch.no_grad()
@@ -46,7 +50,8 @@ def _recount_on(model: Any, state: dict[str, Any], first: int, output: tuple[int
         result = model(**{decoder_input(model, "input_ids"): inputs[None]}, **state, use_cache=True)
         state["cache"] = result["cache"]
         pieces.append(_judge(result.logits[0], targets))
-    return Recount([r for each in pieces for r in each.regrets], sum(p.surprise for p in pieces))
+    regrets = [regret for each in pieces for regret in each.regrets]
+    return Recount(regrets, [logprob for each in pieces for logprob in each.logprobs])
 
 
 def _recount_whole(model: Any, prompt: Tensor, output: tuple[int, ...]) -> Recount:
@@ -58,4 +63,4 @@ def _recount_whole(model: Any, prompt: Tensor, output: tuple[int, ...]) -> Recou
 def _judge(logits: Tensor, targets: Tensor) -> Recount:
     log_probabilities = logits.float().log_softmax(-1)
     kept = log_probabilities.gather(1, targets[:, None].to(logits.device))[:, 0]
-    return Recount((log_probabilities.amax(-1) - kept).tolist(), -kept.sum().item())
+    return Recount((log_probabilities.amax(-1) - kept).tolist(), kept.tolist())
