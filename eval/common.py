@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_ahsd
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.results.intervals import paired_interval
 from hf_ahsd.support.saving import save_files
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -69,16 +69,12 @@ def rotated(names: Sequence[Any], turn: int) -> list[Any]:
 
 def speed_line(runs: Runs, baseline: Runs) -> str:
     """Tokens a second, and their ratio with a paired 95% bootstrap interval over the runs."""
-
-    def rate(each: Runs, chosen: Any = ...) -> Any:
-        tokens, seconds = (np.array(each[key])[chosen].sum(-1) for key in ("tokens", "seconds"))
-        return tokens / seconds
-
-    line = f"{rate(runs):7.2f} tokens/s {rate(runs) / rate(baseline):5.2f}x"
+    columns = [each[key] for each in (runs, baseline) for key in ("tokens", "seconds")]
+    ours, theirs = (sum(each["tokens"]) / sum(each["seconds"]) for each in (runs, baseline))
+    line = f"{ours:7.2f} tokens/s {ours / theirs:5.2f}x"
     if (count := len(runs["tokens"])) != len(baseline["tokens"]) or count < _FEWEST_RUNS:
         return line
-    draws = np.random.default_rng(0).integers(count, size=(2000, count))
-    low, high = np.quantile(rate(runs, draws) / rate(baseline, draws), [0.025, 0.975])
+    low, high = paired_interval(lambda a, b, c, d: (a / b) / (c / d), columns)
     return f"{line} [{low:.2f}, {high:.2f}]"
 
 

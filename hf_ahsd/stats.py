@@ -108,7 +108,7 @@ class AHSDStats:
             advice = "pass ahsd_config=hf_ahsd.AHSDConfig(trace=True)"
             raise ValueError(f"There is no trace: {cause if self.fallback else advice}.")
         rows = (
-            coloured_text(row.trace, tokenizer.decode) + threshold_plot(row.trace)
+            coloured_text(row.trace, tokenizer) + threshold_plot(row.trace)
             for row in self.rows or [self]
             if row.trace
         )

@@ -45,7 +45,7 @@ def test_bulk_output_resumes():
     write_rows(Path("bulk.jsonl"), rows[:2])
     assert run("generate", *OPTIONS, "--max-divergence=0", "--output=bulk.jsonl") == 0
     resumed = read_rows(Path("bulk.jsonl"))
-    assert resumed[:2] == rows[:2]
+    assert all(old.items() <= new.items() for old, new in zip(rows[:2], resumed, strict=False))
     assert [row["tokens"] for row in resumed] == [row["tokens"] for row in rows]
     assert set(rows[3]["stats"]) <= set(resumed[3]["stats"])
     assert hf_ahsd.AHSDStats(**rows[0]["stats"]).new_tokens == 8
@@ -77,12 +77,28 @@ def test_an_evaluation_resumes_and_its_results_fill_a_card():
     entries = read_rows(journal := Path("evaluation/examples.jsonl"))
     write_rows(journal, entries[:3])
     assert run("eval", *OPTIONS, "--reference-column=answer", "--output=evaluation") == 0
-    resumed = read_rows(journal)[:3]
-    for old, new in zip(entries, resumed, strict=False):
-        for name, output in old["outputs"].items():  # the stored texts are scored anew
-            assert output.pop("scores").items() <= new["outputs"][name].pop("scores").items()
-    assert resumed == entries[:3]
+    for old, new in zip(entries[:3], read_rows(journal), strict=False):
+        for name, output in old.pop("outputs").items():  # the stored texts are scored anew
+            assert output.pop("scores").items() <= new["outputs"][name]["scores"].items()
+            assert output.items() <= new["outputs"][name].items()
+        assert old.items() <= new.items()
     assert json.loads(Path("evaluation/results.json").read_text())["examples"] == 4
+
+
+def test_a_run_of_format_2_takes_new_rows(capsys):
+    shutil.unpack_archive("format-2.zip")
+    old = read_rows(Path("ended.jsonl"))
+    prompts = read_rows(Path("prompts.jsonl"))
+    write_rows(Path("prompts.jsonl"), [{"prompt": "New"}, *prompts])
+    command = ["generate", *OPTIONS, "--stop=e", "--stop=#", "--output=ended.jsonl"]
+    assert run(*command) == 0
+    assert f"{len(old)} answers are there already" in capsys.readouterr().err
+    assert [row["stats"] for row in read_rows(Path("ended.jsonl"))[1:]] == [r["stats"] for r in old]
+
+    assert run("eval", *OPTIONS, "--max-divergence=0,0.02", "--limit=2", "--output=evaluated") == 0
+    first, second = (row["outputs"] for row in read_rows(Path("evaluated/examples.jsonl")))
+    assert not any("timed_apart" in each for each in [*first.values(), *second.values()])
+    assert len(read_rows(Path("evaluated/examples.jsonl.hf-ahsd-unused"))) == 3
 
 
 def test_a_profile_loads(model, draft):

@@ -3,6 +3,9 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
+
+from hf_ahsd.support.plots import BLUE, GREY, as_svg
 
 LABELS = {
     "exact:int8": "hf_ahsd, int8",
@@ -13,7 +16,7 @@ LABELS = {
     "assisted": "transformers, assisted",
     "plain": "transformers, plain",
 }
-LEFT, LONGEST_BAR, WIDTH, ROW = 210, 330, 720, 30
+TITLE = "Tokens a second (and the share that differ from fp32)"
 
 
 def main() -> None:
@@ -24,20 +27,16 @@ def main() -> None:
         tokens = sum(len(case[name]["tokens"]) for case in cases)
         seconds, diverged = (sum(c[name][key] for c in cases) for key in ("seconds", "diverged"))
         figures[name] = tokens / seconds, diverged / tokens
-    fastest, height = max(rate for rate, _ in figures.values()), ROW * (len(LABELS) + 1) + 10
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"')
-    print(' font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="#fff"/>')
-    print(f'<text x="{LEFT}" y="20">Tokens a second (and the share that differ from fp32)</text>')
-    for at, name in enumerate(sorted(figures, key=figures.__getitem__, reverse=True), 1):
-        (rate, loss), top = figures[name], at * ROW + 4
-        length, colour = (
-            round(LONGEST_BAR * rate / fastest),
-            "#0b6bcb" if "exact" in name else "#aaa",
-        )
-        print(f'<text x="{LEFT - 8}" y="{top + 16}" text-anchor="end">{LABELS[name]}</text>')
-        print(f'<rect x="{LEFT}" y="{top}" width="{length}" height="22" fill="{colour}"/>')
-        print(f'<text x="{LEFT + length + 8}" y="{top + 16}">{rate:.1f} ({loss:.1%})</text>')
-    print("</svg>")
+    names = sorted(figures, key=figures.__getitem__)
+
+    def draw(axes: Any) -> None:
+        colours = [BLUE if "exact" in name else GREY for name in names]
+        bars = axes.barh([LABELS[n] for n in names], [figures[n][0] for n in names], color=colours)
+        axes.bar_label(bars, ["{:.1f} ({:.1%})".format(*figures[n]) for n in names], padding=4)
+        axes.set(title=TITLE)
+        axes.margins(x=0.2)
+
+    print(as_svg(draw, TITLE, (7.5, 2.8)), end="")
 
 
 if __name__ == "__main__":

@@ -34,8 +34,14 @@ def generate_batch(
     if not isinstance(logprobs, bool):
         raise ValueError(f"logprobs must be True or False, not {logprobs!r}.")
     handle, mask = current_handle(model), arguments.pop("attention_mask", None)
-    options: dict[str, Any] = {"sort_by_length": sort_by_length, "logprobs": logprobs}
-    job = BatchJob(model, batch_size, arguments, defaults=handle and handle.defaults, **options)
+    job = BatchJob(
+        model,
+        batch_size,
+        arguments,
+        defaults=handle.defaults if handle else None,
+        sort_by_length=sort_by_length,
+        logprobs=logprobs,
+    )
     count = _samples_of_each(model, arguments)
     rows = unpadded_prompts(prompts, mask, SpecialTokens.of(model, arguments))
     first_seed = job.first_seed()

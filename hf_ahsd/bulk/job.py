@@ -223,7 +223,8 @@ class BatchJob:
 
     def _run_batch(self, batch: list[Sample]) -> Results:
         """One `generate` call, which AHSD or transformers decodes."""
-        inputs = self._inputs(batch) | {"return_dict_in_generate": True}
+        inputs = self._inputs(batch)
+        inputs["return_dict_in_generate"] = True
         self._call.settings = self._fresh_settings()
         try:
             output, stats = self._call.execute(inputs, [sample.seed for sample in batch])

@@ -4,164 +4,168 @@ import argparse
 import dataclasses
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fsspec.utils import infer_compression
 from tqdm.auto import tqdm
 
-from hf_ahsd.bulk.generate_batch import BatchJob, Numbered
+from hf_ahsd.bulk.job import BatchJob, Sample
 from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
-from hf_ahsd.config import spread_seed
-from hf_ahsd.data.examples import Example, Examples, fingerprint
-from hf_ahsd.data.files import WORKBOOK_SUFFIXES
+from hf_ahsd.data.examples import Example, Examples
 from hf_ahsd.data.reader import Source, read_examples
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.loading.setup import Setup
-from hf_ahsd.runs.journal import Entry, Journal, StoredRun, join_processes, shortened
-from hf_ahsd.runs.resuming import resume
+from hf_ahsd.runs.answers import Answers, Place
+from hf_ahsd.runs.entries import Entry
+from hf_ahsd.runs.journal import Journal, StoredRun, join_processes
+from hf_ahsd.runs.keys import digest
+from hf_ahsd.runs.resuming import own_setting, resume
 from hf_ahsd.stats import note_on_core
 
 _DEFAULT_BATCH_SIZE = 8
-_OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")
-_OWN_FIELDS = ("index", "sample", "prompt", "process", *_OUTCOME)
 _SHOWN_CHARACTERS = 400
-_OTHER_FORMATS = (
-    *WORKBOOK_SUFFIXES,
-    *(".csv", ".tsv", ".json", ".xml", ".html", ".yaml", ".yml"),
-    *(".parquet", ".arrow", ".feather", ".avro", ".pkl", ".db", ".sqlite"),
-)
+#: Settings that change no answer. Nor do the batch size and the number of processes.
+_FREE = ("device", "n", "keep_columns")
+
+#: Takes a place, and its answer or its error.
+Record = Callable[[Place, dict[str, Any]], None]
 
 
 def run(options: argparse.Namespace) -> int:
-    setup, samples = Setup.from_options(vars(options)), options.n or 1
-    if samples > 1 and not setup.temperature:
+    setup, source = Setup.from_options(vars(options)), Source.from_options(vars(options))
+    if (options.n or 1) > 1 and not setup.temperature:
         raise ValueError("-n needs --temperature above 0, or every answer would be the same.")
-    examples = read_examples(Source.from_options(vars(options)))
-    ahsd, state = ahsd_arguments(options), join_processes(options.device)
-    journal = Journal(
-        options.output,
-        "hf-ahsd-generations",
-        state,
-        key=lambda entry: entry["index"] * samples + entry.get("sample", 0),
-    )
-    if (stored := journal.stored_run()) is None:
-        _check_suffix(options.output)
-    ahsd["max_divergence"] = _budget(options, stored)
+    _check_not_an_input(options.output, source)
+    examples, state = read_examples(source), join_processes(options.device)
+    journal = Journal(options.output, "hf-ahsd-generations", state)
+    stored = journal.stored_run()
     setup, settings, assumed = resume(setup, stored, reads_generation_config=True)
-    del settings["device"]  # like the batch size and the number of processes, it may change
-    with journal.open(settings | _own_settings(options, ahsd, examples), assumed):
+    if stored is not None:
+        assumed |= _implied_by(stored, setup)
+    arguments = _arguments(options, (stored.settings if stored else {}) | assumed)
+    with journal.open(settings | _own_settings(options, arguments), assumed, _FREE, options.redo):
+        answers = Answers(journal, stored, examples)
+        finished = answers.arrange()
         if state.is_main_process:
-            print(_describe(examples), file=sys.stderr)
-        numbers = range(len(examples) * samples)
-        if todo := journal.share_of([at for at in numbers if at not in journal.entries]):
-            pair = Pair.load(setup, str(state.device))
-            _generate(options, pair, ahsd, examples, todo, journal, state)
-    entries = list(journal.entries.values())
+            print(_describe(examples, finished), file=sys.stderr)
+        todo = journal.share_of(answers.missing())
+        with tqdm(total=len(todo), disable=not (todo and state.is_local_main_process)) as progress:
+
+            def record(place: Place, outcome: dict[str, Any]) -> None:
+                answers.add(place, state.process_index, outcome)
+                progress.update()
+
+            for place in todo:
+                if error := examples[place.row].error:
+                    record(place, {"error": error})
+            if todo := [place for place in todo if not examples[place.row].error]:
+                pair = Pair.load(setup, str(state.device))
+                _generate(options, pair, arguments, examples, todo, record)
+        journal.collect()
+        lines = answers.arrange()
     if state.is_main_process:
-        print(f"{options.output}: {_summarize(entries)}", file=sys.stderr)
+        print(f"{options.output}: {_summarize(lines, journal)}", file=sys.stderr)
     state.destroy_process_group()
-    return int(all(entry["error"] is not None for entry in entries))
+    return int(all(line["error"] is not None for line in lines))
 
 
-def _check_suffix(output: Path) -> None:
-    suffix = output.suffix.lower()
-    if suffix in _OTHER_FORMATS or infer_compression(output.name.lower()):
-        raise ValueError(
-            f"The output is JSON Lines, so that a run can resume, and {suffix} names another "
-            f"format. Give --output {output.name.partition('.')[0]}.jsonl."
-        )
+def _check_not_an_input(output: Path, source: Source) -> None:
+    if any(path.resolve() == output.resolve() for path in source.files() or [Path(source.data)]):
+        raise ValueError(f"{output} is among the files of --data. Choose another --output.")
 
 
-def _budget(options: argparse.Namespace, stored: StoredRun | None) -> float:
-    if (asked := budget_asked(options)) is not None:
-        return asked
-    if budget := stored and stored.settings.get("max_divergence"):
-        print(f"This run was begun with --max-divergence {budget}, and keeps it.", file=sys.stderr)
-    return budget or 0
+def _implied_by(stored: StoredRun, setup: Setup) -> dict[str, Any]:
+    """What to assume of a stored run. Its answers that have ended hold under a higher limit."""
+    implied = {"max_new_tokens": max(setup.max_new_tokens, stored.settings["max_new_tokens"])}
+    if stored.version < 3 and (beams := own_setting(setup, "num_beams") or 1) > 1:
+        implied["num_beams"] = beams  # those runs took it from the model
+    return implied
 
 
-def _summarize(entries: list[Entry]) -> str:
-    failed = sum(entry["error"] is not None for entry in entries)
-    cut = sum(entry.get("finish_reason") == "length" for entry in entries)
-    summary = f"{len(entries)} rows, {failed} with an error."
-    return summary + f" {cut} were cut off by --max-new-tokens or a full context." * bool(cut)
+def _arguments(options: argparse.Namespace, earlier: dict[str, Any]) -> dict[str, Any]:
+    """Unless the options name a budget or beams, a run keeps those that it was begun with."""
+    arguments = ahsd_arguments(options)
+    asked = {"max_divergence": budget_asked(options), "num_beams": options.num_beams}
+    for name, value in asked.items():
+        if value is None and not options.redo and (value := earlier.get(name)):
+            flag = name.replace("_", "-")
+            print(f"This run was begun with --{flag} {value}, and keeps it.", file=sys.stderr)
+        arguments[name] = value
+    arguments["max_divergence"] = arguments["max_divergence"] or 0
+    arguments["num_beams"] = None if arguments["num_beams"] == 1 else arguments["num_beams"]
+    return arguments
 
 
-def _describe(examples: Examples) -> str:
+def _own_settings(options: argparse.Namespace, arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {
+        "n": options.n,
+        "seed": options.seed or 0,
+        "logprobs": options.logprobs or None,
+        "profile": arguments["profile"] and dataclasses.asdict(arguments["profile"]),
+        "json_schema": read_json_schema(options),
+        "keep_columns": options.keep_columns,
+    }
+
+
+def _describe(examples: Examples, finished: list[Entry]) -> str:
     first = str(next((each.prompt for each in examples if not each.error), ""))
     shown = first[:_SHOWN_CHARACTERS] + " ..." * (len(first) > _SHOWN_CHARACTERS)
     columns = " and ".join(map(repr, examples.columns))
-    return printable(
-        f"{len(examples)} prompts from {columns}. The first:\n{textwrap.indent(shown, '  ')}"
-    )
+    text = f"{len(examples)} prompts from {columns}. The first:\n{textwrap.indent(shown, '  ')}"
+    return printable(text) + f"\n{len(finished)} answers are there already." * bool(finished)
 
 
-def _own_settings(
-    options: argparse.Namespace, ahsd: dict[str, Any], examples: list[Example]
-) -> dict[str, Any]:
-    """What a resumed run must keep, besides its setup."""
-    return ahsd | {
-        "limit": options.limit,
-        "n": options.n if options.n != 1 else None,
-        "seed": options.seed or 0,
-        "profile": ahsd["profile"] and dataclasses.asdict(ahsd["profile"]),
-        "json_schema": read_json_schema(options),
-        "keep_columns": options.keep_columns,
-        "data": fingerprint(examples),
-    }
+def _summarize(lines: list[Entry], journal: Journal) -> str:
+    failed = sum(line["error"] is not None for line in lines)
+    summary = f"{len(lines)} rows, {failed} with an error."
+    if cut := sum(line.get("finish_reason") == "length" for line in lines):
+        summary += f" {cut} were cut off by --max-new-tokens or a full context."
+    if unused := journal.unused_count:
+        summary += f" {unused} earlier answers fit no row now, and are in {journal.unused_path}."
+    return summary
 
 
 def _generate(
     options: argparse.Namespace,
     pair: Pair,
-    ahsd: dict[str, Any],
+    arguments: dict[str, Any],
     examples: list[Example],
-    todo: list[int],
-    journal: Journal,
-    state: Any,
+    todo: list[Place],
+    record: Record,
 ) -> None:
-    arguments = {**pair.draft_arguments, **ahsd, **pair.decoding_arguments}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    arguments = {**pair.draft_arguments, **pair.decoding_arguments, **given}
     if schema := read_json_schema(options):
         arguments |= {"json_schema": schema, "tokenizer": pair.tokenizer}
-    batch_size = options.batch_size or _DEFAULT_BATCH_SIZE
     job = BatchJob(
-        pair.model, batch_size, arguments, stopping=pair.stopping if options.stop else None
+        pair.model,
+        options.batch_size or _DEFAULT_BATCH_SIZE,
+        arguments,
+        logprobs=options.logprobs,
+        stopping=pair.stopping if pair.prompting.stops else None,
     )
-    progress = tqdm(total=len(todo), unit="row", disable=not state.is_local_main_process)
-    samples = options.n or 1
-    in_flight: dict[int, list[int]] = {}
 
-    def record(number: int, **outcome: Any) -> None:
-        index, sample = divmod(number, samples)
-        example = examples[index]
-        row: dict[str, Any] = {"index": index} | ({"sample": sample} if samples > 1 else {})
-        row |= {f"input_{k}" if k in _OWN_FIELDS else k: v for k, v in example.kept.items()}
-        row["prompt"] = shortened(example.prompt) if "error" in outcome else example.prompt
-        journal.add(row | {"process": state.process_index} | dict.fromkeys(_OUTCOME) | outcome)
-        progress.update()
-
-    def good_prompts() -> Iterator[Numbered]:
-        for number in todo:
+    def samples() -> Iterator[Sample]:
+        for number, place in enumerate(todo):
             try:
-                if (example := examples[number // samples]).error:
-                    raise ValueError(example.error)
-                in_flight[number] = job.checked(pair.encode(example.prompt), "The prompt")
+                prompt = pair.encode(examples[place.row].prompt)
             except ValueError as error:
-                record(number, error=str(error))
-            else:
-                yield number, in_flight[number]
+                record(place, {"error": str(error)})
+            else:  # by its content, so that no other row has a say in its draws
+                yield Sample(number, prompt, int(digest(options.seed or 0, place.content)[:15], 16))
 
-    with progress:
-        results = job.run(good_prompts(), seed=spread_seed(options.seed))
-        for count, (number, result) in enumerate(results):
-            if count == 0 and state.is_local_main_process:
-                progress.write(note_on_core(result.stats), sys.stderr, end="")
-            record(
-                number,
-                text=pair.decode(in_flight.pop(number), result.tokens),
-                tokens=result.tokens,
-                finish_reason=pair.finish_reason(result.tokens),
-                stats=result.stats.to_dict(),
-            )
+    for count, (sample, result) in enumerate(job.run(samples())):
+        if count == 0 and (note := note_on_core(result.stats)):
+            tqdm.write(note, sys.stderr, end="")
+        if result.error is not None:
+            record(todo[sample.number], {"error": result.error})
+            continue
+        outcome = {
+            "text": pair.decode(sample.prompt, result.tokens),
+            "tokens": result.tokens,
+            "finish_reason": result.finish_reason,
+            "stats": result.stats.to_dict(),
+        }
+        logprobs = {"logprobs": result.logprobs} if options.logprobs else {}
+        record(todo[sample.number], outcome | logprobs)

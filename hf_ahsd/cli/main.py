@@ -6,16 +6,20 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from hf_ahsd.cli.options import build_parser
 
 #: The extra that brings each optional module.
 _EXTRAS = {
-    **dict.fromkeys(("datasets", "openpyxl", "pandas", "python_calamine", "xxhash"), "data"),
-    **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu"), "eval"),
+    **dict.fromkeys(
+        ("datasets", "openpyxl", "pandas", "pyarrow", "python_calamine", "xxhash"), "data"
+    ),
+    **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu", "scipy"), "eval"),
     **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
     **{name: name for name in ("gguf", "peft", "xgrammar")},
 }
+_WRITING_DATA = ("output", "redo", "batch_size", "keep_columns", "n", "logprobs", "num_beams")
 _READING_DATA = (
     *("prompt_column", "system_column", "template", "limit", "split", "subset", "encoding"),
 )
@@ -23,6 +27,8 @@ _READING_DATA = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    if data := getattr(options, "data", None):  # one name may be a Hub id, and several are files
+        options.data = data[0] if len(data) == 1 else list(map(Path, data))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show every character
     warnings.formatwarning = lambda message, *_, **__: f"hf-ahsd: warning: {message}\n"
@@ -62,7 +68,7 @@ def _generate_module(options: argparse.Namespace) -> str:
     if (options.prompt is None) == (options.data is None):
         raise ValueError("Give either a prompt or --data.")
     if options.data is None:
-        _refuse(options, ("output", "batch_size", "keep_columns", "n", *_READING_DATA), "--data")
+        _refuse(options, (*_WRITING_DATA, *_READING_DATA), "--data")
         if not options.prompt.strip():
             raise ValueError("The prompt is empty.")
         return "answer"

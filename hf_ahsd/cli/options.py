@@ -37,10 +37,20 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     _add_budget(parser)
     add("--compare", action="store_true", help="also run plain decoding and exact mode")
     data = _add_data(parser)
-    data.add_argument("--output", type=Path, help="the JSON Lines file to write or resume")
+    data.add_argument("--output", type=Path, help="a .jsonl, .jsonl.gz or .parquet file")
+    _add_redo(data)
     data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
     data.add_argument("--keep-columns", type=_names, help="to copy to the output, such as id,label")
-    data.add_argument("-n", type=_count, help="samples for each prompt (default 1)")
+    data.add_argument(
+        "-n", "--num-return-sequences", dest="n", type=_count, help="samples a prompt"
+    )
+    data.add_argument("--logprobs", action="store_true", help="the target's, for each new token")
+    data.add_argument("--num-beams", type=_count, help="have transformers run a beam search")
+
+
+def _add_redo(parser: Any) -> None:
+    summary = "answer every row again if the output has other settings, and set the old ones aside"
+    parser.add_argument("--redo", action="store_true", help=summary)
 
 
 def _add_budget(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +69,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     _add_models(parser)
     _add_measurement(parser, budgets=[0, IMPLIED_BUDGET])
     add("--output", type=Path, required=True, help="the folder to write or resume")
+    _add_redo(parser)
     add(
         "--compare",
         type=_names,
@@ -205,12 +216,19 @@ def _add_decoding(parser: argparse.ArgumentParser, most_new_tokens: int) -> None
     add("--temperature", type=_not_negative, help="sample (default 0: greedy)")
     add("--top-p", type=_share, help="with --temperature")
     add("--top-k", type=int, help="with --temperature; 0 keeps every token")
+    add("--min-p", type=_share, help="with --temperature")
     add("--seed", type=int, help="with --temperature (default 0)")
+    add("--repetition-penalty", type=_not_negative, help="above 1, it discourages repeats")
 
 
 def _add_data(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("data set")
-    group.add_argument("--data", help="a Hub id, or a JSON(L), CSV, Excel, Parquet or text file")
+    group.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        help="a Hub id, a folder, or JSON(L), CSV, Excel, Parquet or text files; or their pattern",
+    )
     group.add_argument("--prompt-column", help="default: prompt, question, messages, text, ...")
     group.add_argument("--system-column", help="default: system or system_prompt; '' for none")
     group.add_argument("--template", help="the prompt from any columns: '{title}: {body}'")

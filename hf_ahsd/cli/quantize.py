@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.bulk.generate_batch import generate_batch
 from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.runner.recount import recount
 from hf_ahsd.export.quantized_folder import check_writable, save_folder
 from hf_ahsd.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.introspect.traits import is_multimodal, read_traits
@@ -21,6 +20,7 @@ from hf_ahsd.loading.target import load_target
 from hf_ahsd.quantize.memory import drop_unedited_pages
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizer import Int4Config
+from hf_ahsd.runner.recount import recount
 from hf_ahsd.support.pretrained import hears_speech, load_pretrained, located
 
 _CPU = torch.device("cpu")

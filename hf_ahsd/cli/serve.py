@@ -12,7 +12,7 @@ from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
 from hf_ahsd.costs.estimate import execution_device
 from hf_ahsd.hf.enable import enable
-from hf_ahsd.loading.pair import Pair
+from hf_ahsd.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         )
         handle.shared.freeze()
         # So that the first client does not wait for trials, timings and the draft's copy.
-        pair.model.generate(**pair.inputs([[0, 0]]), max_new_tokens=_WARM_UP_TOKENS, num_beams=1)
+        pair.model.generate(**pair.inputs([[0, 0]]), **ONE_ANSWER, max_new_tokens=_WARM_UP_TOKENS)
 
         service = Service(pair, handle, options.batch_size + options.max_queue)
         api = Api(options.served_name or options.model, Planner(pair, schema), service, access)

@@ -64,10 +64,8 @@ class Source:
 
 def read_examples(source: Source) -> Examples:
     """Blank rows are skipped. Any other bad row stays, with its cause."""
-    if files := source.files():
-        examples = _read_files(source, files)
-    else:
-        examples = _read_one(source)
+    files = source.files()
+    examples = _read_files(source, files) if files else _read_one(source)
     if not examples:
         raise ValueError(f"{source.name} is empty: it has no rows.")
     return examples

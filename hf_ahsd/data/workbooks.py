@@ -17,6 +17,8 @@ from hf_ahsd.data.tables import MOST_ROWS_ABOVE_HEADER, Header, as_records, choo
 #: From its first row that is not empty.
 Sheet = list[list[str]]
 
+_BLANK: list[str] = []  # one for all, since a sheet may have a million
+
 
 def parse_workbook(raw: bytes, kind: str, wanted: Sequence[str], name: str | None) -> list[Record]:
     """Without a `name`, it takes the visible sheet that has the prompts' column."""
@@ -48,7 +50,8 @@ def _excel_sheets(file: io.BytesIO, name: str | None) -> Iterator[tuple[str, She
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             if sheet.title == name or (name is None and sheet.sheet_state == "visible"):
                 sheet.reset_dimensions()  # or every row is padded to the widest
-                yield sheet.title, [list(map(_excel_text, row)) for row in sheet.iter_rows()]
+                rows = sheet.iter_rows()
+                yield sheet.title, [list(map(_excel_text, row)) if row else _BLANK for row in rows]
 
 
 def _other_sheets(file: io.BytesIO, name: str | None) -> Iterator[tuple[str, Sheet]]:

@@ -14,9 +14,9 @@ from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
+from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.ranking import rank_drafts, write_texts
-from hf_ahsd.runner.recount import recount
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
@@ -26,7 +26,8 @@ from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import Pair, plain_settings
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, shows_gain
-from hf_ahsd.runs.journal import Entry
+from hf_ahsd.runner.recount import recount
+from hf_ahsd.runs.entries import Entry
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
 
 _RANKED_TEXTS = 8
@@ -59,7 +60,7 @@ def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Pro
         plan = dataclasses.replace(plan, draft=winner)
         pair = pair.with_draft(plan.draft)
     with plain_settings(pair):
-        profile = _tune(plan, pair, Trial(pair, scorer), examples, max_quality_loss)
+        profile = _tune(plan, pair, scorer, examples, max_quality_loss)
     return dataclasses.replace(profile, about=profile.about | race)
 
 
@@ -72,18 +73,19 @@ def _from_anywhere(draft: str) -> str:
 def _tune(
     plan: Plan,
     pair: Pair,
-    trial: Trial,
+    scorer: TaskScorer,
     examples: list[tuple[int, Example]],
     max_quality_loss: float,
 ) -> Profile:
     tuning, held_out = examples[::2], examples[1::2]
+    trial, lower_is_better = Trial(pair, scorer), scorer.lower_is_better
     profile = Profile(measure_costs(pair), 0, AcceptanceEstimator().acceptance)
 
     def run(numbered: Any, budgets: Sequence[float]) -> tuple[Figures, list[Entry]]:
-        contenders = choose_contenders(budgets, (), True, profile, plan.max_regret)
+        contenders = choose_contenders(budgets, (), True, profile, plan.base_method())
         batches, failures = trial.prepare(numbered, plan.batch_size)
         entries = [e for each in tqdm(batches, unit="batch") for e in trial.run(contenders, each)]
-        overall = summarize(entries + failures)["overall"]
+        overall = summarize(entries + failures, contenders, lower_is_better)["overall"]
         return {budget: overall[f"ahsd {budget:g}"] for budget in budgets}, entries
 
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))

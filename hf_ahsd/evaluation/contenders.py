@@ -3,14 +3,15 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.config import PRECISIONS, AHSDConfig
+from hf_ahsd.config import PRECISIONS
 from hf_ahsd.costs.float_products import takes_our_products
+from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.hf.entry import generate_as_given, stock_generate
 from hf_ahsd.introspect.twins import twin_of
@@ -18,6 +19,7 @@ from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_clas
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizing import int8_copy
 from hf_ahsd.results.file import PLAIN
+from hf_ahsd.runs.keys import digest
 
 _PEERS: dict[str, dict[str, Any]] = {
     "assisted": {},
@@ -37,12 +39,12 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "no-lookup": {"lookup": False},
     "stock-draft": {"draft_precision": "stock"},
 }
-#: Gains that are not AHSD's own, each with the contenders that are run again with it.
+#: Gains that are not AHSD's own, each with the contenders that are run again with it, and its name.
 _TWINS = {
-    "packed": (PLAIN, "ahsd"),
-    "int8": (PLAIN, "ahsd"),
-    "int4": (PLAIN, "ahsd"),
-    "widened": (PLAIN, "assisted"),
+    "packed": ((PLAIN, "ahsd"), "packed weights"),
+    "int8": ((PLAIN, "ahsd"), "an int8 target"),
+    "int4": ((PLAIN, "ahsd"), "an int4 target"),
+    "widened": ((PLAIN, "assisted"), "the core's float products"),
 }
 
 
@@ -50,35 +52,55 @@ _TWINS = {
 class Contender:
     mode: str
     #: Set for AHSD, and None for the modes that transformers ships.
-    config: AHSDConfig | None = None
+    method: Method | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     #: Which twin of the target it runs on, if not on the target itself.
     twin: str | None = None
+    #: How to ask for it, if it may be recommended. Ablations are there to be looked at.
+    setting: str | None = None
+    #: The mode that does the same with no budget.
+    exact_mode: str = "ahsd 0"
 
     @property
     def name(self) -> str:
-        return f"{self.mode} {self.twin}" if self.twin else self.mode
+        return self.on_twin(self.mode)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Stored outputs with this key need not be generated again."""
+        return digest(self.name, self.method and self.method.fingerprint())
+
+    @property
+    def budget(self) -> float | None:
+        return None if self.method is None else self.method.config.budget
 
     @property
     def uses_draft(self) -> bool:
+        if self.method is not None:
+            return self.method.generator is None
         return self.mode not in (PLAIN, "lookup")
 
     @property
     def takes_batches(self) -> bool:
-        return self.config is not None or self.mode in (PLAIN, "draft")
+        return self.method is not None or self.mode in (PLAIN, "draft")
+
+    def on_twin(self, mode: str) -> str:
+        return f"{mode} {self.twin}" if self.twin else mode
 
     def bind(self, model: Any, draft: dict[str, Any]) -> Callable[..., Any]:
         """A function that takes the arguments of `generate`. `draft` holds those for the draft."""
+        arguments = self.arguments | (draft if self.uses_draft else {})
+        if self.method is not None:
+            return functools.partial(
+                generate_as_given, model, **self.method.arguments(), **arguments
+            )
         if self.mode in ("draft", "ensemble") and "assistant_tokenizer" in draft:
             raise ValueError(f"Comparing with {self.mode!r} needs a draft with the same tokenizer.")
-        if self.mode in ("assisted", "draft", "ensemble") and is_head(draft["assistant_model"]):
+        if self.uses_draft and is_head(draft["assistant_model"]):
             raise ValueError(f"Comparing with {self.mode!r} needs a draft model, not a head.")
         if self.mode == "draft":
             return functools.partial(draft["assistant_model"].generate)
-        arguments = self.arguments | (draft if self.uses_draft else {})
-        if self.config is None:
-            return functools.partial(stock_generate(model), **arguments)
-        return functools.partial(generate_as_given, model, ahsd_config=self.config, **arguments)
+        return functools.partial(stock_generate(model), **arguments)
 
 
 def choose_contenders(
@@ -86,9 +108,10 @@ def choose_contenders(
     compare: Sequence[str],
     has_draft: bool,
     profile: Any = None,
-    max_regret: float | None = None,
+    base: Method | None = None,
+    methods: Mapping[str, Method] | None = None,
 ) -> list[Contender]:
-    """Plain decoding, the peers named in `compare`, and AHSD with its ablations at each budget."""
+    """Plain decoding, the peers in `compare`, `base` at each budget, and the user's `methods`."""
     for name in compare:
         if name not in (known := [*_PEERS, *_ABLATIONS, *_TWINS]):
             raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")
@@ -98,23 +121,31 @@ def choose_contenders(
             raise ValueError(f"Comparing with {name!r} needs a max_divergence above 0.")
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
+    ours = functools.partial(Contender, arguments={"profile": profile})
     for budget in dict.fromkeys(budgets):
-        config = AHSDConfig(max_divergence=budget, max_regret=max_regret, trace=True)
-        variants = {"": config} | {
-            f" {name}": dataclasses.replace(config, **changes)
+        mode, method = f"ahsd {budget:g}", (base or Method()).changed(max_divergence=budget)
+        contenders.append(ours(mode, method, setting=f"max_divergence={budget:g}"))
+        contenders += [
+            ours(f"{mode} {name}", method.changed(**changes), exact_mode=f"ahsd 0 {name}")
             for name, changes in _ABLATIONS.items()
             if name in compare and (budget > 0 or name not in _SPENDING_ABLATIONS)
-        }
-        contenders += [
-            Contender(f"ahsd {budget:g}{suffix}", variant, {"profile": profile})
-            for suffix, variant in variants.items()
         ]
-    return contenders + [
-        dataclasses.replace(contender, twin=twin)
-        for twin, modes in _TWINS.items()
-        for contender in contenders
-        if twin in compare and contender.mode.startswith(modes)
+    for name, method in (methods or {}).items():
+        contenders.append(ours(name, method, setting=f"your method {name!r}"))
+    contenders += [
+        dataclasses.replace(each, twin=twin, setting=_with_twin(each.setting, flag))
+        for twin, (modes, flag) in _TWINS.items()
+        for each in contenders
+        if twin in compare and ("ahsd" if each.method else each.mode) in modes
     ]
+    names = [each.name for each in contenders]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"The name {taken[0]!r} is taken. Give your method another.")
+    return contenders
+
+
+def _with_twin(setting: str | None, flag: str) -> str | None:
+    return setting and f"{setting} with {flag}"
 
 
 def build_twin(model: Any, kind: str | None) -> Any:

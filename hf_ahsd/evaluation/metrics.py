@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import json
+import math
 import numbers
 import re
 import statistics
@@ -23,6 +24,7 @@ from hf_ahsd.evaluation.answers import UNSPACED, is_answered, plain_form, stated
 
 _WORD = regex.compile(rf"{UNSPACED}|(?:(?!{UNSPACED})[\p{{L}}\p{{M}}\p{{N}}])+")
 _SENTENCE_END = regex.compile(r"(?<=[.!?]) +(?=[\p{Lu}\"])|(?<=\u3002)")
+_ERROR_RATES = ("wer", "cer", "ter", "character")  # among `evaluate`'s own metrics
 _CODE_FENCE = re.compile(r"```[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL)
 
 
@@ -90,7 +92,10 @@ class TaskScorer:
         if unknown := set(formats) - set(_PARSERS):
             raise ValueError(f"Unknown format {unknown.pop()!r}. Use {' or '.join(_PARSERS)}.")
         self._formats = formats
-        self._metrics = [_as_metric(each, references or ()) for each in metrics]
+        singles = [m for each in metrics for m in getattr(each, "evaluation_modules", [each])]
+        self._metrics = [_as_metric(each, references or ()) for each in singles]
+        #: The names of such scores, among those that have been given so far.
+        self.lower_is_better: set[str] = set()
         if len({each.name for each in self._metrics}) < len(self._metrics):
             raise ValueError("Two metrics have the same name. Give each function its own.")
         trial = min(references or ["A trial text."])
@@ -104,24 +109,35 @@ class TaskScorer:
                 raise ValueError(f"Metric {metric.name!r} cannot score text: {error}") from error
 
     def __call__(self, text: str, references: list[str]) -> dict[str, float]:
+        """A score that is no finite number is left out."""
         scores = {f"parses as {k}": float(_parses(text, _PARSERS[k])) for k in self._formats}
         for metric in self._metrics:
             if references or not metric.needs_references:
-                scores |= metric.score(text, references)
-        return scores
+                scores |= (own := metric.score(text, references))
+                self.lower_is_better.update(filter(metric.is_lower_better, own))
+        return {key: score for key, score in scores.items() if math.isfinite(score)}
 
 
 class _Metric(NamedTuple):
     name: str
     score: Callable[[str, list[str]], dict[str, float]]
-    needs_references: bool = True
+    needs_references: bool
+    #: Of all its scores, or the names of those of which it holds.
+    lower_is_better: bool | Collection[str]
+
+    def is_lower_better(self, key: str) -> bool:
+        if isinstance(self.lower_is_better, bool):
+            return self.lower_is_better
+        return key.rpartition(".")[2] in self.lower_is_better
 
 
 def _as_metric(given: Any, references: Collection[str]) -> _Metric:
     module = _load(given, references) if isinstance(given, str) else given
     if hasattr(module, "compute"):
         name = given if isinstance(given, str) else module.name
-        return _Metric(name, functools.partial(_compute, module))
+        lower = getattr(module, "lower_is_better", module.name in _ERROR_RATES)
+        needs_references = all("references" in form for form in _input_forms(module))
+        return _Metric(name, functools.partial(_compute, module), needs_references, lower)
     if not callable(given):
         raise ValueError(f"A metric is a name, an `evaluate` module or a function, not {given!r}.")
     name = getattr(given, "__name__", type(given).__name__)
@@ -132,16 +148,26 @@ def _as_metric(given: Any, references: Collection[str]) -> _Metric:
         found = given(text, *(expected if n == "references" else expected[0] for n in second[:1]))
         if isinstance(found, dict):
             return {f"{name}.{key}": float(value) for key, value in found.items()}
-        return {name: float(found)}
+        return {name: math.nan if found is None else float(found)}
 
-    return _Metric(name, score, bool(second))
+    return _Metric(name, score, bool(second), getattr(given, "lower_is_better", False))
+
+
+def _input_forms(metric: Any) -> list[Any]:
+    return metric.features if isinstance(metric.features, list) else [metric.features]
 
 
 def _compute(metric: Any, text: str, references: list[str]) -> dict[str, float]:
-    forms = metric.features if isinstance(metric.features, list) else [metric.features]
-    takes_many = any(not isinstance(form["references"], datasets.Value) for form in forms)
-    expected = references if takes_many else references[0]
-    found = metric.compute(predictions=[text], references=[expected])
+    forms = _input_forms(metric)
+    if all("references" in form for form in forms):
+        takes_many = any(not isinstance(form["references"], datasets.Value) for form in forms)
+        inputs = {
+            "predictions": [text],
+            "references": [references if takes_many else references[0]],
+        }
+    else:  # a measurement calls the text `data`
+        inputs = {next(iter(min(forms, key=len))): [text]}
+    found = metric.compute(**inputs)
     scores, is_ours = {}, isinstance(metric, _MeanOverExamples)
     for key, value in (found if isinstance(found, dict) else {metric.name: found}).items():
         value = value[0] if isinstance(value, list) and len(value) == 1 else value

@@ -5,15 +5,18 @@ import dataclasses
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hf_ahsd.config import IMPLIED_BUDGET, PRECISIONS, SELF_DRAFT, check_count, check_number
+from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
 from hf_ahsd.data.reader import Source, read_examples
+from hf_ahsd.evaluation.contenders import Contender, choose_contenders
+from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.loading.setup import Setup
@@ -26,7 +29,7 @@ _NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", *PRECISI
 class Plan(Setup):
     """The options of `hf-ahsd eval`, under the same names."""
 
-    #: A path, a Hub id, a `datasets.Dataset` or a list of rows.
+    #: As `Source` takes it.
     data: Any = None
     suite: str | None = None
     prompt_column: str | None = None
@@ -39,8 +42,15 @@ class Plan(Setup):
     subset: str | None = None
     encoding: str | None = None
 
-    max_divergence: Sequence[float] = (0, IMPLIED_BUDGET)
+    #: By default, exact mode and one budget, which is the config's if that has one.
+    max_divergence: Sequence[float] = ()
     max_regret: float | None = None
+    #: These apply at each of the budgets.
+    gate: Any = None
+    candidate_generator: Any = None
+    ahsd_config: Any = None
+    #: Further contenders by their names, as `Method.of` takes them.
+    methods: Mapping[str, Any] | None = None
     compare: Sequence[str] = ()
     profile: str | os.PathLike[str] | None = None
     batch_size: int = 1
@@ -55,10 +65,11 @@ class Plan(Setup):
                 callable(value) or hasattr(value, "compute")
             ):
                 object.__setattr__(self, name, (value,))
+        if not len(self.max_divergence):
+            usual = self.base_method().config.budget or IMPLIED_BUDGET
+            object.__setattr__(self, "max_divergence", (0, usual))
         for budget in self.max_divergence:
             check_number("max_divergence", budget, most=1)
-        if self.max_regret is not None:
-            check_number("max_regret", self.max_regret)
         for name in ("limit", "per_category", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -72,6 +83,24 @@ class Plan(Setup):
             raise ValueError(f"Unknown suite {self.suite!r}. Choose from {', '.join(SUITES)}.")
         if self.suite is None and self.data is None:
             raise ValueError("Give --data, --suite or both.")
+
+    def base_method(self) -> Method:
+        parts = ("gate", "candidate_generator", "ahsd_config", "max_regret")
+        return Method.of({name: getattr(self, name) for name in parts})
+
+    def contenders(self, profile: Profile | None) -> list[Contender]:
+        """They all get the pair's draft, so the profile must bring none."""
+        named = self.methods or {}
+        if not (isinstance(named, Mapping) and all(type(k) is str and k.strip() for k in named)):
+            raise ValueError('methods must be a dict by name, such as {"mine": MyGate()}.')
+        return choose_contenders(
+            self.max_divergence,
+            self.compare,
+            self.draft is not None,
+            profile and profile.without_winner(),
+            self.base_method(),
+            {name: Method.of(given) for name, given in named.items()},
+        )
 
     def examples(self) -> list[Example]:
         source = Source.from_options(vars(self))

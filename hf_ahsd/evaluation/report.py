@@ -1,63 +1,68 @@
 """One HTML page with the tables, the plot and the worst examples. It loads nothing."""
 
-import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from hf_ahsd.results.file import PLAIN
+from hf_ahsd.results.file import PLAIN, is_greedy_choice
 from hf_ahsd.results.tables import build_notes, build_opening, build_tables
-from hf_ahsd.runs.journal import Entry
-from hf_ahsd.support.display import COLOURS, token_texts
+from hf_ahsd.runs.entries import Entry
+from hf_ahsd.support.display import COLOURS
+from hf_ahsd.support.plots import BLUE, GREY, as_svg
+from hf_ahsd.support.text_stream import token_texts
 
 _OPENINGS = {
     ".html": re.compile(rb"<!doctype html>.*default-src 'none'.*<title>AHSD on ", re.DOTALL),
-    ".svg": re.compile(rb'<svg [^>]*aria-label="Speed-up against '),
+    ".svg": re.compile(rb'<svg [^>]*(aria-label="|>\s*<title>)Speed-up against '),
 }
 _WORST_PER_CONTENDER = 3
-_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 560, 20, 300
 
 
 def render_report(
-    results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
+    results: dict[str, Any], entries: Sequence[Entry], plot: str, tokenizer: Any
 ) -> str:
-    return _render(
-        "report.html",
+    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    page = jinja2.Environment(autoescape=True).from_string(template)
+    return page.render(
         results=results,
         opening=build_opening(results),
         sampled=bool(results["settings"].get("temperature")),
+        has_regret=is_greedy_choice(results),
         notes=build_notes(results),
         tables=build_tables(results),
-        plot=render_plot(results),
+        plot=plot,
         colours=COLOURS,
-        worst=list(_worst_examples(results, entries, decode)),
+        worst=list(_worst_examples(results, entries, tokenizer)),
     )
 
 
 def render_plot(results: dict[str, Any]) -> str:
     """Speed against quality, as SVG."""
     overall = results["overall"]
-    speeds = [figures["speedup"] for figures in overall.values()]
     scores = [k for k in overall[PLAIN]["tasks"] if all(k in f["tasks"] for f in overall.values())]
-    measure = min(scores, key=lambda key: key.startswith("parses"), default=None)
-    losses = [100 * f["tasks"].get(measure, f["perplexity"])["loss"] for f in overall.values()]
-    x, x_ticks = _axis([*losses, 1], _LEFT, _RIGHT)
-    y, y_ticks = _axis([*speeds, 0], _BOTTOM, _TOP)
-    points = []
-    for (name, figures), loss, speed in zip(overall.items(), losses, speeds, strict=True):
-        points.append({"name": name, "x": x(loss), "y": y(speed), "loss": loss, **figures})
-    return _render(
-        "plot.svg",
-        points=points,
-        x_ticks=x_ticks,
-        y_ticks=y_ticks,
-        plain_y=y(1),
-        measure=measure or "perplexity under the target",
-    )
+    score = min(scores, key=lambda key: key.startswith("parses"), default=None)
+    measure = score or "perplexity under the target"
+
+    def draw(axes: Any) -> None:
+        axes.axhline(1, color=GREY, linestyle="dashed")
+        for number, (name, figures) in enumerate(overall.items(), 1):
+            loss = 100 * figures["tasks"].get(score, figures["perplexity"])["loss"]
+            speed, colour = figures["speedup"], GREY if figures["budget"] is None else BLUE
+            label = f"{number}. {name}: {speed:.2f}x, {loss:+.1f}%"
+            axes.plot(loss, speed, "o", color=colour, markersize=14, label=label)
+            axes.text(loss, speed, number, color="white", ha="center", va="center")
+        axes.set(
+            xlabel=f"loss in {measure} against plain, in % (left is better)", ylabel="speed-up"
+        )
+        axes.margins(0.1)
+        axes.set_ylim(bottom=0)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=0.6)
+
+    return as_svg(draw, f"Speed-up against the loss in {measure}", (9, max(3.6, len(overall) / 4)))
 
 
 def is_rendered(path: Path) -> bool:
@@ -66,29 +71,10 @@ def is_rendered(path: Path) -> bool:
         return _OPENINGS[path.suffix].match(file.read(1024)) is not None
 
 
-def _render(name: str, **values: Any) -> str:
-    template = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(template).render(values)
-
-
-def _axis(
-    values: list[float], start: int, end: int
-) -> tuple[Callable[[float], float], list[tuple[float, float]]]:
-    """A map from values to pixels, and round ticks with their places."""
-    steps = (digit * 10.0**power for power in itertools.count(-2) for digit in (1, 2, 5))
-    step = next(step for step in steps if (max(values) - min(values)) / step <= 6)
-    first, last = int(min(values) // step), int(max(values) // step) + 1
-
-    def place(value: float) -> float:
-        return round(start + (end - start) * (value / step - first) / (last - first), 1)
-
-    return place, [(tick * step, place(tick * step)) for tick in range(first, last + 1)]
-
-
 def _worst_examples(
-    results: dict[str, Any], entries: Sequence[Entry], decode: Callable[[list[int]], str]
+    results: dict[str, Any], entries: Sequence[Entry], tokenizer: Any
 ) -> Iterator[dict[str, Any]]:
-    for name in () if results["settings"].get("temperature") else results["overall"]:
+    for name in results["overall"] if is_greedy_choice(results) else ():
         differing = [
             (sum(entry["outputs"][name]["regrets"]), entry)
             for entry in entries
@@ -98,7 +84,7 @@ def _worst_examples(
         differing.sort(key=lambda item: -item[0])
         for regret, entry in differing[:_WORST_PER_CONTENDER]:
             output = entry["outputs"][name]
-            texts = token_texts(output["tokens"], decode)
+            texts = token_texts(tokenizer, output["tokens"], skips_special=True)
             origins = output["origins"] or ["decoded"] * len(output["tokens"])
             spans = list(zip(texts, origins, output["regrets"], strict=True))
             yield {"name": name, "regret": regret, "entry": entry, "spans": spans}

@@ -63,7 +63,7 @@ def read_suite(name: str, given: Source) -> list[Example]:
 
 def _is_spec_bench(source: Source) -> bool:
     """Spec-Bench's file holds a summarization set and a translation set too."""
-    if not (isinstance(source.data, str) and Path(source.data).is_file()):
+    if not (source.files() or (isinstance(source.data, str) and Path(source.data).is_file())):
         return False
     try:
         read_examples(Source(source.data, "turns", limit=1, encoding=source.encoding))

@@ -2,19 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from hf_ahsd.config import PRECISIONS
+from hf_ahsd.evaluation.contenders import Contender
 from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
-from hf_ahsd.results.verdict import budget_of, is_higher_better
-from hf_ahsd.runs.journal import Entry
+from hf_ahsd.results.intervals import interval_of_rare_changes, paired_interval
+from hf_ahsd.runs.entries import Entry
 
-_RESAMPLES = 2000
-_DRAWS_AT_ONCE = 2**18
-_Z = 1.96
 _ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
 
 
@@ -28,10 +27,7 @@ class _Measure:
     #: Rows of a batch share one timing, so a timed measure has one sample for each batch.
     timed: bool = False
     is_score: bool = False
-    is_perplexity: bool = False
-
-    def may_change_rarely(self, name: str) -> bool:
-        return self.is_score or (self.is_perplexity and bool(budget_of(name)))
+    may_change_rarely: bool = False
 
 
 def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tuple[float, float]]:
@@ -44,12 +40,18 @@ _MEASURES = {
     "identical": _Measure(lambda out, plain: (out["tokens"] == plain["tokens"], 1), True),
     "divergence": _Measure(_per_token(lambda out: sum(r > 0 for r in out["regrets"])), False),
     "regret": _Measure(_per_token(lambda out: sum(out["regrets"])), False),
-    "perplexity": _Measure(_per_token(lambda o: o["surprise"]), False, np.exp, is_perplexity=True),
+    "perplexity": _Measure(_per_token(lambda o: o["surprise"]), False, np.exp),
 }
 
 
-def summarize(entries: Sequence[Entry]) -> dict[str, Any]:
+def summarize(
+    entries: Sequence[Entry], contenders: Sequence[Contender], lower_is_better: Collection[str] = ()
+) -> dict[str, Any]:
     """Figures by contender: over all the entries that ran, and for each category."""
+
+    def pool(own: Sequence[Entry]) -> dict[str, Any]:
+        return {each.name: _pool(each, own, lower_is_better) for each in contenders}
+
     ran = [entry for entry in entries if not entry["error"]]
     if not ran:
         raise ValueError(f"No example could be run. The first failed with: {entries[0]['error']}")
@@ -58,24 +60,25 @@ def summarize(entries: Sequence[Entry]) -> dict[str, Any]:
         "examples": len(ran),
         "failed": len(entries) - len(ran),
         "without_reference": sum(not entry["references"] for entry in ran),
-        "overall": _pool(ran),
+        "overall": pool(ran),
         "by_category": {
-            name: _pool([entry for entry in ran if entry["category"] == name])
-            for name in categories
+            name: pool([entry for entry in ran if entry["category"] == name]) for name in categories
         },
     }
 
 
-def _pool(entries: Sequence[Entry]) -> dict[str, Any]:
-    return {name: _pool_contender(name, entries) for name in entries[0]["outputs"]}
-
-
-def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
+def _pool(
+    contender: Contender, entries: Sequence[Entry], lower_is_better: Collection[str]
+) -> dict[str, Any]:
+    name, measures = contender.name, dict(_MEASURES)
     outputs = [entry["outputs"][name] for entry in entries]
-    figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in _MEASURES.items()}
+    if contender.budget:
+        measures["perplexity"] = replace(measures["perplexity"], may_change_rarely=True)
+    figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in measures.items()}
     figures["tasks"] = {
-        key: compare_task(key, name, entries)
+        key: figure
         for key in dict.fromkeys(key for output in outputs for key in output["scores"])
+        if (figure := compare_task(key, name, entries, key not in lower_is_better))
     }
     # A relative figure, so that one limit serves metrics of any scale.
     losses = [figure["loss"] for figure in (figures["perplexity"], *figures["tasks"].values())]
@@ -83,7 +86,11 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
     passes = sum(output["target_passes"] for output in outputs)
     stats = [output["stats"] for output in outputs if output["stats"]]
     return figures | {
+        "budget": contender.budget,
+        "setting": contender.setting,
+        "is_lossy": bool(contender.budget) or contender.twin in PRECISIONS,
         "examples": len(outputs),
+        "timed_apart": sum(output.get("timed_apart", False) for output in outputs),
         "tokens": tokens,
         "speedup": figures["tokens_per_second"]["value"] / figures["tokens_per_second"]["plain"],
         "quality_loss": max(losses),
@@ -96,25 +103,36 @@ def _pool_contender(name: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "undrafted": sum(not each["draft_passes"] for each in stats),
         "draft_unused": next(filter(None, (each.get("draft_unused") for each in stats)), None),
         "cut_off": sum(output.get("cut_off", False) for output in outputs),
-        "against_exact": _against_exact(name, entries),
+        "against_exact": _against_exact(contender, entries),
         "peak_bytes": max(filter(None, (output["peak_bytes"] for output in outputs)), default=None),
     }
 
 
-def compare_task(key: str, name: str, entries: Sequence[Entry]) -> dict[str, Any]:
-    measure = _Measure(lambda out, _: (out["scores"][key], 1), is_higher_better(key), is_score=True)
+def compare_task(
+    key: str, name: str, entries: Sequence[Entry], higher_is_better: bool = True
+) -> dict[str, Any]:
+    """Over the examples on which both have the score. It is empty if there are none."""
     scored = [
         entry
         for entry in entries
         if all(key in entry["outputs"][each]["scores"] for each in (name, PLAIN))
     ]
-    return _compare(measure, name, scored)
+    if not scored:
+        return {}
+    measure = _Measure(
+        lambda out, _: (out["scores"][key], 1),
+        higher_is_better,
+        is_score=True,
+        may_change_rarely=True,
+    )
+    about = {"examples": len(scored), "higher_is_better": higher_is_better}
+    return _compare(measure, name, scored) | about
 
 
-def _against_exact(name: str, entries: Sequence[Entry]) -> dict[str, Any] | None:
+def _against_exact(contender: Contender, entries: Sequence[Entry]) -> dict[str, Any] | None:
     """A lossy setting's speed beside that of the same contender at budget 0."""
-    exact = " ".join(["ahsd", "0", *name.split()[2:]])
-    if not budget_of(name) or exact not in entries[0]["outputs"]:
+    name, exact = contender.name, contender.on_twin(contender.exact_mode)
+    if not contender.budget or exact not in entries[0]["outputs"]:
         return None
     ours, theirs = (
         sum(len(each["outputs"][key]["tokens"]) for each in entries)
@@ -127,7 +145,7 @@ def _against_exact(name: str, entries: Sequence[Entry]) -> dict[str, Any] | None
 
 def _samples(measure: _Measure, name: str, entries: Sequence[Entry], baseline: str) -> np.ndarray:
     """[independent sample, contender or baseline, numerator or denominator]"""
-    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 2)))
+    sums: dict[int | str, np.ndarray] = defaultdict(lambda: np.zeros((2, 2)))
     for entry in entries:
         output, plain = entry["outputs"][name], entry["outputs"][baseline]
         sample = entry["batch" if measure.timed else "index"]
@@ -139,15 +157,14 @@ def _compare(
     measure: _Measure, name: str, entries: Sequence[Entry], baseline: str = PLAIN
 ) -> dict[str, Any]:
     parts = _samples(measure, name, entries, baseline)
-    rng = np.random.default_rng(0)
-    size, at_once = len(parts), max(_DRAWS_AT_ONCE // len(parts), 1)
-    counts = [min(at_once, _RESAMPLES - done) for done in range(0, _RESAMPLES, at_once)]
-    resampled = [parts[rng.integers(size, size=(count, size))].sum(1) for count in counts]
-    sums = np.concatenate([parts.sum(0)[None], *resampled])
-    values = measure.finish(sums[..., 0] / sums[..., 1])
-    value, plain = values[0].tolist()
-    low, high = np.quantile(values[1:, 0] - values[1:, 1], [0.025, 0.975]).tolist()
-    if name != baseline and measure.may_change_rarely(name):
+    sums = parts.sum(0)
+    value, plain = measure.finish(sums[:, 0] / sums[:, 1]).tolist()
+    low = high = 0.0
+    if not np.array_equal(parts[:, 0], parts[:, 1]):
+        columns = list(parts.reshape(-1, 4).T)
+        finish = measure.finish
+        low, high = paired_interval(lambda a, b, c, d: finish(a / b) - finish(c / d), columns)
+    if name != baseline and measure.may_change_rarely:
         pairs = measure.finish(parts[..., 0] / parts[..., 1])
         if wider := _allowing_for_rare_changes(pairs, measure):
             low, high = min(low, wider[0]), max(high, wider[1])
@@ -174,17 +191,9 @@ def _compare(
 
 
 def _allowing_for_rare_changes(pairs: np.ndarray, measure: _Measure) -> tuple[float, float] | None:
-    """A bootstrap draws only the changes that it has seen, and so takes none seen for none at all.
-
-    This adds about two imagined changes in each direction, as Wilson's interval does for a share.
-    """
     changes, is_binary = pairs[:, 0] - pairs[:, 1], np.isin(pairs, (0, 1)).all()
     if not is_binary and np.count_nonzero(changes) >= _ENOUGH_CHANGES:
         return None
     # A score can swing over its whole scale. Perplexity has none, but varies between examples.
     size = max(np.abs(pairs).max(), 1) if measure.is_score else pairs[:, 1].std()
-    count = len(changes) + _Z**2
-    mean = changes.sum() / count
-    variance = (np.square(changes).sum() + (_Z * size) ** 2) / count - mean**2
-    margin = _Z * math.sqrt(max(variance, 0) / count)
-    return float(mean - margin), float(mean + margin)
+    return interval_of_rare_changes(changes, size)

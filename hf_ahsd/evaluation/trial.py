@@ -14,14 +14,15 @@ from hf_ahsd.data.examples import Example
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.runner.recount import recount
 from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.runs.journal import Entry, shortened
+from hf_ahsd.runner.recount import recount
+from hf_ahsd.runs.entries import Entry
+from hf_ahsd.runs.journal import shortened
 from hf_ahsd.support.tokens import up_to_end
 
 _WARM_UP_TOKENS = 8
@@ -77,7 +78,7 @@ class Trial:
                 by_category[example.category].append(Case(number, example, prompt))
             except ValueError as error:
                 failure = {"prompt": shortened(example.prompt), "error": str(error)}
-                failures.append(_entry(number, example) | failure)
+                failures.append(entry_for(number, example) | failure)
         batches = []
         for cases in by_category.values():
             cases.sort(key=lambda case: len(case.prompt))
@@ -102,7 +103,7 @@ class Trial:
             outputs = {contender.name: runs[contender.name][row] for contender in contenders}
             self._judge_outputs(case, list(outputs.values()))
             measured = {"batch": batch[0].number, "outputs": outputs}
-            entries.append(_entry(case.number, case.example) | measured)
+            entries.append(entry_for(case.number, case.example) | measured)
         return entries
 
     def _measure(self, contender: Contender, prompts: list[list[int]]) -> list[Entry]:
@@ -112,7 +113,7 @@ class Trial:
         outputs = [each for group in groups for each in self._generate(contender, group, limit)]
         added = memory.added_bytes()
         peak = None if added is None else added + self._resident_bytes(contender)
-        return [output | {"peak_bytes": peak} for output in outputs]
+        return [output | {"peak_bytes": peak, "contender_key": contender.key} for output in outputs]
 
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
         pair, target = self._pair, self._targets[contender.twin]
@@ -121,15 +122,15 @@ class Trial:
         arguments["max_new_tokens"] = limit
         with contextlib.ExitStack() as undo:
             # AHSD counts its own passes, and a hook would keep it from the compiled core.
-            if contender.config is None:
+            if contender.method is None:
                 undo.enter_context(unwrap(target).register_forward_pre_hook(self._count_pass))
             if pair.setup.temperature:  # by the prompts, so that a resumed run draws the same
                 device = input_device(target)
                 others = [] if device.type == "cpu" else [device]
                 undo.enter_context(torch.random.fork_rng(others, device_type=device.type))
                 torch.manual_seed(zlib.crc32(repr((pair.setup.seed or 0, prompts)).encode()))
-            self._target_passes, watch = 0, _Stopwatch()
             generate = contender.bind(target, pair.draft_arguments)
+            self._target_passes, watch = 0, _Stopwatch()
             output = generate(**arguments, streamer=watch, return_dict_in_generate=True)
             rows = pair.new_tokens(output.sequences, inputs)
             seconds = time.perf_counter() - watch.times[0]
@@ -171,7 +172,7 @@ class Trial:
             return size + sum(weight.nbytes for weight in head.parameters())
         if draft is None:
             return size + Workload.of(model).weights  # its own int8 copy
-        method = draft_method(draft, contender.config) if contender.config else STOCK
+        method = draft_method(draft, contender.method.config) if contender.method else STOCK
         copied = Workload.of(draft).bytes * (method.forward == "lean")
         return (
             size
@@ -188,5 +189,5 @@ def _weight_bytes(model: Any) -> int:
     return int(model.get_memory_footprint()) + sum(packed)
 
 
-def _entry(number: int, example: Example) -> Entry:
+def entry_for(number: int, example: Example) -> Entry:
     return {"index": number, **{k: v for k, v in vars(example).items() if k != "kept"}}

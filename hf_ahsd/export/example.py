@@ -117,8 +117,10 @@ def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
         arguments = {"max_divergence": budget, "max_regret": settings.get("max_regret")}
     if settings.get("temperature"):
         arguments |= {"do_sample": True, "top_k": settings.get("top_k") or 0}
-        arguments |= {name: settings.get(name) for name in ("temperature", "top_p")}
-    return arguments
+        arguments |= {name: settings.get(name) for name in ("temperature", "top_p", "min_p")}
+    if config := settings.get("ahsd_config"):
+        arguments["ahsd_config"] = config | {"max_divergence": budget}
+    return arguments | {"repetition_penalty": settings.get("repetition_penalty")}
 
 
 def _keywords(**values: Any) -> list[str]:

@@ -26,6 +26,9 @@ from hf_ahsd.loading.target import load_target
 from hf_ahsd.support.pretrained import hears_speech, load_pretrained
 from hf_ahsd.support.tokens import as_token_set
 
+#: These override a model's generation config. Its stop strings apply as those of --stop do.
+ONE_ANSWER: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "stop_strings": None}
+
 
 @dataclass
 class Pair:
@@ -40,7 +43,9 @@ class Pair:
     chosen_draft: str | None = None
 
     def __post_init__(self) -> None:
-        self.prompting = Prompting(self.tokenizer, self.setup, read_traits(self.model).context)
+        stops = self.model.generation_config.stop_strings or []
+        context, stops = read_traits(self.model).context, [stops] if type(stops) is str else stops
+        self.prompting = Prompting(self.tokenizer, self.setup, context, stops)
 
     @classmethod
     def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
@@ -84,7 +89,10 @@ class Pair:
     @property
     def decoding_arguments(self) -> dict[str, Any]:
         """What plain `generate` takes too, apart from `stopping`."""
-        arguments = {"max_new_tokens": self.setup.max_new_tokens} | self.setup.sampling
+        arguments = {
+            **ONE_ANSWER,
+            "max_new_tokens": self.setup.max_new_tokens,
+        } | self.setup.sampling
         if self.setup.temperature and self.model.generation_config.top_k is None:
             arguments.setdefault("top_k", 0)  # or transformers would keep only 50 tokens
         return arguments

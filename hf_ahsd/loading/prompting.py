@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ _TRIAL_TOOL = {"type": "function", "function": {"name": "a_trial_tool", **_TRIAL
 class Prompting:
     """Raises ValueError for an option that the chat template would ignore."""
 
-    def __init__(self, tokenizer: Any, setup: Setup, context: int) -> None:
+    def __init__(
+        self, tokenizer: Any, setup: Setup, context: int, own_stops: Sequence[str] = ()
+    ) -> None:
+        """`own_stops` are the stop strings of the model's generation config."""
+        self.own_stops, self.stops = own_stops, [*(setup.stop or ()), *own_stops]
         self._tokenizer = tokenizer
         self._setup = setup
         self._most_characters = min(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context)
@@ -67,7 +72,7 @@ class Prompting:
         # Alone, they would lose their first space to some tokenizers.
         before, whole = self._text(context), self._text(context + tokens)
         text = whole.removeprefix(before) if whole.startswith(before) else self._text(tokens)
-        stops = (text.index(stop) for stop in self._setup.stop or () if stop in text)
+        stops = (text.index(stop) for stop in self.stops if stop in text)
         return text[: min(stops, default=None)]
 
     def up_to_stop(self, tokens: list[int]) -> list[int]:
@@ -82,8 +87,7 @@ class Prompting:
     @functools.cached_property
     def stop_criteria(self) -> Any:
         """Built once, since it indexes the vocabulary."""
-        stops = self._setup.stop
-        return StopStringCriteria(self._tokenizer, list(stops)) if stops else None
+        return StopStringCriteria(self._tokenizer, self.stops) if self.stops else None
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

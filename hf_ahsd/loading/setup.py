@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from hf_ahsd.config import NO_DRAFT, PRECISIONS, SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import NO_DRAFT, PRECISIONS, SELF_DRAFT, AHSDConfig, check_count, check_number
 
 _ONLY_FOR_LOADING = ("revision", "adapter", "device", "target_precision")
 
@@ -42,7 +42,9 @@ class Setup:
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Setup":
@@ -79,20 +81,28 @@ class Setup:
         if self.temperature is not None:
             check_number("temperature", self.temperature)
             vars(self)["temperature"] = self.temperature or None  # 0 is greedy
-        if self.top_p is not None:
-            check_number("top_p", self.top_p, most=1)
+        for name in ("top_p", "min_p"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), most=1)
+        if self.repetition_penalty is not None:
+            check_number("repetition_penalty", self.repetition_penalty)
+            if self.repetition_penalty == 0:
+                raise ValueError("repetition_penalty must be above 0. At 1 it changes nothing.")
         if self.top_k is not None:
             check_count("top_k", self.top_k, least=0)
-        for name in ("top_p", "top_k", "seed") if self.temperature is None else ():
+        for name in ("top_p", "top_k", "min_p", "seed") if self.temperature is None else ():
             if getattr(self, name) is not None:
                 raise ValueError(f"--{name.replace('_', '-')} needs --temperature above 0.")
 
     @property
     def sampling(self) -> dict[str, Any]:
         """As `generate` takes it."""
-        given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
-        given["do_sample"] = bool(self.temperature)
-        return {k: v for k, v in given.items() if v is not None}
+        shares = ("temperature", "top_p", "min_p", "repetition_penalty")
+        given = {
+            name: float(value) for name in shares if (value := getattr(self, name)) is not None
+        }
+        cut = {} if self.top_k is None else {"top_k": self.top_k}
+        return {**given, **cut, "do_sample": bool(self.temperature)}
 
     def described(self) -> dict[str, Any]:
         """What a resumed run must keep, as JSON."""
@@ -121,7 +131,13 @@ def find_file(source: str, name: str, revision: str | None = None) -> Path | Non
 def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_describe(each) for each in value]
-    if value is None or isinstance(value, str | int | float | dict):
+    if isinstance(value, AHSDConfig):
+        return dataclasses.asdict(value)
+    if isinstance(value, Mapping):
+        return {name: _describe(each) for name, each in value.items()}
+    if isinstance(value, os.PathLike):
+        return Path(value).name
+    if value is None or isinstance(value, str | int | float):
         return value
     names = (getattr(value, name, None) for name in ("name_or_path", "__name__", "name"))
     return next(filter(None, names), type(value).__name__)

@@ -1,6 +1,7 @@
 """The format of results.json."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,18 @@ def load_results(path: Path) -> dict[str, Any]:
             raise ValueError("it is not a results.json from `hf-ahsd eval`")
         if results.get("version") != HEADER["version"]:
             raise ValueError(f"its format version is {results.get('version')}; upgrade hf_ahsd")
-    except (OSError, ValueError, RecursionError) as error:
+        for name, figures in results.get("overall", {}).items():  # once, the name said it all
+            found = re.match(r"ahsd ([\d.e-]+)", name)
+            figures.setdefault("budget", found and float(found[1]))
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"The results in {path} cannot be used: {error}.") from error
     return results
+
+
+def is_greedy_choice(results: dict[str, Any]) -> bool:
+    """Whether each token was to be the target's best, so that a recount can tell the loss."""
+    settings = results["settings"]
+    return not settings.get("temperature") and settings.get("repetition_penalty") in (None, 1)
 
 
 def is_results(path: Path) -> bool:

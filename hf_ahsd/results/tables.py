@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
-from hf_ahsd.results.verdict import budget_of, is_untried
+from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW, is_greedy_choice
+from hf_ahsd.results.verdict import is_untried
 
 
 class Table(NamedTuple):
@@ -37,7 +37,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             [
                 [
                     name,
-                    key,
+                    key if figure.get("higher_is_better", True) else f"{key} (lower is better)",
                     f"{figure['value']:.4g}",
                     *(["", ""] if name == PLAIN else _difference(figure)),
                 ]
@@ -47,7 +47,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             ],
         ),
     ]
-    if results["settings"].get("temperature"):  # a sample need not be the target's best token
+    if not is_greedy_choice(results):
         _, header, rows = tables[1]
         header, *rows = ([line[0], *line[-2:]] for line in (header, *rows))
         tables[1] = Table("Distance from the target's distribution, by AHSD's count", header, rows)
@@ -87,10 +87,19 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     for name, figures in results["overall"].items():
         if figures["fallback"]:
             notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
-        elif budget_of(name) and (undrafted := figures.get("undrafted")):
-            where = "" if is_untried(name, figures) else f" on {undrafted} examples"
+        elif figures["budget"] and (undrafted := figures.get("undrafted")):
+            where = "" if is_untried(figures) else f" on {undrafted} examples"
             reason = figures["draft_unused"] or "no draft pass ran"
             notes.append(f"The budget of {name} was not tried{where}, because {reason}.")
+    for part in ("gate", "candidate_generator"):
+        if own := results["settings"].get(part):
+            notes.append(f"Each budget ran with the {part.replace('_', ' ')} {own}.")
+    if apart := [name for name, each in results["overall"].items() if each.get("timed_apart")]:
+        notes.append(
+            f"Added later, and so not timed in turn with plain decoding: {', '.join(apart)}. "
+            "Their speeds are less sure than the intervals say."
+        )
+    notes += _notes_on_missing_scores(results)
     natives = (figures for figures in results["overall"].values() if not figures["fallback"])
     for reason in dict.fromkeys(filter(None, (each.get("core_unused") for each in natives))):
         notes.append(f"The core forward was not used, because {reason}.")
@@ -99,6 +108,19 @@ def build_notes(results: dict[str, Any]) -> list[str]:
         limit = results["settings"]["max_new_tokens"]
         notes.append(f"Outputs were cut off at {limit} new tokens: {counts}.")
     return notes
+
+
+def _notes_on_missing_scores(results: dict[str, Any]) -> list[str]:
+    expected = results["examples"] - results.get("without_reference", 0)
+    fewest: dict[str, int] = {}
+    for figures in results["overall"].values():
+        for key, figure in figures["tasks"].items():
+            fewest[key] = min(fewest.get(key, expected), figure.get("examples", expected))
+    return [
+        f"{key} was no number on some outputs, so it compares as few as {count} examples."
+        for key, count in fewest.items()
+        if count < expected
+    ]
 
 
 def _label(name: str, figures: dict[str, Any]) -> str:

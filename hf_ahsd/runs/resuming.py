@@ -43,16 +43,17 @@ def _implied_by_version_1(
     """Those runs sampled with transformers' own top-k, and read with the base model's tokenizer."""
     implied: dict[str, Any] = {}
     if settings.get("temperature") and settings.get("top_k") is None:
-        own = _top_k_of(setup) if reads_generation_config else None
+        own = own_setting(setup, "top_k") if reads_generation_config else None
         implied["top_k"] = _TOP_K_OF_VERSION_1 if own is None else own
     if settings.get("adapter") and settings.get("tokenizer") is None:
         implied["tokenizer"] = settings["model"]
     return implied
 
 
-def _top_k_of(setup: Setup) -> int | None:
+def own_setting(setup: Setup, name: str) -> Any:
+    """From the model's generation config, before the model is loaded."""
     path = find_file(setup.model, "generation_config.json", setup.revision)
-    return None if path is None else json.loads(path.read_bytes()).get("top_k")
+    return None if path is None else json.loads(path.read_bytes()).get(name)
 
 
 @torch.no_grad()

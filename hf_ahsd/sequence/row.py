@@ -164,8 +164,10 @@ class Row:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""
         del self.tokens[len(self.tokens) - self.padding - self.new_tokens + new_tokens :]
         del self.trace[new_tokens:]
-        for collected in filter(None, (self.outputs, self.logprobs)):
-            del collected[new_tokens:]
+        if self.outputs is not None:
+            del self.outputs[new_tokens:]
+        if self.logprobs is not None:
+            del self.logprobs[new_tokens:]
         self.budget.unaudited = sum(not entry.audited for entry in self.trace)
         self.finished, self.padding = True, 0
 

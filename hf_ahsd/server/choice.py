@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CONTEXT_TOKENS = 4  # some tokenizers drop the space at the start of a text
+from hf_ahsd.support.text_stream import TextStream
 
 
 class Logprob(NamedTuple):
@@ -35,9 +35,7 @@ class Choice:
         self.new_tokens = 0
         self.top_logprobs = top_logprobs
         self._tokenizer, self._stops, self._end_tokens = tokenizer, stops, end_tokens
-        #: The latest tokens, of which the first `_shown` have been turned into text.
-        self._window = list(context[-_CONTEXT_TOKENS:])
-        self._shown = len(self._window)
+        self._stream = TextStream(tokenizer, context)
         #: Text that may be the start of a stop string, and so has not been sent.
         self._held = ""
         #: The log-probabilities for the tokens that the engine has yet to hand over.
@@ -53,17 +51,16 @@ class Choice:
         if token in self._end_tokens:
             self.has_stopped = True
             return self.flush()
-        self._window.append(token)
         logprobs = [] if self.top_logprobs is None else [self._logprobs(token)]
-        return Piece(self._release(is_last=False), logprobs)
+        return Piece(self._release(self._stream.add(token), is_last=False), logprobs)
 
     def flush(self) -> Piece:
-        return Piece(self._release(is_last=True), [])
+        return Piece(self._release(self._stream.flush(), is_last=True), [])
 
-    def _release(self, is_last: bool) -> str:
-        text = self._held + self._new_text(is_last)
+    def _release(self, new: str, is_last: bool) -> str:
+        text = self._held + new
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.has_stopped, self._held, self._window, self._shown = True, "", [], 0
+            self.has_stopped, self._held = True, ""
             return text[: min(found)]
         starts = (
             at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
@@ -71,20 +68,6 @@ class Choice:
         cut = len(text) if is_last else next(starts, len(text))
         self._held = text[cut:]
         return text[:cut]
-
-    def _new_text(self, is_last: bool) -> str:
-        text = self._decode(self._window)
-        if text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last:
-            return ""  # the next token may complete the character
-        new = text[len(self._decode(self._window[: self._shown])) :]
-        if new:
-            del self._window[: self._shown]
-            self._shown = len(self._window)
-        return new
-
-    def _decode(self, tokens: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(tokens, **options))
 
     def _logprobs(self, token: int) -> list[Logprob]:
         scores = self._scores.popleft()

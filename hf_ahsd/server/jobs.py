@@ -9,7 +9,7 @@ from typing import Any, cast
 from hf_ahsd.data.records import Chat, as_prompt
 from hf_ahsd.generation.callbacks.schema import schema_text
 from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair
+from hf_ahsd.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.server.choice import Choice, Penalties
 from hf_ahsd.server.protocol import (
     MOST_CHOICES,
@@ -90,6 +90,7 @@ class Planner:
     ) -> Job:
         is_seq2seq = self._pair.model.config.is_encoder_decoder
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or self._setup.stop or []
+        stops = [*stops, *self._pair.prompting.own_stops]
         context = () if isinstance(body, ChatRequest) or is_seq2seq else prompt
         choice = Choice(self._pair.tokenizer, context, stops, self._end_tokens, top)
         processors: list[Any] = [] if top is None else [choice.note_scores]
@@ -100,7 +101,7 @@ class Planner:
         given = {
             "seed": None if seed is None else seed + sample * 2**64,
             "max_divergence": body.max_divergence,
-            "repetition_penalty": body.repetition_penalty,
+            "repetition_penalty": body.repetition_penalty or self._setup.repetition_penalty,
             "sequence_bias": self._biases(body) or None,
             "eos_token_id": sorted(self._end_tokens) or None,
             "json_schema": schema,
@@ -108,7 +109,7 @@ class Planner:
         }
         arguments = {name: value for name, value in given.items() if value is not None}
         arguments |= self._sampling(body) | {"max_new_tokens": self._limit(body, len(prompt))}
-        arguments |= {"return_dict_in_generate": False, "use_cache": True, "num_beams": 1}
+        arguments |= {"return_dict_in_generate": False, "use_cache": True, **ONE_ANSWER}
         arguments["logits_processor"] = processors
         return Job(prompt, choice, arguments, functions)
 
@@ -163,6 +164,8 @@ class Planner:
         if (temperature := setting("temperature", 1.0)) < _COLDEST:
             return {"do_sample": False}
         truncation = {"top_p": float(setting("top_p", 1)), "top_k": setting("top_k", 0)}
+        if self._setup.min_p is not None:
+            truncation["min_p"] = self._setup.min_p
         return {"do_sample": True, "temperature": float(temperature), **truncation}
 
     def _biases(self, body: Body) -> dict[tuple[int], float]:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 #: Whether an existing file is one that the command wrote, and so may write again.
 IsOurs = Callable[[Path], bool]
+#: Pieces of text, or a function that writes to the path that it is given.
+Content = Iterable[str] | Callable[[Path], object]
 
 
 def cache_folder() -> Path:
@@ -31,9 +33,7 @@ def check_replaceable(path: Path, is_ours: IsOurs) -> None:
         raise ValueError(f"{path} is read-only.")
 
 
-def save_files(
-    contents: Mapping[Path, Iterable[str]], is_ours: IsOurs, like: Path | None = None
-) -> None:
+def save_files(contents: Mapping[Path, Content], is_ours: IsOurs, like: Path | None = None) -> None:
     """No file is replaced until all are on the disk.
 
     A link is followed. A file keeps its permissions, and a new one takes those of `like`.
@@ -42,11 +42,11 @@ def save_files(
         check_replaceable(path, is_ours)
     drafts: dict[Path, Path] = {}
     try:
-        for path, pieces in contents.items():
+        for path, content in contents.items():
             final = path.resolve()
             drafts[final] = final.with_name(f".hf-ahsd-draft-{secrets.token_hex(8)}")
             with naming(path):
-                _write(drafts[final], pieces, final if final.exists() else like)
+                _write(drafts[final], content, final if final.exists() else like)
         for final, draft in drafts.items():
             with naming(final):
                 draft.replace(final)
@@ -62,17 +62,22 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(error.errno, f"{path} cannot be written: {error.strerror}") from error
+        raise OSError(
+            error.errno, f"{path} cannot be written: {error.strerror or error}"
+        ) from error
 
 
-def _write(path: Path, pieces: Iterable[str], like: Path | None) -> None:
+def _write(path: Path, content: Content, like: Path | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if like is not None and like.exists():
         path.touch(0o600, exist_ok=False)
         with contextlib.suppress(OSError, AttributeError):  # only its members may set a group
             os.chown(path, -1, like.stat().st_gid)
         shutil.copymode(like, path)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(pieces)
+    with path.open("a", encoding="utf-8", newline="") as file:
+        if callable(content):
+            content(path)
+        else:
+            file.writelines(content)
         file.flush()
         os.fsync(file.fileno())

@@ -100,10 +100,11 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expec
     ]
 
 
-def test_two_processes_share_the_work_and_merge_it(command, output, expected):
-    run_in_two_processes(*command)
-    assert results(output) == expected
+def test_two_processes_share_the_work_and_merge_it(command, output):
+    run_in_two_processes(*command, "--target-precision=int8")
     assert [row["process"] for row in read_rows(output)] == [0, 1] * 20
+    assert run(*command, "--target-precision=int8", "--output", alone := output.with_stem("a")) == 0
+    assert results(output) == results(alone)
 
 
 def test_a_part_left_by_another_process_is_taken_up(command, output, expected):
@@ -118,14 +119,14 @@ def test_a_part_left_by_another_process_is_taken_up(command, output, expected):
     assert sum(row["process"] for row in read_rows(output)) == 17
 
 
-def test_other_settings_other_data_and_other_files_are_refused(command, output, tmp_path, capsys):
+def test_other_settings_and_other_files_are_refused(command, output, tmp_path, capsys):
     run(*command, "--limit=2")
     before, data = output.read_bytes(), (tmp_path / "in.jsonl").read_bytes()
-    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a"}, {"prompt": "b"}])
+    other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a"}])
     for change, message in (
         ("--max-new-tokens=9", "max_new_tokens was 24, not 9"),
-        (f"--data={other}", "the data has changed"),
-        (f"--output={tmp_path / 'in.jsonl'}", "does not say that this command wrote it"),
+        (f"--data={tmp_path}/*.jsonl", "is among the files of --data"),
+        (f"--output={other}", "does not say that this command wrote it"),
     ):
         assert run(*command, "--limit=2", change) == 2
         assert message in capsys.readouterr().err

@@ -64,7 +64,7 @@ def test_a_pipe_is_not_replaced_by_a_file():
     assert Path("out.jsonl").is_fifo()
 
 
-@pytest.mark.parametrize("name", ["o.parquet", "o.CSV", "o.jsonl.gz"])
+@pytest.mark.parametrize("name", ["o.parquet.gz", "o.CSV", "o.csv.gz", "o.zip"])
 def test_a_name_of_another_format_is_refused(name, capsys):
     assert run(*GENERATE, "--output", name) == 2
     assert "--output o.jsonl" in capsys.readouterr().err

@@ -10,13 +10,13 @@ from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
-from hf_ahsd.evaluation.contenders import build_twin, choose_contenders
+from hf_ahsd.evaluation.contenders import Contender, build_twin, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.runner.recount import recount
-from hf_ahsd.evaluation.report import render_report
+from hf_ahsd.evaluation.report import render_plot, render_report
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.results.tables import build_notes
+from hf_ahsd.runner.recount import recount
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
 
@@ -98,7 +98,9 @@ def test_the_report_shows_text_as_text(finished):
         entry["outputs"]["plain"]["text"] = HOSTILE
     tags, parser = set(), HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.add(tag)
-    parser.feed(page := render_report(results, entries, lambda ids: HOSTILE * len(ids)))
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.decode = lambda ids, **_: HOSTILE * len(ids)
+    parser.feed(page := render_report(results, entries, render_plot(results), tokenizer))
     assert {"svg", "table", "details"} <= tags
     assert not tags & {"script", "img", "i", "link"}
     assert 'class="relaxed diverged"' in page
@@ -122,7 +124,7 @@ def test_intervals_are_paired(finished):
     for number, entry in enumerate(entries):  # a wide spread between examples, and a steady gap
         for name, output in entry["outputs"].items():
             output["scores"] = {"chrf": 10 + 7 * number - (name == "draft") * (1 + number % 2)}
-    figure = summarize(entries)["overall"]["draft"]["tasks"]["chrf"]
+    figure = summarize(entries, [Contender("draft")])["overall"]["draft"]["tasks"]["chrf"]
     assert -2 < figure["interval"][0] < -1.5 < figure["interval"][1] < -1
     assert (figure["verdict"], figure["loss"]) == ("worse", pytest.approx(1.5 / 48.5))
 
@@ -138,7 +140,7 @@ def test_a_batch_counts_as_one_timing(finished):
         entry["outputs"]["plain"]["first_token_seconds"] = 1
         entry["outputs"]["draft"]["first_token_seconds"] = entry["batch"]
     whole, thinned = (
-        summarize(each)["overall"]["draft"]["first_token_seconds"]["interval"]
+        summarize(each, [Contender("draft")])["overall"]["draft"]["first_token_seconds"]["interval"]
         for each in (entries, entries[::3])
     )
     assert whole == pytest.approx(thinned)
@@ -168,7 +170,7 @@ def test_two_processes_share_an_evaluation(command, tmp_path):
     [
         ("--prompt-column=query", "no column 'query'"),
         ("--reference-column=gold", "no column 'gold'"),
-        ("--data={}/empty.csv", "is empty"),
+        ("--data={}/missing.csv", "missing.csv does not exist"),
         ("--metric={}/nonsense.py", "Unknown metric"),
         ("--metric=rouge", "needs references"),
         ("--compare=medusa", "Cannot compare with 'medusa'"),
@@ -177,7 +179,6 @@ def test_two_processes_share_an_evaluation(command, tmp_path):
     ],
 )
 def test_bad_options_are_named_before_a_model_loads(command, tmp_path, capsys, option, message):
-    (tmp_path / "empty.csv").touch()
     assert run("eval", *command, "--model=/no/such/model", option.format(tmp_path)) == 2
     assert message in capsys.readouterr().err
 

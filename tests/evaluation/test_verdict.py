@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from hf_ahsd.evaluation import summary
+from hf_ahsd.evaluation.contenders import choose_contenders
+from hf_ahsd.results import intervals
 from hf_ahsd.results.verdict import failures, recommendation
 
 
@@ -20,9 +22,9 @@ def output(score, seconds=1.0, passes=4):
 
 def results_of(outputs):
     common = {"error": None, "category": None, "references": ["a"]}
-    return summary.summarize(
-        [{"index": n, "batch": n, "outputs": x, **common} for n, x in enumerate(outputs)]
-    )
+    entries = [{"index": n, "batch": n, "outputs": x, **common} for n, x in enumerate(outputs)]
+    contenders = choose_contenders([0, 0.1], (), has_draft=True)
+    return summary.summarize(entries, [each for each in contenders if each.name in outputs[0]])
 
 
 def strict_passes(count, lost, gained, trials):
@@ -37,7 +39,7 @@ def strict_passes(count, lost, gained, trials):
         ]
         task = summary.compare_task("accuracy", "ahsd 0.1", entries)
         figures = {"perplexity": {"worst_loss": 0}, "tasks": {"accuracy": task}, "examples": count}
-        figures |= {"fallback": None, "quality_loss": task["loss"]}
+        figures |= {"fallback": None, "quality_loss": task["loss"], "budget": 0.1, "is_lossy": True}
         passes += not failures({"overall": {"ahsd 0.1": figures}}, 0.01, strict=True)
     return passes / trials
 
@@ -45,12 +47,12 @@ def strict_passes(count, lost, gained, trials):
 @pytest.mark.parametrize("count", [10, 50, 200])
 @pytest.mark.parametrize("gained", [0, 0.1], ids=["only losses", "changes both ways"])
 def test_strict_seldom_passes_a_true_loss_of_five_points(count, gained, monkeypatch):
-    monkeypatch.setattr(summary, "_RESAMPLES", 100)
+    monkeypatch.setattr(intervals, "_RESAMPLES", 100)
     assert strict_passes(count, 0.05 + gained, gained, trials=200) <= 0.05
 
 
 def test_strict_passes_a_large_sample_with_no_loss(monkeypatch):
-    monkeypatch.setattr(summary, "_RESAMPLES", 100)
+    monkeypatch.setattr(intervals, "_RESAMPLES", 100)
     assert strict_passes(1000, 0, 0, trials=2) == 1
 
 

@@ -142,7 +142,7 @@ def read_settings(
         warnings.warn(message, stacklevel=2)
 
     limits = {name: _first_limit(layers, name) for name in ("max_divergence", "max_regret")}
-    config = dataclasses.replace(_as_config(first("ahsd_config")), **limits)
+    config = dataclasses.replace(as_config(first("ahsd_config")), **limits)
     if config.max_regret is not None and generation_setting(model, arguments, "do_sample"):
         message = "AHSD does not use `max_regret` under sampling: `max_divergence` bounds the loss."
         warnings.warn(message, stacklevel=2)
@@ -215,6 +215,18 @@ def check_draft(draft: Any) -> None:
         )
 
 
+def check_generator(generator: Any) -> None:
+    methods = ("get_candidates", "update_candidate_strategy")
+    is_generator = all(hasattr(generator, name) for name in methods)
+    if generator is not None and (isinstance(generator, type) or not is_generator):
+        raise ValueError(f"candidate_generator must be a CandidateGenerator: {generator!r}.")
+
+
+def check_gate(gate: Any) -> None:
+    if gate is not None and not is_gate(gate):
+        raise ValueError(f"gate must be a ConfidenceGate that keeps its `__call__`, not {gate!r}.")
+
+
 def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
     """The value that stock `generate` would use, short of its global defaults."""
     if name in arguments:
@@ -230,7 +242,7 @@ def _choose(
     """`first` gives a setting. Only `auto` allows a download."""
     if not isinstance(local := first("local_files_only"), bool | None):
         raise ValueError(f"local_files_only must be True or False, not {local!r}.")
-    precision = _as_config(first("ahsd_config")).draft_precision
+    precision = as_config(first("ahsd_config")).draft_precision
     wish = Wish(is_auto and not local, profile.winner if profile else None, precision)
     tokenizer = first("tokenizer")
     return choose_draft(model, getattr(tokenizer, "tokenizer", tokenizer), wish)  # of a processor
@@ -252,10 +264,7 @@ def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
             check_draft(draft)
         if generator is None and draft is None:
             continue
-        methods = ("get_candidates", "update_candidate_strategy")
-        is_generator = all(hasattr(generator, name) for name in methods)
-        if generator is not None and (isinstance(generator, type) or not is_generator):
-            raise ValueError(f"candidate_generator must be a CandidateGenerator: {generator!r}.")
+        check_generator(generator)
         if None not in (draft, generator) and draft is not getattr(generator, names[0], None):
             raise ValueError("Pass either `assistant_model` or `candidate_generator`, not both.")
         return (draft, None) if generator is None else (None, generator)
@@ -266,8 +275,7 @@ def _find_gate(arguments: Mapping[str, Any], default: Any) -> ConfidenceGate | N
     """A call's own wins over the `default`, and its `gate=None` switches that off."""
     gates = list(filter(is_gate, arguments.get("logits_processor") or ()))
     if (named := arguments.get("gate", None if gates else default)) is not None:
-        if not is_gate(named):
-            raise ValueError(f"gate must be a ConfidenceGate that keeps its `__call__`: {named!r}.")
+        check_gate(named)
         gates.append(named)
     if len(gates) > 1:
         raise ValueError(f"The call has {len(gates)} ConfidenceGates, and AHSD takes one.")
@@ -292,7 +300,7 @@ def _drafts_own_cap(draft: Any) -> int:
 
 def _first_limit(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
     for layer in layers:
-        config, profile = _as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
+        config, profile = as_config(layer.get("ahsd_config")), _as_profile(layer.get("profile"))
         # A profile's budget was chosen under the cap on regret that `calibrate` was given.
         calibrated = profile and getattr(profile, name, profile.about.get(name))
         for value in (layer.get(name), getattr(config, name), calibrated):
@@ -301,7 +309,7 @@ def _first_limit(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
     return None
 
 
-def _as_config(value: Any) -> AHSDConfig:
+def as_config(value: Any) -> AHSDConfig:
     if value is None or isinstance(value, AHSDConfig):
         return value or AHSDConfig()
     if type(value).__name__ == AHSDConfig.__name__:  # an exported folder has its own class

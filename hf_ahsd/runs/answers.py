@@ -1,0 +1,84 @@
+"""Which stored answer belongs to which row of the data, and the line that each row gets."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hf_ahsd.data.examples import Example
+from hf_ahsd.runs.entries import Entry
+from hf_ahsd.runs.journal import Journal, StoredRun, shortened
+from hf_ahsd.runs.keys import KEY, content_keys
+
+_OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")
+
+
+class Place(NamedTuple):
+    """One line of the output."""
+
+    row: int
+    sample: int
+    #: Stands for the prompt and the sample, and stays the same when other rows come and go.
+    content: str
+
+
+class Answers:
+    """Of an open journal."""
+
+    def __init__(
+        self, journal: Journal, stored: StoredRun | None, examples: Sequence[Example]
+    ) -> None:
+        self._journal, self._examples, settings = journal, examples, journal.run.settings
+        self._samples = settings["n"] or 1
+        self._outcome = [*_OUTCOME, *["logprobs"] * bool(settings["logprobs"])]
+        kept_before = stored.settings.get("keep_columns") if stored else None
+        self._stale = {"sample", *map(self._field_for, kept_before or ())}
+        places = [(row, sample) for row in range(len(examples)) for sample in range(self._samples)]
+        contents = content_keys([examples[row].prompt, sample] for row, sample in places)
+        self.places = [Place(*place, key) for place, key in zip(places, contents, strict=True)]
+        if stored is not None:
+            _give_keys(journal, stored)
+
+    def missing(self) -> list[Place]:
+        return [place for place in self.places if self._stored(place) is None]
+
+    def add(self, place: Place, process: int, outcome: dict[str, Any]) -> None:
+        key = _key(self._journal.run, place.content, outcome.get("finish_reason") == "length")
+        entry = {"process": process, **dict.fromkeys(self._outcome), **outcome, KEY: key}
+        self._journal.add(self._line(place, entry))
+
+    def arrange(self) -> list[Entry]:
+        """Put the output in the data's order, and return its lines."""
+        stored = ((place, self._stored(place)) for place in self.places)
+        lines = [self._line(place, entry) for place, entry in stored if entry is not None]
+        self._journal.arrange(lines)
+        return lines
+
+    def _stored(self, place: Place) -> Entry | None:
+        run, entries = self._journal.run, self._journal.entries
+        keys = (_key(run, place.content, is_cut) for is_cut in (False, True))
+        return next((entries[key] for key in keys if key in entries), None)
+
+    def _line(self, place: Place, entry: Entry) -> Entry:
+        """What the data says comes from the data as it is now."""
+        example = self._examples[place.row]
+        line: Entry = {"index": place.row} | ({"sample": place.sample} if self._samples > 1 else {})
+        line |= {self._field_for(column): value for column, value in example.kept.items()}
+        line["prompt"] = shortened(example.prompt) if entry["error"] else example.prompt
+        return line | {k: v for k, v in entry.items() if k not in line and k not in self._stale}
+
+    def _field_for(self, column: str) -> str:
+        is_taken = column in ("index", "sample", "prompt", "process", KEY, *self._outcome)
+        return f"input_{column}" if is_taken else column
+
+
+def _key(run: StoredRun, content: str, is_cut: bool) -> str:
+    """An answer that has ended holds under any higher limit, and one that was cut off does not."""
+    return run.key(content, run.settings["max_new_tokens"] if is_cut else None)
+
+
+def _give_keys(journal: Journal, stored: StoredRun) -> None:
+    entries = journal.keyless
+    contents = content_keys([entry["prompt"], entry.get("sample", 0)] for entry in entries)
+    for entry, content in zip(entries, contents, strict=True):
+        is_full = len(entry["tokens"]) == stored.settings["max_new_tokens"]
+        key = _key(stored, content, is_full and entry.get("finish_reason") != "stop")
+        journal.entries[key] = entry | {KEY: key}
