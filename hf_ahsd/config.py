@@ -13,7 +13,13 @@ IMPLIED_BUDGET = 0.02
 DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own costs
 # The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
 # about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
-REGRET_PER_DIVERGENCE = 0.15
+_REGRET_PER_DIVERGENCE = 0.15
+#: As `max_divergence`: the limits that docs/quality.md shows to be safe. A bypass seldom saves a
+#: pass, so they leave nearly all the loss to near-ties.
+BALANCED = "balanced"
+_BALANCED_BUDGET, _BALANCED_REGRET, _BALANCED_RISK = 0.15, 0.07, 0.015
+#: What an evaluation tries unless it is told.
+USUAL_BUDGETS = (0, IMPLIED_BUDGET, BALANCED)
 #: As `assistant_model`: the target's own int8 copy drafts.
 SELF_DRAFT = "self"
 #: As `assistant_model`: the draft that is expected to be fastest, which may be downloaded.
@@ -24,22 +30,25 @@ MTP_DRAFT, NO_DRAFT = "mtp", "none"
 PRECISIONS = ("int8", "int4")
 _DRAFT_PRECISIONS = ("auto", "int8", "native", "stock")
 
+#: A share of tokens, or "balanced".
+Divergence = float | str
+
 
 @dataclass(frozen=True, kw_only=True)
 class AHSDConfig:
     """The finer settings, passed to `generate` as `ahsd_config=`."""
 
-    #: The share of new tokens that may differ from the target's choice. The `max_divergence`
-    #: argument wins over it. With neither, decoding is exact unless another setting asks for loss.
-    max_divergence: float | None = None
-    #: Nats a token that relaxing may not exceed, and above which the gate is shut (greedy decoding
-    #: only). The `max_regret` argument wins over it. With neither, it is 0.15 times the budget.
+    #: The share of new tokens that may differ from the target's choice, or "balanced". The argument
+    #: of that name wins. With neither, decoding is exact unless another setting asks for loss.
+    max_divergence: Divergence | None = None
+    #: Nats a token that near-ties may not exceed, and above which the gate is shut. The argument of
+    #: that name wins. With neither, it is 0.15 times a budget that is a number.
     max_regret: float | None = None
     #: How many tokens bypass may borrow ahead of the budget. 0 makes the budget a hard cap.
     allowance: float = 2
     #: Commit confident draft tokens before the target has read them.
     bypass: bool = True
-    #: Keep draft tokens that are near-ties under the target (greedy decoding only).
+    #: Keep draft tokens that are near-ties under the target.
     relax: bool = True
     #: Gate on this confidence instead of the feedback threshold. The budget still holds.
     fixed_threshold: float | None = None
@@ -59,9 +68,10 @@ class AHSDConfig:
     trace: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("max_divergence", "fixed_threshold"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), most=1)
+        if self.max_divergence is not None:
+            check_divergence(self.max_divergence)
+        if self.fixed_threshold is not None:
+            check_number("fixed_threshold", self.fixed_threshold, most=1)
         check_number("allowance", self.allowance)
         if self.max_regret is not None:
             check_number("max_regret", self.max_regret)
@@ -77,6 +87,8 @@ class AHSDConfig:
     @property
     def budget(self) -> float:
         """`max_divergence`, or else what the other settings imply."""
+        if self.max_divergence == BALANCED:
+            return _BALANCED_BUDGET
         if self.max_divergence is not None:
             return float(self.max_divergence)
         asks_for_loss = self.max_regret is not None or self.fixed_threshold is not None
@@ -85,7 +97,34 @@ class AHSDConfig:
     @property
     def regret_budget(self) -> float:
         """`max_regret`, or its default."""
-        return REGRET_PER_DIVERGENCE * self.budget if self.max_regret is None else self.max_regret
+        if self.max_regret is not None:
+            return self.max_regret
+        is_balanced = self.max_divergence == BALANCED
+        return _BALANCED_REGRET if is_balanced else _REGRET_PER_DIVERGENCE * self.budget
+
+    @property
+    def bypass_risk(self) -> float:
+        """The highest chance of a mistake at which feedback lets a token bypass."""
+        risk = min(self.budget, self.regret_budget / _REGRET_PER_DIVERGENCE) / 3
+        return min(risk, _BALANCED_RISK) if self.max_divergence == BALANCED else risk
+
+
+def check_divergence(value: Any) -> None:
+    if isinstance(value, str) and value != BALANCED:
+        raise ValueError(
+            f'max_divergence must be a number from 0 to 1, or "{BALANCED}", not {value!r}.'
+        )
+    if not isinstance(value, str):
+        check_number("max_divergence", value, most=1)
+
+
+def looseness(value: Divergence) -> float:
+    """A key that sorts budgets from the tightest to the loosest."""
+    return AHSDConfig(max_divergence=value).regret_budget
+
+
+def divergence_text(value: Divergence) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
 
 
 def check_number(name: str, value: Any, most: float = math.inf) -> None:

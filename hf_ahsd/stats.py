@@ -18,13 +18,13 @@ class TokenTrace:
 
     token: int
     origin: Origin
-    #: The draft's top probability at this position. None if it had no say.
+    #: The draft's top probability here, under sampling with the noise. None if it had no say.
     confidence: float | None
     #: What the gate asked for. At 1 it is closed.
     threshold: float
-    #: What the token took from the budget: 0 or 1, or a distance under sampling.
+    #: What the token took from the budget: 0 or 1.
     divergence: float = 0.0
-    #: The target's best log-probability minus this token's. Always 0 under sampling.
+    #: The target's best score minus this token's, under sampling with the noise.
     regret: float = 0.0
     audited: bool = True
 

@@ -1,4 +1,4 @@
-"""Task scores of a quantized target at several budgets, paired with plain greedy on the original.
+"""Task scores of a quantized target, paired with plain greedy on the original and with exact mode.
 
 Plain's scores have a file of their own, so that they are taken once. Both files resume.
 """
@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from scipy.stats import ttest_rel
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_ahsd
 from eval.common import Tally, load, parser
+from hf_ahsd.config import BALANCED, Divergence
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.float_products import takes_our_products
 from hf_ahsd.costs.profile import Profile
@@ -31,17 +33,18 @@ class Task(NamedTuple):
     piece: int
     max_new_tokens: int
     score: str
-    budgets: tuple[float, ...]
+    #: How many of them plain and int4 answer, which takes longer.
+    plain_examples: int
 
 
 TASKS = {
-    "gsm8k": Task(200, 40, 256, "accuracy", (0, 0.02)),
-    "translation": Task(40, 40, 96, "chrf", (0, 0.02)),
-    "summarization": Task(40, 10, 96, "rougeL", (0, 0.02)),
+    "gsm8k": Task(300, 40, 256, "accuracy", 200),
+    "translation": Task(40, 40, 96, "chrf", 40),
+    "summarization": Task(40, 10, 96, "rougeL", 40),
 }
-# On a slow CPU a batch does not draft, and then no budget is spent. So blocks are sized by fixed
-# costs, which are about those of the default pair in int8 on two cores with VNNI.
-COSTS = Costs(PassCost((1, 8, 32), (80, 100, 203)), PassCost((1, 8, 32), (8, 11, 22)))
+# A batch drafts less, and then spends less of its budget. So blocks are sized by fixed costs, which
+# give each of 8 rows the blocks that the default pair in int8 has alone on two cores.
+COSTS = Costs(PassCost((1, 48, 64, 128), (72, 73, 82, 145)), PassCost((1, 32, 64), (9, 9.5, 11)))
 TOKENS_PER_STAGE = 16
 COUNTS = ("target_passes", "bypassed", "diverged", "regret")
 
@@ -78,26 +81,37 @@ def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers
     return [(tokens, {}) for tokens in answers]
 
 
-def ahsd(model: Any, draft: Any, budget: float, prompts: list[list[int]], limit: int) -> Answers:
+def ahsd(
+    model: Any, draft: Any, budget: Divergence, prompts: list[list[int]], limit: int
+) -> Answers:
     profile = Profile(COSTS, budget, acceptance=0.75)
+    draft = draft if budget else None  # exact mode writes the same without it, and sooner
     arguments = {"assistant_model": draft, "profile": profile, "max_new_tokens": limit}
     results = hf_ahsd.generate_batch(model, prompts, progress=False, do_sample=False, **arguments)
     return [(each.tokens, {key: getattr(each.stats, key) for key in COUNTS}) for each in results]
 
 
-def report(task: str, baseline: Columns, contenders: dict[str, Columns]) -> None:
-    for name, columns in contenders.items():
-        pairs = enumerate(zip(columns["score"], baseline["score"], strict=True))
+def report(task: str, name: str, columns: Columns, baselines: dict[str, Columns]) -> None:
+    tokens, ours = (
+        sum(columns["tokens"]),
+        dict(zip(columns["example"], columns["score"], strict=True)),
+    )
+    print(f"{task} at {name}:", ", ".join(f"{k} {sum(columns[k]) / tokens:.4f}" for k in COUNTS))
+    for other, baseline in baselines.items():
+        pairs = [
+            (ours[at], score)
+            for at, score in zip(baseline["example"], baseline["score"], strict=True)
+        ]
         entries = [
             {"index": at, "outputs": {name: {"scores": {task: a}}, "plain": {"scores": {task: b}}}}
-            for at, (a, b) in pairs
+            for at, (a, b) in enumerate(pairs)
         ]
-        figure, tokens = compare_task(task, name, entries), sum(columns["tokens"])
+        figure = compare_task(task, name, entries)
         low, high = figure["interval"]
+        drop = ttest_rel(*zip(*pairs, strict=True), alternative="less").pvalue
         print(
-            f"{task} at {name}: {figure['value']:.3f} [{low:+.3f}, {high:+.3f}],",
-            f"plain {figure['plain']:.3f}, {tokens / sum(columns['target_passes']):.2f} a pass,",
-            ", ".join(f"{key} {sum(columns[key]) / tokens:.4f}" for key in COUNTS[1:]),
+            f"  {figure['value']:.3f} [{low:+.3f}, {high:+.3f}] against {figure['plain']:.3f} for",
+            f"{other}, on {len(pairs)} examples. A one-sided paired t-test gives p = {drop:.2f}.",
         )
 
 
@@ -110,7 +124,7 @@ def main() -> None:
     arguments.add_argument("--int4", type=Path, help="an int4 folder, to score in place of int8")
     options = arguments.parse_args()
     task = vars(options).pop("task")
-    count, piece, limit, score, budgets = TASKS[task]
+    count, piece, limit, score, plain_count = TASKS[task]
     model, draft, tokenizer = load(options)
     examples = read_suite(task, Source(str(options.data), limit=count))
     chats = [[{"role": "user", "content": example.prompt}] for example in examples]
@@ -118,9 +132,9 @@ def main() -> None:
     order = sorted(range(count), key=lambda at: len(prompts[at]))
     scorer = TaskScorer(SUITES[task].metrics, ())
 
-    def complete(tally: Tally, name: str, answer: Callable[..., Answers]) -> Columns:
+    def complete(tally: Tally, name: str, answer: Callable[..., Answers], count: int) -> Columns:
         columns = tally.results[task].setdefault(name, {"example": []})
-        while todo := order[len(columns["example"]) :][:piece]:
+        while todo := [at for at in order if at < count and at not in columns["example"]][:piece]:
             answers = answer([prompts[at] for at in todo], limit)
             for at, (tokens, counts) in zip(todo, answers, strict=True):
                 text = tokenizer.decode(tokens, skip_special_tokens=True)
@@ -132,16 +146,23 @@ def main() -> None:
         return columns
 
     kept = Tally(argparse.Namespace(**vars(options) | {"output": options.baseline}), timed=False)
-    baseline = complete(kept, "plain", functools.partial(plain, model, tokenizer.eos_token_id))
+    answer = functools.partial(plain, model, tokenizer.eos_token_id)
+    baselines = {"plain": complete(kept, "plain", answer, plain_count)}
     quickened.cache_clear()
+    budgets: tuple[Divergence, ...] = (0, BALANCED)
     if options.int4:
-        model, budgets = AutoModelForCausalLM.from_pretrained(options.int4), (0,)
+        model, budgets, count = (
+            AutoModelForCausalLM.from_pretrained(options.int4),
+            (0,),
+            plain_count,
+        )
     else:
         hf_ahsd.pack_weights(model, precision="int8")
     tally = Tally(options)
     for budget in budgets:
-        complete(tally, f"{budget:g}", functools.partial(ahsd, model, draft, budget))
-    report(task, baseline, tally.results[task])
+        columns = complete(tally, str(budget), functools.partial(ahsd, model, draft, budget), count)
+        report(task, str(budget), columns, baselines)
+        baselines.setdefault("exact mode", columns)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def logits_along(model: Any, prompt: list[int], text: list[int]) -> Tensor:
 
 
 def record(options: argparse.Namespace) -> None:
-    """For each position: the draft's best probabilities, and the regret of each of those tokens."""
+    """For each position: the draft's best probabilities, their regrets, and the target's doubt."""
     model, draft, tokenizer = load(options)
     for each in (model, draft):
         hf_ahsd.pack_weights(each, precision="int8")
@@ -65,7 +65,8 @@ def record(options: argparse.Namespace) -> None:
     ):
         target = logits_along(model, prompt, answer.tokens)
         chances, tokens = logits_along(draft, prompt, answer.tokens).softmax(-1).topk(CHOICES)
-        traces.append((chances, target.amax(-1, keepdim=True) - target.gather(1, tokens)))
+        best = target.amax(-1, keepdim=True)
+        traces.append((chances, best - target.gather(1, tokens), target.logsumexp(-1) - best[:, 0]))
     torch.save(traces, options.output)
 
 
@@ -91,13 +92,17 @@ class Replayed(ModelRunner):
             self._read = len(text) - 1
 
 
-def replay(chances: Tensor, regrets: Tensor, costs: Costs, config: AHSDConfig) -> Counter[str]:
+def replay(
+    chances: Tensor, regrets: Tensor, doubts: Tensor, costs: Costs, config: AHSDConfig
+) -> Counter[str]:
     rest = (1 - chances.sum(1, keepdim=True)).clamp(min=1e-9) / (VOCABULARY - CHOICES)
     drafts = torch.cat(
         [chances, rest.minimum(chances[:, -1:] / 2).expand(-1, VOCABULARY - CHOICES)], 1
     ).log()
     targets = torch.nn.functional.pad(-regrets, (0, VOCABULARY - CHOICES), value=-99)
     targets[:, -1] = torch.where(regrets.amin(1) > 0, 0, -99)  # a token that the draft missed
+    unnamed = (doubts.exp() - targets.exp().sum(1)).clamp(min=1e-9) / (VOCABULARY - CHOICES - 1)
+    targets[:, CHOICES:-1] = unnamed.log()[:, None]
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
     horizon, cpu = Horizon(32, 2**20), torch.device("cpu")
     scheduler = DraftScheduler(target, draft, costs, config, horizon, 2**20)
@@ -110,7 +115,7 @@ def replay(chances: Tensor, regrets: Tensor, costs: Costs, config: AHSDConfig) -
     stats = row.stats(keep_trace=False)
     counts = {
         key: getattr(stats, key)
-        for key in ("new_tokens", "bypassed", "relaxed", "diverged", "regret")
+        for key in ("new_tokens", "target_passes", "bypassed", "relaxed", "diverged", "regret")
     }
     return Counter(counts, milliseconds=target.milliseconds + draft.milliseconds)
 
@@ -119,14 +124,14 @@ def report(options: argparse.Namespace) -> None:
     traces = torch.load(options.output)
     for name, costs in COSTS.items():
         exact = 0.0
-        for budget in (0, 0.02, 0.1):
+        for budget in (0, 0.02, 0.1, "balanced"):
             config, totals = AHSDConfig(max_divergence=budget, lookup=False), Counter[str]()
             for trace in traces:
                 totals.update(replay(*trace, costs, config))
             exact, tokens = exact or totals["milliseconds"], totals.pop("new_tokens")
             speed = exact / totals.pop("milliseconds")
             shares = ", ".join(f"{key} {value / tokens:.4f}" for key, value in totals.items())
-            print(f"{name}, budget {budget:g}: {tokens} tokens, {speed:.3f}x exact mode, {shares}")
+            print(f"{name}, budget {budget}: {tokens} tokens, {speed:.3f}x exact mode, {shares}")
 
 
 if __name__ == "__main__":

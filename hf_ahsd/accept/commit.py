@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.accept.policy import Verdict, exact_verdict
-from hf_ahsd.accept.rules import by_policy, rules_of
+from hf_ahsd.accept.judge import Verdict, choose, exact_verdict, judge
+from hf_ahsd.accept.rules import rules_of
 from hf_ahsd.runner.tree import ROOT
+from hf_ahsd.sequence.budget import Loss
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Cohort
 from hf_ahsd.stats import TokenTrace
@@ -28,29 +29,41 @@ class Outcome(NamedTuple):
 def commit(outcome: Outcome) -> None:
     """Audit a bypassed token or commit a new one, and learn from either."""
     proposal, verdict, logits, scores = outcome
-    row, gate = proposal.row, rules_of(proposal).gate
+    row = proposal.row
     if verdict is None:
         row.pad()
     elif row.finished and verdict.origin != "bypassed":
         return  # an earlier token of the block has ended the row
     else:
-        parent, token, origin, agreement, divergence, regret = verdict
-        prediction = proposal.predictions.get(parent)
-        confidence = prediction.confidence if prediction else None
-        if origin == "bypassed":
-            row.audit(divergence, regret)
-        else:
-            threshold = gate.threshold(row)
-            row.commit(TokenTrace(token, origin, confidence, threshold, divergence, regret))
+        _commit_verdict(proposal, verdict)
         if row.logprobs is not None:
-            row.logprobs.append(logits[token] - logits.logsumexp(0))
-        if prediction is not None:
-            claimed = proposal.tree.probabilities[prediction.candidates[0]]
-            proposal.estimator.observe(claimed, agreement)
-        if confidence is not None:
-            gate.observe(row, confidence, agreement)
+            row.logprobs.append(logits[verdict.token] - logits.logsumexp(0))
     if row.outputs is not None:
         row.outputs.append((logits.clone(), scores.clone()))
+
+
+def _commit_verdict(proposal: Proposal, verdict: Verdict) -> None:
+    parent, token, origin, first_regret, regret, doubt = verdict
+    row, gate = proposal.row, rules_of(proposal).gate
+    prediction = proposal.predictions.get(parent)
+    confidence = prediction.confidence if prediction else None
+    if prediction is not None:
+        # To the planner a near-tie is a success, even one that it had left out of the block.
+        is_near = confidence is not None and row.budget.keeps(
+            first_regret, row.new_tokens + 1, Loss()
+        )
+        claimed = proposal.tree.probabilities[prediction.candidates[0]]
+        proposal.estimator.observe(
+            claimed, is_near or first_regret == 0, is_guess=confidence is None
+        )
+    if origin == "bypassed":
+        row.audit(float(regret != 0), regret)
+    else:
+        threshold = gate.threshold(row)
+        row.commit(TokenTrace(token, origin, confidence, threshold, float(regret != 0), regret))
+    row.budget.observe(doubt)
+    if confidence is not None:
+        gate.observe(row, confidence, first_regret == 0)
 
 
 def propose_padding(bucket: Sequence[Proposal]) -> None:
@@ -63,15 +76,15 @@ def propose_padding(bucket: Sequence[Proposal]) -> None:
 
 
 def judge_at_once(proposals: Sequence[Proposal]) -> Iterator[Outcome]:
-    """Scores every node of every block, so that the policy can pick the best path through each."""
+    """Scores every node of every block, so that the judge can pick the best path through each."""
     for each in proposals:
-        each.scores = each.score([ROOT, *each.block], each.logits).final
-    for policy, writing in by_policy(each for each in proposals if not each.is_padding).items():
-        for proposal, verdicts in zip(writing, policy.accept(writing), strict=True):
-            index = {node: at for at, node in enumerate([ROOT, *proposal.block])}
-            for verdict in verdicts:
-                at = index[verdict.parent]
-                yield Outcome(proposal, verdict, proposal.logits[at], proposal.scores[at])
+        each.scores = each.score([ROOT, *each.block], each.logits)
+    writing = [each for each in proposals if not each.is_padding]
+    for proposal, verdicts in zip(writing, judge(writing), strict=True):
+        index = {node: at for at, node in enumerate([ROOT, *proposal.block])}
+        for verdict in verdicts:
+            at = index[verdict.parent]
+            yield Outcome(proposal, verdict, proposal.logits[at], proposal.scores[at])
     for proposal in (each for each in proposals if each.is_padding):
         for pair in zip(proposal.logits, proposal.scores, strict=True):
             yield Outcome(proposal, None, *pair)
@@ -91,7 +104,7 @@ def judge_in_order(cohort: Cohort, proposals: Sequence[Proposal]) -> Iterator[li
         scores = column
         with cohort.rows[0].guarded():
             scores = cohort.process(column.clone())
-        tokens = rules_of(proposals[0]).policy.choose(places, scores)
+        tokens = choose(places, scores)
         outcomes = []
         for at, (proposal, node) in enumerate(places):
             verdict = None if proposal.row.finished else exact_verdict(proposal, node, tokens[at])

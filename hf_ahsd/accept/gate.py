@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from hf_ahsd.config import REGRET_PER_DIVERGENCE, check_number
+from hf_ahsd.config import check_number
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
@@ -17,10 +17,6 @@ from hf_ahsd.support.tokens import as_token_set
 #: The threshold that nothing clears, not even a confidence that rounds to 1.
 CLOSED = 1.0
 _DEFAULT_THRESHOLD = 0.9
-# Up to this risk, the tokens that clear a threshold lie mostly far above it, and are wrong a
-# fraction as often as the worst of them. So a small budget can afford up to twice its size.
-_SMALL_RISK = 0.03
-_MISTAKE_NATS = 3.0  # a little above the mean regret of a draft's confident mistake
 
 
 class ConfidenceGate(LogitsProcessor):
@@ -52,7 +48,7 @@ class ConfidenceGate(LogitsProcessor):
 
     def confidence(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """One value a row, from 0 to 1: by default, the top probability."""
-        return top_probability(scores)
+        return scores.float().softmax(-1).amax(-1)
 
     def __call__(self, input_ids: Tensor, scores: Any) -> Any:
         confidence = checked_confidence(self, input_ids, scores).cpu()
@@ -61,10 +57,6 @@ class ConfidenceGate(LogitsProcessor):
         self.confidences.append(confidence)
         self.decisions.append(torch.tensor(decision))
         return scores
-
-
-def top_probability(scores: Tensor) -> Tensor:
-    return scores.float().softmax(-1).amax(-1)
 
 
 def clears(confidence: float, threshold: float) -> bool:
@@ -111,11 +103,7 @@ class Gatekeeper:
             return CLOSED
         if not self._gate.adaptive:
             return self._gate.threshold
-        share = min(budget.max_divergence, budget.max_regret / REGRET_PER_DIVERGENCE)
-        # Debt closes the gate, and idle credit opens nothing.
-        risk = max(share, min(2 * share, _SMALL_RISK)) * min(1 + credit.tokens, 1)
-        if self._insures(row):
-            risk = min(risk, credit.nats / _MISTAKE_NATS)
+        risk = budget.risk(row.new_tokens + 1)
         return min(max(row.gate_estimator.confidence_for(risk), self._gate._floor), CLOSED)
 
     def admit(self, proposal: Proposal) -> TokenTrace | None:
@@ -133,22 +121,13 @@ class Gatekeeper:
         node = prediction.candidates[0]
         token = proposal.tree.tokens[node]
         if token in row.end_tokens or token in self._gate._end_tokens:
-            # Checking only this outcome of a draw bends the distribution too, so it is charged.
-            prediction.charged = prediction.distribution is not None
             return None
-        if self._insures(row):
-            risk = 1 - row.gate_estimator.acceptance_prob(prediction.confidence)
-            row.budget.insure(risk * _MISTAKE_NATS)
         proposal.bypassed_prefix.append(node)
         return TokenTrace(token, "bypassed", prediction.confidence, threshold, audited=False)
 
-    def observe(self, row: Row, confidence: float, agreement: float) -> None:
+    def observe(self, row: Row, confidence: float, agreement: bool) -> None:
         if not math.isnan(confidence):
             row.gate_estimator.observe(min(max(confidence, 0.0), 1.0), agreement)
-
-    def _insures(self, row: Row) -> bool:
-        """Samples have no regret, and a fixed threshold is the user's own rule."""
-        return self._gate.adaptive and row.generator is None
 
     def _measure(self, text: Sequence[int], scores: Tensor) -> float:
         input_ids = torch.tensor([text], device=scores.device)

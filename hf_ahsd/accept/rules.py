@@ -1,18 +1,19 @@
-"""What one call has asked for, by which its rows are judged."""
+"""What one call has asked for, by which its rows' guesses are made and let through."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from hf_ahsd.accept.gate import Gatekeeper
-from hf_ahsd.accept.policy import AcceptancePolicy
 from hf_ahsd.sequence.proposal import Proposal
 from hf_ahsd.sequence.row import Row
 
 
 class Rules(NamedTuple):
-    policy: AcceptancePolicy
     gate: Gatekeeper
+    #: How many of the draft's tokens are candidates at each position.
+    choices: int = 1
+    #: For the draft's probabilities. It changes none of its choices.
+    temperature: float = 1.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,11 +23,3 @@ class RuledRow(Row):
 
 def rules_of(proposal: Proposal) -> Rules:
     return cast(RuledRow, proposal.row).rules
-
-
-def by_policy(proposals: Iterable[Proposal]) -> dict[AcceptancePolicy, list[Proposal]]:
-    """Rows with equal policies are judged together, in one read from the device."""
-    groups: dict[AcceptancePolicy, list[Proposal]] = {}
-    for proposal in proposals:
-        groups.setdefault(rules_of(proposal).policy, []).append(proposal)
-    return groups

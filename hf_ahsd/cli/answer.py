@@ -11,7 +11,7 @@ import torch
 from transformers import TextStreamer
 
 from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
-from hf_ahsd.config import spread_seed
+from hf_ahsd.config import divergence_text, spread_seed
 from hf_ahsd.generation.callbacks.schema import schema_processor
 from hf_ahsd.hf.generate import generate
 from hf_ahsd.loading.pair import Pair, choose_device
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         "AHSD": functools.partial(with_ahsd, max_divergence=0),
     }
     if budget := budget_asked(options):
-        contenders[f"Lossy AHSD at {budget:g}"] = with_ahsd
+        contenders[f"Lossy AHSD at {divergence_text(budget)}"] = with_ahsd
 
     def race(suffix: str) -> Iterator[tuple[str, float]]:
         for contender, decode in contenders.items():

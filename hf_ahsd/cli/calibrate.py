@@ -3,7 +3,7 @@
 import argparse
 
 from hf_ahsd.cli.shared import given_options
-from hf_ahsd.config import NO_DRAFT
+from hf_ahsd.config import NO_DRAFT, divergence_text
 from hf_ahsd.costs.profile import is_profile
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
@@ -21,12 +21,12 @@ def run(options: argparse.Namespace) -> int:
     profile = calibrate(plans[0], options.max_quality_loss, drafts)
     profile.save(options.output)
 
-    about = profile.about
+    about, chosen = profile.about, divergence_text(profile.max_divergence)
     if ranking := about["ranking"]:
         rows = [[name, f"{speedup:.2f}x", f"{per_pass:.2f}"] for name, speedup, per_pass in ranking]
         print(Table("Predicted for exact mode", ["draft", "speed", "tokens/pass"], rows), "\n")
     runs = [("tuning", budget, each) for budget, each in about["tuning"].items()]
-    runs.append(("held out", f"{profile.max_divergence:g}", about["confirmation"]))
+    runs.append(("held out", chosen, about["confirmation"]))
     rows = [
         [stage, budget, str(f["examples"]), f"{f['speedup']:.2f}x", f"{f['quality_loss']:.2%}"]
         for stage, budget, f in runs
@@ -37,5 +37,5 @@ def run(options: argparse.Namespace) -> int:
         print(f"The sample is too small to trust. Use {2 * FEWEST_EXAMPLES} prompts or more.")
     if not about["worth_using"]:
         print("This pair is not worth using here. Try a smaller draft or a larger target.")
-    print(f"Saved {options.output} with max_divergence={profile.max_divergence:g}.")
+    print(f"Saved {options.output} with max_divergence={chosen}.")
     return 0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd import __version__
-from hf_ahsd.config import IMPLIED_BUDGET, PRECISIONS, check_number
+from hf_ahsd.config import BALANCED, PRECISIONS, USUAL_BUDGETS, Divergence, check_number
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -57,8 +57,8 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--max-divergence",
-        type=_share,
-        help="share of tokens that may differ from the target's choice (default 0: exact)",
+        type=_divergence,
+        help="`balanced`, or the share of tokens that may differ from the target's (default 0)",
     )
     add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
     add("--json-schema", type=Path, help="a file; every answer follows this schema")
@@ -67,7 +67,7 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
 def _add_eval(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_models(parser)
-    _add_measurement(parser, budgets=[0, IMPLIED_BUDGET])
+    _add_measurement(parser, budgets=list(USUAL_BUDGETS))
     add("--output", type=Path, required=True, help="the folder to write or resume")
     _add_redo(parser)
     add(
@@ -88,7 +88,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
 
 def _add_calibrate(parser: argparse.ArgumentParser) -> None:
     _add_models(parser, needs_draft=True)
-    _add_measurement(parser, budgets=[0, 0.02, 0.05, 0.1])
+    _add_measurement(parser, budgets=[0, 0.02, 0.1, BALANCED])
     parser.add_argument("--output", type=Path, required=True, help="the profile to write")
     parser.add_argument(
         "--max-quality-loss",
@@ -155,11 +155,11 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repo-id", help="for the card's example (default: the folder's name)")
 
 
-def _add_measurement(parser: argparse.ArgumentParser, budgets: list[float]) -> None:
+def _add_measurement(parser: argparse.ArgumentParser, budgets: list[Any]) -> None:
     add = parser.add_argument
     add(
         "--max-divergence",
-        type=lambda text: [_share(each) for each in text.split(",")],
+        type=lambda text: [_divergence(each) for each in text.split(",")],
         default=budgets,
         help=f"the budgets to try (default {','.join(map(str, budgets))})",
     )
@@ -201,7 +201,7 @@ def _add_models(
     add(
         "--max-regret",
         type=_not_negative,
-        help="nats a token that greedy decoding may lose (default: 0.15 times the budget)",
+        help="nats a token that may be lost (default: 0.15 times a budget that is a number)",
     )
 
 
@@ -249,6 +249,10 @@ def _share(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not {text!r}") from error
     return value
+
+
+def _divergence(text: str) -> Divergence:
+    return BALANCED if text.strip() == BALANCED else _share(text)
 
 
 def _not_negative(text: str) -> float:

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT
+from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT, Divergence
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.generation.callbacks.schema import schema_text
 
@@ -28,10 +28,10 @@ def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def budget_asked(options: argparse.Namespace) -> float | None:
+def budget_asked(options: argparse.Namespace) -> Divergence | None:
     """None if no option bears on the budget."""
     if options.max_divergence is not None:
-        return float(options.max_divergence)
+        return options.max_divergence
     if options.profile is not None:
         return Profile.load(options.profile).max_divergence
     return None if options.max_regret is None else IMPLIED_BUDGET

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_ahsd.config import check_count, check_number
+from hf_ahsd.config import Divergence, check_count, check_divergence, check_number
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.support.saving import save_files
 
@@ -19,7 +19,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class Profile:
     costs: Costs
-    max_divergence: float
+    max_divergence: Divergence
     #: How often the draft's first choice was the target's. Each row's controller starts from it.
     acceptance: float
     #: What was measured and where, for the reader.
@@ -47,8 +47,8 @@ class Profile:
                 raise ValueError("it was not written by `hf-ahsd calibrate`")
             if content["version"] != _VERSION:
                 raise ValueError(f"its format version is {content['version']}; upgrade hf_ahsd")
-            for name in ("max_divergence", "acceptance"):
-                check_number(name, content[name], most=1)
+            check_divergence(content["max_divergence"])
+            check_number("acceptance", content["acceptance"], most=1)
             if not isinstance(dict(content["about"]).get("winner"), str | None):
                 raise ValueError("its winner is no name")
             costs = Costs(*(_read_curve(content["costs"][name]) for name in ("target", "draft")))

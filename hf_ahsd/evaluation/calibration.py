@@ -8,7 +8,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, NO_DRAFT, SELF_DRAFT
+from hf_ahsd.config import (
+    AUTO_DRAFT,
+    MTP_DRAFT,
+    NO_DRAFT,
+    SELF_DRAFT,
+    Divergence,
+    divergence_text,
+    looseness,
+)
 from hf_ahsd.costs.machine import forget_measurements
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
@@ -33,7 +41,7 @@ from hf_ahsd.sequence.estimator import AcceptanceEstimator
 _RANKED_TEXTS = 8
 _FEWEST_PROMPTS = 4
 
-Figures = dict[float, dict[str, Any]]
+Figures = dict[Divergence, dict[str, Any]]
 
 
 def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Profile:
@@ -81,14 +89,14 @@ def _tune(
     trial, lower_is_better = Trial(pair, scorer), scorer.lower_is_better
     profile = Profile(measure_costs(pair), 0, AcceptanceEstimator().acceptance)
 
-    def run(numbered: Any, budgets: Sequence[float]) -> tuple[Figures, list[Entry]]:
+    def run(numbered: Any, budgets: Sequence[Divergence]) -> tuple[Figures, list[Entry]]:
         contenders = choose_contenders(budgets, (), True, profile, plan.base_method())
         batches, failures = trial.prepare(numbered, plan.batch_size)
         entries = [e for each in tqdm(batches, unit="batch") for e in trial.run(contenders, each)]
         overall = summarize(entries + failures, contenders, lower_is_better)["overall"]
-        return {budget: overall[f"ahsd {budget:g}"] for budget in budgets}, entries
+        return {budget: overall[f"ahsd {divergence_text(budget)}"] for budget in budgets}, entries
 
-    tuned, entries = run(tuning, sorted({0, *plan.max_divergence}))
+    tuned, entries = run(tuning, sorted({0, *plan.max_divergence}, key=looseness))
     if reason := tuned[0]["fallback"]:
         raise ValueError(f"AHSD cannot run this pair, because {reason}.")
     can_read = pair.draft is not None and pair.draft_tokenizer is None and not is_head(pair.draft)
@@ -113,7 +121,9 @@ def _tune(
         **environment.described(pair.model),
         "max_regret": plan.max_regret,
         "max_quality_loss": max_quality_loss,
-        "tuning": {f"{budget:g}": _headline(figures) for budget, figures in tuned.items()},
+        "tuning": {
+            divergence_text(budget): _headline(figures) for budget, figures in tuned.items()
+        },
         "confirmation": _headline(confirmed),
         "worth_using": confirmed["speedup"] >= WORTHWHILE_SPEEDUP,
     }
@@ -121,8 +131,8 @@ def _tune(
 
 
 def choose_budget(
-    tuned: Figures, confirm: Callable[[float], dict[str, Any]], max_quality_loss: float
-) -> tuple[float, dict[str, Any]]:
+    tuned: Figures, confirm: Callable[[Divergence], dict[str, Any]], max_quality_loss: float
+) -> tuple[Divergence, dict[str, Any]]:
     """The fastest budget that clearly gains, and holds twice. Exact mode loses only rounding."""
     within = [
         budget
@@ -139,7 +149,7 @@ def choose_budget(
         figures = confirm(budget)
         if budget == 0 or figures["quality_loss"] <= max_quality_loss:
             return budget, figures
-        within = [smaller for smaller in within if smaller < budget]
+        within = [each for each in within if looseness(each) < looseness(budget)]
 
 
 def _headline(figures: dict[str, Any]) -> dict[str, float]:

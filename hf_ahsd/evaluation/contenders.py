@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.config import PRECISIONS
+from hf_ahsd.config import BALANCED, PRECISIONS, Divergence, divergence_text
 from hf_ahsd.costs.float_products import takes_our_products
 from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.heads.runner import is_head
@@ -104,7 +104,7 @@ class Contender:
 
 
 def choose_contenders(
-    budgets: Sequence[float],
+    budgets: Sequence[Divergence],
     compare: Sequence[str],
     has_draft: bool,
     profile: Any = None,
@@ -123,12 +123,13 @@ def choose_contenders(
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
     ours = functools.partial(Contender, arguments={"profile": profile})
     for budget in dict.fromkeys(budgets):
-        mode, method = f"ahsd {budget:g}", (base or Method()).changed(max_divergence=budget)
-        contenders.append(ours(mode, method, setting=f"max_divergence={budget:g}"))
+        text, method = divergence_text(budget), (base or Method()).changed(max_divergence=budget)
+        mode, written = f"ahsd {text}", f'"{text}"' if budget == BALANCED else text
+        contenders.append(ours(mode, method, setting=f"max_divergence={written}"))
         contenders += [
             ours(f"{mode} {name}", method.changed(**changes), exact_mode=f"ahsd 0 {name}")
             for name, changes in _ABLATIONS.items()
-            if name in compare and (budget > 0 or name not in _SPENDING_ABLATIONS)
+            if name in compare and (budget or name not in _SPENDING_ABLATIONS)
         ]
     for name, method in (methods or {}).items():
         contenders.append(ours(name, method, setting=f"your method {name!r}"))

@@ -61,7 +61,7 @@ class Method:
         found = {name: value for name, value in vars(self.config).items() if value != usual[name]}
         own = {"gate": self.gate, "generator": self.generator}
         found |= {name: _hash(each) for name, each in own.items() if each is not None}
-        return found | {"budget": self.config.budget}
+        return found | {"limits": [self.config.budget, self.config.regret_budget]}
 
 
 def _without_record(gate: Any) -> Any:

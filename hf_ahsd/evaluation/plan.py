@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 
-from hf_ahsd.config import IMPLIED_BUDGET, PRECISIONS, SELF_DRAFT, check_count, check_number
+from hf_ahsd.config import (
+    PRECISIONS,
+    SELF_DRAFT,
+    USUAL_BUDGETS,
+    Divergence,
+    check_count,
+    check_divergence,
+)
 from hf_ahsd.costs.profile import Profile
 from hf_ahsd.data.examples import Example
 from hf_ahsd.data.reader import Source, read_examples
@@ -19,6 +26,7 @@ from hf_ahsd.evaluation.contenders import Contender, choose_contenders
 from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
+from hf_ahsd.generation.planning.settings import as_config
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.loading.target import load_target
 
@@ -42,8 +50,8 @@ class Plan(Setup):
     subset: str | None = None
     encoding: str | None = None
 
-    #: By default, exact mode and one budget, which is the config's if that has one.
-    max_divergence: Sequence[float] = ()
+    #: By default the usual ones, or exact mode and the one that `ahsd_config` has.
+    max_divergence: Sequence[Divergence] = ()
     max_regret: float | None = None
     #: These apply at each of the budgets.
     gate: Any = None
@@ -66,10 +74,10 @@ class Plan(Setup):
             ):
                 object.__setattr__(self, name, (value,))
         if not len(self.max_divergence):
-            usual = self.base_method().config.budget or IMPLIED_BUDGET
-            object.__setattr__(self, "max_divergence", (0, usual))
+            own = as_config(self.ahsd_config).max_divergence
+            object.__setattr__(self, "max_divergence", USUAL_BUDGETS if own is None else (0, own))
         for budget in self.max_divergence:
-            check_number("max_divergence", budget, most=1)
+            check_divergence(budget)
         for name in ("limit", "per_category", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT
+from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT, looseness
 
 _CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
 _CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -113,7 +113,7 @@ def _draft_arguments(recipe: Recipe) -> list[str]:
 def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
     """With the smallest budget that was measured."""
     arguments = {}
-    if budget := min(settings["max_divergence"]):
+    if budget := min(settings["max_divergence"], key=looseness):
         arguments = {"max_divergence": budget, "max_regret": settings.get("max_regret")}
     if settings.get("temperature"):
         arguments |= {"do_sample": True, "top_k": settings.get("top_k") or 0}

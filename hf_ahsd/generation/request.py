@@ -157,7 +157,7 @@ class GenerateRequest(Request):
         )
         self.blueprint, self.fewest_new_tokens = blueprint_for(self.plan, slots=1), 1
         row.max_new_tokens, row.finished = self._max_new_tokens, False
-        row.rules = row.rules._replace(policy=dataclasses.replace(row.rules.policy, choices=1))
+        row.rules = row.rules._replace(choices=1)
 
     def output(self) -> Any:
         """What `generate` returns."""

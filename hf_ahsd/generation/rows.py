@@ -5,12 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_ahsd.accept.coupled import CoupledPolicy
 from hf_ahsd.accept.gate import ConfidenceGate, Gatekeeper
-from hf_ahsd.accept.greedy import GreedyPolicy
-from hf_ahsd.accept.policy import AcceptancePolicy
 from hf_ahsd.accept.rules import RuledRow, Rules
-from hf_ahsd.accept.sampling import SamplingPolicy
 from hf_ahsd.generation.callbacks.processors import RowView, is_stateless, row_scorer
 from hf_ahsd.generation.callbacks.stateful import BatchCohort
 from hf_ahsd.generation.callbacks.stopping import Stopping
@@ -19,52 +15,35 @@ from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.sequence.budget import Budget
-from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
+from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.ngrams import NgramIndex
+from hf_ahsd.sequence.noise import GumbelNoise
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
-_LARGE_BUDGET = 0.1
 # An int8 copy and its target disagree only where the best logits lie within rounding of each other.
 # At this temperature the copy's top probability reads as its chance of being right: 0.5 at a tie,
 # and 0.99 at a margin of 0.5 nats.
 _SELF_DRAFT_TEMPERATURE = 0.11
 
 
-def policy_of(plan: ExecutionPlan) -> AcceptancePolicy:
+def _rules(plan: ExecutionPlan) -> Rules:
     settings, config = plan.settings, plan.settings.config
     takes_trees = "chain" not in (plan.target, plan.draft) and settings.generator is None
     branches = takes_trees and config.siblings and config.adaptive_blocks
-    choices = _SIBLINGS if branches else 1
-    if not plan.generation_config.do_sample:
-        return GreedyPolicy(choices, _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0)
-    # Block verification keeps more of a lone chain, and the target's own copy needs no siblings.
-    wants_chain = settings.self_draft or _favours_bypass(settings)
-    # A drawn chain depends on its length, and so on what else is in a shared engine.
-    is_shared = config.budget == 0 and (
-        settings.batches_calls or settings.max_kv_memory is not None
+    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
+    return Rules(
+        Gatekeeper(settings.gate or default_gate, config.bypass),
+        _SIBLINGS if branches else 1,
+        _SELF_DRAFT_TEMPERATURE if settings.self_draft else 1.0,
     )
-    is_coupled = plan.keeps_state or is_shared or (branches and not wants_chain)
-    return CoupledPolicy(choices) if is_coupled else SamplingPolicy()
 
 
-def _prior(settings: Settings, policy: AcceptancePolicy) -> AcceptanceEstimator:
+def _prior(settings: Settings) -> AcceptanceEstimator:
     """What a row believes about its guesses before the first verdict."""
-    is_drawn = isinstance(policy, SamplingPolicy)
-    prior = AcceptanceEstimator.for_sampling() if is_drawn else AcceptanceEstimator()
-    if settings.self_draft:
-        prior = AcceptanceEstimator.for_copy(right=0.9 if is_drawn else 0.3)
-    elif settings.draft is None and settings.generator is None and not settings.drafts_from_states:
-        prior = LookupEstimator()
-    if settings.profile is not None and isinstance(policy, GreedyPolicy):
+    prior = AcceptanceEstimator.for_copy() if settings.self_draft else AcceptanceEstimator()
+    if settings.profile is not None:
         prior.acceptance = settings.profile.acceptance
     return prior
-
-
-def _favours_bypass(settings: Settings) -> bool:
-    """A sampled tree looks at the noise ahead, and so leaves the gate few positions to decide."""
-    config = settings.config
-    has_own_gate = settings.gate is not None or config.fixed_threshold is not None
-    return config.bypass and config.budget > 0 and (has_own_gate or config.budget >= _LARGE_BUDGET)
 
 
 def draw_seed() -> int:
@@ -73,15 +52,14 @@ def draw_seed() -> int:
 
 
 def start_row(prompt: list[int], max_new_tokens: int, plan: ExecutionPlan, seed: int) -> RuledRow:
-    settings, config, policy = plan.settings, plan.settings.config, policy_of(plan)
+    settings, config = plan.settings, plan.settings.config
     # A processor with state cannot vouch for a token before it has seen the target's logits.
     budget = Budget(dataclasses.replace(config, max_divergence=0) if plan.keeps_state else config)
-    prior = _prior(settings, policy)
-    default_gate = ConfidenceGate(config.fixed_threshold, adaptive=config.fixed_threshold is None)
-    rules = Rules(policy, Gatekeeper(settings.gate or default_gate, config.bypass))
-    row = RuledRow(prompt, max_new_tokens, budget, prior, dataclasses.replace(prior), rules=rules)
-    if not isinstance(policy, GreedyPolicy):
-        row.generator = torch.Generator(plan.device).manual_seed(seed)
+    priors = _prior(settings), _prior(settings)
+    row = RuledRow(prompt, max_new_tokens, budget, *priors, rules=_rules(plan))
+    row.estimator.expect_near_ties(budget.widest_margin)
+    if plan.generation_config.do_sample:
+        row.noise = GumbelNoise(torch.Generator(plan.device).manual_seed(seed))
     return row
 
 

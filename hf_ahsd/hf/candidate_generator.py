@@ -1,8 +1,8 @@
 """The engine's own proposer, in the form of a `CandidateGenerator`."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from hf_ahsd.generation.planning.tryout import for_tryout
 from hf_ahsd.generation.rows import draw_seed, start_row
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.tree import ROOT
-from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.proposal import DraftPrediction, Proposal
 from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
 from hf_ahsd.support.tokens import as_token_set
@@ -60,13 +60,16 @@ class AHSDCandidateGenerator(CandidateGenerator):
         depth = min(self.num_drafting_tokens, row.remaining - 1)
         proposal = self._proposal = Proposal(row, text, depth)
         self._speculator.prefiller.catch_up_draft(row)
+        if row.noise is not None:  # the caller's loop takes each candidate for a fresh draw
+            row.noise.draw_again(len(text))
         list(self._speculator.draft([proposal]))
 
-        chain = proposal.block
+        chain, logits = proposal.block, None
+        if row.noise is not None and (draws := list(_draws(proposal))):
+            chain = [prediction.candidates[0] for prediction in draws]
+            logits = torch.stack([cast(Tensor, prediction.scores) for prediction in draws])[None]
         tokens = input_ids.new_tensor([[proposal.tree.tokens[node] for node in chain]])
-        predictions = [proposal.predictions[proposal.tree.parents[node]] for node in chain]
-        drawn = [p.distribution.log() for p in predictions if p and p.distribution is not None]
-        return torch.cat([input_ids, tokens], dim=1), torch.stack(drawn)[None] if drawn else None
+        return torch.cat([input_ids, tokens], dim=1), logits
 
     def update_candidate_strategy(
         self, input_ids: Tensor, scores: Tensor, num_matches: int
@@ -79,7 +82,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
             if (prediction := proposal.predictions.get(node)) is None:
                 return
             [node] = prediction.candidates
-            proposal.estimator.observe(tree.probabilities[node], float(tree.tokens[node] == token))
+            proposal.estimator.observe(tree.probabilities[node], tree.tokens[node] == token)
             if tree.tokens[node] != token:
                 return
 
@@ -106,3 +109,11 @@ class AHSDCandidateGenerator(CandidateGenerator):
         if self._processors:
             row.scorer = row_scorer(self._processors, RowView(input_ids, 0, len(text), [row.trace]))
         return row
+
+
+def _draws(proposal: Proposal) -> Iterator[DraftPrediction]:
+    """All that the draft has drawn in a row. To drop an unlikely one would bias the samples."""
+    node = ROOT
+    while (prediction := proposal.predictions.get(node)) and prediction.scores is not None:
+        yield prediction
+        node = prediction.candidates[0]

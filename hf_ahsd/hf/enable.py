@@ -9,7 +9,7 @@ from typing import Any
 
 from hf_ahsd import STRATEGY
 from hf_ahsd.accept.gate import ConfidenceGate
-from hf_ahsd.config import AHSDConfig, bytes_of, check_count
+from hf_ahsd.config import AHSDConfig, Divergence, bytes_of, check_count
 from hf_ahsd.generation.callbacks.schema import schema_text
 from hf_ahsd.generation.planning.settings import read_settings
 from hf_ahsd.generation.shared import Shared
@@ -90,7 +90,7 @@ def enable(
     model: Any,
     assistant_model: Any = None,
     *,
-    max_divergence: float | None = None,
+    max_divergence: Divergence | None = None,
     max_regret: float | None = None,
     ahsd_config: AHSDConfig | dict[str, Any] | None = None,
     profile: str | os.PathLike[str] | None = None,

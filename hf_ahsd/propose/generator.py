@@ -25,8 +25,7 @@ _TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "cache", "pa
 class GeneratorProposer(Proposer):
     """A generator follows one text. The first row gets the user's own, and each other a copy.
 
-    Its logits become confidences only under greedy decoding. Under sampling the gate has to decide
-    before the draw, and a generator has already drawn.
+    Its logits become confidences only under greedy decoding, as it cannot see the row's noise.
     """
 
     def __init__(
@@ -91,20 +90,20 @@ class GeneratorProposer(Proposer):
     def _record(self, proposal: Proposal, tokens: list[int], logits: Tensor | None) -> None:
         chain = proposal.tree.add_chain(tokens)
         parents = [ROOT, *chain][: len(chain)]
-        is_greedy = proposal.row.generator is None
-        if chain and logits is not None and is_greedy:
-            record_predictions({proposal: parents}, [logits[: len(chain)]], self._device)
-        drawn_from = None
-        if logits is not None and not is_greedy and _draws(self._by_row[proposal.row]):
-            drawn_from, proposal.is_drawn = logits.softmax(-1), True
+        if (noise := proposal.row.noise) is None:
+            if chain and logits is not None:
+                record_predictions({proposal: parents}, [logits[: len(chain)]], self._device)
+        elif logits is not None and _draws(self._by_row[proposal.row]):
+            noise.draw_again(len(proposal.text))
+            for token, probabilities in zip(tokens, logits.softmax(-1), strict=False):
+                noise.explain(token, probabilities)
 
         proposal.predictions.setdefault(ROOT, None)
-        for at, (parent, node) in enumerate(zip(parents, chain, strict=True)):
+        for token, parent, node in zip(tokens, parents, chain, strict=True):
             # A candidate keeps its confidence only if it is the best that the constraints allow.
             rated = proposal.predictions.get(parent)
             if rated is None or rated.candidates != [node]:
-                distribution = None if drawn_from is None else drawn_from[at]
-                proposal.predict(parent, [(tokens[at], 0.5)], distribution=distribution)
+                proposal.predict(parent, [(token, 0.5)])
 
 
 def _draws(generator: Any) -> bool:

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hf_ahsd.accept.policy import AcceptancePolicy
-from hf_ahsd.accept.rules import by_policy, rules_of
+from hf_ahsd.accept.rules import rules_of
+from hf_ahsd.kernels.products import best_few
 from hf_ahsd.sequence.proposal import Proposal
-from hf_ahsd.sequence.row import Scores
 
 
 def record_predictions(
@@ -19,39 +18,34 @@ def record_predictions(
 
     A position where the draft has nothing usable to say, such as NaN, gets none.
     """
-    by_row = dict(zip(reads, logits, strict=True))
-    for policy, members in by_policy(reads).items():
-        table = torch.cat([by_row[each] for each in members]) if members[1:] else by_row[members[0]]
-        _record({each: reads[each] for each in members}, table.to(device, torch.float32), policy)
-
-
-def _record(
-    reads: Mapping[Proposal, Sequence[int]], logits: Tensor, policy: AcceptancePolicy
-) -> None:
-    # Drawing and processors may raise on NaN. Otherwise it just ends up in the probabilities.
-    is_delicate = any(p.row.generator or p.row.scorer or p.row.guide for p in reads)
-    if is_delicate:
-        usable = logits.amax(-1, keepdim=True).isfinite()
-        logits = torch.where(usable, logits, 0.0)
-    pieces = logits.split_with_sizes([len(nodes) for nodes in reads.values()])
-    by_row = [each.score(reads[each], piece) for each, piece in zip(reads, pieces, strict=True)]
-    scores = by_row[0]
-    if len(by_row) > 1:
-        scores = Scores(*map(torch.cat, zip(*by_row, strict=True)))
-    places = [(proposal, node) for proposal, nodes in reads.items() for node in nodes]
-    tokens, probabilities, drawn_from, confidences, gated = policy.pick(places, scores)
-    sureness = probabilities[:, :1] if confidences is None else confidences[:, None]
-    if is_delicate:
-        probabilities = torch.where(usable, probabilities, math.nan)
-
+    scores, rankings = [], []
+    for (proposal, nodes), own in zip(reads.items(), logits, strict=True):
+        scores.append(_processed(proposal, nodes, own.to(device, torch.float32)))
+        ranking, temperature = (
+            proposal.with_noise(nodes, scores[-1]),
+            rules_of(proposal).temperature,
+        )
+        rankings.append(ranking if temperature == 1 else ranking / temperature)
+    table = torch.cat(rankings) if rankings[1:] else rankings[0]
+    tokens, probabilities = best_few(table, max(rules_of(each).choices for each in reads))
     # Ids are exact in fp32 up to 16 million, so one transfer carries all.
-    table = torch.cat([sureness, tokens.float(), probabilities], 1).tolist()
-    for at, ((proposal, node), (sure, *line)) in enumerate(zip(places, table, strict=True)):
-        pairs = zip(line, line[tokens.shape[1] :], strict=False)
-        choices = [(int(token), probability) for token, probability in pairs if probability > 0]
-        if gated is not None and not gated[at]:
-            sure = None
-        elif choices and (confidence := rules_of(proposal).gate.own_confidence) is not None:
-            with proposal.row.guarded():
-                sure = confidence(proposal.text_through(node), scores.constrained[at])
-        proposal.predict(node, choices, sure, None if drawn_from is None else drawn_from[at])
+    lines = iter(torch.stack([tokens.float(), probabilities], -1).tolist())
+    for (proposal, nodes), own, ranking in zip(reads.items(), scores, rankings, strict=True):
+        rules, is_sampled = rules_of(proposal), proposal.row.noise is not None
+        for at, node in enumerate(nodes):
+            choices = [(int(token), p) for token, p in next(lines)[: rules.choices] if p > 0]
+            confidence = choices[0][1] if choices else None
+            if choices and (measure := rules.gate.own_confidence) is not None:
+                with proposal.row.guarded():
+                    confidence = measure(proposal.text_through(node), ranking[at])
+            proposal.predict(node, choices, confidence, own[at] if is_sampled else None)
+
+
+def _processed(proposal: Proposal, nodes: Sequence[int], logits: Tensor) -> Tensor:
+    """Processors may raise on NaN, so they do not get to see it."""
+    if not (proposal.row.scorer or proposal.row.guide):
+        return logits
+    usable = logits.amax(-1, keepdim=True).isfinite()
+    if logits.is_cpu and usable.all():  # asking costs nothing there
+        return proposal.score(nodes, logits)
+    return proposal.score(nodes, logits.where(usable, 0.0)).where(usable, math.nan)

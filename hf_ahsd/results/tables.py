@@ -50,7 +50,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
     if not is_greedy_choice(results):
         _, header, rows = tables[1]
         header, *rows = ([line[0], *line[-2:]] for line in (header, *rows))
-        tables[1] = Table("Distance from the target's distribution, by AHSD's count", header, rows)
+        tables[1] = Table("Distance from the target's own choices, by AHSD's count", header, rows)
     if len(categories) > 1:
         rows = [
             [name, *(_speedup(each[name]["speedup"]) for each in categories.values())]

@@ -89,7 +89,7 @@ class Scheduler:
         proposal.keep_best(self._horizon.max_block - len(proposal.bypassed_prefix))
         unread = max(len(proposal.text) - self._target.length(proposal.row), 1)
         required = unread + len(proposal.bypassed_prefix)
-        if proposal.is_drawn or not self._config.adaptive_blocks:
+        if not self._config.adaptive_blocks:
             return TokenDemand(required + len(proposal.pending))
         return TokenDemand(required, list(proposal.pending.values()))
 
@@ -108,7 +108,7 @@ def _grow_block(proposal: Proposal, frontier: Sequence[int], floor: float) -> li
             for rank, child in enumerate(prediction.candidates):
                 own = estimator.acceptance_prob(proposal.tree.probabilities[child], rank == 0)
                 chance = proposal.acceptance_prob(node) * own
-                if chance >= floor or prediction.charged:
+                if chance >= floor:
                     proposal.pending[child] = chance
             stack += reversed(proposal.pending_children(node))
     return unread

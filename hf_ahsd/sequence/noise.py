@@ -1,31 +1,49 @@
 """The randomness of one row's samples, which draft and target share."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 
 class GumbelNoise:
-    """A vector for each position, drawn once and in order, so that no draft changes a sample."""
+    """A vector for each position, drawn once and in order, so that no draft changes a sample.
 
-    def __init__(self) -> None:
-        #: The first position whose noise has had no say in any decision.
-        self.unseen_from = 0
+    It is minus the log of each token's waiting time in a race, which the sample wins.
+    """
+
+    def __init__(self, stream: torch.Generator) -> None:
+        self._stream = stream
         self._by_position: dict[int, Tensor] = {}
         self._next = 0
 
-    def at(self, position: int, committed: int, like: Tensor, stream: Any) -> Tensor:
+    def at(self, position: int, committed: int, like: Tensor) -> Tensor:
         """`committed` is the length of the text, before which no position is asked for again."""
         self._next = max(self._next, committed)
         if position >= self._next:
             self._by_position = {at: v for at, v in self._by_position.items() if at >= committed}
         while position >= self._next:
-            # A draw of 0 would make its token certain, even if the scores forbid it.
-            waits = torch.empty_like(like).exponential_(generator=stream).clamp_(min=1e-30)
-            self._by_position[self._next] = waits.log_().neg_()
+            self._by_position[self._next] = _as_noise(self._waits(like))
             self._next += 1
         return self._by_position[position]
 
-    def mark_seen(self) -> None:
-        self.unseen_from = self._next
+    def draw_again(self, committed: int) -> None:
+        """Forget the noise past the text."""
+        self._by_position, self._next = {}, committed
+
+    def explain(self, token: int, probabilities: Tensor) -> None:
+        """Draw the next position's noise, given that the token was its sample of this distribution.
+
+        If it was a fair sample, the noise is as random as any other.
+        """
+        waits = self._waits(probabilities)
+        finish = waits[token].clone()  # the time at which the race was won
+        waits[token] *= 0
+        self._by_position[self._next] = _as_noise(waits + finish * probabilities)
+        self._next += 1
+
+    def _waits(self, like: Tensor) -> Tensor:
+        return torch.empty_like(like).exponential_(generator=self._stream)
+
+
+def _as_noise(waits: Tensor) -> Tensor:
+    # A wait of 0 would make its token certain, even if the scores forbid it.
+    return waits.clamp_(min=1e-30).log_().neg_()

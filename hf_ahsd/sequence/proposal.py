@@ -3,29 +3,27 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.tree import ROOT, DraftTree
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
-from hf_ahsd.sequence.row import Positions, Row, Scores
+from hf_ahsd.sequence.row import Positions, Row
 
 
 @dataclass
 class DraftPrediction:
     """What the proposer expects after one node."""
 
-    #: Children of the node, best first. In a drawn chain, the one drawn token. Its probability in
-    #: the tree is then the top one, so that nothing decided about a draw depends on what was drawn.
+    #: Children of the node, best first.
     candidates: list[int]
     #: What the gate goes by. A guess with none is only ever kept by the exact rule.
     confidence: float | None = None
-    #: The distribution of the draw, if there was one.
-    distribution: Tensor | None = None
+    #: Under sampling, those of which the first candidate is a draw.
+    scores: Tensor | None = None
     #: Whether the gate has been asked about this position.
     asked: bool = False
-    #: Whether the gate let a draw through that has to be verified all the same.
-    charged: bool = False
 
 
 @dataclass(eq=False)
@@ -44,8 +42,6 @@ class Proposal:
     bypassed_prefix: list[int] = field(default_factory=list)
     #: Nodes past that prefix, parents first, each with the chance that the target gets to keep it.
     pending: dict[int, float] = field(default_factory=dict)
-    #: Whether the chain was drawn, and has to be verified whole: pruning it would bias the samples.
-    is_drawn: bool = False
     #: Whether the row has ended, and the chain is its padding.
     is_padding: bool = False
     #: Whether lookup stands in for a resting draft.
@@ -77,14 +73,14 @@ class Proposal:
         node: int,
         choices: Iterable[tuple[int, float]],
         confidence: float | None = None,
-        distribution: Tensor | None = None,
+        scores: Tensor | None = None,
     ) -> list[int]:
         """Record the tokens that may follow `node`, with probabilities. Returns their nodes."""
         children = []
         for token, probability in choices:
             children.append(self.tree.add(node, token))
             self.tree.probabilities[children[-1]] = probability
-        prediction = DraftPrediction(children, confidence, distribution)
+        prediction = DraftPrediction(children, confidence, scores)
         self.predictions[node] = prediction if children else None
         return children
 
@@ -116,11 +112,11 @@ class Proposal:
         self.is_padding = True
         self.pending = dict.fromkeys(self.tree.add_chain([self.row.pad_token] * (count - 1)), 1.0)
 
-    def score(self, nodes: Sequence[int], logits: Tensor) -> Scores:
+    def score(self, nodes: Sequence[int], logits: Tensor) -> Tensor:
         """Run the row's grammar and logits processors on its fp32 `logits` after each node."""
         scorer, guide, tree = self.row.scorer, self.row.guide, self.tree
         if scorer is None and guide is None:
-            return Scores(logits, logits)
+            return logits
         paths = [tree.path(node) for node in nodes]
         logits = logits if guide is None else guide.masked(self.text, paths, logits)
         # Plain decoding scores all of a row's padding, even where a constraint has ruled it out.
@@ -131,7 +127,15 @@ class Proposal:
         if scorer is not None and self.row.error is None:
             with self.row.guarded():
                 return scorer(positions, logits)
-        return Scores(logits, logits)
+        return logits
+
+    def with_noise(self, nodes: Sequence[int], scores: Tensor) -> Tensor:
+        """The scores after these nodes, such that the best token is the row's choice."""
+        if (noise := self.row.noise) is None:
+            return scores
+        start, like = len(self.text), scores[0]
+        vectors = [noise.at(start + self.tree.depths[node], start, like) for node in nodes]
+        return torch.stack(vectors).add_(scores)
 
     def keep_chain(self) -> None:
         """Drop all that is pending but the likeliest path."""

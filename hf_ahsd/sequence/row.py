@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_ahsd.runner.base import NewRow
 from hf_ahsd.sequence.budget import Budget
-from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
+from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.grammar import Guide
 from hf_ahsd.sequence.ngrams import NgramIndex
 from hf_ahsd.sequence.noise import GumbelNoise
@@ -29,17 +29,8 @@ class Positions(NamedTuple):
     unused: set[int]
 
 
-class Scores(NamedTuple):
-    """Both are [positions, vocabulary]."""
-
-    #: After penalties and constraints.
-    constrained: Tensor
-    #: After temperature and truncation as well.
-    final: Tensor
-
-
 #: One row's logits processors.
-Scorer = Callable[[Positions, Tensor], Scores]
+Scorer = Callable[[Positions, Tensor], Tensor]
 
 
 class Cohort(Protocol):
@@ -57,11 +48,11 @@ class Row:
     tokens: list[int]
     max_new_tokens: int
     budget: Budget
-    #: How well the draft's probabilities have foretold the verdicts, and the gate's confidences.
+    #: How well the draft's probabilities foretell what is kept, and its confidences what is right.
     estimator: AcceptanceEstimator
     gate_estimator: AcceptanceEstimator
     #: The same for lookup, in the rounds in which it stands in for a resting draft.
-    lookup_estimator: AcceptanceEstimator = field(default_factory=LookupEstimator)
+    lookup_estimator: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     lookup: NgramIndex = field(default_factory=NgramIndex)
     #: It shares states and earlier answers only with rows of the same salt.
     cache_salt: str | None = None
@@ -74,9 +65,8 @@ class Row:
     guide: Guide | None = None
     #: Whether layers with a window must keep all its states, since the caller will get them.
     keeps_all_states: bool = False
-    #: The row's own random stream. None under greedy decoding.
-    generator: torch.Generator | None = None
-    noise: GumbelNoise = field(default_factory=GumbelNoise)
+    #: None under greedy decoding.
+    noise: GumbelNoise | None = None
     #: If a list, it collects the target's logits and scores for each new token.
     outputs: list[tuple[Tensor, Tensor]] | None = None
     #: If a list, it collects each new token's log-probability, which stays on the device.
@@ -158,7 +148,8 @@ class Row:
         """Give the oldest unaudited token its verdict."""
         entry = self.trace[-self.budget.unaudited]
         entry.divergence, entry.regret, entry.audited = divergence, regret, True
-        self.budget.audit(divergence, regret)
+        self.budget.spend(divergence, regret)
+        self.budget.unaudited -= 1
 
     def stop_after(self, new_tokens: int) -> None:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""

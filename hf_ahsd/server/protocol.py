@@ -85,7 +85,7 @@ class _Common(_Strict):
 
     # OpenAI has none of these.
     cache_salt: str | None = None
-    max_divergence: Share | None = None
+    max_divergence: Share | Literal["balanced"] | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
 

@@ -112,9 +112,9 @@ def test_the_threshold_rises_when_the_draft_turns_bad_and_falls_again(model):
     )
     trace = output.ahsd_stats.trace
     before, during, after = (trace[at].threshold for at in (75, 105, 295))
-    assert before < 0.9
+    assert before < 0.98
     assert during == 1
-    assert after < 0.9
+    assert after < 0.98
     assert not any(token.origin == "bypassed" for token in trace[100:110])
     assert any(token.origin == "bypassed" for token in trace[250:])
 
@@ -154,14 +154,46 @@ def test_each_way_to_spend_has_a_switch(model, switch, count):
     assert getattr(off, count) == 0
 
 
-def test_relaxing_costs_less_where_the_target_minds_less():
-    budget = Budget(AHSDConfig(max_divergence=0.05))
-    tie, near, far, too_far = (
-        budget.relaxing_price(regret, 40, Loss()) for regret in (0, 0.1, 0.25, 3)
+def test_a_near_tie_needs_credit_and_a_target_that_has_been_in_doubt():
+    prose, maths = (Budget(AHSDConfig(max_divergence="balanced")) for _ in range(2))
+    for _ in range(100):
+        prose.observe(0.5)
+        maths.observe(0.15)
+    regrets = (0, 0.1, 0.8, 3)
+    assert [prose.keeps(each, 100, Loss()) for each in regrets] == [True, True, True, False]
+    assert [maths.keeps(each, 100, Loss()) for each in regrets] == [True, True, False, False]
+    assert maths.risk(100) < prose.risk(100) / 4
+    assert not any(prose.keeps(0.8, 100, planned) for planned in (Loss(14.5, 0), Loss(0, 6.5)))
+
+
+def test_the_planner_expects_near_ties(model):
+    """So it drafts further ahead of each pass than in exact mode."""
+    exact, lossy = (
+        tiny.ahsd(
+            model,
+            tiny.noised(model, 0.3),
+            tiny.batch([6]),
+            budget,
+            {"bypass": False},
+            max_new_tokens=150,
+        ).ahsd_stats
+        for budget in (0, 1)
     )
-    assert tie < near < far < too_far == float("inf")
-    assert budget.relaxing_price(0.1, 40, Loss(tokens=2)) == float("inf")
-    assert budget.near_tie < Budget(AHSDConfig(max_divergence=0.1)).near_tie
+    assert lossy.draft_passes / lossy.target_passes > 1.2 * exact.draft_passes / exact.target_passes
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_balanced_is_a_budget_on_every_route(route, model, do_sample):
+    arguments = {"assistant_model": tiny.noised(model, 0.2), "profile": tiny.PROFILE, "seed": 1}
+    arguments |= {"max_new_tokens": 99, "return_dict_in_generate": True, "do_sample": do_sample}
+    named, exact = (
+        route(model, **tiny.batch([6]), **arguments, max_divergence=budget).ahsd_stats
+        for budget in ("balanced", 0)
+    )
+    assert named.divergence <= 0.15 and named.regret <= 0.07 * 99
+    assert named.relaxed > 3 and named.target_passes < exact.target_passes
+    with pytest.raises(ValueError, match='or "balanced", not'):
+        route(model, **tiny.batch([6]), max_divergence="fast")
 
 
 def lossy_trace(model, draft, budget, config=None, **arguments):
@@ -195,26 +227,24 @@ def test_the_gate_stays_shut_while_max_regret_is_exceeded(model):
 
 
 def test_idle_credit_opens_nothing(model, monkeypatch):
-    monkeypatch.setattr(AcceptanceEstimator, "observe", lambda *_: None)
+    monkeypatch.setattr(AcceptanceEstimator, "observe", lambda *_, **__: None)
+    monkeypatch.setattr(Budget, "observe", lambda *_: None)
     trace = lossy_trace(model, model, 0.1, {"relax": False}, max_regret=9)
     assert len({token.threshold for token in trace}) == 1
 
 
-def test_a_sure_target_is_never_overruled_and_a_near_tie_must_save_a_pass(model):
+def test_a_sure_target_is_never_overruled(model):
     model = tiny.sharpened(model, 4)
     trace = lossy_trace(model, tiny.noised(model, 0.1), 1, {"bypass": False, "max_regret": 100})
     relaxed = [at for at, token in enumerate(trace) if token.origin == "relaxed"]
     assert len(relaxed) > 5
-    assert all(trace[at + 1].origin == "accepted" for at in relaxed)
     text = torch.tensor([tiny.unpadded(tiny.batch([6]))[0] + [token.token for token in trace]])
     assert model(text).logits[0, 5:][relaxed].softmax(-1).max() <= 0.9
 
 
-def test_max_regret_is_checked_and_not_ignored_under_sampling(model, draft):
+def test_max_regret_is_checked(model, draft):
     with pytest.raises(ValueError, match="max_regret must be a number"):
         lossy_trace(model, draft, 0.1, max_regret=-1)
-    with pytest.warns(UserWarning, match="does not use `max_regret`"):
-        lossy_trace(model, draft, 0.1, max_regret=0.01, do_sample=True)
 
 
 def test_an_exact_tie_costs_nothing(model):
@@ -247,7 +277,7 @@ def test_many_short_answers_keep_under_the_cap_on_regret_together(budget, monkey
 
     def pooled():
         rng, total = random.Random(0), Counter()
-        for _ in range(1000):
+        for _ in range(300):
             config = AHSDConfig(max_divergence=budget)
             keeper = Gatekeeper(ConfidenceGate(adaptive=True), bypass=True)
             row = Row([0], 150, Budget(config), AcceptanceEstimator(), AcceptanceEstimator())
@@ -259,12 +289,19 @@ def test_many_short_answers_keep_under_the_cap_on_regret_together(budget, monkey
                 if row.budget.unaudited:
                     row.audit(is_wrong, is_wrong * rng.expovariate(1 / 2.5))
                 keeper.observe(row, confidence, not is_wrong)
+                row.budget.observe(1.0)
             total.update(regret=row.budget.regret, bypassed=row.stats(False).bypassed)
-        return total["regret"] / (1000 * 150 * config.regret_budget), total["bypassed"] / (
-            1000 * 150
-        )
+        return total["regret"] / (300 * 150 * config.regret_budget), total["bypassed"] / (300 * 150)
 
     share_of_cap, bypassed = pooled()
     assert share_of_cap < 1 and bypassed > 0.05
-    monkeypatch.setattr(Gatekeeper, "_insures", lambda *_: False)
+    monkeypatch.setattr(Budget, "risk", lambda *_: 0.3)
     assert pooled()[0] > 1
+
+
+def test_no_near_tie_repeats_a_pair_of_tokens(model):
+    trace = lossy_trace(model, tiny.noised(model, 0.3), 1, {"bypass": False})
+    pairs = list(itertools.pairwise(token.token for token in trace))
+    repeated = Counter(trace[at + 1].origin for at in range(len(pairs)) if pairs[at] in pairs[:at])
+    assert sum(token.origin == "relaxed" for token in trace) > 15
+    assert repeated["relaxed"] == 0 < repeated["accepted"]

@@ -54,11 +54,11 @@ def test_an_open_gate_stays_within_the_budget(model, inputs):
 
 def test_the_adaptive_gate_is_the_default(model, draft, inputs):
     default = tiny.ahsd(
-        model, draft, inputs, 0.2, max_regret=0.5, max_new_tokens=40
+        model, draft, inputs, 0.9, max_regret=0.5, max_new_tokens=40
     ).ahsd_stats.trace
     gate = ConfidenceGate(adaptive=True)
     for _ in range(2):  # nothing that one call learns reaches the next
-        assert trace_with(gate, model, draft, inputs, max_divergence=0.2, max_regret=0.5) == default
+        assert trace_with(gate, model, draft, inputs, max_divergence=0.9, max_regret=0.5) == default
     assert len({token.threshold for token in bypassed(default)}) > 1
 
 

@@ -25,19 +25,19 @@ def pair_of(kind, noise, sharpness):
 
 
 @torch.no_grad()
-def recount(model, padded_prompt, prompt, tokens, processors, do_sample, draft):
-    """For each token: its regret, and what a bypass of it costs."""
-    text, found = torch.tensor([prompt + tokens]), []
-    logits = torch.cat([each(text).logits[:, len(prompt) - 1 : -1] for each in (model, draft)])
+def recount(model, padded_prompt, prompt, tokens, processors, seed):
+    """Each token's regret. With a `seed`, the noise of a row that has it is added first."""
+    logits, regrets = model(torch.tensor([prompt + tokens])).logits[:, len(prompt) - 1 : -1], []
+    stream = None if seed is None else torch.Generator().manual_seed(seed)
     for at, token in enumerate(tokens):
         scores = logits[:, at]
         for processor in processors:
-            scores = processor(torch.tensor([padded_prompt + tokens[:at]] * 2), scores)
+            scores = processor(torch.tensor([padded_prompt + tokens[:at]]), scores)
         assert scores[0, token].isfinite()
-        regret = 0 if do_sample else (scores[0].max() - scores[0, token]).item()
-        p, q = scores.softmax(-1)
-        found.append((regret, (p - q).abs().sum().item() / 2 if do_sample else regret > 1e-5))
-    return found
+        if stream is not None:
+            scores = scores - torch.empty_like(scores).exponential_(generator=stream).log()
+        regrets.append((scores.max() - scores[0, token]).item())
+    return regrets
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -49,8 +49,6 @@ def test_every_row_keeps_every_promise(seed):
     width, do_sample = inputs["input_ids"].shape[1], rng.random() < 0.3
     budget, ends = rng.choice([0.05, 0.2, 0.5, 1]), rng.sample(range(1, 48), rng.randint(0, 2))
     config = {"allowance": rng.choice([0, 2]), "max_regret": rng.choice([None, 0.02, 10])}
-    if do_sample:
-        del config["max_regret"]
     processors = [
         RepetitionPenaltyLogitsProcessor(1.3),
         NoRepeatNGramLogitsProcessor(2),
@@ -67,24 +65,26 @@ def test_every_row_keeps_every_promise(seed):
         first = model.generate(**start, max_new_tokens=1, return_dict_in_generate=True)
         arguments["cache"] = first["cache"]
 
-    output = tiny.ahsd(model, draft, inputs, budget, config, **arguments)
+    output = tiny.ahsd(model, draft, inputs, budget, config, seed=0, **arguments)
 
     assert torch.tensor(streamer.puts[1:]).T.tolist() == output.sequences[:, width:].tolist()
     max_regret = AHSDConfig(max_divergence=budget, **config).regret_budget
     rows = zip(
         output.sequences.tolist(), tiny.unpadded(inputs), output.ahsd_stats.rows, strict=True
     )
-    for text, prompt, stats in rows:
+    for number, (text, prompt, stats) in enumerate(rows):
         tokens, spent, regret = text[width : width + stats.new_tokens], 0, 0
         stops = [at + 1 for at, t in enumerate(tokens) if t in ends or (ends and t == stop)]
         assert stats.new_tokens == min(stops, default=40)
         assert set(text[width + stats.new_tokens :]) <= {tiny.PAD}
-        counts = recount(model, text[:width], prompt, tokens, processors, do_sample, draft)
-        for n, (entry, (own_regret, cost)) in enumerate(zip(stats.trace, counts, strict=True), 1):
+        counts = recount(
+            model, text[:width], prompt, tokens, processors, number if do_sample else None
+        )
+        for n, (entry, own_regret) in enumerate(zip(stats.trace, counts, strict=True), 1):
             is_lossy = entry.origin in ("bypassed", "relaxed")
             assert not (is_lossy and entry.token in ends)
             assert is_lossy or own_regret < TOLERANCE
-            spent += cost if is_lossy or entry.divergence else 0
+            spent += (cost := is_lossy and own_regret > 1e-5)
             regret += own_regret
             assert spent <= budget * n + config["allowance"] + TOLERANCE
             if entry.origin == "relaxed" and cost:

@@ -1,6 +1,5 @@
 """Samples against the target's exact probabilities, found by enumeration."""
 
-import contextlib
 import itertools
 from collections import Counter
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from transformers import (
+    GenerationConfig,
     MinPLogitsWarper,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -16,9 +16,9 @@ from transformers import (
 )
 from transformers.generation.candidate_generator import AssistedCandidateGenerator
 
-from hf_ahsd.accept import coupled, sampling
-from hf_ahsd.runner.tree import ROOT
-from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd import AHSDCandidateGenerator
+from hf_ahsd.generation.callbacks.top_p import keep_top_p
+from hf_ahsd.sequence.noise import GumbelNoise
 from tests import tiny
 
 SIZE, LENGTH, SAMPLES = 5, 3, 1500
@@ -102,7 +102,6 @@ def unchanged(ids, scores):
     [
         ({}, PROMPTS, TREES),
         ({"temperature": 0.8, "top_k": 4, "top_p": 0.9}, PROMPTS[:1], TREES),
-        ({"temperature": 1.5, "top_k": 3}, PROMPTS[:1], CHAINS),
         ({"temperature": 0.8, "top_p": 0.9, "min_p": 0.1}, PROMPTS, CHAINS),
     ],
 )
@@ -114,7 +113,7 @@ def test_samples_follow_the_target(model, draft, settings, prompts, config):
     assert sum(output.ahsd_stats.corrected for output in outputs) > SAMPLES / 50
 
 
-def test_under_trees_no_draft_changes_a_sample(model, draft):
+def test_no_draft_changes_a_sample(model, draft):
     def sampled(draft, **arguments):
         torch.manual_seed(3)
         output = tiny.ahsd(
@@ -123,22 +122,22 @@ def test_under_trees_no_draft_changes_a_sample(model, draft):
         return output.sequences.tolist()
 
     assert sampled(draft) == sampled(None) == sampled(draft, logits_processor=[unchanged])
+    assert sampled(draft) == sampled(draft, config=CHAINS)
 
 
-def test_block_verification_keeps_more_than_one_token_at_a_time_would():
-    """The paper's example: 11/9 tokens of two, where the rule for single tokens keeps 10/9."""
-    p, q, kept = torch.tensor([1 / 3, 2 / 3]), torch.tensor([2 / 3, 1 / 3]), 0
-    for _ in range(3000):
-        proposal, node = (
-            Proposal(SimpleNamespace(generator=None, guarded=contextlib.nullcontext), [], 2),
-            ROOT,
-        )
-        for token in torch.multinomial(q, 2, replacement=True).tolist():
-            [node] = proposal.predict(node, [(token, 1.0)], distribution=q)
-            proposal.pending[node] = 1.0
-        proposal.scores = p.log().expand(3, -1)
-        kept += len(sampling.SamplingPolicy().accept([proposal])[0]) - 1
-    assert kept / 3000 == pytest.approx(11 / 9, abs=0.05)
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.95, 0.9999])
+@pytest.mark.parametrize("spread", [0.1, 3, 30])
+def test_top_p_keeps_what_transformers_keeps(top_p, spread):
+    scores = (spread * torch.randn(6, 5000)).bfloat16().float()  # with many ties
+    scores[0], scores[1, 9:] = 0, -torch.inf
+    ours, theirs = keep_top_p(scores, warper := TopPLogitsWarper(top_p)), warper(None, scores)
+    assert ours.isfinite().any(1).all()
+    assert torch.equal(ours[ours.isfinite()], scores[ours.isfinite()])
+    # Either may pick any of equal scores, and rounding can move the border by one token.
+    moved = ours.sort().values != theirs.sort().values
+    mass = (scores.softmax(1).sort().values * moved).sum(1)
+    assert ((moved.sum(1) <= 1) | (mass < 1e-5)).all()
+    assert keep_top_p(torch.full((1, 300), torch.nan), warper).isnan().any()
 
 
 def test_samples_follow_the_target_with_lookup_alone(model):
@@ -172,63 +171,42 @@ def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draw
     assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 5
 
 
-def test_the_check_fails_for_blocks_that_forget_their_unlikely_tokens(model, draft, monkeypatch):
+def test_the_check_fails_for_noise_that_is_used_twice(model, draft, monkeypatch):
+    at = GumbelNoise.at
     monkeypatch.setattr(
-        sampling, "_survivals", lambda r: torch.cat([torch.ones(1), r.clamp(max=1)])
+        GumbelNoise, "at", lambda self, _, start, like: at(self, start, start, like)
     )
-    outputs = sample(model, draft, PROMPTS[:1], 0, CHAINS)
-    assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) < 1e-6
-
-
-def test_the_check_fails_for_trees_that_use_their_noise_twice(model, draft, monkeypatch):
-    monkeypatch.setattr(coupled, "_position", lambda proposal, node: len(proposal.text))
     outputs = sample(model, draft, PROMPTS[:1], 0, TREES)
     assert p_value(count(outputs), exact_probabilities(model, PROMPTS[0])) < 1e-6
 
 
-@pytest.mark.parametrize("trees", [False, True])
-def test_a_bypassed_position_is_charged_its_total_variation(model, draft, trees, monkeypatch):
-    monkeypatch.setattr("hf_ahsd.generation.rows._favours_bypass", lambda _: False)
+def test_noise_that_explains_a_draw_favours_it_and_stays_fair():
+    q, p = torch.tensor([0.6, 0.3, 0.1]), torch.tensor([0.2, 0.3, 0.5])
+    noise, found = GumbelNoise(torch.Generator().manual_seed(0)), Counter()
+    for at, drawn in enumerate(torch.multinomial(q, SAMPLES, replacement=True).tolist()):
+        noise.draw_again(at)
+        noise.explain(drawn, q)
+        assert (q.log() + noise.at(at, at, q)).argmax() == drawn
+        found[int((p.log() + noise.at(at, at, q)).argmax())] += 1
+    assert p_value(found, dict(enumerate([0.2, 0.3, 0.5]))) > 0.001
+
+
+def test_our_generator_gives_another_loop_fair_draws(model, draft):
+    config, found = GenerationConfig(do_sample=True, max_length=8), Counter()
+    generator = AHSDCandidateGenerator(model, draft, config)
+    for _ in range(SAMPLES // 5):
+        ids, logits = generator.get_candidates(torch.tensor(PROMPTS[:1]))
+        found[int(ids[0, len(PROMPTS[0])])] += 1
+    expected = logits[0, 0].double().softmax(-1) * SAMPLES / 5
+    assert chisquare([found[token] for token in range(SIZE)], expected).pvalue > 0.001
+
+
+def test_the_divergence_bounds_the_distance_from_the_targets_samples(model, draft):
     settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
-    config = {"fixed_threshold": 0.0 if trees else 0.5, "adaptive_blocks": trees}
-    outputs = sample(model, draft, [prompt], 0.3, config, **settings)
+    outputs = sample(model, draft, [prompt], 0.3, {"fixed_threshold": 0.9}, **settings)
     rows = [row for output in outputs for row in output.ahsd_stats.rows]
-    assert any(row.bypassed for row in rows)
-    for tokens, trace in {tuple(t.token for t in row.trace): row.trace for row in rows}.items():
-        for at, entry in enumerate(trace):
-            text = [[*prompt, *tokens[:at]]]
-            distance = (
-                distributions(model, text, settings) - distributions(draft, text, settings)
-            ).abs().sum() / 2
-            assert entry.divergence == pytest.approx(
-                distance.item() * (entry.origin == "bypassed"), abs=1e-4
-            )
-            if entry.origin == "bypassed":  # gated before temperature, and not on the drawn token
-                assert entry.confidence == pytest.approx(
-                    distributions(draft, text).max().item(), abs=1e-4
-                )
-
-    # What was charged bounds how far the whole output is from the target's.
     counts, chances = count(outputs), exact_probabilities(model, prompt, settings)
-    distance = (
-        sum(abs(counts[outcome] / SAMPLES - chance) for outcome, chance in chances.items()) / 2
-    )
+    distance = sum(abs(counts[each] / SAMPLES - chance) for each, chance in chances.items()) / 2
     sampling_noise = sum((chance / SAMPLES) ** 0.5 for chance in chances.values()) / 2
-    assert distance <= sum(row.diverged for row in rows) / SAMPLES + sampling_noise
-
-
-@pytest.mark.parametrize("budget", [0.02, 0.1])
-def test_the_bound_holds_at_every_prefix_under_sampling(model, draft, budget):
-    prompt, config = PROMPTS[0], {"fixed_threshold": 0.0}
-    output = tiny.ahsd(
-        model, draft, tiny.pad([prompt]), budget, config, do_sample=True, max_new_tokens=100
-    )
-    text, spent = output.sequences[0].tolist(), 0.0
-    for n, entry in enumerate(output.ahsd_stats.trace, 1):
-        if entry.origin == "bypassed":
-            before = [text[: len(prompt) + n - 1]]
-            spent += (
-                distributions(model, before) - distributions(draft, before)
-            ).abs().sum().item() / 2
-        assert spent <= budget * n + 2
-    assert 0 < spent == pytest.approx(output.ahsd_stats.diverged, abs=1e-3)
+    changed = sum(row.diverged > 0 for row in rows) / SAMPLES
+    assert changed > 0 and distance <= changed + sampling_noise

@@ -95,7 +95,12 @@ def test_the_code_is_one_file_that_needs_only_torch_and_transformers(exported):
         source = Path(hf_ahsd.__file__).parent / f"{module.replace('.', '/')}.py"
         assert set(get_imports(source)) - sys.stdlib_module_names <= {
             "hf_ahsd",
-            *("huggingface_hub", "safetensors", "tokenizers"),  # which come with transformers
+            *(
+                "huggingface_hub",
+                "numpy",
+                "safetensors",
+                "tokenizers",
+            ),  # which come with transformers
             "torch",
             "transformers",
         }

@@ -99,7 +99,7 @@ def test_our_generator_runs_the_whole_method(route, model, inputs, do_sample):
 
     ours = stats(candidate_generator=AHSDCandidateGenerator(model, draft))
     assert ours == stats(assistant_model=draft)
-    assert ours.bypassed > 0
+    assert ours.relaxed > 0
 
 
 def test_a_calls_source_of_drafts_wins_over_enable(model, draft):

@@ -7,7 +7,7 @@ import pytest
 
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.profile import Profile
-from hf_ahsd.sequence.estimator import AcceptanceEstimator, LookupEstimator
+from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from tests import tiny
 
 
@@ -31,16 +31,18 @@ def test_a_middling_draft_keeps_working_where_a_poor_one_rests(
     model, acceptance, rests, monkeypatch
 ):
     monkeypatch.setattr(
-        AcceptanceEstimator, "observe", lambda self, *_: setattr(self, "acceptance", acceptance)
+        AcceptanceEstimator,
+        "observe",
+        lambda self, *_, **__: setattr(self, "acceptance", acceptance),
     )
     stats = stats_at_steep_costs(model, tiny.noised(model, 0.2), draft_cost=0.07)
     assert (stats.draft_passes < stats.target_passes / 2) == rests
 
 
 def test_short_matches_that_keep_failing_lose_trust_and_long_ones_keep_it():
-    trust, short, long = LookupEstimator(), 0.32, 0.76
+    trust, short, long = AcceptanceEstimator(), 0.32, 0.76
     for _ in range(8):
-        trust.observe(short, 0)
+        trust.observe(short, False, is_guess=True)
     assert trust.acceptance_prob(short) < 0.12
     assert trust.acceptance_prob(long) > 0.7
     assert dataclasses.replace(trust).acceptance_prob(short) > 0.3  # rows share no records

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process
 
-from hf_ahsd.sequence.row import Positions, Scorer, Scores
+from hf_ahsd.generation.callbacks.top_p import keep_top_p
+from hf_ahsd.sequence.row import Positions, Scorer
 from hf_ahsd.stats import TokenTrace
 from hf_ahsd.support.compat import prefix_constraint
 
@@ -45,14 +45,12 @@ def is_stateless(processor: Any) -> bool:
 
 
 def row_scorer(processors: Sequence[Any], view: "RowView") -> Scorer:
-    steps, names = [view.step(each) for each in processors], [*map(_stock_name, processors)]
-    if view.prompts.is_cpu and names[-2:] == ["TopKLogitsWarper", "TopPLogitsWarper"]:
-        steps[-1] = functools.partial(_on_survivors, processors[-1])
-    first_warper = next((at for at, name in enumerate(names) if name in _WARPERS), len(names))
+    steps = [view.step(each) for each in processors]
 
-    def score(positions: Positions, logits: Tensor) -> Scores:
-        stages = [*itertools.accumulate(steps, lambda x, run: run(positions, x), initial=logits)]
-        return Scores(stages[first_warper], stages[-1])
+    def score(positions: Positions, scores: Tensor) -> Tensor:
+        for step in steps:
+            scores = step(positions, scores)
+        return scores
 
     return score
 
@@ -70,6 +68,8 @@ class RowView:
 
     def step(self, processor: Any) -> Step:
         name = _stock_name(processor)
+        if name == "TopPLogitsWarper" and self.prompts.is_cpu:
+            return lambda _, scores: keep_top_p(scores, processor)
         if name in _IGNORE_THE_TEXT:
             return lambda _, scores: processor(self.prompts[:1], scores)
         if name == "SuppressTokensLogitsProcessor":  # its own search of the vocabulary is slow
@@ -172,15 +172,6 @@ def _suppress(tokens: Tensor, positions: Positions, scores: Tensor) -> Tensor:
     spare = torch.nn.functional.pad(scores, (0, 1))
     inside = tokens.where(tokens >= 0, scores.shape[1]).clamp(max=scores.shape[1])
     return spare.index_fill_(1, inside, -math.inf)[:, :-1]
-
-
-def _on_survivors(top_p: Any, positions: Positions, scores: Tensor) -> Tensor:
-    """Top-p sorts the whole vocabulary, though top-k has left only a few tokens."""
-    count = max(int((scores != -math.inf).sum(1).max()), top_p.min_tokens_to_keep)
-    # In the vocabulary's order, so that ties fall as they do in plain decoding.
-    columns = scores.topk(min(count, scores.shape[1]), sorted=False).indices.sort().values
-    kept = top_p(None, scores.gather(1, columns))
-    return torch.full_like(scores, top_p.filter_value).scatter_(1, columns, kept)
 
 
 def _stock_name(processor: Any) -> str | None:

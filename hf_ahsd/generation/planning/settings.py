@@ -143,9 +143,6 @@ def read_settings(
 
     limits = {name: _first_limit(layers, name) for name in ("max_divergence", "max_regret")}
     config = dataclasses.replace(as_config(first("ahsd_config")), **limits)
-    if config.max_regret is not None and generation_setting(model, arguments, "do_sample"):
-        message = "AHSD does not use `max_regret` under sampling: `max_divergence` bounds the loss."
-        warnings.warn(message, stacklevel=2)
 
     counts = {
         name: first(name)
