@@ -78,6 +78,8 @@ class AHSDStats:
     core_unused: str | None = None
     #: What `auto` or a profile chose as the draft, and why.
     draft_choice: str | None = None
+    #: How many tokens of the call's `prediction` are in the answer.
+    predicted: int = 0
     #: For `generate_batch`, in a row's statistics.
     logprobs: list[float] | None = field(default=None, repr=False)
 

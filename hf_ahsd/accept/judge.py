@@ -187,7 +187,7 @@ class _Judge:
         proposal = self._proposal
         prompt_length = len(proposal.row.tokens) - proposal.row.new_tokens
         answer = proposal.text[prompt_length:] + self._tree.path(node)
-        return tuple(answer[-2:]) in itertools.pairwise(answer[:-1])
+        return len(answer) > 2 and (answer[-2], answer[-1]) in itertools.pairwise(answer[:-1])
 
     def _finding_for(self, node: int) -> _Finding:
         return self._findings[self._tree.parents[node]]

@@ -27,9 +27,9 @@ _KV_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and oth
 
 
 def run(options: argparse.Namespace) -> int:
-    setup = Setup.from_options(vars(options))
-    if options.temperature == 0:  # to a setup it means "not given", which to a server is 1
-        vars(setup)["temperature"] = 0
+    # To a setup, no temperature means greedy. To a server it means that requests have the say.
+    setup = Setup.from_options(vars(options) | {"temperature": 1})
+    vars(setup)["temperature"] = options.temperature
     memory = bytes_of("--prefix-cache", options.prefix_cache)
     limit = options.max_kv_memory and bytes_of("--max-kv-memory", options.max_kv_memory)
     if limit == 0:
@@ -54,9 +54,13 @@ def run(options: argparse.Namespace) -> int:
         pair.model.generate(**pair.inputs([[0, 0]]), **ONE_ANSWER, max_new_tokens=_WARM_UP_TOKENS)
 
         service = Service(pair, handle, options.batch_size + options.max_queue)
-        api = Api(options.served_name or options.model, Planner(pair, schema), service, access)
+        planner = Planner(pair, schema)
+        api = Api(options.served_name or options.model, planner, service, access)
         host, port = listener.getsockname()[:2]
         print(note_on_core(handle.last_stats), end="", file=sys.stderr)
+        if own := planner.sampling.from_model:
+            listed = ", ".join(f"{name}={value}" for name, value in own.items())
+            print(f"Unless a request names its own, the model sets {listed}.", file=sys.stderr)
         print(f"Keys and values may take {limit / 1e9:.3g} GB.", file=sys.stderr)
         print(
             f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1",

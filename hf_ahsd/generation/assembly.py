@@ -104,7 +104,7 @@ def build_speculator(
     if config.cuda_graphs and settings.draft is None:
         raise ValueError("cuda_graphs=True needs a draft model, as `assistant_model`.")
 
-    proposer: Proposer = LookupProposer(fixed_blocks=not config.adaptive_blocks)
+    proposer: Proposer = LookupProposer(not config.adaptive_blocks, config.lookup)
     scheduler, draft_reader = Scheduler(target, cost, config, horizon), None
     if (generator := settings.generator) is not None:
         proposer = GeneratorProposer(generator, has_many_rows, traits.vocabulary, device)

@@ -18,6 +18,7 @@ from hf_ahsd.sequence.budget import Budget
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.ngrams import NgramIndex
 from hf_ahsd.sequence.noise import GumbelNoise
+from hf_ahsd.sequence.prediction import Prediction
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
 # An int8 copy and its target disagree only where the best logits lie within rounding of each other.
@@ -75,6 +76,8 @@ def build_rows(
     for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
         row.cache_salt = settings.cache_salt
         row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive, row.cache_salt)
+        if settings.prediction:
+            row.prediction = Prediction(settings.prediction, len(row.tokens))
         row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token
         row.should_stop = stopping.for_row(padded[at], len(row.tokens))
         row.outputs = [] if prompt.returns("scores", "logits") else None

@@ -19,7 +19,7 @@ def generate(model: Any, inputs: Any = None, **arguments: Any) -> Any:
     """`model.generate`, decoded with AHSD.
 
     Takes the arguments of `generate`, and also `max_divergence`, `max_regret`, `ahsd_config`,
-    `profile`, `candidate_generator`, `gate`, `json_schema`, `seed`, `cache_salt` and
+    `profile`, `candidate_generator`, `gate`, `json_schema`, `prediction`, `seed`, `cache_salt` and
     `local_files_only`. With `return_dict_in_generate=True` the output also has `.ahsd_stats`.
     """
     if is_prepared(arguments.get("generation_config")):

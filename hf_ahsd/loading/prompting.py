@@ -1,8 +1,10 @@
 """Turns prompts into token ids, and new tokens into text."""
 
 import functools
+import inspect
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +12,12 @@ from jinja2 import TemplateError
 from transformers import StopStringCriteria
 
 from hf_ahsd.data.records import Chat
+from hf_ahsd.loading.control_tokens import ControlTokens
 from hf_ahsd.loading.setup import Setup
 
 _MOST_CHARACTERS = 4_000_000
 _MOST_CHARACTERS_A_TOKEN = 64  # real text has about four
+_USUAL_MARKERS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 _TRIAL_TEXT = "a trial prompt"
 _TRIAL_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _TRIAL_TOOL = {"type": "function", "function": {"name": "a_trial_tool", **_TRIAL_FUNCTION}}
@@ -31,32 +35,54 @@ class Prompting:
         self._setup = setup
         self._most_characters = min(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * context)
         self.has_template = not setup.no_chat_template and bool(tokenizer.chat_template)
-        self._options = {"tools": setup.tools, **(setup.chat_template_kwargs or {})}
+        self.options = {"tools": setup.tools, **(setup.chat_template_kwargs or {})}
+        #: The source of every template that the tokenizer has.
+        self.template = str(tokenizer.chat_template or "")
         self._takes_parts = False
         if self.has_template:
             self._check_template()
         elif setup.tools or setup.chat_template_kwargs:
             raise ValueError("--tools and --chat-template-kwargs need a chat template in use.")
 
-    def encode(self, prompt: str | Chat, tools: Any = None, is_request: bool = False) -> list[int]:
-        """Raises ValueError for a prompt that cannot be tokenized.
-
-        A server's request has its own `tools`, and its system message wins over --system.
-        """
-        self._check_text(
-            prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-        )
-        if self.has_template:  # which writes its own special tokens
-            options = self._options | ({"tools": tools} if is_request else {})
-            return self.tokenize(self._render(prompt, options, is_request), special_tokens=False)
-        chat = self._as_chat(prompt, is_request)
-        is_one_turn = [each["role"] for each in chat] in (["user"], ["system", "user"])
-        if is_request or not is_one_turn:
+    def encode(self, prompt: str | Chat) -> list[int]:
+        """Raises ValueError for a prompt that cannot be tokenized."""
+        self.check_text(prompt)
+        chat = self._as_chat(prompt)
+        if self.has_template:
+            as_text = self.control_tokens.as_text
+            chat = [each if each["role"] == "assistant" else as_text(each) for each in chat]
+            return self.control_tokens.encode(self.render(chat, self.options))
+        if [each["role"] for each in chat] not in (["user"], ["system", "user"]):
             raise ValueError("The prompt is a list of messages, and no chat template is in use.")
         return self.tokenize("\n\n".join(each["content"] for each in chat if each["content"]))
 
+    def render(self, chat: Chat, options: dict[str, Any]) -> str:
+        """Raises ValueError if the template refuses the chat."""
+        if self._takes_parts:
+            chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
+        try:
+            settings = {"add_generation_prompt": True, **options, "tokenize": False}
+            return str(self._tokenizer.apply_chat_template(chat, **settings))
+        except (TemplateError, TypeError, LookupError, ArithmeticError) as error:
+            raise ValueError(f"The chat template refuses the prompt: {error}") from error
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        """Any that `apply_chat_template` takes for itself could replace the template."""
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {
+            "documents"
+        }
+        for name in names:
+            if name in (*own, "messages") or not re.search(
+                rf"\b{re.escape(name)}\b", self.template
+            ):
+                raise ValueError(f"The chat template has no variable {name!r} to set.")
+
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, self.template + _USUAL_MARKERS)
+
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
-        self._check_text(text)
+        self.check_text(text)
         return list(
             self._tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
         )
@@ -64,8 +90,10 @@ class Prompting:
     @functools.cached_property
     def knows_tools(self) -> bool:
         """Whether the chat template shows tools to the model."""
-        options = self._options | {"tools": [_TRIAL_TOOL]}
-        return self.has_template and "a_trial_tool" in self._render(_TRIAL_TEXT, options)
+        options = self.options | {"tools": [_TRIAL_TOOL]}
+        return self.has_template and "a_trial_tool" in self.render(
+            self._as_chat(_TRIAL_TEXT), options
+        )
 
     def decode(self, context: list[int], tokens: list[int]) -> str:
         """What `tokens` add to the context, up to the first stop string and without it."""
@@ -92,7 +120,8 @@ class Prompting:
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _check_text(self, text: str) -> None:
+    def check_text(self, prompt: Any) -> None:
+        text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
         if len(text) > self._most_characters:  # tokenizing takes hundreds of bytes a character
             raise ValueError(
                 f"The prompt has {len(text):,} characters, past the limit of "
@@ -106,34 +135,22 @@ class Prompting:
                 f"({text[error.start]!a}), as when an emoji is cut in two."
             ) from error
 
-    def _as_chat(self, prompt: str | Chat, is_request: bool) -> Chat:
+    def _as_chat(self, prompt: str | Chat) -> Chat:
         chat: Chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (system := self._setup.system) is not None:
-            if chat[0]["role"] != "system":
-                chat = [{"role": "system", "content": system}, *chat]
-            elif not is_request:
-                raise ValueError("The prompt has a system message of its own, beside --system.")
-        return chat
-
-    def _render(self, prompt: str | Chat, options: dict[str, Any], is_request: bool = False) -> str:
-        chat = self._as_chat(prompt, is_request)
-        if self._takes_parts:
-            chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
-        try:
-            settings = {"add_generation_prompt": True, **options, "tokenize": False}
-            return str(self._tokenizer.apply_chat_template(chat, **settings))
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template refuses the prompt: {error}") from error
+        if (system := self._setup.system) is None:
+            return chat
+        if chat[0]["role"] == "system":
+            raise ValueError("The prompt has a system message of its own, beside --system.")
+        return [{"role": "system", "content": system}, *chat]
 
     def _check_template(self) -> None:
-        text = self._render(_TRIAL_TEXT, self._options)
+        variables = self._setup.chat_template_kwargs or {}
+        self.check_variables(variables.keys() - {"add_generation_prompt"})
+        text = self.render(chat := self._as_chat(_TRIAL_TEXT), self.options)
         if _TRIAL_TEXT not in text:  # some multimodal models read only lists of parts
             self._takes_parts = True
-            text = self._render(_TRIAL_TEXT, self._options)
+            text = self.render(chat, self.options)
         if (self._setup.system or "").strip() not in text:
             raise ValueError("The chat template ignores --system. Put its text into --template.")
         if self._setup.tools and not self.knows_tools:
             raise ValueError("The chat template ignores --tools.")
-        for name in self._setup.chat_template_kwargs or ():
-            if name not in str(self._tokenizer.chat_template):
-                raise ValueError(f"The chat template has no variable {name!r}.")

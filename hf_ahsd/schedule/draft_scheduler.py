@@ -63,7 +63,7 @@ class DraftScheduler(Scheduler):
         self._draft = draft
         self._draft_context = draft_context
         self._chunk_size = chunk_size
-        self._lookup = LookupProposer(fixed_blocks=False)
+        self._lookup = LookupProposer(fixed_blocks=False, ngrams=config.lookup)
         self.reset()
 
     def reset(self) -> None:
@@ -77,7 +77,10 @@ class DraftScheduler(Scheduler):
             self._drafting = None
         acceptance = statistics.fmean(proposal.row.estimator.acceptance for proposal in proposals)
         self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
-        able = [proposal for proposal in proposals if self._has_room(proposal)]
+        predicted = [
+            each for each in proposals if each.row.follows_prediction and each.max_depth > 0
+        ]
+        able = [each for each in proposals if each not in predicted and self._has_room(each)]
         if self._draft.follows_target:
             able = [proposal for proposal in able if self._target_has_read(proposal)]
         able = self._within_chunk(able) if able and self._should_draft(able, acceptance) else []
@@ -87,14 +90,20 @@ class DraftScheduler(Scheduler):
         unread: dict[Proposal, list[int]] = {proposal: [] for proposal in able}
         self._drafting = _Drafting(proposals, self._pace, unread, self._step_width(len(able)))
         self._pace = self._throughput.temper(self._pace)
-        return self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
+        step = self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
+        if predicted:
+            for proposal in predicted:
+                proposal.by_lookup_alone = True
+            step.append(DraftPass({each: [ROOT] for each in predicted}, proposer=self._lookup))
+        return step
 
     def next_step(self, step: Step) -> Step:
         if (drafting := self._drafting) is None:
             return super().next_step(step)
         drafting.steps += 1
         for proposal, nodes in self._grow_blocks(step).items():
-            drafting.unread[proposal] += nodes
+            if not proposal.by_lookup_alone:
+                drafting.unread[proposal] += nodes
         going = {p: nodes for p, nodes in drafting.unread.items() if nodes and not p.row.finished}
         if self._config.adaptive_blocks:
             return self._passes(self._frontiers_that_pay(drafting, going), drafting.width)

@@ -37,8 +37,9 @@ class Scheduler:
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
         """Set the pace by which the round's tokens are weighed, and plan its first step."""
         self._pace = self._best_pace(proposals, _LOOKUP_ACCEPTANCE, _FREE)
-        frontiers = {proposal: [ROOT] for proposal in proposals if proposal.max_depth > 0}
-        return [DraftPass(frontiers)] if frontiers and self._config.lookup else []
+        able = (each for each in proposals if self._config.lookup or each.row.prediction)
+        frontiers = {proposal: [ROOT] for proposal in able if proposal.max_depth > 0}
+        return [DraftPass(frontiers)] if frontiers else []
 
     def next_step(self, step: Step) -> Step:
         """Take the step's promising candidates into the blocks, and plan another if it pays."""

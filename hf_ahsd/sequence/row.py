@@ -15,6 +15,7 @@ from hf_ahsd.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.sequence.grammar import Guide
 from hf_ahsd.sequence.ngrams import NgramIndex
 from hf_ahsd.sequence.noise import GumbelNoise
+from hf_ahsd.sequence.prediction import Prediction
 from hf_ahsd.stats import AHSDStats, TokenTrace
 
 
@@ -54,6 +55,7 @@ class Row:
     #: The same for lookup, in the rounds in which it stands in for a resting draft.
     lookup_estimator: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     lookup: NgramIndex = field(default_factory=NgramIndex)
+    prediction: Prediction | None = None
     #: It shares states and earlier answers only with rows of the same salt.
     cache_salt: str | None = None
     end_tokens: frozenset[int] = frozenset()
@@ -113,6 +115,10 @@ class Row:
     def needs_pass(self) -> bool:
         is_padding = self.padding < self.padding_due or (self.is_held and self.cohort is not None)
         return not self.finished or self.budget.unaudited > 0 or is_padding
+
+    @property
+    def follows_prediction(self) -> bool:
+        return self.prediction is not None and self.prediction.is_sure(self.tokens)
 
     def as_new(self) -> NewRow:
         return NewRow(self, self.tokens, self.cache_salt, self.keeps_all_states)
@@ -178,6 +184,7 @@ class Row:
             trace=list(self.trace) if keep_trace else None,
             logprobs=torch.stack(self.logprobs).tolist() if self.logprobs else None,
             prompt_tokens=self.prompt_tokens,
+            predicted=self.prediction.used(self.tokens) if self.prediction else 0,
             draft_unused=None if self.draft_passes else self._rest_reason,
             **counts,
         )

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from hf_ahsd.server.jobs import Body
-from hf_ahsd.server.protocol import ApiError
+from hf_ahsd.server.protocol import ApiError, Body
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^]]+)]|(?P<name>[^:]+))(?::\d+)?")
 

@@ -1,11 +1,13 @@
 """The HTTP endpoints."""
 
 import asyncio
+import functools
 import json
 import logging
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import pydantic
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -18,12 +20,16 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from hf_ahsd.server.access import Access, cache_salt
-from hf_ahsd.server.jobs import Body, Planner
-from hf_ahsd.server.protocol import ApiError, ChatRequest, CompletionRequest
+from hf_ahsd.server.jobs import Planner
+from hf_ahsd.server.protocol import ApiError, Body, ChatRequest, CompletionRequest, Json, Shared
 from hf_ahsd.server.replies import Reply
+from hf_ahsd.server.responses import ResponseReply
+from hf_ahsd.server.responses_request import ResponsesRequest
 from hf_ahsd.server.service import Run, Service
 
 MOST_BODY_BYTES = 2**22
+
+Parsed = TypeVar("Parsed", bound=Shared)
 
 _log = logging.getLogger("hf_ahsd.server")
 
@@ -32,11 +38,15 @@ class Api:
     def __init__(self, name: str, planner: Planner, service: Service, access: Access) -> None:
         self._name, self._planner, self._service, self._access = name, planner, service, access
         self._started = int(time.time())
+        #: A grammar can take seconds to compile, and other requests must not wait behind it.
+        self._grammar_threads = ThreadPoolExecutor(2, "hf_ahsd grammar")
 
     def application(self) -> Starlette:
         routes = [
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/responses", self._respond, methods=["POST"]),
+            Route("/v1/responses/{rest:path}", _refuse_stored, methods=["GET", "POST", "DELETE"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/metrics", self._metrics),
@@ -53,6 +63,9 @@ class Api:
 
     async def _complete(self, request: Request) -> Response:
         return await self._answer(request, CompletionRequest)
+
+    async def _respond(self, request: Request) -> Response:
+        return await self._answer(request, ResponsesRequest)
 
     async def _models(self, request: Request) -> Response:
         self._access.identify(request)
@@ -71,14 +84,23 @@ class Api:
             generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST
         )
 
-    async def _answer(self, request: Request, kind: type[Body]) -> Response:
+    async def _answer(self, request: Request, kind: type[Body | ResponsesRequest]) -> Response:
         arrival, caller = time.monotonic(), self._access.identify(request)
         self._service.check_room()
-        body = _parse(await _read(request), kind)
-        self._check_name(body.model)
-        jobs = await asyncio.to_thread(self._planner.jobs, body, cache_salt(caller, body))
+        raw = await _read(request)
+        try:  # in threads, so that a large request holds nobody up
+            given, body = await asyncio.to_thread(_understood, raw, kind)
+            self._check_name(body.model)
+            threads = self._grammar_threads if body.asks_for_grammar else None
+            plan = functools.partial(self._planner.jobs, body, cache_salt(caller, body))
+            jobs = await asyncio.get_running_loop().run_in_executor(threads, plan)
+        except Exception as error:
+            raise _as_api_error(error) from None
         run = self._service.start(jobs, arrival)
-        reply, watcher = Reply(body, run, self._name), asyncio.create_task(_watch(request, run))
+        reply: Reply | ResponseReply = Reply(body, run, self._name)
+        if isinstance(given, ResponsesRequest):
+            reply = ResponseReply(given, body, run, self._name)
+        watcher = asyncio.create_task(_watch(request, run))
         # Even a stream waits for its first chunk, so that a call that fails at once has a status.
         chunks = reply.chunks()
         try:
@@ -89,12 +111,12 @@ class Api:
             raise _as_api_error(error) if isinstance(error, Exception) else error from None
         self._service.metrics.responses.labels(200).inc()
         if body.stream:
-            events = _as_events(first, chunks, run, watcher)
+            events = _as_events(reply, first, chunks, run, watcher)
             return StreamingResponse(
                 events, 200, {"Cache-Control": "no-cache"}, "text/event-stream"
             )
         watcher.cancel()
-        return JSONResponse(first)
+        return Response(json.dumps(first), media_type="application/json")
 
     def _check_name(self, name: str | None) -> None:
         """It is only ever compared, so a request cannot have anything loaded."""
@@ -122,19 +144,24 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _parse(raw: bytes, kind: type[Body]) -> Body:
+def _understood(raw: bytes, kind: type[Body | ResponsesRequest]) -> tuple[Shared, Body]:
+    """The request as it came, and in the planner's terms."""
+    given = _parse(raw, kind)
+    return given, _parse(given.as_chat(), ChatRequest) if isinstance(
+        given, ResponsesRequest
+    ) else given
+
+
+def _parse(given: bytes | Json, kind: type[Parsed]) -> Parsed:
     try:
-        fields = pydantic.TypeAdapter(dict[str, Any]).validate_json(raw)
-        # To OpenAI's clients, null means the default.
-        return kind.model_validate(
-            {name: value for name, value in fields.items() if value is not None}
-        )
+        if isinstance(given, bytes):
+            given = pydantic.TypeAdapter(Json).validate_json(given)
+        return kind.model_validate(given)
     except pydantic.ValidationError as invalid:
+        errors = invalid.errors(include_url=False, include_input=False)
         # Of a union's errors, the deepest is about what the client meant.
-        first = invalid.errors()[0]["loc"][:1]
-        error = max(
-            (e for e in invalid.errors() if e["loc"][:1] == first), key=lambda e: len(e["loc"])
-        )
+        first = errors[0]["loc"][:1]
+        error = max((e for e in errors if e["loc"][:1] == first), key=lambda e: len(e["loc"]))
         place = ".".join(map(str, error["loc"])) or "The request"
         cause = (
             "this server does not support it"
@@ -144,6 +171,10 @@ def _parse(raw: bytes, kind: type[Body]) -> Body:
         raise ApiError(400, f"{place}: {cause}.", str(first[0]) if first else None) from None
 
 
+async def _refuse_stored(request: Request) -> Response:
+    raise ApiError(400, "This server stores nothing, so it has no earlier response.")
+
+
 async def _watch(request: Request, run: Run) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
@@ -151,15 +182,23 @@ async def _watch(request: Request, run: Run) -> None:
 
 
 async def _as_events(
-    first: Any, rest: AsyncIterator[Any], run: Run, watcher: asyncio.Task[None]
+    reply: Reply | ResponseReply,
+    first: Json | None,
+    rest: AsyncIterator[Json],
+    run: Run,
+    watcher: asyncio.Task[None],
 ) -> AsyncIterator[str]:
+    def event(chunk: Json) -> str:
+        name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+        return f"{name}data: {json.dumps(chunk)}\n\n"
+
     try:
-        yield f"data: {json.dumps(first)}\n\n"
+        yield event(first) if first else ""
         async for chunk in rest:
-            yield f"data: {json.dumps(chunk)}\n\n"
-        yield "data: [DONE]\n\n"
+            yield event(chunk)
+        yield reply.end_of_stream
     except Exception as error:
-        yield f"data: {json.dumps(_as_api_error(error).body)}\n\n"
+        yield event(reply.failure(_as_api_error(error).body["error"]))
     finally:
         watcher.cancel()
         run.cancel()

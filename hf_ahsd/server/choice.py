@@ -1,94 +1,126 @@
-"""One answer while it is written: its text so far, where it stops, and its log-probabilities."""
+"""One answer while it is written: its pieces, where it stops, and its log-probabilities."""
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
-
+from hf_ahsd.server.logprobs import Entry, Recorder
+from hf_ahsd.server.parsing import AnswerParser, Delta
 from hf_ahsd.support.text_stream import TextStream
 
 
-class Logprob(NamedTuple):
-    token: str
-    logprob: float
-
-
 class Piece(NamedTuple):
+    kind: Literal["reasoning", "content", "call", "arguments"]
     text: str
-    #: For each new token: its own, and then those of the best tokens in its place.
-    logprobs: list[list[Logprob]]
+    #: For the tokens of content that begin in it.
+    logprobs: Sequence[Entry] = ()
+
+
+class PlainText:
+    """Takes the place of an `AnswerParser` where all is content."""
+
+    reasoning_tokens = 0
+
+    def __init__(self, stream: TextStream) -> None:
+        self._stream = stream
+
+    def add(self, token: int) -> list[Delta]:
+        return [Delta("content", text)] if (text := self._stream.add(token)) else []
+
+    def finish(self, is_cut_off: bool) -> list[Delta]:
+        return [Delta("content", text)] if (text := self._stream.flush()) else []
 
 
 class Choice:
+    """Stop strings apply to the content alone, so that reasoning and calls can hold them."""
+
     def __init__(
         self,
-        tokenizer: Any,
-        context: Sequence[int],
+        parser: AnswerParser | PlainText,
         stops: Sequence[str],
         end_tokens: Collection[int],
-        top_logprobs: int | None,
+        recorder: Recorder | None = None,
+        has_one_call: bool = False,
     ) -> None:
-        """`context` is the text that the answer continues, if it is no new message."""
+        self.parser, self.recorder = parser, recorder
         self.has_stopped = False
-        self.new_tokens = 0
-        self.top_logprobs = top_logprobs
-        self._tokenizer, self._stops, self._end_tokens = tokenizer, stops, end_tokens
-        self._stream = TextStream(tokenizer, context)
-        #: Text that may be the start of a stop string, and so has not been sent.
-        self._held = ""
-        #: The log-probabilities for the tokens that the engine has yet to hand over.
-        self._scores: deque[Tensor] = deque()
+        self.new_tokens = self.calls = 0
+        self._stops, self._end_tokens, self._has_one_call = stops, end_tokens, has_one_call
+        #: Content that may be the start of a stop string, and the characters that were sent before.
+        self._held, self._sent = "", 0
+        #: The entries of tokens that the parser holds, and of those in the held content.
+        self._unsorted: list[Entry] = []
+        self._entries: deque[Entry] = deque()
 
-    def note_scores(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """A logits processor, for a request that wants log-probabilities."""
-        self._scores.append(scores[0].float().log_softmax(-1))
-        return scores
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
+        return "length" if not self.has_stopped else "tool_calls" if self.calls else "stop"
 
-    def add(self, token: int) -> Piece:
+    def add(self, token: int) -> list[Piece]:
         self.new_tokens += 1
         if token in self._end_tokens:
+            pieces = self._finish(is_cut_off=False)
             self.has_stopped = True
-            return self.flush()
-        logprobs = [] if self.top_logprobs is None else [self._logprobs(token)]
-        return Piece(self._release(self._stream.add(token), is_last=False), logprobs)
+            return pieces
+        if self.recorder is not None:
+            self._unsorted.append(self.recorder.entry(token))
+        return self._pieces(self.parser.add(token))
 
-    def flush(self) -> Piece:
-        return Piece(self._release(self._stream.flush(), is_last=True), [])
+    def cut_off(self) -> list[Piece]:
+        """What is left once no more tokens come."""
+        return [] if self.has_stopped else self._finish(is_cut_off=True)
 
-    def _release(self, new: str, is_last: bool) -> str:
-        text = self._held + new
+    def _finish(self, is_cut_off: bool) -> list[Piece]:
+        pieces = self._pieces(self.parser.finish(is_cut_off))
+        if isinstance(self.parser, PlainText) and not self.has_stopped:  # tokens with no text
+            self._place_entries(0)
+            return [*pieces, Piece("content", self._held, list(self._entries))]
+        return pieces + self._release(len(self._held))
+
+    def _pieces(self, deltas: list[Delta]) -> list[Piece]:
+        pieces = []
+        for kind, text in deltas:
+            self.has_stopped |= kind == "call" and self._has_one_call and self.calls > 0
+            if self.has_stopped:
+                break
+            if kind == "content":
+                pieces += self._content(text)
+            else:
+                self._unsorted.clear()
+                self.calls += kind == "call"
+                pieces += [*self._release(len(self._held)), Piece(kind, text)]
+        return pieces
+
+    def _content(self, new: str) -> list[Piece]:
+        self._place_entries(len(new))
+        text = self._held = self._held + new
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(found)]
+            pieces, self.has_stopped, self._held = self._release(min(found)), True, ""
+            return pieces
         starts = (
             at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
         )
-        cut = len(text) if is_last else next(starts, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        return self._release(next(starts, len(text)))
 
-    def _logprobs(self, token: int) -> list[Logprob]:
-        scores = self._scores.popleft()
-        best = scores.topk(min(self.top_logprobs or 0, len(scores))).indices.tolist()
-        values = scores[[token, *best]].clamp(min=-9999).tolist()  # JSON has no infinity
-        return list(
-            map(Logprob, (self._tokenizer.decode([each]) for each in (token, *best)), values)
-        )
+    def _place_entries(self, length: int) -> None:
+        """The latest tokens have written so many characters of content."""
+        entries, self._unsorted = self._unsorted, []
+        if isinstance(self.parser, AnswerParser):  # those before them were markers
+            while entries[1:] and len(_text_of(entries[1:])) >= length:
+                del entries[0]
+        for at, entry in enumerate(entries):
+            before = min(len(_text_of(entries[:at])), max(length - 1, 0))
+            self._entries.append(entry._replace(offset=self._sent + len(self._held) + before))
+
+    def _release(self, length: int) -> list[Piece]:
+        text, self._held = self._held[:length], self._held[length:]
+        self._sent += length
+        entries = []
+        while self._entries and self._entries[0].offset < self._sent:
+            entries.append(self._entries.popleft())
+        return [Piece("content", text, entries)] if text else []
 
 
-class Penalties:
-    """OpenAI's frequency and presence penalties, which count only the answer's tokens."""
-
-    stateless = True
-
-    def __init__(self, start: int, frequency: float, presence: float) -> None:
-        self._start, self._frequency, self._presence = start, frequency, presence
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        written = input_ids[:, self._start :]
-        counts = torch.zeros_like(scores).scatter_add_(
-            1, written, torch.ones_like(written).to(scores)
-        )
-        return scores - self._frequency * counts - self._presence * counts.sign()
+def _text_of(entries: Sequence[Entry]) -> str:
+    """Only their whole characters."""
+    return b"".join(entry.own.bytes for entry in entries).decode(errors="ignore")

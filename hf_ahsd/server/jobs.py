@@ -1,46 +1,42 @@
 """Turns a request into calls of `generate`. Whatever is wrong with it is found here, beforehand."""
 
-import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from hf_ahsd.data.records import Chat, as_prompt
-from hf_ahsd.generation.callbacks.schema import schema_text
-from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.data.records import as_message
+from hf_ahsd.generation.callbacks.schema import grammar_compiler, grammar_processor
+from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import ONE_ANSWER, Pair
-from hf_ahsd.server.choice import Choice, Penalties
+from hf_ahsd.server.choice import Choice, PlainText
+from hf_ahsd.server.formats import format_of, spelled
+from hf_ahsd.server.grammars import Demands, checked_schema, structural_tag, without_source
+from hf_ahsd.server.history import History
+from hf_ahsd.server.logprobs import Recorder
+from hf_ahsd.server.parsing import AnswerParser, Dialect
 from hf_ahsd.server.protocol import (
     MOST_CHOICES,
     ApiError,
+    Body,
     ChatRequest,
     CompletionRequest,
     Function,
     Tool,
 )
-from hf_ahsd.server.tools import call_schema, with_tools_as_text
-from hf_ahsd.support.tokens import as_token_set
-
-MOST_SCHEMA_BYTES = 2**16
-_MOST_REPEATS = 10_000  # a grammar spells each one out
-_REPEAT_KEYWORDS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties")
-_ROLES = ("system", "user", "assistant", "tool")
-_MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id"}
-_COLDEST = 1e-4  # below this, logits overflow when they are divided, so decoding is greedy
-
-Body = ChatRequest | CompletionRequest
+from hf_ahsd.server.sampling import Sampling
+from hf_ahsd.support.text_stream import TextStream
+from hf_ahsd.support.tokens import added_tokens, as_token_set
 
 
 @dataclass
 class Job:
-    """One call of `generate`, for one choice."""
+    """One choice of a request."""
 
     prompt: list[int]
     choice: Choice
+    #: Those of `generate`.
     arguments: dict[str, Any]
-    #: The functions whose calls to look for in the text.
-    functions: list[Function]
+    #: Whether the answer starts with the prompt.
+    echoes: bool = False
 
 
 class Planner:
@@ -48,32 +44,41 @@ class Planner:
 
     def __init__(self, pair: Pair, json_schema: str | None = None) -> None:
         self._pair, self._setup, self._json_schema = pair, pair.setup, json_schema
-        self._traits, self._own = read_traits(pair.model), pair.model.generation_config
-        self._end_tokens = as_token_set(self._own.eos_token_id) or as_token_set(
+        self._traits, own = read_traits(pair.model), pair.model.generation_config
+        self._is_seq2seq = bool(pair.model.config.is_encoder_decoder)
+        self._end_tokens = as_token_set(own.eos_token_id) | as_token_set(
             pair.tokenizer.eos_token_id
         )
+        self._added_tokens = added_tokens(pair.tokenizer)
         self._tools = [Tool.model_validate(each) for each in self._setup.tools or ()]
+        self.sampling = Sampling(self._setup, own, self._traits.vocabulary)
+        format = format_of(template := pair.prompting.template)
+        self._dialect = Dialect(format, pair.tokenizer)
+        self._history = History(pair.prompting, format, self._setup.system)
+        opening, closing = map(spelled, format.reasoning)
+        self._may_reason = closing in self._dialect.tokens or opening.strip() in template
 
     def jobs(self, body: Body, cache_salt: str) -> list[Job]:
         if body.stream_options is not None and not body.stream:
             raise ApiError(400, "stream_options needs stream=true.", "stream_options")
-        functions: list[Function] = []
-        schema = self._format(body)
-        if isinstance(body, ChatRequest):
-            offered = [tool.function for tool in body.tools or self._tools]
-            functions, is_required = _callable(body, offered)
-            if functions and body.response_format and schema and is_required:
-                raise ApiError(
-                    400, "A required tool leaves no answer to format.", "response_format"
-                )
-            schema = _checked(call_schema(functions), "tools") if is_required else schema
-            prompts, top = [self._chat_prompt(body, offered)], _top_logprobs(body)
-        else:
-            prompts, top = self._text_prompts(body), body.logprobs
+        demands, field = Demands(self._format(body)), "prompt"
+        try:
+            if isinstance(body, ChatRequest):
+                offered, field = [tool.function for tool in body.tools or self._tools], "messages"
+                demands = _with_calls(demands, body, offered)
+                prompts = [self._chat_prompt(body, offered, demands)]
+            else:
+                prompts = self._text_prompts(body)
+            for prompt in prompts:
+                self._check_fits(prompt, field, needs_room=body.max_tokens != 0)
+        except ValueError as error:
+            raise ApiError(400, str(error), field) from error
         if len(prompts) * body.n > MOST_CHOICES:
             raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices at most.", "prompt")
+        grammar = self._grammar(body, prompts[0], demands) if demands.need_grammar else None
+        shared = self._arguments(body, cache_salt)
         return [
-            self._job(body, prompt, sample, top, schema, functions, cache_salt)
+            self._job(body, prompt, sample, shared, demands, grammar)
             for prompt in prompts
             for sample in range(body.n)
         ]
@@ -83,98 +88,108 @@ class Planner:
         body: Body,
         prompt: list[int],
         sample: int,
-        top: int | None,
-        schema: str | None,
-        functions: list[Function],
-        cache_salt: str,
+        shared: dict[str, Any],
+        demands: Demands,
+        grammar: Any,
     ) -> Job:
-        is_seq2seq = self._pair.model.config.is_encoder_decoder
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop or self._setup.stop or []
-        stops = [*stops, *self._pair.prompting.own_stops]
-        context = () if isinstance(body, ChatRequest) or is_seq2seq else prompt
-        choice = Choice(self._pair.tokenizer, context, stops, self._end_tokens, top)
-        processors: list[Any] = [] if top is None else [choice.note_scores]
-        if body.frequency_penalty or body.presence_penalty:
-            start = 1 if is_seq2seq else len(prompt)
-            processors.append(Penalties(start, body.frequency_penalty, body.presence_penalty))
-        seed = self._setup.seed if body.seed is None else body.seed
-        given = {
-            "seed": None if seed is None else seed + sample * 2**64,
-            "max_divergence": body.max_divergence,
-            "repetition_penalty": body.repetition_penalty or self._setup.repetition_penalty,
-            "sequence_bias": self._biases(body) or None,
-            "eos_token_id": sorted(self._end_tokens) or None,
-            "json_schema": schema,
-            "cache_salt": cache_salt,
-        }
-        arguments = {name: value for name, value in given.items() if value is not None}
-        arguments |= self._sampling(body) | {"max_new_tokens": self._limit(body, len(prompt))}
-        arguments |= {"return_dict_in_generate": False, "use_cache": True, **ONE_ANSWER}
-        arguments["logits_processor"] = processors
-        return Job(prompt, choice, arguments, functions)
+        choice, start = self._choice(body, prompt, demands), 1 if self._is_seq2seq else len(prompt)
+        processors = [choice.recorder] if choice.recorder else []
+        processors += self.sampling.processors(body, start)
+        processors += [grammar_processor(grammar)] if grammar else []
+        limit = min(self._limit(body), self._traits.context - start)
+        arguments = shared | {"logits_processor": processors, "max_new_tokens": limit}
+        if (seed := self._setup.seed if body.seed is None else body.seed) is not None:
+            arguments["seed"] = seed + sample * 2**64
+        return Job(prompt, choice, arguments, isinstance(body, CompletionRequest) and body.echo)
 
-    def _chat_prompt(self, body: ChatRequest, functions: list[Function]) -> list[int]:
-        prompting = self._pair.prompting
+    def _arguments(self, body: Body, cache_salt: str) -> dict[str, Any]:
+        arguments = {**ONE_ANSWER, "return_dict_in_generate": False, "use_cache": True}
+        arguments |= {"eos_token_id": sorted(self._ends(body)) or None, "cache_salt": cache_salt}
+        if body.max_divergence is not None:
+            arguments["max_divergence"] = body.max_divergence
+        if body.prediction is not None:
+            try:
+                text = as_message({"role": "user", "content": body.prediction.content})["content"]
+                arguments["prediction"] = self._pair.prompting.tokenize(text, special_tokens=False)
+            except ValueError as error:
+                raise ApiError(400, str(error), "prediction") from error
+        return arguments | self.sampling.arguments(body)
+
+    def _choice(self, body: Body, prompt: list[int], demands: Demands) -> Choice:
+        tokenizer = self._pair.tokenizer
+        asked = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        stops = [
+            *(list(filter(None, asked)) or self._setup.stop or ()),
+            *self._pair.prompting.own_stops,
+        ]
+        # Such a token may have no text, or be taken for a marker.
+        whole = {self._added_tokens[stop] for stop in stops if stop in self._added_tokens}
+        parser: AnswerParser | PlainText
+        if isinstance(body, ChatRequest):
+            is_reasoning = self._dialect.reasoning_state(prompt) == "open"
+            parser = AnswerParser(self._dialect, demands.functions, is_reasoning)
+        else:
+            parser = PlainText(TextStream(tokenizer, () if self._is_seq2seq else prompt))
+        recorder = None if (top := _top_logprobs(body)) is None else Recorder(tokenizer, top)
+        ends = self._ends(body) | whole
+        return Choice(parser, stops, ends, recorder, has_one_call=not demands.calls_in_parallel)
+
+    def _ends(self, body: Body) -> frozenset[int]:
+        return frozenset() if body.ignore_eos else self._end_tokens
+
+    def _grammar(self, body: Body, prompt: list[int], demands: Demands) -> Any:
+        if body.ignore_eos:
+            raise ApiError(
+                400, "An answer with a format or an enforced tool has to end.", "ignore_eos"
+            )
         try:
-            chat = [_as_message(each) for each in body.messages]
-            tools = [
-                {"type": "function", "function": f.model_dump(exclude_none=True)} for f in functions
-            ]
-            if not prompting.knows_tools:
-                chat, tools = with_tools_as_text(chat, functions), []
-            return self._fitting(prompting.encode(chat, tools or None, is_request=True), "messages")
-        except ValueError as error:
-            raise ApiError(400, str(error), "messages") from error
+            compiler = grammar_compiler(
+                unwrap(self._pair.model), self._pair.tokenizer, sorted(self._end_tokens)
+            )
+            if isinstance(body, CompletionRequest):
+                return compiler.compile_json_schema(demands.schema, any_whitespace=False)
+            state = self._dialect.reasoning_state(prompt)
+            may_reason = self._may_reason and state != "closed"
+            tag = structural_tag(self._dialect, demands, may_reason, state == "open")
+            return compiler.compile_structural_tag(tag)
+        except (ValueError, RuntimeError) as error:
+            raise ApiError(400, without_source(error)) from error
+
+    def _chat_prompt(
+        self, body: ChatRequest, offered: list[Function], demands: Demands
+    ) -> list[int]:
+        if body.continue_final_message and demands.need_grammar:
+            raise ValueError(
+                "A message that has been begun cannot get a format or an enforced tool."
+            )
+        if len(body.messages) > self._traits.context:
+            raise ValueError(
+                f"There are more messages than the context of {self._traits.context} tokens."
+            )
+        return self._history.prompt(body, offered)
 
     def _text_prompts(self, body: CompletionRequest) -> list[list[int]]:
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError(400, "max_tokens=0 needs echo=true.", "max_tokens")
+        if body.echo and self._is_seq2seq:
+            raise ApiError(400, "An encoder-decoder does not continue its prompt.", "echo")
         given: Any = body.prompt
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-        try:
-            return [
-                self._fitting(
-                    self._pair.prompting.tokenize(each) if isinstance(each, str) else each, "prompt"
-                )
-                for each in ([given] if is_one else given[: MOST_CHOICES + 1])
-            ]
-        except ValueError as error:
-            raise ApiError(400, str(error), "prompt") from error
+        prompts = [given] if is_one else given[: MOST_CHOICES + 1]
+        return [self._pair.prompting.tokenize(p) if isinstance(p, str) else p for p in prompts]
 
-    def _fitting(self, tokens: list[int], field: str) -> list[int]:
+    def _check_fits(self, tokens: list[int], field: str, needs_room: bool) -> None:
         if not tokens or not 0 <= min(tokens) <= max(tokens) < self._traits.vocabulary:
             raise ValueError("The prompt is empty, or has a token outside the vocabulary.")
-        if len(tokens) >= (context := self._traits.context):
+        if len(tokens) + needs_room > (context := self._traits.context):
             message = f"The prompt has {len(tokens)} tokens, and the model's context is {context}."
             raise ApiError(400, message, field, "context_length_exceeded")
-        return tokens
 
-    def _limit(self, body: Body, prompt_tokens: int) -> int:
-        asked = getattr(body, "max_completion_tokens", None)
-        if asked and body.max_tokens not in (None, asked):
+    def _limit(self, body: Body) -> int:
+        asked = {body.max_tokens, getattr(body, "max_completion_tokens", None)}
+        if len(limits := [limit for limit in asked if limit is not None]) > 1:
             raise ApiError(400, "Give max_tokens or max_completion_tokens, not both.", "max_tokens")
-        used = 1 if self._pair.model.config.is_encoder_decoder else prompt_tokens
-        return int(
-            min(asked or body.max_tokens or self._setup.max_new_tokens, self._traits.context - used)
-        )
-
-    def _sampling(self, body: Body) -> dict[str, Any]:
-        def setting(name: str, neutral: float) -> Any:
-            values = (getattr(source, name) for source in (body, self._setup, self._own))
-            return next((value for value in values if value is not None), neutral)
-
-        if (temperature := setting("temperature", 1.0)) < _COLDEST:
-            return {"do_sample": False}
-        truncation = {"top_p": float(setting("top_p", 1)), "top_k": setting("top_k", 0)}
-        if self._setup.min_p is not None:
-            truncation["min_p"] = self._setup.min_p
-        return {"do_sample": True, "temperature": float(temperature), **truncation}
-
-    def _biases(self, body: Body) -> dict[tuple[int], float]:
-        for token in body.logit_bias:
-            if not (token.isdecimal() and len(token) < 10 and int(token) < self._traits.vocabulary):
-                raise ApiError(
-                    400, f"logit_bias has {token[:20]!r}, which is no token id.", "logit_bias"
-                )
-        return {(int(token),): float(bias) for token, bias in body.logit_bias.items()}
+        return limits[0] if limits else self._setup.max_new_tokens
 
     def _format(self, body: Body) -> str | None:
         if (wanted := body.response_format) is None:
@@ -182,60 +197,27 @@ class Planner:
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise ApiError(400, "The type json_schema goes with json_schema.", "response_format")
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-        return None if wanted.type == "text" else _checked(schema, "response_format")
+        return None if wanted.type == "text" else checked_schema(schema, "response_format")
 
 
-def _callable(body: ChatRequest, offered: list[Function]) -> tuple[list[Function], bool]:
-    """The functions that may be called, and whether one has to be."""
-    if body.tool_choice in ("none", "auto"):
-        return offered if body.tool_choice == "auto" else [], False
+def _with_calls(demands: Demands, body: ChatRequest, offered: list[Function]) -> Demands:
+    if body.tool_choice == "none":
+        return demands
     named = getattr(getattr(body.tool_choice, "function", None), "name", None)
-    if not (functions := [each for each in offered if named in (None, each.name)]):
-        raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
-    return functions, True
+    functions = [each for each in offered if named in (None, each.name)]
+    if must_call := body.tool_choice != "auto":
+        if not functions:
+            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
+        if body.response_format and demands.schema:
+            raise ApiError(400, "A required tool leaves no answer to format.", "response_format")
+    return Demands(
+        None if must_call else demands.schema, functions, must_call, body.parallel_tool_calls
+    )
 
 
-def _top_logprobs(body: ChatRequest) -> int | None:
+def _top_logprobs(body: Body) -> int | None:
+    if isinstance(body, CompletionRequest):
+        return body.logprobs
     if body.top_logprobs is not None and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs=true.", "top_logprobs")
     return body.top_logprobs or 0 if body.logprobs else None
-
-
-def _as_message(given: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in given.items() if value not in (None, [])}
-    if unknown := sorted(given.keys() - _MESSAGE_FIELDS):
-        raise ValueError(f"A message has the field {unknown[0]!r}, which is not supported.")
-    role = "system" if given.get("role") == "developer" else given.get("role")
-    if role not in _ROLES:
-        raise ValueError(f"A message's role must be one of {', '.join(_ROLES)}.")
-    [message] = cast(Chat, as_prompt([given | {"role": role}]))
-    try:  # OpenAI sends a call's arguments as text, and chat templates take an object
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    except (KeyError, TypeError, RecursionError) as error:
-        raise ValueError(
-            "Each of tool_calls needs a function, with its arguments as JSON."
-        ) from error
-    return message | ({"name": str(given["name"])} if "name" in given else {})
-
-
-def _checked(schema: dict[str, Any], field: str) -> str:
-    if len(json.dumps(schema)) > MOST_SCHEMA_BYTES:
-        raise ApiError(400, f"The schema is larger than {MOST_SCHEMA_BYTES} bytes.", field)
-    for name, value in _keywords(schema):
-        if name == "$ref" and isinstance(value, str) and not value.startswith("#"):
-            raise ApiError(400, "A $ref may point only into the schema itself.", field)
-        if name in _REPEAT_KEYWORDS and isinstance(value, int | float) and value > _MOST_REPEATS:
-            raise ApiError(400, f"{name} may be {_MOST_REPEATS} at most.", field)
-    try:
-        return schema_text(schema)
-    except ValueError as error:
-        # xgrammar begins its messages with a time, and the path of its own source file.
-        raise ApiError(400, re.sub(r"\[[\d:]+\] \S+: ", "", str(error)), field) from error
-
-
-def _keywords(value: Any) -> Iterator[tuple[object, Any]]:
-    if isinstance(value, dict | list):
-        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield name, each
-            yield from _keywords(each)

@@ -1,15 +1,21 @@
 """The requests that the server takes, in OpenAI's terms. A field that is not here is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 MOST_CHOICES = 16
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+StopString = Annotated[str, Field(max_length=256)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Json = dict[str, Any]
+T = TypeVar("T")
+#: Checking stops at the first bad item, since a million errors would take gigabytes.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class ApiError(Exception):
@@ -30,54 +36,67 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """To OpenAI's clients, null means the default. One unknown field is enough to refuse."""
+        if not isinstance(fields, dict):
+            return fields
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        given = [name for name, value in fields.items() if value is not None]
+        unknown = [name for name in given if name not in known]
+        return {name: fields[name] for name in [*known.intersection(given), *unknown[:1]]}
 
-class StreamOptions(_Strict):
+
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Strict):
     name: str = ""
     description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: Json = Field(alias="schema")
     strict: bool | None = None  # a schema is always enforced
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class Function(_Strict):
+class Function(Strict):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+    description: str = ""
+    parameters: Json | None = None
     strict: bool | None = None
 
 
-class Tool(_Strict):
+class Tool(Strict):
     type: Literal["function"]
     function: Function
 
 
-class _Common(_Strict):
-    model: str | None = None
-    max_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    stop: StopString | Annotated[list[StopString], Field(max_length=16)] | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
+class Prediction(Strict):
+    type: Literal["content"]
+    content: str | Items[Json]
 
+
+class Shared(Strict):
+    """What every endpoint takes."""
+
+    model: str | None = None
+    stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Share | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    frequency_penalty: Penalty = 0
-    presence_penalty: Penalty = 0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    prediction: Prediction | None = None
+    #: These change nothing, since there is one tier and nothing is stored.
+    metadata: Json | None = None
+    service_tier: Literal["auto", "default", "flex", "scale", "priority"] | None = None
     #: Requests share the prefix cache only if these, and `cache_salt`, are the same.
     user: str | None = None
     safety_identifier: str | None = None
@@ -86,23 +105,68 @@ class _Common(_Strict):
     # OpenAI has none of these.
     cache_salt: str | None = None
     max_divergence: Share | Literal["balanced"] | None = None
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=10)] | None = None
+    ignore_eos: bool = False
 
 
-class ChatRequest(_Common):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+class _Completion(Shared):
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    stop: StopString | Annotated[Items[StopString], Field(max_length=16)] | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: Json = {}
+
+    @property
+    def asks_for_grammar(self) -> bool:
+        return self.response_format is not None
+
+
+class ChatRequest(_Completion):
+    messages: Annotated[Items[Json], Field(min_length=1)]
+    max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    tools: list[Tool] = []
+    top_logprobs: TopCount | None = None
+    tools: Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    modalities: Items[Literal["text"]] = []
     store: Literal[False] = False
 
+    # OpenAI has none of these.
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
-class CompletionRequest(_Common):
-    prompt: str | list[str] | list[int] | list[list[int]]
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    echo: Literal[False] = False
+    @property
+    def asks_for_grammar(self) -> bool:
+        is_strict = any(tool.function.strict for tool in self.tools)
+        return super().asks_for_grammar or is_strict or self.tool_choice not in ("none", "auto")
+
+
+def _kind_of_prompt(prompt: Any) -> str:
+    first = prompt[0] if isinstance(prompt, list) and prompt else None
+    kinds: dict[type, str] = {str: "texts", list: "lists"}
+    return kinds.get(type(first), "ids") if isinstance(prompt, list) else "text"
+
+
+class CompletionRequest(_Completion):
+    prompt: Annotated[
+        Annotated[str, Tag("text")]
+        | Annotated[Items[str], Tag("texts")]
+        | Annotated[Items[int], Tag("ids")]
+        | Annotated[Items[Items[int]], Tag("lists")],
+        Discriminator(_kind_of_prompt),
+    ]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: TopCount | None = None
+    echo: bool = False
     best_of: Literal[1] = 1
+
+
+Body = ChatRequest | CompletionRequest

@@ -1,35 +1,25 @@
-"""Puts what the jobs write into OpenAI's forms: a stream of chunks, or one response."""
+"""Puts what the jobs write into the forms of OpenAI's completions: chunks, or one response."""
 
-import itertools
+import secrets
+import string
 import time
 import uuid
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
 
-from hf_ahsd.server.choice import Logprob, Piece
-from hf_ahsd.server.jobs import Body
-from hf_ahsd.server.protocol import ChatRequest
+from hf_ahsd.server.choice import Piece
+from hf_ahsd.server.logprobs import Entry, Logprob
+from hf_ahsd.server.protocol import Body, ChatRequest, Json
 from hf_ahsd.server.service import Run
-from hf_ahsd.server.tools import CALL_START, find_calls
 
-Json = dict[str, Any]
-
-
-@dataclass
-class _Part:
-    """Some of a choice, or all of it."""
-
-    index: int
-    text: str = ""
-    logprobs: list[list[Logprob]] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
-    reason: str | None = None
-    #: How many characters of the choice came before it.
-    offset: int = 0
+_ID_LENGTH = 9  # as Mistral's templates want it
 
 
 class Reply:
+    """The whole reply is the sum of the stream's chunks."""
+
+    #: What follows the last chunk.
+    end_of_stream = "data: [DONE]\n\n"
+
     def __init__(self, body: Body, run: Run, model: str) -> None:
         self._body, self._run = body, run
         self._is_chat = isinstance(body, ChatRequest)
@@ -38,98 +28,121 @@ class Reply:
             "object": "chat.completion" if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
-        }
-        self._cached: dict[int, int] = {}
+        } | ({"service_tier": "default"} if body.service_tier else {})
 
     async def whole(self) -> Json:
-        choices = [_Part(index) for index in range(len(self._run.jobs))]
-        async for part in self._parts():
-            choice = choices[part.index]
-            choice.text += part.text
-            choice.logprobs += part.logprobs
-            choice.calls, choice.reason = part.calls, part.reason
-        listed = [self._as_choice(each, "message") for each in choices]
-        return self._head | {"choices": listed, "usage": self._usage()}
+        pieces: list[list[Piece]] = [[] for _ in self._run.jobs]
+        async for index, event in self._run:
+            pieces[index] += [event] if isinstance(event, Piece) else []
+        choices = []
+        for index, own in enumerate(pieces):
+            ending = self._run.endings.get(index)  # none if the client has hung up
+            choice = self._choice(index, own, ending.reason if ending else None)
+            choices.append(choice | ({"message": _message(own)} if self._is_chat else {}))
+        return self._head | {"choices": choices, "usage": usage_of(self._run, self._body)}
 
     async def chunks(self) -> AsyncIterator[Json]:
         head = self._head | ({"object": "chat.completion.chunk"} if self._is_chat else {})
-        started = set()
-        async for part in self._parts():
-            choice = self._as_choice(part, "delta")
-            if self._is_chat and part.index in started:
-                del choice["delta"]["role"]
-            started.add(part.index)
-            yield head | {"choices": [choice]}
-        if self._body.stream_options and self._body.stream_options.include_usage:
-            yield head | {"choices": [], "usage": self._usage()}
-
-    async def _parts(self) -> AsyncIterator[_Part]:
-        """Text that may turn out to be a tool call is held back until the choice ends."""
-        held, sent = [""] * len(self._run.jobs), [0] * len(self._run.jobs)
+        has_usage = self._body.stream_options and self._body.stream_options.include_usage
+        #: For each choice that has begun, the number of its latest call.
+        latest_calls: dict[int, int] = {}
         async for index, event in self._run:
-            functions, part = self._run.jobs[index].functions, _Part(index, offset=sent[index])
-            if isinstance(event, Piece):
-                text, part.logprobs = held[index] + event.text, event.logprobs
-                start = CALL_START.search(text) if functions else None
-                cut = start.start() if start else len(text)
-                part.text, held[index] = text[:cut], text[cut:]
-            else:
-                part.text, calls = find_calls(held[index], functions)
-                part.calls = (
-                    calls if getattr(self._body, "parallel_tool_calls", True) else calls[:1]
-                )
-                part.reason = "tool_calls" if calls else event.reason
-                self._cached[index] = event.cached_tokens
-            sent[index] += len(part.text)
-            if part.text or part.logprobs or part.reason:
-                yield part
+            pieces, reason = ([event], None) if isinstance(event, Piece) else ([], event.reason)
+            choice = self._choice(index, pieces, reason)
+            if self._is_chat:
+                role = {} if index in latest_calls else {"role": "assistant"}
+                call = latest_calls.get(index, -1) + sum(each.kind == "call" for each in pieces)
+                latest_calls[index] = call
+                choice["delta"] = role | (_delta(pieces[0], call) if pieces else {"content": ""})
+            yield head | {"choices": [choice]} | ({"usage": None} if has_usage else {})
+        if has_usage:
+            yield head | {"choices": [], "usage": usage_of(self._run, self._body)}
 
-    def _as_choice(self, part: _Part, key: str) -> Json:
-        choice: Json = {"index": part.index, "logprobs": None, "finish_reason": part.reason}
-        if self._run.jobs[part.index].choice.top_logprobs is not None:
-            choice["logprobs"] = (_chat_logprobs if self._is_chat else _text_logprobs)(part)
-        if not self._is_chat:
-            return choice | {"text": part.text}
-        message: Json = {"role": "assistant", "content": part.text}
-        if part.calls:
-            numbered = [{"index": at, **each} for at, each in enumerate(part.calls)]
-            calls = numbered if key == "delta" else part.calls
-            message |= {"content": part.text or None, "tool_calls": calls}
-        return choice | {key: message}
+    def failure(self, error: Json) -> Json:
+        """The last chunk of a stream that has gone wrong."""
+        return {"error": error}
 
-    def _usage(self) -> Json:
-        jobs, n = self._run.jobs, self._body.n
-        prompt = sum(len(job.prompt) for job in jobs[::n])
-        written = sum(job.choice.new_tokens for job in jobs)
-        # A prompt counts once. Its later choices find it cached, because its first has read it.
-        firsts = range(0, len(jobs), n)
-        cached = sum(min(self._cached.get(at + k, 0) for k in range(n)) for at in firsts)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": written,
-            "total_tokens": prompt + written,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def _choice(self, index: int, pieces: list[Piece], reason: str | None) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": reason}
+        if self._run.jobs[index].choice.recorder is not None:
+            entries = [entry for piece in pieces for entry in piece.logprobs]
+            choice["logprobs"] = (
+                {"content": chat_logprobs(entries)} if self._is_chat else _text_logprobs(entries)
+            )
+        return choice if self._is_chat else choice | {"text": "".join(p.text for p in pieces)}
 
 
-def _chat_logprobs(part: _Part) -> Json:
-    def described(each: Logprob) -> Json:
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in each.token
-        spelled = list(each.token.encode()) if is_whole else None
-        return {"token": each.token, "logprob": each.logprob, "bytes": spelled}
-
-    content = [
-        described(own) | {"top_logprobs": list(map(described, best))}
-        for own, *best in part.logprobs
-    ]
-    return {"content": content}
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
 
-def _text_logprobs(part: _Part) -> Json:
-    tokens = [own.token for own, *_ in part.logprobs]
+def usage_of(run: Run, body: Body) -> Json:
+    jobs, endings, n = run.jobs, run.endings, body.n
+    prompt = sum(len(job.prompt) for job in jobs[::n])
+    written = sum(job.choice.new_tokens for job in jobs)
+    # A prompt counts once. Its later choices find it cached, because its first has read it.
+    cached = [endings[at].cached_tokens if at in endings else 0 for at in range(len(jobs))]
+    accepted = sum(ending.predicted for ending in endings.values())
+    predicted = sum(len(job.arguments.get("prediction", ())) for job in jobs)
     return {
-        "tokens": tokens,
-        "token_logprobs": [own.logprob for own, *_ in part.logprobs],
-        "top_logprobs": [dict(reversed(each)) for each in part.logprobs],
-        "text_offset": list(itertools.accumulate(map(len, tokens), initial=part.offset))[:-1],
+        "prompt_tokens": prompt,
+        "completion_tokens": written,
+        "total_tokens": prompt + written,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(min(cached[at : at + n]) for at in range(0, len(jobs), n))
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(job.choice.parser.reasoning_tokens for job in jobs),
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": predicted - accepted,
+        },
     }
+
+
+def chat_logprobs(entries: Sequence[Entry]) -> list[Json]:
+    def described(each: Logprob) -> Json:
+        return {"token": each.token, "logprob": each.logprob, "bytes": list(each.bytes)}
+
+    return [
+        described(own) | {"top_logprobs": list(map(described, best))} for own, best, _ in entries
+    ]
+
+
+def _text_logprobs(entries: Sequence[Entry]) -> Json:
+    def alternatives(own: Logprob, best: Sequence[Logprob]) -> Json | None:
+        return None if own.logprob is None else {e.token: e.logprob for e in [*best, own]}
+
+    return {
+        "tokens": [entry.own.token for entry in entries],
+        "token_logprobs": [entry.own.logprob for entry in entries],
+        "top_logprobs": [alternatives(own, best) for own, best, _ in entries],
+        "text_offset": [entry.offset for entry in entries],
+    }
+
+
+def _message(pieces: Sequence[Piece]) -> Json:
+    content, reasoning = (
+        "".join(p.text for p in pieces if p.kind == k) for k in ("content", "reasoning")
+    )
+    calls: list[Json] = []
+    for kind, text, _ in pieces:
+        if kind == "call":
+            calls.append(_new_call(text))
+        elif kind == "arguments":
+            calls[-1]["function"]["arguments"] += text
+    message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+    message |= {"reasoning_content": reasoning} if reasoning else {}
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def _delta(event: Piece, call: int) -> Json:
+    if event.kind in ("content", "reasoning"):
+        return {"content" if event.kind == "content" else "reasoning_content": event.text}
+    part = (
+        _new_call(event.text) if event.kind == "call" else {"function": {"arguments": event.text}}
+    )
+    return {"tool_calls": [{"index": call, **part}]}
+
+
+def _new_call(name: str) -> Json:
+    return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": ""}}

@@ -26,8 +26,7 @@ class TextStream:
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # a stray byte has spoilt the characters before it, which are sent
-            self._stream = DecodeStream([token])
-            return self.flush()
+            text, self._stream = self.flush(), DecodeStream([token])
         if text:
             self._held.clear()
         return text or ""
@@ -35,7 +34,9 @@ class TextStream:
     def flush(self) -> str:
         """What is left of a character that was never finished."""
         held, self._held = self._held, []
-        return str(self._tokenizer.decode(held))
+        if text := str(self._tokenizer.decode(held)) if held else "":
+            self._stream = DecodeStream()
+        return text
 
 
 def token_texts(tokenizer: Any, tokens: Sequence[int], skips_special: bool) -> Iterator[str]:

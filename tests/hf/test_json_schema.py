@@ -5,8 +5,10 @@ from typing import Literal
 
 import pydantic
 import pytest
+import xgrammar
 
 import hf_ahsd
+from hf_ahsd.generation.callbacks.schema import schema_text
 from tests import tiny
 
 
@@ -58,3 +60,65 @@ def test_mistakes_are_named(model):
     for schema in ("{", [1], {"type": "colour"}):
         with pytest.raises(ValueError, match="json_schema cannot be used"):
             hf_ahsd.generate(model, **INPUTS, json_schema=schema, tokenizer=TOKENIZER)
+
+
+NUMBERS = {"type": "array", "items": {"type": "integer"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        (NUMBERS | {"uniqueItems": True}, "uniqueItems"),
+        (NUMBERS | {"items": {"not": {"const": 4}}}, "not"),
+        ({"allOf": [{"type": "integer"}, {"minimum": 5}]}, "allOf"),
+        ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
+        ({"type": "object", "required": ["a"]}, "required"),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 2}, "maxLength"),
+        ({"type": "string", "pattern": "^(?=b)a$"}, "pattern"),
+        ({"type": "string", "pattern": "(" * 30_000 + ")" * 30_000}, "pattern"),
+        ({"type": "string", "pattern": "^(a{999}b){999}$"}, "pattern"),
+        ({"properties": {str(name): {} for name in range(999)}}, "properties"),
+        ({"anyOf": []}, "anyOf"),
+        ({"allOf": [{"$ref": "#"}]}, "allOf"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"$defs": {"a": {"minimum": 3}}, "$ref": "#/$defs/a"}, "minimum"),
+        ({"enum": ["a", "bbb"], "maxLength": 2}, "maxLength"),
+        ({"type": "string", "enum": ["a", 1]}, "type"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_not_be_enforced_is_refused_by_name(schema, keyword):
+    with pytest.raises(ValueError, match=f"`{keyword}`"):
+        schema_text(schema, limits_size=True)
+
+
+def test_what_pydantic_writes_is_taken():
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"]
+        lives: int = pydantic.Field(9, ge=0, le=9)
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"]
+        name: str | None = pydantic.Field(pattern=r"^\([a-z(]{2,9}\)$")
+        friends: list["Dog"]
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind", description="Who lives here")
+        verdict: Verdict
+        counts: dict[str, float]
+        place: tuple[int, bool]
+
+    assert json.loads(schema_text(Home)) == Home.model_json_schema()
+
+
+@pytest.mark.parametrize("step", [2, 7, 100])
+def test_the_multiples_that_are_taken_are_enforced(step):
+    tokenizer = xgrammar.TokenizerInfo.from_huggingface(TOKENIZER)
+    schema = schema_text({"type": "integer", "multipleOf": step})
+    grammar = xgrammar.GrammarCompiler(tokenizer).compile_json_schema(schema)
+
+    def fits(number):
+        matcher = xgrammar.GrammarMatcher(grammar)
+        return matcher.accept_string(str(number)) and matcher.accept_token(tiny.PAD)
+
+    assert list(filter(fits, range(300))) == list(range(0, 300, step))

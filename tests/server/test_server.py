@@ -102,8 +102,10 @@ def test_completions_take_several_prompts_and_give_the_models_logprobs(client, s
     model = AutoModelForCausalLM.from_pretrained(saved_pair[1])
     best = model(torch.tensor([TOKENIZER.encode("One")])).logits[0, -1].log_softmax(-1).topk(2)[0]
     assert choices[0].logprobs.token_logprobs[0] == pytest.approx(best[0].item(), abs=1e-3)
-    [first, *_] = answer(client, logprobs=True, top_logprobs=3).choices[0].logprobs.content
-    assert len(first.top_logprobs) == 3 and first.top_logprobs[0].token == first.token
+    [first, *_] = (
+        answer(client, logprobs=True, top_logprobs=3, logit_bias={}).choices[0].logprobs.content
+    )
+    assert len(first.top_logprobs) == 3 and first.top_logprobs[0].bytes == first.bytes
 
 
 def test_a_stop_string_is_never_sent(client):
@@ -158,7 +160,7 @@ def schema_format(schema):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort: this server does not support it"),
+        ({"reasoning_effort": "high"}, "no setting for reasoning_effort"),
         ({"custom_generate": "some/where"}, "custom_generate"),
         ({"temperature": "hot"}, "temperature"),
         ({"n": 17}, "n: "),

@@ -5,6 +5,7 @@ import json
 import weakref
 from typing import Any
 
+from hf_ahsd.generation.callbacks.schema_check import check_schema, check_size
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.support.tokens import as_token_set
 
@@ -13,7 +14,7 @@ _COMPILED_BYTES = 2**26  # of recent grammars, for each tokenizer
 _compilers: weakref.WeakKeyDictionary[Any, tuple[object, Any]] = weakref.WeakKeyDictionary()
 
 
-def schema_text(schema: Any) -> str:
+def schema_text(schema: Any, limits_size: bool = False) -> str:
     """From a dict, JSON text or a pydantic model. Raises ValueError if it cannot be followed."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
@@ -22,14 +23,27 @@ def schema_text(schema: Any) -> str:
             schema := json.loads(schema) if isinstance(schema, str) else schema, dict
         ):
             raise ValueError("it is not a JSON object")
+        check_schema(schema)
+        if limits_size:
+            check_size(schema)
         _xgrammar().Grammar.from_json_schema(text := json.dumps(schema))
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"json_schema cannot be used: {error}".strip()) from error
     return text
 
 
 def schema_processor(schema: str, model: Any, tokenizer: Any, end_tokens: Any) -> Any:
     """A logits processor for one call."""
+    compiler = grammar_compiler(model, tokenizer, end_tokens)
+    # With fixed whitespace more text is forced, and a model cannot lose itself in blanks.
+    return grammar_processor(compiler.compile_json_schema(schema, any_whitespace=False))
+
+
+def grammar_processor(grammar: Any) -> Any:
+    return _xgrammar("xgrammar.contrib.hf").LogitsProcessor(grammar)
+
+
+def grammar_compiler(model: Any, tokenizer: Any, end_tokens: Any) -> Any:
     if tokenizer is None:
         raise ValueError("json_schema needs `tokenizer=`, in the call or in hf_ahsd.enable.")
     if not (stops := sorted(as_token_set(end_tokens))):
@@ -43,9 +57,7 @@ def schema_processor(schema: str, model: Any, tokenizer: Any, end_tokens: Any) -
             key,
             xgrammar.GrammarCompiler(info, cache_limit_bytes=_COMPILED_BYTES),
         )
-    # With fixed whitespace more text is forced, and a model cannot lose itself in blanks.
-    grammar = _compilers[tokenizer][1].compile_json_schema(schema, any_whitespace=False)
-    return _xgrammar("xgrammar.contrib.hf").LogitsProcessor(grammar)
+    return _compilers[tokenizer][1]
 
 
 def _xgrammar(name: str = "xgrammar") -> Any:

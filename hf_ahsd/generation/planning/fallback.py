@@ -56,6 +56,7 @@ def plan_fallback(
     method = "assisted generation" if assisted else "decoding"
     if not assisted and (settings.has_draft_model or generator is not None):
         method += f", without the {'draft' if generator is None else 'candidate generator'}"
+    method += ", and ignoring `prediction`" * bool(settings.prediction)
     return functools.partial(stock, **arguments), method
 
 

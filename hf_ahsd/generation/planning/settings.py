@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +27,7 @@ from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.generation.shared import Shared
 from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import unwrap
+from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.sequence.ngrams import LONGEST_NGRAM, Archive
@@ -42,6 +43,7 @@ OWN_ARGUMENTS = (
     "candidate_generator",
     "gate",
     "json_schema",
+    "prediction",
     "seed",
     "cache_salt",
     "local_files_only",
@@ -81,6 +83,8 @@ class Settings:
     cache_salt: str | None = None
     json_schema: Any = None
     tokenizer: Any = None
+    #: The tokens that the caller expects in the answer.
+    prediction: Sequence[int] = ()
     keeps_logprobs: bool = False
 
     def features(self, model: Any) -> Features | None:
@@ -185,6 +189,9 @@ def read_settings(
             and generation_setting(model, arguments, "speculation_type") == "dflash"
         )
     )
+    prediction = _as_prediction(model, arguments.get("prediction"), first("tokenizer"))
+    if prediction and (generator is not None or from_states):
+        raise ValueError("`prediction` cannot go with a candidate generator, which drafts alone.")
     if (shared := (defaults or {}).get("shared")) is not None:
         shared = shared.for_this_process()
     return Settings(
@@ -197,6 +204,7 @@ def read_settings(
         if "json_schema" in arguments
         else first("json_schema"),
         tokenizer=first("tokenizer"),
+        prediction=prediction,
         cache_salt=cache_salt,
         shared=shared,
         prefix_cache=shared and shared.prefix_cache,
@@ -243,6 +251,23 @@ def _choose(
     wish = Wish(is_auto and not local, profile.winner if profile else None, precision)
     tokenizer = first("tokenizer")
     return choose_draft(model, getattr(tokenizer, "tokenizer", tokenizer), wish)  # of a processor
+
+
+def _as_prediction(model: Any, given: Any, tokenizer: Any) -> list[int]:
+    if given is None:
+        return []
+    if isinstance(given, str):
+        if tokenizer is None:
+            raise ValueError("A `prediction` that is text needs `tokenizer=`.")
+        return list(tokenizer(text=given, add_special_tokens=False)["input_ids"])
+    try:
+        is_one_row = getattr(given, "ndim", 1) == 2 and len(given) == 1
+        tokens = [operator.index(token) for token in (given[0] if is_one_row else given)]
+    except TypeError as error:
+        raise ValueError("`prediction` must be one text, or its token ids.") from error
+    if tokens and not 0 <= min(tokens) <= max(tokens) < read_traits(unwrap(model)).vocabulary:
+        raise ValueError("`prediction` has an id outside the vocabulary.")
+    return tokens
 
 
 def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
