@@ -49,13 +49,10 @@ def _commit_verdict(proposal: Proposal, verdict: Verdict) -> None:
     confidence = prediction.confidence if prediction else None
     if prediction is not None:
         # To the planner a near-tie is a success, even one that it had left out of the block.
-        is_near = confidence is not None and row.budget.keeps(
-            first_regret, row.new_tokens + 1, Loss()
-        )
+        n, is_guess = row.new_tokens + 1, confidence is None
+        is_near = not is_guess and row.budget.keeps(first_regret, n, Loss())
         claimed = proposal.tree.probabilities[prediction.candidates[0]]
-        proposal.estimator.observe(
-            claimed, is_near or first_regret == 0, is_guess=confidence is None
-        )
+        proposal.estimator.observe(claimed, is_near or first_regret == 0, is_guess)
     if origin == "bypassed":
         row.audit(float(regret != 0), regret)
     else:

@@ -16,7 +16,7 @@ _JSON_CALL = rf'\{{\s*"name"\s*:\s*"{_NAME}"\s*,\s*"(?:arguments|parameters)"\s*
 #: A call with no markers counts only as the start of the answer. Later it could be an example.
 _BARE_CALL = (
     r"(?<=\A|`</think>`)\s*(?:`<|python_tag|>`)?(?:\x60{3}(?:json)?\s*)?"
-    r'(?=\[?\s*\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"(?:arguments|parameters)"\s*:)'
+    r"""(?=\[?\s*\{\s*["']name.\s*:\s*.[\w.-]+.\s*,\s*.(?:arguments|parameters).\s*:)"""
 )
 _MISTRAL_HEADS = ((rf"\A\s*{_NAME}(?:`[CALL_ID]`\w*)?`[ARGS]`\s*(?=\{{)", JSON), (_JSON_CALL, JSON))
 _NEW_MESSAGE = r"(?:`<|start|>`assistant)?"
@@ -57,6 +57,8 @@ HERMES = Format(
     call=('`<tool_call>`\n{"name": "NAME", "arguments": ', "}\n`</tool_call>`"),
     opening=rf"\s*`<tool_call>`|{_BARE_CALL}",
     closing="`</tool_call>`",
+    # Where a template prints the tools as Python does, the model may answer in kind.
+    heads=((_JSON_CALL, JSON), (_JSON_CALL.replace('"', "'"), PYTHON)),
 )
 #: In the order in which they are tried.
 FORMATS = {

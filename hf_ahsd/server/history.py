@@ -126,11 +126,16 @@ class History:
             "results": turn(["f"], _TRIAL),
             "system": [*late, question],
         }
-        shown = dict.fromkeys(chats, False)
-        for name, chat in chats.items():
-            with contextlib.suppress(ValueError):
-                shown[name] = _TRIAL in self._prompting.render(chat, {})
-        return shown
+        texts = {name: self._rendered(chat) for name, chat in chats.items()}
+        if texts["results"] == self._rendered([*turn(["f"])[:2], question | {"content": _TRIAL}]):
+            texts["results"] = ""  # the model could not tell one from the user's words
+        return {name: _TRIAL in text for name, text in texts.items()}
+
+    def _rendered(self, chat: Chat) -> str:
+        try:
+            return self._prompting.render(chat, {})
+        except ValueError:
+            return ""
 
     def _continued(self, text: str, begun: Json | None) -> str:
         """The prompt, and the start of the answer as the model would have written it."""
@@ -226,10 +231,8 @@ def _tools_as_text(chat: Chat, format: Format, keeps_results: bool = False) -> C
         calls = [written(**call["function"]) for call in message.pop("tool_calls", ())]
         message["content"] = "\n".join(filter(None, [message["content"], *calls]))
         if message["role"] == "tool" and not keeps_results:
-            message = {
-                "role": "user",
-                "content": f"<tool_response>{message['content']}</tool_response>",
-            }
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": result}
         messages.append(message)
     return messages
 

@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from hf_ahsd.server.arguments import Syntax
 from hf_ahsd.server.formats import MARKER, Format, spelled
 from hf_ahsd.server.protocol import Function
-from hf_ahsd.support.text_stream import TextStream
+from hf_ahsd.support.text_stream import TextStream, token_texts
 from hf_ahsd.support.tokens import added_tokens
 
 _FIRST_STAND_IN = 0xFDD0  # Unicode keeps 32 characters from here on for a program's own use
@@ -75,7 +75,9 @@ class Dialect:
 
     def reasoning_state(self, prompt: Sequence[int]) -> Literal["open", "closed"] | None:
         """A template may begin the reasoning for the model, or write an empty one."""
-        tail = self.tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip()
+        tail = "".join(
+            token_texts(self.tokenizer, prompt[-_PROMPT_TAIL:], skips_special=False)
+        ).rstrip()
         opening, closing = (spelled(each).rstrip() for each in self.format.reasoning)
         if tail.endswith(opening):
             return "open"

@@ -15,9 +15,10 @@ TOOLS = (
 CALLS = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
 
 
-def refusing(condition, tools=TOOLS, calls=CALLS):
+def refusing(condition, tools=TOOLS, calls=CALLS, role="{{ m.role }}: "):
     check = f"{{% if {condition} %}}{{{{ raise_exception('No') }}}}{{% endif %}}"
-    return f"{tools}{{% for m in messages %}}{check}{{{{ m.content }}}}{calls}{{% endfor %}}"
+    said = f"{role}{{{{ m.content }}}}{calls}"
+    return f"{tools}{{% for m in messages %}}{check}{said}{{% endfor %}}"
 
 
 TEMPLATES = {
@@ -31,7 +32,7 @@ TEMPLATES = {
     "drops a second call": refusing(
         "false", calls=CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
     ),
-    "drops calls": refusing("false", calls=""),
+    "drops calls": refusing("false", calls="", role=""),
     "drops late system messages": TOOLS + "{% for m in messages %}"
     "{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}" + CALLS + "{% endfor %}",
 }
@@ -68,3 +69,11 @@ def test_all_that_a_history_says_reaches_the_model(name):
     words = "alpha bravo charlie delta echo foxtrot golf hotel india juliett".split()
     assert sorted(words, key=text.index) == words
     assert "kilo" in text
+
+
+def test_a_result_is_marked_where_the_template_takes_it_for_the_users_words():
+    tokenizer = tokenizer_with([], TEMPLATES["drops calls"])
+    prompting = Prompting(tokenizer, Setup(model="m"), context=4096)
+    history = History(prompting, format_of(prompting.template), None)
+    text = tokenizer.decode(history.prompt(ChatRequest(messages=MESSAGES), []))
+    assert "<tool_response>\nhotel\n</tool_response>" in text

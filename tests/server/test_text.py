@@ -156,6 +156,15 @@ def test_text_that_looks_like_a_call_stays_text_and_streams(text):
     assert len(deltas) > len(text) / 3
 
 
+@pytest.mark.parametrize("form", ["{}", "```json\n{}\n```", "<tool_call>[{}]</tool_call>"])
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_the_ways_in_which_small_models_write_a_call(form, write):
+    tokenizer, call = tokenizer_with([]), write({"name": "tide", "arguments": FIRST})
+    deltas = parse(Dialect(FORMATS["Hermes"], tokenizer), tokenizer.encode(form.format(call)))
+    _, content, [(name, arguments)] = message(deltas)
+    assert (content, name, json.loads(arguments)) == ("", "tide", FIRST)
+
+
 def test_a_marker_that_is_spelled_out_or_a_function_that_is_unknown_makes_no_call():
     tokenizer = tokenizer_with(FORMATS["Hermes"].markers)
     dialect, call = Dialect(FORMATS["Hermes"], tokenizer), '{"name": "tide", "arguments": {}}'
