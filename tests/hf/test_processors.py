@@ -45,7 +45,7 @@ def test_no_forbidden_token_appears_with_the_gate_open(model, inputs, config, do
     output = tiny.ahsd(
         model, draft, inputs, 1, config, max_new_tokens=30, do_sample=do_sample, **CONSTRAINTS
     )
-    assert output.ahsd_stats.diverged > 0 or (do_sample and config)
+    assert output.ahsd_stats.diverged > 0
     for row, ids in enumerate(output.sequences.tolist()):
         for at in range(inputs["input_ids"].shape[1], len(ids)):
             pair = ids[at - 1 : at + 1]
@@ -118,7 +118,8 @@ def test_warpers_and_penalties_run_once_a_pass_and_give_plains_scores(model, dra
     }
     output = tiny.ahsd(model, draft, inputs, **settings, **arguments)
     stats = output.ahsd_stats
-    assert list(calls.values()) == [stats.target_passes + stats.draft_passes] * 2
+    # On a CPU, top-p is done without the warper's sort.
+    assert calls == {RepetitionPenaltyLogitsProcessor: stats.target_passes + stats.draft_passes}
 
     steps = [RepetitionPenaltyLogitsProcessor(1.3), TemperatureLogitsWarper(0.8)]
     plain = LogitsProcessorList([*steps, TopKLogitsWarper(9), TopPLogitsWarper(0.8)])

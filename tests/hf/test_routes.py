@@ -41,7 +41,8 @@ def stats_of(model, *positional, **arguments):
 
 def test_enable_nests_and_a_call_wins_over_it(model, draft):
     ids = tiny.batch([5])["input_ids"]
-    with hf_ahsd.enable(model, assistant_model=draft, max_divergence=1):
+    open_gate = hf_ahsd.ConfidenceGate(0)
+    with hf_ahsd.enable(model, assistant_model=draft, max_divergence=1, gate=open_gate):
         assert stats_of(model, ids).bypassed > 0
         assert stats_of(model, ids, max_divergence=0).bypassed == 0
         assert stats_of(model, ids, assistant_model=None).draft_passes == 0
@@ -107,7 +108,7 @@ def test_settings_are_honoured_and_no_config_changes(route, model, inputs, throu
     settings |= {
         "max_new_tokens": 20,
         "return_dict_in_generate": True,
-        "ahsd_config": AHSDConfig(trace=True),
+        "ahsd_config": AHSDConfig(trace=True, fixed_threshold=0),
     }
     arguments = {"generation_config": GenerationConfig(**settings)} if through_config else settings
 
