@@ -32,7 +32,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/*
+	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/* eval/tools/*.cpp
 
 bench: $(VENV)/.dev
 	$(VENV)/bin/python -m eval.bench --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \

@@ -72,6 +72,7 @@ PARTS = {
         f"quality.task_scores {task} {{{data}}} {{kept}}"
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
     ],
+    "serial-share": ["tools.serial_share {data} {checkout}"],
     "prediction": ["speed.prediction {data}"],
     "budgets": ["speed.budgets {data}"],
     "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],

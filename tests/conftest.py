@@ -6,9 +6,13 @@ import tempfile
 import pytest
 import torch
 
+if os.environ.get("AHSD_TEST_DEVICE") == "standin":
+    from tests import stand_in  # noqa: F401
+
 import hf_ahsd
 from hf_ahsd.costs import machine, timing
 from hf_ahsd.kernels.library import NO_CORE, runnable_builds
+from hf_ahsd.support import cpus
 from tests import tiny
 
 # Tests neither read nor clear the timings that the user has cached.
@@ -68,7 +72,9 @@ def without_core(monkeypatch):
 
 
 @pytest.fixture
-def threads():
+def threads(monkeypatch):
+    """Sets the number of threads, as if the machine had cores for all of them."""
+    monkeypatch.setattr(cpus, "fitting_threads", torch.get_num_threads)
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)

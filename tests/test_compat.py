@@ -26,7 +26,7 @@ SOURCES = {
 }
 #: Methods of `nn.Module` that our layers override.
 OVERRIDDEN = {"_apply", "_load_from_state_dict", "_save_to_state_dict"}
-OF_NAMED_TUPLES = {"_replace"}
+OF_NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 
 
 def is_private(name):

@@ -11,6 +11,7 @@ from hf_ahsd.config import check_count
 from hf_ahsd.generation.planning.settings import generation_setting
 from hf_ahsd.hf.enable import current_handle
 from hf_ahsd.quantize.usage import generating
+from hf_ahsd.support.devices import execution_device, working_on
 
 _NO_IDS = "The prompt is not a list of token ids."
 
@@ -52,7 +53,7 @@ def generate_batch(
         for ordinal in range(count)
     ]
     results = [BatchResult(error=_NO_IDS) for _ in range(len(rows) * count)]
-    with generating(model):
+    with working_on(execution_device(model)), generating(model):
         for sample, result in tqdm(job.run(samples), total=len(samples), disable=not progress):
             results[sample.number * count + sample.ordinal] = result
     if failed := [at for at, result in enumerate(results) if result.error is not None]:

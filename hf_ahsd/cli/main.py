@@ -20,6 +20,9 @@ _EXTRAS = {
     **{name: name for name in ("gguf", "peft", "xgrammar")},
 }
 _WRITING_DATA = ("output", "redo", "batch_size", "keep_columns", "n", "logprobs", "num_beams")
+_LOADING_A_MODEL = (
+    *("revision", "trust_remote_code", "adapter", "dtype", "target_precision", "device"),
+)
 _READING_DATA = (
     *("prompt_column", "system_column", "template", "limit", "split", "subset", "encoding"),
 )
@@ -35,8 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "quantize":
             _check_quantize(options)
+        if options.command == "doctor" and options.model is None:
+            _refuse(options, _LOADING_A_MODEL, "--model")
         module = _generate_module(options) if options.command == "generate" else options.command
-        return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))
+        return _run(module, options)
     except ModuleNotFoundError as error:
         if (extra := _EXTRAS.get(error.name or "")) is None:
             raise
@@ -48,6 +53,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     print(f"hf-ahsd: error: {' '.join(message.split())}", file=sys.stderr)
     return 2
+
+
+def _run(module: str, options: argparse.Namespace) -> int:
+    from hf_ahsd.support.cpus import (
+        threads_that_fit,
+    )  # it imports torch, which --help does not need
+
+    with threads_that_fit():
+        return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))
 
 
 def _refuse(options: argparse.Namespace, names: Sequence[str], needed: str) -> None:

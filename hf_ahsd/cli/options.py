@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_serve(command("serve", "Answer OpenAI's chat and completion requests over HTTP."))
     _add_quantize(command("quantize", "Save a model in int8 or int4, for a CPU."))
     _add_export(command("export", "Write a custom_generate folder for the Hub, with its card."))
+    _add_doctor(command("doctor", "Print what a bug report needs, and how a model would run."))
     return parser
 
 
@@ -67,7 +68,7 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
 def _add_eval(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_models(parser)
-    _add_measurement(parser, budgets=list(USUAL_BUDGETS))
+    _add_measurement(parser, f"{','.join(map(str, USUAL_BUDGETS))}, or a stored run's own")
     add("--output", type=Path, required=True, help="the folder to write or resume")
     _add_redo(parser)
     add(
@@ -88,7 +89,9 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
 
 def _add_calibrate(parser: argparse.ArgumentParser) -> None:
     _add_models(parser, needs_draft=True)
-    _add_measurement(parser, budgets=[0, 0.02, 0.1, BALANCED])
+    budgets = [0, 0.02, 0.1, BALANCED]
+    _add_measurement(parser, ",".join(map(str, budgets)))
+    parser.set_defaults(max_divergence=budgets)
     parser.add_argument("--output", type=Path, required=True, help="the profile to write")
     parser.add_argument(
         "--max-quality-loss",
@@ -155,13 +158,23 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repo-id", help="for the card's example (default: the folder's name)")
 
 
-def _add_measurement(parser: argparse.ArgumentParser, budgets: list[Any]) -> None:
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", help="to load and check: a Hub id, a folder or a GGUF file")
+    add("--revision", help="its branch, tag or commit on the Hub")
+    add("--trust-remote-code", action="store_true", help="run the model's own code")
+    add("--adapter", help="a PEFT adapter for it: a Hub id or a folder")
+    add("--dtype", choices=["auto", *_DTYPES])
+    add("--target-precision", choices=PRECISIONS)
+    add("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")
+
+
+def _add_measurement(parser: argparse.ArgumentParser, usual_budgets: str) -> None:
     add = parser.add_argument
     add(
         "--max-divergence",
         type=lambda text: [_divergence(each) for each in text.split(",")],
-        default=budgets,
-        help=f"the budgets to try (default {','.join(map(str, budgets))})",
+        help=f"the budgets to try (default {usual_budgets})",
     )
     add("--batch-size", type=_count, help="default 1")
     add(

@@ -10,7 +10,6 @@ import uvicorn
 
 from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
-from hf_ahsd.costs.estimate import execution_device
 from hf_ahsd.hf.enable import enable
 from hf_ahsd.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.loading.setup import Setup
@@ -19,6 +18,7 @@ from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
 from hf_ahsd.stats import note_on_core
+from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.free_memory import free_memory
 
 _MOST_CONNECTIONS = 1024

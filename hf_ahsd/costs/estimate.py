@@ -20,6 +20,7 @@ from hf_ahsd.costs.timing import (
 from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
 from hf_ahsd.kernels.library import load_core
+from hf_ahsd.support.devices import execution_device
 
 _WIDTHS = (*WIDTHS, 512)
 # What a layer costs apart from its products, in small torch operations. Each runs on caches that
@@ -103,13 +104,6 @@ def estimate_unloaded_cost(weights: int, layers: int, device: torch.device) -> P
         kernel = quantized_cost("int8", "huge")
         curve = [operations * dispatch_cost() + kernel(n) * weights / 1e9 for n in _WIDTHS]
     return PassCost(_WIDTHS, tuple(curve)).rising()
-
-
-def execution_device(model: Any) -> torch.device:
-    """With a `device_map`, the model's first weight may lie somewhere that runs nothing."""
-    places = getattr(model, "hf_device_map", {}).values()
-    accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))
-    return next(accelerators, torch.device("cpu") if model.device.type == "meta" else model.device)
 
 
 def _offloaded_bytes(model: Any) -> tuple[int, int]:

@@ -9,6 +9,8 @@ import os
 import platform
 import re
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from pathlib import Path
 import torch
 
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.support.cpus import fitting_threads
 from hf_ahsd.support.saving import cache_folder, save_files
 
 _METHOD = 2  # rises when figures are measured in a new way, which outdates the stored ones
@@ -45,7 +48,7 @@ def measured(
     with _lock:
         if time.monotonic() - _disturbed.get(path, math.inf) > _SECONDS_BETWEEN_CHECKS:
             _disturbed[path] = time.monotonic()
-            if _is_quiet():
+            if is_quiet():
                 del _disturbed[path], _known[path]
         if path not in _known:
             _known[path] = _read(path, count) or _take(path, measure, on_cpu)
@@ -67,6 +70,8 @@ def forget_measurements() -> None:
 def cpu_name() -> str:
     with contextlib.suppress(OSError, IndexError):
         return str(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0])
+    if sys.platform == "darwin":  # where Python says only "arm" or "i386"
+        return subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string")
     return platform.processor() or platform.machine()
 
 
@@ -91,22 +96,21 @@ def _take(path: Path, measure: Callable[[], list[float]], on_cpu: bool) -> list[
         figures = [_rounded(figure) for figure in measure()]
     share = (time.thread_time() - own_start) / max(time.perf_counter() - start, 1e-9)
     # A thread that waits for an accelerator sleeps on a quiet machine too.
-    if (on_cpu and share < _QUIET_SHARE) or not _is_quiet():
+    if (on_cpu and share < _QUIET_SHARE) or not is_quiet():
         _disturbed[path] = time.monotonic()
     else:
         _write(path, figures)
     return figures
 
 
-def _is_quiet() -> bool:
+def is_quiet() -> bool:
     """Whether torch's threads get their cores, on work that keeps them all busy."""
     threads = torch.get_num_threads()
     values = torch.ones(threads * 2**16, dtype=torch.float32, device="cpu")
     start, own_start = time.perf_counter(), time.process_time()
     while (passed := time.perf_counter() - start) < _QUIET_CHECK_SECONDS:
         values.cos_()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
-    return time.process_time() - own_start >= _QUIET_SHARE * min(threads, cores) * passed
+    return time.process_time() - own_start >= _QUIET_SHARE * fitting_threads() * passed
 
 
 def _rounded(figure: float) -> float:

@@ -31,6 +31,7 @@ _DISTINCT_ROWS = 512
 _WEIGHTS = 24_000_000  # for each timing, which then takes a millisecond or more
 _COMPUTE_BOUND = 32  # from this width on it does not matter where the weights come from
 _EVICTION_BYTES = 2**27  # a pass finds its weights in memory, so the caches are swept first
+_BEYOND_ALL_CACHES = 2**29  # bytes
 _ROUNDS = 5  # one to warm up, and four chances of a quiet moment
 _LONG_MS = 30  # such a timing evens out its own noise, and is taken once
 _HOPELESS_MS = 2000  # a billion weights at one token; torch has fallen back on reference code
@@ -71,6 +72,12 @@ def dispatch_cost() -> float:
         return [min(runs) / _SMALL_OPS]
 
     return measured("dispatch", 1, measure)[0]
+
+
+def memory_bandwidth() -> float:
+    """The bytes a second that the CPU's threads read, from more memory than its caches hold."""
+    values = torch.ones(_BEYOND_ALL_CACHES // 4, dtype=torch.float32, device="cpu")
+    return 1e3 * values.nbytes / min(milliseconds(values.sum) for _ in range(_ROUNDS))
 
 
 def made_up(rows: int, columns: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.estimate import Method, estimate_cost, estimate_unloaded_cost, execution_device
+from hf_ahsd.costs.estimate import Method, estimate_cost, estimate_unloaded_cost
 from hf_ahsd.drafts.known import GENERAL, KNOWN, Family, Known
 from hf_ahsd.forward.abilities import runs_in_slots
 from hf_ahsd.forward.choice import why_not_core
@@ -16,6 +16,7 @@ from hf_ahsd.heads.mtp import comes_with_head
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
 from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.schedule.pacing import Pace
+from hf_ahsd.support.devices import execution_device
 
 
 class Kind(NamedTuple):

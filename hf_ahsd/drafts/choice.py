@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from huggingface_hub import constants
 
 from hf_ahsd.config import NO_DRAFT
-from hf_ahsd.costs.estimate import execution_device
 from hf_ahsd.drafts.candidates import STRANGER, WINNER, Candidate, list_candidates
 from hf_ahsd.drafts.loading import Draft, load_draft, load_tokenizer
 from hf_ahsd.introspect.traits import hears_encoder, unwrap
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.quantize.memory import mapped_bytes
+from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.free_memory import free_memory
 from hf_ahsd.support.locks import fork_safe_lock
 

@@ -7,9 +7,13 @@ import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 
+import torch
+
 from hf_ahsd.engine.engine import Engine
 from hf_ahsd.engine.request import Request, RequestOutput
 from hf_ahsd.quantize.memory import return_freed_memory
+from hf_ahsd.support.cpus import threads_that_fit
+from hf_ahsd.support.devices import stepping_aside, working_on
 
 Outputs = Generator[RequestOutput, None, None]
 
@@ -23,6 +27,7 @@ class Driver:
         self._turn = threading.Lock()
         #: The threads that are using the model, and so must not wait for it in a callback.
         self._users: set[threading.Thread] = set()
+        self._device = torch.device("cpu")
         self._finished = itertools.count(1)
         self._wakeups: queue.SimpleQueue[Driver | None] = queue.SimpleQueue()
         if in_background:
@@ -48,6 +53,8 @@ class Driver:
                     request.outputs = outputs
                     for row in request.rows:
                         row.fails_alone |= self.in_background
+                    if request.blueprint is not None:
+                        self._device = request.blueprint.device
                     self.engine.add_request(request)
                     live.add(request)
                     self._wake()
@@ -84,18 +91,27 @@ class Driver:
                 return
             if self.in_background:
                 next(held.enter_context(contextlib.closing(self.stream([Request()]))))
-            elif self._turn.acquire(blocking=self.engine.max_kv_memory is not None):
+            elif self._take_turn():
                 held.callback(self._turn.release)
                 own = self
             self._users.add(me)
             held.callback(self._users.remove, me)
             yield own
 
+    def _take_turn(self) -> bool:
+        if self.engine.max_kv_memory is None:
+            return self._turn.acquire(blocking=False)
+        with stepping_aside():
+            return self._turn.acquire()
+
     def _next_outputs(self, outputs: "queue.SimpleQueue[RequestOutput]") -> Outputs:
-        if self.in_background:
-            yield outputs.get()
-        else:
+        if not self.in_background:
             yield from self.engine.step()
+            return
+        with stepping_aside():  # new tokens are plain numbers, and need no device
+            while (output := outputs.get()).columns:
+                yield output
+        yield output
 
     def _wake(self) -> None:
         if self.in_background and self._wakeups.empty():
@@ -103,16 +119,18 @@ class Driver:
 
     def _work(self) -> None:
         while self.engine.has_work:
-            for output in self.engine.step():
-                output.request.outputs.put(output)
-                if output.is_last and next(self._finished) % _REQUESTS_BETWEEN_TRIMS == 0:
-                    return_freed_memory()
+            with working_on(self._device):
+                for output in self.engine.step():
+                    output.request.outputs.put(output)
+                    if output.is_last and next(self._finished) % _REQUESTS_BETWEEN_TRIMS == 0:
+                        return_freed_memory()
 
 
 def _serve(wakeups: "queue.SimpleQueue[Driver | None]") -> None:
     """While it sleeps it holds no driver, so that a model whose handle is lost can be freed."""
     while (driver := wakeups.get()) is not None:
-        driver._work()
+        with threads_that_fit():  # once, and not for each step
+            driver._work()
         del driver
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from hf_ahsd.engine.memory import Footprint
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.sequence.row import Row
@@ -17,6 +19,7 @@ class Blueprint:
     build: Callable[[], Speculator]
     #: How many rows it takes at a time.
     slots: int
+    device: torch.device
     #: All that goes into it. None if it is bound to one call, and so is not kept afterwards.
     key: object = None
     #: It is needed only under a limit on memory.

@@ -20,12 +20,14 @@ from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
 from hf_ahsd.evaluation.stored import StoredOutputs, Work
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
+from hf_ahsd.generation.planning.settings import as_config
 from hf_ahsd.loading.pair import Pair, load_tokenizer, plain_settings
 from hf_ahsd.results.file import HEADER, is_results
 from hf_ahsd.results.verdict import failures, recommendation
 from hf_ahsd.runs.entries import Entry
 from hf_ahsd.runs.journal import Journal, join_processes
 from hf_ahsd.runs.resuming import resume
+from hf_ahsd.support.cpus import threads_that_fit
 from hf_ahsd.support.saving import check_replaceable, save_files
 
 _FILES = ("results.json", "report.html", "plot.svg")
@@ -37,6 +39,7 @@ _FREE = (
 )
 
 
+@threads_that_fit()  # or plain decoding alone would suffer from too many
 def evaluate(
     *,
     output: str | os.PathLike[str],
@@ -67,6 +70,9 @@ def evaluate(
     state = join_processes(plan.device)
     journal = Journal(folder / "examples.jsonl", "hf-ahsd-examples", state)
     earlier = journal.stored_run()
+    if earlier and not _names_budgets(options):
+        plan = dataclasses.replace(plan, max_divergence=earlier.settings["max_divergence"])
+        contenders = _with_draft(plan, plan.draft or winner).contenders(profile)
     plan, settings, assumed = resume(plan, earlier, reads_generation_config=False)
     settings |= {"data": _name(plan.data), "profile": profile and dataclasses.asdict(profile)}
     with journal.open(settings, assumed, _FREE, redo):
@@ -129,6 +135,12 @@ def _save(folder: Path, results: dict[str, Any], entries: list[Entry], tokenizer
     texts = (json.dumps(results, indent=1) + "\n", report, plot)
     contents = {folder / name: [text] for name, text in zip(_FILES, texts, strict=True)}
     save_files(contents, _is_ours, like=folder / "examples.jsonl")
+
+
+def _names_budgets(options: dict[str, Any]) -> bool:
+    """If not, a stored run keeps its own, whatever today's defaults are."""
+    in_config = as_config(options.get("ahsd_config")).max_divergence
+    return options.get("max_divergence") is not None or in_config is not None
 
 
 def _with_draft(plan: Plan, draft: Any) -> Plan:

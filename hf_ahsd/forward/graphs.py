@@ -4,6 +4,7 @@ A graph needs fixed shapes and addresses. So a step is padded to all the slots, 
 and a span that is a power of two, and it runs on cache buffers that outlive the call.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ Step = Callable[[], Tensor]
 
 _WIDTHS = (4, 16)  # anything wider is a prompt, and is read once
 _SHORTEST_SPAN = 256  # one capture then serves a whole answer of the usual length
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class _Graph(NamedTuple):
@@ -105,7 +107,7 @@ class GraphedForward(PaddedForward):
             return lean.run(tokens, positions, fixed_masks, at, cache, width)
 
         # Before torch 2.11, the first capture makes tensors that every later one has to write.
-        with torch.inference_mode(False), torch.no_grad():
+        with _capturing, torch.inference_mode(False), torch.no_grad():
             replay, workspace.shared = capture(step, self.device, workspace.shared)
         return _Graph([tokens, positions, cells, *fixed_masks], replay, step)
 

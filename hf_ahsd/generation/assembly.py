@@ -40,6 +40,7 @@ from hf_ahsd.runner.slots import SelfDraftRunner, SlotRunner
 from hf_ahsd.schedule.draft_scheduler import DraftScheduler
 from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.scheduler import Scheduler
+from hf_ahsd.support.arithmetic import ceil_div
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
 
 _SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no number
@@ -47,6 +48,7 @@ _SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no numb
 # figure, where an accelerator needs thousands of tokens. Other calls wait for each one.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 _SHARED_CPU_CHUNK, _SHARED_ACCELERATOR_CHUNK = 144, 2048
+_THREADS_PER_CHUNK = 4
 _HOOKED = (
     "AHSD does not use the prefix cache for this model, because a hook or a patched forward could "
     "change its keys and values unseen."
@@ -82,7 +84,7 @@ def blueprint_for(plan: ExecutionPlan, slots: int, has_many_rows: bool = False) 
     has_limit = settings.max_kv_memory is not None
     footprint = footprint_of(plan, slots, max(chunk_sizes)) if has_limit else None
     build = functools.partial(build_speculator, plan, slots, weights, has_many_rows, mode)
-    return Blueprint(build, slots, key, footprint)
+    return Blueprint(build, slots, plan.device, key, footprint)
 
 
 def build_speculator(
@@ -169,7 +171,9 @@ def _chunk_sizes(plan: ExecutionPlan) -> tuple[int, int]:
     on_cpu = plan.device.type == "cpu"
     usual = own = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     if plan.settings.batches_calls:
-        own = _SHARED_CPU_CHUNK if on_cpu else _SHARED_ACCELERATOR_CHUNK
+        # More threads read more tokens in the time for which running answers can be held up.
+        on_these_threads = _SHARED_CPU_CHUNK * ceil_div(torch.get_num_threads(), _THREADS_PER_CHUNK)
+        own = min(on_these_threads, usual) if on_cpu else _SHARED_ACCELERATOR_CHUNK
     own = plan.generation_config.prefill_chunk_size or own
     return own, usual
 

@@ -14,6 +14,7 @@ from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.quantize.usage import generating
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.compat import uncompiled
+from hf_ahsd.support.devices import execution_device, working_on
 
 # With `custom_generate=` these say where to find the folder, and transformers passes them on.
 _LOADER_ARGUMENTS = frozenset(
@@ -72,9 +73,10 @@ def run(
     """What `generate` returns, and the statistics, which a bare tensor cannot carry."""
     streamer = arguments.get("streamer")
     try:
-        call = Call(model, stock, arguments, defaults)
-        with generating(model):
-            output, stats = call.execute({}, reason=unsupported_reason)
+        with working_on(execution_device(model)):
+            call = Call(model, stock, arguments, defaults)
+            with generating(model):
+                output, stats = call.execute({}, reason=unsupported_reason)
     except BaseException:
         if streamer is not None:
             streamer.end()  # or a reader in another thread would wait for ever

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import os
 import platform
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from hf_ahsd.kernels.structs import VERSION, Threads
-from hf_ahsd.kernels.targets import REFERENCE, targets
+from hf_ahsd.kernels.targets import REFERENCE, library_file, targets
 from hf_ahsd.support.compat import TORCH_LIBRARY_PATH
 
 #: As `HF_AHSD_ISA`, and in the statistics: no core, but torch's own kernels.
@@ -43,6 +44,10 @@ def load_core() -> Core | None:
 
 def core_name() -> str:
     return core.name if (core := load_core()) else NO_CORE
+
+
+def shares_torchs_threads() -> bool:
+    return _openmp.launch is not None
 
 
 def runnable_builds() -> list[str]:
@@ -80,7 +85,7 @@ def _path(name: str) -> Path:
     package = importlib.util.find_spec("hf_ahsd")
     if package is None or package.origin is None:
         raise OSError("Install the hf_ahsd package, which brings it.")
-    return Path(package.origin).parent / "kernels" / "csrc" / f"{name}.abi3.so"
+    return Path(package.origin).parent / "kernels" / "csrc" / library_file(name, sys.platform)
 
 
 def _open(name: str) -> ctypes.CDLL:

@@ -1,9 +1,9 @@
-"""The instruction sets for which the core is compiled. setup.py reads this file too."""
+"""The builds of the core, and the command that compiles one. setup.py reads this file too."""
+
+from collections.abc import Sequence
 
 #: Without contraction, floats round the same way wherever the compiler inlines them.
-COMMON_FLAGS = (
-    "-std=c++17 -ffp-contract=off -fno-math-errno -fvisibility=hidden -pthread -Wall -Wextra"
-)
+COMMON_FLAGS = "-std=c++17 -ffp-contract=off -fno-math-errno -fvisibility=hidden -Wall -Wextra"
 #: Plain C++, which runs on any CPU. It is too slow to be chosen unasked.
 REFERENCE = "reference"
 
@@ -18,8 +18,26 @@ _X86 = {
 }
 _ARM = {"neon": "-march=armv8.2-a+dotprod"}
 _BY_MACHINE = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
+#: With these a build would use instructions beyond its name, and crash on a CPU that has only that.
+_INSTRUCTION_FLAGS = ("-march=", "-mcpu=", "-mavx", "-mamx", "-mfma", "-mf16c", "-mbmi")
+_BY_SYSTEM = {"win32": "-shared", "darwin": "-dynamiclib"}
+_ON_OTHER_SYSTEMS = "-shared -fPIC -pthread"
 
 
 def targets(machine: str) -> dict[str, str]:
     """The compiler's flags for each instruction set of this kind of CPU, fastest first."""
     return _BY_MACHINE.get(machine.lower(), {}) | {REFERENCE: "-DAHSD_REFERENCE"}
+
+
+def library_flags(
+    name: str, system: str, machine: str, users_flags: Sequence[str] = ()
+) -> list[str]:
+    """For g++ or clang++, to make one build. `system` is as `sys.platform` names it."""
+    kept = [flag for flag in users_flags if not flag.startswith(_INSTRUCTION_FLAGS)]
+    own = targets(machine)[name], COMMON_FLAGS, "-O3 -g0", _BY_SYSTEM.get(system, _ON_OTHER_SYSTEMS)
+    return [*kept, *" ".join(own).split()]
+
+
+def library_file(name: str, system: str) -> str:
+    """As setuptools names an extension that suits every version of Python."""
+    return f"{name}.pyd" if system == "win32" else f"{name}.abi3.so"

@@ -46,6 +46,6 @@ def _processed(proposal: Proposal, nodes: Sequence[int], logits: Tensor) -> Tens
     if not (proposal.row.scorer or proposal.row.guide):
         return logits
     usable = logits.amax(-1, keepdim=True).isfinite()
-    if logits.is_cpu and usable.all():  # asking costs nothing there
+    if logits.is_cpu and usable.numpy().all():  # asking waits for no device there
         return proposal.score(nodes, logits)
     return proposal.score(nodes, logits.where(usable, 0.0)).where(usable, math.nan)

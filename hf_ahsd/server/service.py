@@ -21,6 +21,7 @@ from hf_ahsd.server.logprobs import Dictation, Entry
 from hf_ahsd.server.metrics import Metrics
 from hf_ahsd.server.protocol import ApiError
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.devices import execution_device, working_on
 from hf_ahsd.support.text_stream import token_texts
 
 
@@ -68,7 +69,8 @@ class Service:
 
     def _work(self, job: Job, run: "Run", send: Send, arrival: float) -> None:
         try:
-            ending = self._generate(job, run, send, arrival)
+            with working_on(execution_device(self._pair.model)):
+                ending = self._generate(job, run, send, arrival)
         except Exception as error:
             send(error)
         else:

@@ -16,6 +16,7 @@ from hf_ahsd.forward.core import CoreForward
 from hf_ahsd.forward.draft import has_lean_form
 from hf_ahsd.forward.families.readers import READERS
 from hf_ahsd.introspect.traits import read_traits
+from hf_ahsd.kernels import library
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.runner.base import ForwardRequest, PrefillChunk
 from hf_ahsd.runner.slots import SlotRunner
@@ -146,7 +147,7 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
     for size in rng.choices([5, 33, 200], k=rng.randrange(4)):
         runner.prefill([PrefillChunk(row, text, size) for row, text in enumerate(texts)])
     for _ in range(3):
-        threads(rng.randint(1, 4))
+        threads(rng.choice([1, 2, 3, 4, 16]))
         requests = []
         for row, text in enumerate(texts):
             tree = DraftTree()
@@ -164,6 +165,31 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
         for length in range(max(len(text) - 90, 1), len(text) + 1):
             [[logits]] = alone.forward([ForwardRequest(0, text[:length])])
             assert torch.equal(logits, found.get(text[:length], logits))
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("pool", ["torch's", "its own"])
+def test_rows_in_slices_and_longer_chunks_keep_the_bits(
+    kind, precision, pool, threads, monkeypatch
+):
+    """Only rows of more than 256 numbers are cut."""
+    model = tiny.build(kind, hidden_size=552, intermediate_size=776, initializer_range=0.05)
+    if precision:
+        hf_ahsd.pack_weights(model, precision)
+    if pool == "its own":
+        monkeypatch.setattr(library._openmp, "launch", None)
+    forward, [text] = CoreForward(model), tiny.unpadded(tiny.batch([200]))
+
+    def logits(count):
+        threads(count)
+        runner = SlotRunner(forward, slots=1)
+        requests = [ForwardRequest(0, text[:end]) for end in (195, 196, 200)]
+        return torch.cat([runner.forward([each])[0] for each in requests])
+
+    expected = logits(1)
+    for count in (2, 7, 64):
+        assert torch.equal(logits(count), expected)
 
 
 @pytest.mark.parametrize("seed", range(len(FAMILIES)))

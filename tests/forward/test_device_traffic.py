@@ -32,9 +32,9 @@ DECODING = {
     "sampled trees": {"do_sample": True},
     "sampled chains": {"do_sample": True, "config": {"siblings": False}},
 }
-# Ceilings for two layers. Only drawing takes more launches as the batch grows.
+# Ceilings for two layers. Each row is judged, and drawn for, with launches of its own.
 LAUNCHES = {"propose": 80, "_verify": 170}
-LAUNCHES_PER_ROW = {"greedy": 0, "sampled trees": 16, "sampled chains": 60}
+LAUNCHES_PER_ROW = {"greedy": 4, "sampled trees": 18, "sampled chains": 60}
 
 
 class Calls(TorchFunctionMode):
@@ -94,9 +94,8 @@ def counting_steps(monkeypatch):
 def test_a_step_reads_once_and_uploads_once(model, draft, rows, decoding, monkeypatch):
     inputs = tiny.batch(range(5, 5 + rows))
     tiny.ahsd(model, draft, inputs, max_new_tokens=3)  # builds the lean copy
-    budget = 0.05 if decoding == "sampled trees" else 0.1  # from 0.1 on, samples come in chains
     with counting_steps(monkeypatch) as steps:
-        tiny.ahsd(model, draft, inputs, budget, max_new_tokens=24, **DECODING[decoding])
+        tiny.ahsd(model, draft, inputs, 0.1, max_new_tokens=24, **DECODING[decoding])
     for name, (_, *counts) in steps.items():  # the first also checks that the lean copy is current
         assert len(counts) > 3
         assert max(each.get("reads", 0) for each in counts) == 1

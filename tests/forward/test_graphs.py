@@ -1,5 +1,8 @@
 """The fixed shapes behind CUDA graphs, with a stand-in for the graph on the CPU."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -78,3 +81,21 @@ def test_captures_share_their_pool_and_their_stream(monkeypatch):
     (_, _, first), (_, pool, second) = (each.args for each in cuda.graph.call_args_list)
     assert first is second
     assert pool is cuda.CUDAGraph().pool()
+
+
+def test_threads_capture_one_at_a_time(model, captures, monkeypatch):
+    capturing, overlaps = threading.Lock(), []
+
+    def capture(*arguments):
+        overlaps.append(capturing.locked())
+        with capturing:
+            time.sleep(0.2)
+            return fake_graph.capture(*arguments)
+
+    def call(draft):
+        tiny.ahsd(model, draft, tiny.batch([5]), config={"cuda_graphs": True}, max_new_tokens=8)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(call, [tiny.noised(model) for _ in range(3)]))
+    assert overlaps == [False] * 3

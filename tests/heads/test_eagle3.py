@@ -140,7 +140,7 @@ def test_samples_follow_the_target(model, head, expected, config):
 
 def test_the_gate_and_the_budget_work(model, head, expected):
     inputs = tiny.pad(expected["prompts"].tolist())
-    output = tiny.ahsd(model, head, inputs, 0.1, max_new_tokens=18)
+    output = tiny.ahsd(model, head, inputs, 0.1, {"fixed_threshold": 0.5}, max_new_tokens=18)
     assert output.ahsd_stats.bypassed > 0
     for text, stats in zip(output.sequences.tolist(), output.ahsd_stats.rows, strict=True):
         wrong = sum(regret > 1e-4 for regret in tiny.recount(model, text[:12], text[12:]))

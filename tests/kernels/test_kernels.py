@@ -5,6 +5,7 @@ import platform
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -178,8 +179,23 @@ def test_a_block_may_be_as_large_as_a_real_models():
     assert torch.equal(found, states)
 
 
-def test_several_threads_and_a_forked_child_can_call(threads):
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it lists threads as Linux does")
+def test_without_openmp_the_same_threads_serve_every_call(threads, monkeypatch):
+    monkeypatch.setattr(library._openmp, "launch", None)
+    threads(70)  # more than any other test has needed
+    weight, tokens = torch.randn(100, 64), torch.randn(9, 64)
+    counts = [len(list(Path("/proc/self/task").iterdir()))]
+    for _ in range(3):
+        int8_product(weight, tokens)
+        counts.append(len(list(Path("/proc/self/task").iterdir())))
+    assert counts[0] < counts[1] >= max(counts[2:])
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_several_threads_and_a_forked_child_can_call(threads, monkeypatch, has_openmp):
     threads(3)
+    if not has_openmp:
+        monkeypatch.setattr(library._openmp, "launch", None)
     weight, tokens = torch.randn(100, 64), torch.randn(9, 64)
     expected = int8_product(weight, tokens)
 

@@ -9,15 +9,11 @@ import torch
 from starlette.testclient import TestClient
 from tokenizers import AddedToken
 
-import hf_ahsd
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.loading.setup import Setup
-from hf_ahsd.server.access import Access
-from hf_ahsd.server.app import Api
-from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.sampling import Sampling
-from hf_ahsd.server.service import Service
 from tests import tiny
+from tests.server.in_process import serving
 
 #: It knows tools and reasoning, and prints tools as Python does.
 TEMPLATE = """\
@@ -76,10 +72,7 @@ def scripted(tokenizer, **setup):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampling, "processors", processors)
-        with hf_ahsd.enable(model, continuous_batching=2, prefix_cache="10MB") as handle:
-            service = Service(server.pair, handle, 32)
-            api = Api("m", Planner(server.pair), service, Access([], (), True))
-            with TestClient(api.application()) as server.http:
-                url = "http://testserver/v1"
-                server.client = openai.OpenAI(base_url=url, api_key="x", http_client=server.http)
-                yield server
+        with serving(server.pair) as server.http:
+            url = "http://testserver/v1"
+            server.client = openai.OpenAI(base_url=url, api_key="x", http_client=server.http)
+            yield server

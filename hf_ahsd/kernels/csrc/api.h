@@ -4,7 +4,11 @@
 
 #include <cstdint>
 
+#if defined(_WIN32)
+#define AHSD_API extern "C" __declspec(dllexport)
+#else
 #define AHSD_API extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace ahsd {
 
@@ -15,7 +19,7 @@ enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
 
 struct Threads {
   int32_t count;
-  // GOMP_parallel of torch's own OpenMP runtime. If it is null, each call starts its own threads.
+  // GOMP_parallel of torch's own OpenMP runtime. If it is null, the core uses a pool of its own.
   void (*launch)(void (*work)(void*), void* argument, unsigned count, unsigned flags);
 };
 

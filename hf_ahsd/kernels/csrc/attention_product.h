@@ -14,9 +14,9 @@ AHSD_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
 }
 
 AHSD_INLINE Ints add_products(Ints sums, Ints a, Ints b) {
-#if defined(__AVX512VNNI__)
+#if defined(AHSD_VNNI) && defined(AHSD_AVX512)
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-#elif defined(__AVXVNNI__)
+#elif defined(AHSD_VNNI)
   return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
 #elif defined(AHSD_AVX512)
   return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));

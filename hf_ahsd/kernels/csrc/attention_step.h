@@ -35,24 +35,38 @@ class AttentionStep {
 
   // Norms and turns the projected queries in place, and puts the keys and values into the cache.
   void store(Worker& worker, const Mixer& mixer, Chunk chunk) const {
-    const Attention& layer = mixer.attention;
-    worker.share(layer.norms_span_heads ? chunk.count : 0, [&](int row) {
-      float *queries = query(layer, row, 0), *keys = query(layer, row, layer.heads);
-      rms_norm(layer.query, queries, layer.heads * size_, queries);
-      rms_norm(layer.key, keys, layer.kv_heads * size_, keys);
-    });
+    norm_across_heads(worker, mixer.attention, chunk);
     // Neighbouring cells of a head share cache lines, so one task writes them.
     const Split pieces(chunk.count, kPanelCells);
-    worker.share(layer.kv_heads * pieces.pieces, [&](int task) {
-      const int piece = task % pieces.pieces, first = pieces.start(piece);
-      for (int row = first; row < first + pieces.length(piece); ++row) {
-        turn_and_store(mixer, task / pieces.pieces, chunk.tokens[row], row);
-      }
+    worker.share(mixer.attention.kv_heads * pieces.pieces, [&](int task) {
+      const int piece = task % pieces.pieces;
+      store_head(mixer, task / pieces.pieces, chunk,
+                 {pieces.start(piece), pieces.start(piece + 1)});
     });
   }
 
   // Leaves each token's results in `mixed`.
   void attend(Worker& worker, const Mixer& mixer, Chunk chunk) const {
+    attend(worker, mixer, chunk, [](int) {});
+  }
+
+  // Where one task has all of a head's attention, it stores that head too, which saves a step.
+  void store_and_attend(Worker& worker, const Mixer& mixer, Chunk chunk) const {
+    if (Runs(chunk, run_tokens_).count > 1 || mixer.attention.kv_heads < enough_tasks_) {
+      store(worker, mixer, chunk);
+      return attend(worker, mixer, chunk);
+    }
+    norm_across_heads(worker, mixer.attention, chunk);
+    attend(worker, mixer, chunk,
+           [&](int head) { store_head(mixer, head, chunk, {0, chunk.count}); });
+  }
+
+ private:
+  // With fewer, some threads would wait, so each span becomes a task of its own.
+  static constexpr int kTasksPerThread = 4;
+
+  template <class BeforeHead>
+  void attend(Worker& worker, const Mixer& mixer, Chunk chunk, BeforeHead before_head) const {
     const Attention& layer = mixer.attention;
     const Runs runs(chunk, run_tokens_);
     const int tasks = layer.kv_heads * runs.count;
@@ -87,6 +101,7 @@ class AttentionStep {
     });
     worker.share(tasks, [&](int task) {
       const Run run = run_of(task);
+      before_head(run.head);
       float* const merged = own_mixtures_[2 * worker.index * run_queries_];
       auto mixture = [&](float* rows, int at) { return Mixture(rows + at * stride, size_); };
       for (int at = 0; at < run.queries(); ++at) mixture(merged, at).clear();
@@ -103,9 +118,19 @@ class AttentionStep {
     });
   }
 
- private:
-  // With fewer, some threads would wait, so each span becomes a task of its own.
-  static constexpr int kTasksPerThread = 4;
+  void norm_across_heads(Worker& worker, const Attention& layer, Chunk chunk) const {
+    worker.share(layer.norms_span_heads ? chunk.count : 0, [&](int row) {
+      float *queries = query(layer, row, 0), *keys = query(layer, row, layer.heads);
+      rms_norm(layer.query, queries, layer.heads * size_, queries);
+      rms_norm(layer.key, keys, layer.kv_heads * size_, keys);
+    });
+  }
+
+  void store_head(const Mixer& mixer, int kv_head, Chunk chunk, Slice rows) const {
+    for (int row = rows.first; row < rows.end; ++row) {
+      turn_and_store(mixer, kv_head, chunk.tokens[row], row);
+    }
+  }
 
   // The keys follow the last query, and the values follow the keys.
   float* query(const Attention& layer, int row, int head) const {

@@ -1,11 +1,9 @@
 // The tokens that go through the layers together, and their rows of numbers.
 #pragma once
 
-#include "team.h"
+#include "product.h"
 
 namespace ahsd {
-
-constexpr int kLongestChunk = 512;
 
 struct Chunk {
   const Token* tokens;

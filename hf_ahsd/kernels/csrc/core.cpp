@@ -1,17 +1,9 @@
 // The entry points. setup.py compiles this file once for each instruction set.
 
 #include <array>
-#include <string_view>
 
+#include "cpu.h"
 #include "decoder.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 using namespace ahsd;
 
@@ -58,29 +50,7 @@ int each_cell(const Threads& threads, const Cache& cache, int layer, int first, 
 int ahsd_version() { return kVersion; }
 
 int ahsd_supports(const char* instruction_set) {
-  const std::string_view name = instruction_set;
-#if defined(__x86_64__)
-  unsigned extensions = 0, unused;  // older compilers have no names for these
-  __get_cpuid_count(7, 1, &extensions, &unused, &unused, &unused);
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx2") return avx2;
-  if (name == "avx_vnni") return avx2 && extensions >> 4 & 1;
-  if (name == "avx512") return avx512;
-  if (name == "vnni") return vnni;
-  // Intel's cores have this instruction too, but their kernels are untimed.
-  if (name == "vnni_bf16") return vnni && extensions >> 5 & 1 && __builtin_cpu_is("amd");
-#elif defined(__APPLE__)
-  int has_dot = 0;
-  size_t size = sizeof has_dot;
-  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &size, nullptr, 0);
-  if (name == "neon") return has_dot;
-#elif defined(__aarch64__) && defined(__linux__)
-  if (name == "neon") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#endif
-  return name == "reference";
+  return std::string_view(instruction_set) == "reference" || can_run(instruction_set);
 }
 
 int ahsd_quantize(const Threads* threads, const Matrix* floats, uint8_t* panels) {
@@ -97,8 +67,8 @@ int ahsd_linear(const Threads* threads, const Projection* projection, const void
   return unless_out_of_memory([&] {
     const int size = projection->parts[0].inputs;
     const Projector projector(threads->count, tokens, size);
-    auto fill = [&](int64_t token, float* to) {
-      read_floats(inputs, type, token * size, size, to);
+    auto fill = [&](int64_t token, Slice slice, float* to) {
+      read_floats(inputs, type, token * size + slice.first, slice.size(), to + slice.first);
     };
     in_parallel(*threads, [&](Worker& worker) {
       projector.project(worker, *projection, tokens, fill, outputs, outputs_of(*projection));
@@ -110,8 +80,9 @@ int ahsd_decode(const Threads* threads, const Decoder* model, const Cache* cache
                 const Batch* batch, float* logits) {
   return unless_out_of_memory([&] {
     with_cache_type(*cache, [&](auto number) {
-      const Pass<decltype(number)> pass(threads->count, *model, *cache, *batch);
-      in_parallel(*threads, [&](Worker& worker) { pass.run(worker, logits); });
+      const int workers = useful_workers(threads->count, *model, batch->token_count);
+      const Pass<decltype(number)> pass(workers, *model, *cache, *batch);
+      in_parallel(*threads, workers, [&](Worker& worker) { pass.run(worker, logits); });
     });
   });
 }

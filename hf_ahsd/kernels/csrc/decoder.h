@@ -7,6 +7,14 @@
 
 namespace ahsd {
 
+// A small model's products have only a few panels. More workers than those would find no task, and
+// make each step's barrier slower. Among a few workers, a barrier costs next to nothing.
+inline int useful_workers(int threads, const Decoder& model, int tokens) {
+  constexpr int kFew = 8;
+  const int stacks = ceil_div(std::min(tokens, kLongestChunk), kStack);
+  return std::min(threads, std::max(ceil_div(model.embedding.inputs, kPanel) * stacks, kFew));
+}
+
 // `Number` is what the cache holds.
 template <class Number>
 class Pass {
@@ -14,7 +22,7 @@ class Pass {
   Pass(int threads, const Decoder& model, const Cache& cache, const Batch& batch)
       : model_(model),
         batch_(batch),
-        chunks_(batch.token_count, chunk_size(model)),
+        chunks_(batch.token_count, chunk_size(threads, model)),
         longest_(chunks_.length(0)),
         last_for_all_(last_layer_for_all_tokens()),
         rows_(model, longest_),
@@ -60,11 +68,11 @@ class Pass {
   static bool wants_logits(const Token& token) { return token.wants_logits; }
 
   // With experts a chunk is longer, so that each of them gets tokens enough for its weights.
-  static int chunk_size(const Decoder& model) {
-    int64_t size = kChunk;
+  static int chunk_size(int threads, const Decoder& model) {
+    int64_t size = chunk_for(threads);
     for (const Layer* layer = model.layers; layer < model.layers + model.layer_count; ++layer) {
       const Experts& experts = layer->feed_forward.experts;
-      if (experts.count) size = std::max(size, int64_t{kChunk} * experts.count / experts.active);
+      if (experts.count) size = std::max(size, int64_t{kStack} * experts.count / experts.active);
     }
     return int(std::min<int64_t>(size, kLongestChunk));
   }
@@ -88,8 +96,8 @@ class Pass {
   }
 
   auto normed(const Norm& norm) const {
-    return [this, norm](int row, float* to) {
-      rms_norm(norm, rows_.hidden[row], rows_.hidden_size, to);
+    return [this, norm](int row, Slice slice, float* to) {
+      rms_norm(norm, rows_.hidden[row], rows_.hidden_size, slice, to);
     };
   }
 
@@ -149,19 +157,22 @@ class Pass {
     project_normed(worker, mixer.before, mixer.in, chunk.count);
     if (mixer.kind == MixerKind::kAttention) {
       const AttentionStep<Number>& step = *step_for(mixer.attention, attention_);
-      step.store(worker, mixer, chunk);
-      narrow_down(worker, chunk, remaining);
-      step.attend(worker, mixer, remaining);
+      if (remaining.count == chunk.count) {
+        step.store_and_attend(worker, mixer, chunk);
+      } else {
+        step.store(worker, mixer, chunk);
+        narrow_down(worker, chunk, remaining);
+        step.attend(worker, mixer, remaining);
+      }
     } else {
       if (mixer.kind == MixerKind::kGatedDelta) recurrent_.gated_delta(worker, mixer, chunk);
       else recurrent_.short_convolution(worker, mixer, chunk);
       narrow_down(worker, chunk, remaining);
     }
-    auto fill = [&](int row, float* to) {
-      std::copy_n(rows_.mixed[row], mixer.out.parts[0].inputs, to);
+    auto fill = [&](int row, Slice slice, float* to) {
+      std::copy_n(rows_.mixed[row] + slice.first, slice.size(), to + slice.first);
     };
-    project_update(worker, mixer.out, remaining.count, fill);
-    worker.share(remaining.count, [&](int row) { add_update(mixer.after, row); });
+    add_projection(worker, mixer.out, mixer.after, remaining.count, fill);
     return remaining;
   }
 
@@ -169,20 +180,24 @@ class Pass {
     const Mlp& mlp = part.mlp;
     const bool has_mlp = part.kind != FeedForwardKind::kExperts;
     const bool has_experts = part.kind != FeedForwardKind::kMlp;
+    const bool is_weighted = outputs_of(mlp.gate_up) % 2;
     const ExpertsStep* experts = has_experts ? step_for(part.experts, experts_) : nullptr;
     const int inner = mlp.down.parts[0].inputs, size = rows_.hidden_size;
     if (has_mlp) {
       project_normed(worker, mlp.before, mlp.gate_up, count);
-      auto fill = [&](int row, float* to) {
-        activate(mlp.activation, rows_.projected[row], inner, to);
+      auto fill = [&](int row, Slice slice, float* to) {
+        activate(mlp.activation, rows_.projected[row], inner, slice, to);
       };
+      if (!experts && !mlp.after.gain && !is_weighted) {
+        return add_projection(worker, mlp.down, part.after, count, fill);
+      }
       project_update(worker, mlp.down, count, fill);
     }
     if (experts) experts->run(worker, projector_, part.experts, count);
     worker.share(count, [&](int row) {
       float* const update = rows_.update[row];
       if (has_mlp) rms_norm(mlp.after, update, size, update);
-      if (outputs_of(mlp.gate_up) % 2) {
+      if (is_weighted) {
         const float weight = 1 / (1 + std::exp(-rows_.projected[row][2 * inner]));
         for (int at = 0; at < size; ++at) update[at] *= weight;
       }
@@ -202,9 +217,9 @@ class Pass {
     const int size = model_.layer_inputs.size;
     if (size) {
       project_normed(worker, Norm{}, layer.injection.gate_up, count);
-      auto fill = [&](int row, float* to) {
+      auto fill = [&](int row, Slice slice, float* to) {
         const float* own = rows_.layer_inputs[row] + index * size;
-        activate(layer.injection.activation.kind, rows_.projected[row], own, size, to);
+        activate(layer.injection.activation.kind, rows_.projected[row], own, slice, to);
       };
       project_update(worker, layer.injection.down, count, fill);
     }
@@ -236,12 +251,28 @@ class Pass {
     projector_.project(worker, projection, count, fill, rows_.update[0], rows_.update.stride());
   }
 
+  // Adds a projection to the residual stream. With no norm in between, each panel adds its own
+  // outputs, which saves a step.
+  template <class Fill>
+  void add_projection(Worker& worker, const Projection& projection, const Norm& norm, int count,
+                      Fill fill) const {
+    auto then = [&](int row, Slice slice) {
+      if (!norm.gain) add_update(row, slice);
+    };
+    const Rows<float>& to = rows_.update;
+    projector_.project(worker, projection, count, fill, to[0], to.stride(), then);
+    worker.share(norm.gain ? count : 0, [&](int row) { add_update(norm, row); });
+  }
+
   void add_update(const Norm& norm, int row) const {
-    float *const update = rows_.update[row], *const hidden = rows_.hidden[row];
-    const int size = rows_.hidden_size;
-    const float scale = model_.residual_scale;
-    rms_norm(norm, update, size, update);
-    for (int at = 0; at < size; ++at) hidden[at] += update[at] * scale;
+    rms_norm(norm, rows_.update[row], rows_.hidden_size, rows_.update[row]);
+    add_update(row, {0, rows_.hidden_size});
+  }
+
+  void add_update(int row, Slice slice) const {
+    const float *const update = rows_.update[row], scale = model_.residual_scale;
+    float* const hidden = rows_.hidden[row];
+    for (int at = slice.first; at < slice.end; ++at) hidden[at] += update[at] * scale;
   }
 
   const Decoder& model_;

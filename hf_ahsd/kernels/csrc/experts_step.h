@@ -34,22 +34,23 @@ class ExpertsStep {
   void run(Worker& worker, const Projector& projector, const Experts& experts, int tokens) const {
     const int picks = tokens * active_, size = rows_.hidden_size;
     float* const row = scratch_[worker.index];
-    auto for_router = [&](int token, float* to) {
-      rms_norm(experts.before_router, rows_.hidden[token], size, to);
+    auto for_router = [&](int token, Slice slice, float* to) {
+      rms_norm(experts.before_router, rows_.hidden[token], size, slice, to);
     };
     projector.project(worker, experts.router, tokens, for_router, scores_[0], scores_.stride());
-    worker.share(tokens, [&](int token) { route(experts, token); });
-    worker.share(1, [&](int) { seat(picks); });
-    worker.share(tokens, [&](int token) {
-      rms_norm(experts.before, rows_.hidden[token], size, row);
-      pad_to_block(row, size);
-      put(experts.gate_up, row, token * active_, active_);
+    worker.share(tokens > 1 ? tokens : 0, [&](int token) { route(experts, token); });
+    worker.share(1, [&](int) {
+      if (tokens == 1) route(experts, 0);
+      seat(picks);
+    });
+    share_slices(worker, tokens, size, [&](int token, Slice slice) {
+      rms_norm(experts.before, rows_.hidden[token], size, slice, row);
+      put(experts.gate_up, row, slice, token * active_, active_);
     });
     multiply(worker, experts.gate_up, picks);
-    worker.share(picks, [&](int pick) {
-      activate(experts.activation, product(pick), inner_, row);
-      pad_to_block(row, inner_);
-      put(experts.down, row, pick, 1);
+    share_slices(worker, picks, inner_, [&](int pick, Slice slice) {
+      activate(experts.activation, product(pick), inner_, slice, row);
+      put(experts.down, row, slice, pick, 1);
     });
     multiply(worker, experts.down, picks);
   }
@@ -87,7 +88,7 @@ class ExpertsStep {
     }
   }
 
-  // Sorts the picks by expert. An expert with more than a chunk of them gets several even jobs.
+  // Sorts the picks by expert. An expert with more than a stack of them gets several even jobs.
   void seat(int picks) const {
     int *const counts = tallies_[0], *const first_jobs = tallies_[1];
     Seat* const seats = seats_[0];
@@ -96,7 +97,7 @@ class ExpertsStep {
     job_count() = 0;
     for (int expert = 0, first = 0; expert < count_; first += counts[expert++]) {
       first_jobs[expert] = job_count();
-      const int count = counts[expert], longest = Split(count, kChunk).length(0);
+      const int count = counts[expert], longest = Split(count, kStack).length(0);
       for (int start = 0; start < count; start += longest) {
         jobs_[0][job_count()++] = {expert, first + start, std::min(longest, count - start)};
       }
@@ -108,25 +109,28 @@ class ExpertsStep {
     }
   }
 
-  // Gives a row to the `count` picks from `first` on.
-  void put(const Matrix& stack, const float* row, int first, int count) const {
-    if (!format_of(stack).has_gains) return tokens_.put(stack, row, seats_[0] + first, count);
+  // Gives a slice of a row to the `count` picks from `first` on.
+  void put(const Matrix& experts, float* row, Slice slice, int first, int count) const {
+    pad_to_block(row, slice);
+    const Seat* const seats = seats_[0];
+    if (!format_of(experts).has_gains)
+      return tokens_.put(experts, row, slice, seats + first, count);
     for (int pick = first; pick < first + count; ++pick) {
-      tokens_.put(expert_of(stack, chosen_[0][pick]), row, seats_[0] + pick, 1);
+      tokens_.put(expert_of(experts, chosen_[0][pick]), row, slice, seats + pick, 1);
     }
   }
 
   // A worker that comes late may find the jobs of a later layer, so the number of tasks must not
   // depend on them. The real work is spread evenly over as many tasks as there could be.
-  void multiply(Worker& worker, const Matrix& stack, int picks) const {
-    const int panels = ceil_div(stack.outputs, kPanel);
-    const int tasks = std::min(picks, count_ + picks / kChunk) * panels;
+  void multiply(Worker& worker, const Matrix& experts, int picks) const {
+    const int panels = ceil_div(experts.outputs, kPanel);
+    const int tasks = std::min(picks, count_ + picks / kStack) * panels;
     worker.share(tasks, [&](int64_t task) {
       const int64_t work = int64_t{job_count()} * panels;
       for (int at = int(task * work / tasks); at < (task + 1) * work / tasks; ++at) {
         const Job& job = jobs_[0][at / panels];
-        const Matrix matrix = expert_of(stack, job.expert);
-        alignas(kCacheLine) Totals totals[kChunk];
+        const Matrix matrix = expert_of(experts, job.expert);
+        alignas(kCacheLine) Totals totals[kStack];
         tokens_.multiply(matrix, at % panels, job.first, job.count, totals);
         write_panel(matrix, at % panels, totals, job.count, products_[job.first],
                     products_.stride());
@@ -134,11 +138,11 @@ class ExpertsStep {
     });
   }
 
-  static Matrix expert_of(Matrix stack, int64_t expert) {
-    const int64_t bytes = format_of(stack).bytes(stack);
-    stack.weights = static_cast<const uint8_t*>(stack.weights) + expert * bytes;
-    if (stack.bias) stack.bias += expert * stack.outputs;
-    return stack;
+  static Matrix expert_of(Matrix experts, int64_t expert) {
+    const int64_t bytes = format_of(experts).bytes(experts);
+    experts.weights = static_cast<const uint8_t*>(experts.weights) + expert * bytes;
+    if (experts.bias) experts.bias += expert * experts.outputs;
+    return experts;
   }
 
   const Activations& rows_;

@@ -28,7 +28,7 @@ struct FloatDot {
   }
 };
 
-#if defined(__AVX512BF16__)
+#if defined(AHSD_BF16)
 
 // Twice the speed of fp32 on AMD's cores. Tokens are rounded to bf16, as torch rounds them.
 template <>
@@ -65,15 +65,16 @@ struct FloatDot<Bfloat16> : FloatDot<float> {
 // Tokens lie tile by tile, and within a tile step by step, so that a kernel reads one stream.
 // `values` are padded with zeros to whole steps.
 template <class Weight>
-void arrange_token(const float* values, int inputs, int token, int count, float* tokens) {
+void arrange_token(const float* values, int inputs, Slice slice, int token, int count,
+                   float* tokens) {
   constexpr int kStepFloats = FloatDot<Weight>::kParts * kLanes;
   const Split tiles(count, kFloatTokens);
-  int tile = 0;
-  while (tiles.start(tile + 1) <= token) ++tile;
+  const int tile = tiles.piece_of(token);
   float* to = tokens + tiles.start(tile) * int64_t{round_up(inputs, kFloatStep)} +
               (token - tiles.start(tile)) * kStepFloats;
-  for (int at = 0; at < inputs; at += kFloatStep, to += tiles.length(tile) * kStepFloats) {
-    FloatDot<Weight>::arrange(values + at, to);
+  const int stride = tiles.length(tile) * kStepFloats;
+  for (int at = slice.first; at < slice.end; at += kFloatStep) {
+    FloatDot<Weight>::arrange(values + at, to + at / kFloatStep * stride);
   }
 }
 

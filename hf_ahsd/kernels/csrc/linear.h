@@ -31,32 +31,42 @@ AHSD_INLINE void each_adapter(const Projection& projection, Visit visit) {
 class Projector {
  public:
   Projector(int threads, int tokens, int widest_input, int most_ranks = 0)
-      : chunk_(std::min(tokens, kChunk)),
+      : chunk_(std::min(tokens, chunk_for(threads))),
         rows_(threads, round_up(widest_input, kBlock)),
         adapter_inputs_(most_ranks ? chunk_ : 0, round_up(widest_input, kBlock)),
         ranks_(chunk_, most_ranks) {
     for (int part = 0; part < kMostParts; ++part) tokens_.emplace_back(chunk_, widest_input);
   }
 
-  // `fill(token, row)` writes a token's inputs.
-  template <class Fill>
+  // `fill(token, slice, row)` writes some of a token's inputs. `then(token, slice)` is called for
+  // each slice of its outputs, by the thread that has just written it.
+  template <class Fill, class Then>
   void project(Worker& worker, const Projection& projection, int tokens, Fill fill, float* outputs,
-               int64_t stride) const {
-    const Split chunks(tokens, kChunk);
+               int64_t stride, Then then) const {
+    const Split chunks(tokens, chunk_for(worker.threads));
+    const int size = projection.parts[0].inputs;
     float* const row = rows_[worker.index];
     for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
       const int first = chunks.start(chunk), count = chunks.length(chunk);
-      worker.share(count, [&](int token) {
-        fill(first + token, row);
-        prepare(projection, row, {0, token, count});
+      const Split stacks(count, kStack);
+      share_slices(worker, count, size, [&](int token, Slice slice) {
+        fill(first + token, slice, row);
+        prepare(projection, row, slice, seat_in(stacks, token));
       });
       lower(worker, projection, count);
-      multiply(worker, projection, count, outputs + first * stride, stride);
+      multiply(worker, projection, stacks, outputs + first * stride, stride,
+               [&](int token, Slice slice) { then(first + token, slice); });
     }
     worker.share(projection.parts[0].exact_rows ? tokens : 0, [&](int token) {
-      fill(token, row);
+      fill(token, Slice{0, size}, row);
       rescore(projection.parts[0], row, outputs + token * stride);
     });
+  }
+
+  template <class Fill>
+  void project(Worker& worker, const Projection& projection, int tokens, Fill fill, float* outputs,
+               int64_t stride) const {
+    project(worker, projection, tokens, fill, outputs, stride, [](int, Slice) {});
   }
 
  private:
@@ -68,16 +78,22 @@ class Projector {
     return first;
   }
 
-  void prepare(const Projection& projection, float* row, Seat seat) const {
-    const int size = projection.parts[0].inputs;
-    pad_to_block(row, size);
+  static Seat seat_in(const Split& stacks, int token) {
+    const int stack = stacks.piece_of(token);
+    return {stacks.start(stack), token - stacks.start(stack), stacks.length(stack)};
+  }
+
+  void prepare(const Projection& projection, float* row, Slice slice, Seat seat) const {
+    pad_to_block(row, slice);
     bool is_adapted = false;
     for (int part = 0; part < projection.count; ++part) {
       const Matrix& matrix = projection.parts[part];
-      if (buffer_of(projection, part) == part) tokens_[part].put(matrix, row, &seat, 1);
+      if (buffer_of(projection, part) == part) tokens_[part].put(matrix, row, slice, &seat, 1);
       is_adapted |= matrix.adapter_count > 0;
     }
-    if (is_adapted) std::copy_n(row, round_up(size, kBlock), adapter_inputs_[seat.index]);
+    if (!is_adapted) return;
+    float* const copy = adapter_inputs_[seat.first + seat.index];
+    std::copy(row + slice.first, row + round_up(slice.end, kBlock), copy + slice.first);
   }
 
   void lower(Worker& worker, const Projection& projection, int tokens) const {
@@ -96,34 +112,43 @@ class Projector {
     });
   }
 
-  void multiply(Worker& worker, const Projection& projection, int tokens, float* outputs,
-                int64_t stride) const {
+  // A panel's stacks are neighbouring tasks, so that its weights come from memory only once.
+  template <class Then>
+  void multiply(Worker& worker, const Projection& projection, const Split& stacks, float* outputs,
+                int64_t stride, Then then) const {
     int panels = 0;
     for (int part = 0; part < projection.count; ++part) {
       panels += ceil_div(projection.parts[part].outputs, kPanel);
     }
-    worker.share(panels, [&](int panel) {
-      int part = 0, column = 0;
+    worker.share(panels * stacks.pieces, [&](int task) {
+      const int stack = task % stacks.pieces;
+      int panel = task / stacks.pieces, part = 0, column = 0;
       for (; panel * kPanel >= projection.parts[part].outputs; ++part) {
         panel -= ceil_div(projection.parts[part].outputs, kPanel);
         column += projection.parts[part].outputs;
       }
+      const Slice tokens{stacks.start(stack), stacks.start(stack + 1)};
       multiply_panel(projection, part, panel, tokens, outputs + column, stride);
+      const int end = std::min((panel + 1) * kPanel, projection.parts[part].outputs);
+      for (int token = tokens.first; token < tokens.end; ++token) {
+        then(token, Slice{column + panel * kPanel, column + end});
+      }
     });
   }
 
-  void multiply_panel(const Projection& projection, int part, int panel, int tokens, float* outputs,
-                      int64_t stride) const {
+  void multiply_panel(const Projection& projection, int part, int panel, Slice tokens,
+                      float* outputs, int64_t stride) const {
     const Matrix& matrix = projection.parts[part];
+    const int first = tokens.first, count = tokens.size();
     for (int at = 0; at < matrix.adapter_count; ++at) prefetch_up_panel(matrix.adapters[at], panel);
-    alignas(kCacheLine) Totals totals[kChunk];
-    tokens_[buffer_of(projection, part)].multiply(matrix, panel, 0, tokens, totals);
+    alignas(kCacheLine) Totals totals[kStack];
+    tokens_[buffer_of(projection, part)].multiply(matrix, panel, first, count, totals);
     each_adapter(projection, [&](const Adapter& adapter, int owner, int column) {
       if (owner != part) return;
-      add_up_panel(adapter, panel, matrix.outputs, ranks_[0] + column, ranks_.stride(), tokens,
+      add_up_panel(adapter, panel, matrix.outputs, ranks_[first] + column, ranks_.stride(), count,
                    totals);
     });
-    write_panel(matrix, panel, totals, tokens, outputs, stride);
+    write_panel(matrix, panel, totals, count, outputs + first * stride, stride);
   }
 
   static void rescore(const Matrix& head, const float* inputs, float* scores) {

@@ -7,8 +7,27 @@
 
 namespace ahsd {
 
-// More tokens go through a product in chunks, whose activations stay in the cache.
-constexpr int kChunk = 72;
+// The most tokens that meet a panel at once, so that their activations stay in the cache.
+constexpr int kStack = 72;
+constexpr int kLongestChunk = 512;
+
+// The tokens that share one reading of the weights. A stack keeps about four cores busy for as
+// long as the memory needs to deliver a panel, so more cores need more stacks.
+constexpr int chunk_for(int threads) {
+  return std::min(kStack * ceil_div(threads, 4), kLongestChunk);
+}
+
+// Calls `run(row, slice)` for all of the rows. With fewer rows than threads, each is cut into
+// slices that can be rounded on their own.
+template <class Run>
+void share_slices(Worker& worker, int rows, int size, Run run) {
+  const int groups = ceil_div(size, kWidestGroup);
+  const Split slices(groups, ceil_div(groups, ceil_div(worker.threads, std::max(rows, 1))));
+  worker.share(rows * slices.pieces, [&](int task) {
+    const int slice = task % slices.pieces, end = slices.start(slice + 1) * kWidestGroup;
+    run(task / slices.pieces, Slice{slices.start(slice) * kWidestGroup, std::min(end, size)});
+  });
+}
 
 // A token's place: it is number `index` of the `count` tokens from `first` on, which share a
 // product.
@@ -24,14 +43,15 @@ struct FloatFormat {
     return int64_t{matrix.outputs} * matrix.inputs * sizeof(Weight);
   }
 
-  static void prepare(const Matrix& matrix, const float* row, const Seat* seats, int count,
-                      void* tokens) {
+  static void prepare(const Matrix& matrix, const float* row, Slice slice, const Seat* seats,
+                      int count, void* tokens) {
     for (const Seat* seat = seats; seat < seats + count; ++seat) {
       float* const to = from(matrix, tokens, seat->first);
       if (matrix.is_transposed) {
-        std::copy_n(row, matrix.inputs, to + int64_t{seat->index} * matrix.inputs);
+        float* const own = to + int64_t{seat->index} * matrix.inputs;
+        std::copy_n(row + slice.first, slice.size(), own + slice.first);
       } else {
-        arrange_token<Weight>(row, matrix.inputs, seat->index, seat->count, to);
+        arrange_token<Weight>(row, matrix.inputs, slice, seat->index, seat->count, to);
       }
     }
   }
@@ -58,11 +78,12 @@ struct QuantizedFormat {
     return before_panels(matrix) + panels * groups.count * groups.bytes(bits);
   }
 
-  static void prepare(const Matrix& matrix, const float* row, const Seat* seats, int count,
-                      void* tokens) {
+  static void prepare(const Matrix& matrix, const float* row, Slice slice, const Seat* seats,
+                      int count, void* tokens) {
     const Groups groups(matrix.inputs);
     const auto* gains = static_cast<const Bfloat16*>(matrix.weights);
-    for (int group = 0, input = 0; group < groups.count; ++group) {
+    for (int input = slice.first; input < slice.end;) {
+      const int group = input / groups.size;
       alignas(kCacheLine) float values[kWidestGroup];
       for (int at = 0; at < groups.size; at += kLanes, input += kLanes) {
         const Floats inputs = load(row + input);
@@ -94,8 +115,9 @@ struct Format {
   // If so, each matrix needs the tokens prepared for itself.
   bool has_gains;
   int64_t (*bytes)(const Matrix&);
-  // Puts one token into several seats. `row` is padded with zeros to a whole block.
-  void (*prepare)(const Matrix&, const float* row, const Seat* seats, int count, void* tokens);
+  // Puts a slice of one token into several seats. `row` is padded with zeros to a whole block.
+  void (*prepare)(const Matrix&, const float* row, Slice slice, const Seat* seats, int count,
+                  void* tokens);
   // Adds one panel's products to the totals of the `count` tokens from `first` on.
   void (*multiply)(const Matrix&, int panel, void* tokens, int first, int count, Totals*);
 };
@@ -116,8 +138,9 @@ class TokenBuffer {
   TokenBuffer(int tokens, int widest_input)
       : memory_(tokens, ceil_div(widest_input, kBlock) * sizeof(TokenGroup)) {}
 
-  void put(const Matrix& matrix, const float* row, const Seat* seats, int count) const {
-    format_of(matrix).prepare(matrix, row, seats, count, memory_[0]);
+  void put(const Matrix& matrix, const float* row, Slice slice, const Seat* seats,
+           int count) const {
+    format_of(matrix).prepare(matrix, row, slice, seats, count, memory_[0]);
   }
 
   // Sets the totals of the `count` tokens from `first` on.
@@ -131,8 +154,9 @@ class TokenBuffer {
   static_assert(sizeof(TokenGroup) >= kBlock * sizeof(float), "Every form must fit.");
 };
 
-inline void pad_to_block(float* row, int size) {
-  std::fill(row + size, row + round_up(size, kBlock), 0);
+// Only a row's last slice can end within a block.
+inline void pad_to_block(float* row, Slice slice) {
+  std::fill(row + slice.end, row + round_up(slice.end, kBlock), 0);
 }
 
 // Adds the bias, and writes a panel's totals into each token's row of outputs.

@@ -6,7 +6,7 @@
 
 namespace ahsd {
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(AHSD_NEON) || defined(AHSD_REFERENCE)
+#if defined(AHSD_VNNI) || defined(AHSD_NEON) || defined(AHSD_REFERENCE)
 
 // With a dot product instruction, a block's products go straight into the 32-bit sums.
 struct Int8Dot {

@@ -30,10 +30,16 @@ float dot(const Number* a, const float* b, int size) {
 }
 
 // `to` may be `from`. A norm that the model lacks changes nothing.
-inline void rms_norm(const Norm& norm, const float* from, int size, float* to) {
-  if (!norm.gain) return void(from != to && std::copy_n(from, size, to));
+inline void rms_norm(const Norm& norm, const float* from, int size, Slice slice, float* to) {
+  if (!norm.gain) {
+    return void(from != to && std::copy(from + slice.first, from + slice.end, to + slice.first));
+  }
   const float scale = 1 / std::sqrt(dot(from, from, size) / size + norm.epsilon);
-  for (int at = 0; at < size; ++at) to[at] = from[at] * scale * norm.gain[at];
+  for (int at = slice.first; at < slice.end; ++at) to[at] = from[at] * scale * norm.gain[at];
+}
+
+inline void rms_norm(const Norm& norm, const float* from, int size, float* to) {
+  rms_norm(norm, from, size, {0, size}, to);
 }
 
 AHSD_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
@@ -49,25 +55,28 @@ AHSD_INLINE void apply_gates(float* values, const float* gates, int size, Functi
 }
 
 // SiLU is x * sigmoid(x), and the tanh form of GELU is x * sigmoid(a cubic in x).
-inline void activate(ActivationKind kind, const float* gate, const float* up, int size, float* to) {
-  for (int at = 0; at < size; at += kLanes) {
-    const Floats x = widen(gate + at, size - at);
+inline void activate(ActivationKind kind, const float* gate, const float* up, Slice slice,
+                     float* to) {
+  for (int at = slice.first; at < slice.end; at += kLanes) {
+    const int left = slice.end - at;
+    const Floats x = widen(gate + at, left);
     const bool is_gelu = kind == ActivationKind::kGeluTanh;
     const Floats logit = is_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
-    narrow(x / (1 + exponential(-logit)) * widen(up + at, size - at), to + at, size - at);
+    narrow(x / (1 + exponential(-logit)) * widen(up + at, left), to + at, left);
   }
 }
 
 constexpr int even_lane(int lane) { return 2 * lane; }
 constexpr int odd_lane(int lane) { return 2 * lane + 1; }
 
-inline void activate(const Activation& activation, const float* gate_up, int size, float* to) {
+inline void activate(const Activation& activation, const float* gate_up, int size, Slice slice,
+                     float* to) {
   if (activation.kind != ActivationKind::kClampedSwiglu) {
-    return activate(activation.kind, gate_up, gate_up + size, size, to);
+    return activate(activation.kind, gate_up, gate_up + size, slice, to);
   }
   const Floats limit = broadcast(activation.limit);
   const std::make_integer_sequence<int, kLanes> lanes;
-  for (int at = 0; at < size; at += kLanes) {
+  for (int at = slice.first; at < slice.end; at += kLanes) {
     const int left = 2 * (size - at);
     const Floats first = widen(gate_up + 2 * at, left);
     const Floats second = left > kLanes ? widen(gate_up + 2 * at + kLanes, left - kLanes) : first;

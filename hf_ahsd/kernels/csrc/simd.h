@@ -20,6 +20,15 @@
 #error "Compile for AVX2, AVX-512 or NEON with dot products, or define AHSD_REFERENCE."
 #endif
 
+// The extensions count only beside their base, since flags such as -march=native may bring any.
+#if (defined(AHSD_AVX512) && defined(__AVX512VNNI__)) || \
+    (defined(AHSD_AVX2) && defined(__AVXVNNI__))
+#define AHSD_VNNI
+#endif
+#if defined(AHSD_AVX512) && defined(__AVX512BF16__)
+#define AHSD_BF16
+#endif
+
 #if defined(AHSD_AVX512) || defined(AHSD_AVX2)
 #pragma GCC diagnostic push  // GCC 12 warns of its own header
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -179,6 +188,13 @@ AHSD_INLINE void with_width(int width, Run run) {
   else if constexpr (widest > 1) with_width<widest - 1>(width, run);
 }
 
+// Some neighbours in a row of numbers, or of tokens.
+struct Slice {
+  int first, end;
+
+  int size() const { return end - first; }
+};
+
 // Cuts a count into the fewest pieces of nearly equal size, so that no narrow piece is left over.
 struct Split {
   int pieces, size, longer;
@@ -189,6 +205,9 @@ struct Split {
   }
   int start(int piece) const { return piece * size + std::min(piece, longer); }
   int length(int piece) const { return size + (piece < longer); }
+  int piece_of(int index) const {
+    return index < start(longer) ? index / (size + 1) : (index - longer) / size;
+  }
 };
 
 }  // namespace ahsd

@@ -4,11 +4,10 @@
 #include <atomic>
 #include <memory>
 #include <new>
-#include <system_error>
-#include <thread>
 #include <vector>
 
 #include "api.h"
+#include "pool.h"
 #include "simd.h"
 
 namespace ahsd {
@@ -43,9 +42,9 @@ struct Progress {
 class Worker {
  public:
   Worker(Progress& progress, int index, int threads)
-      : index(index), progress_(progress), threads_(threads) {}
+      : index(index), threads(threads), progress_(progress) {}
 
-  const int index;
+  const int index, threads;
 
   // Calls `run(task)` for each. A worker claims many neighbours at first, so that weights stream,
   // and few in the end, so that all finish together.
@@ -55,57 +54,41 @@ class Worker {
     end_ += count;
     int64_t next = progress_.claimed.load(std::memory_order_relaxed);
     while (next < end_) {
-      const int64_t length = threads_ == 1 ? end_ - next : 1 + (end_ - next - 1) / (2 * threads_);
+      const int64_t length = threads == 1 ? end_ - next : 1 + (end_ - next - 1) / (2 * threads);
       if (progress_.claimed.compare_exchange_weak(next, next + length, std::memory_order_relaxed)) {
         for (int64_t task = next; task < next + length; ++task) run(int(task - first));
         progress_.finished.fetch_add(length, std::memory_order_release);
         next = progress_.claimed.load(std::memory_order_relaxed);
       }
     }
-    for (int spins = 0; progress_.finished.load(std::memory_order_acquire) < end_;) {
-      if (spins == kSpinsBeforeYield) std::this_thread::yield();
-      else ++spins, pause();
-    }
+    spin_until([&] { return progress_.finished.load(std::memory_order_acquire) >= end_; });
   }
 
  private:
-  // After this many, the thread that we wait for may well be waiting for our core.
-  static constexpr int kSpinsBeforeYield = 2000;
-
-  static void pause() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-
   Progress& progress_;
-  int threads_;
   int64_t end_ = 0;
 };
 
-// `work` must not throw, so its memory is allocated beforehand.
+// Runs `work` on up to `workers` of the threads. It must not throw, so its memory is allocated
+// beforehand.
 template <class Work>
-void in_parallel(const Threads& threads, Work work) {
+void in_parallel(const Threads& threads, int workers, Work work) {
   Progress progress;
   std::atomic<int> arrivals{0};
   auto join_in = [&] {
-    Worker worker(progress, arrivals++, threads.count);
-    work(worker);
+    Worker worker(progress, arrivals++, workers);
+    if (worker.index < workers) work(worker);
   };
-  if (threads.launch && threads.count > 1) {
-    auto call = [](void* task) { (*static_cast<decltype(join_in)*>(task))(); };
-    return threads.launch(call, &join_in, threads.count, 0);
-  }
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads.count - 1);
-  try {
-    for (int helper = 1; helper < threads.count; ++helper) helpers.emplace_back(join_in);
-  } catch (const std::system_error&) {  // the threads that did start do all the work
-  }
-  join_in();
-  for (std::thread& helper : helpers) helper.join();
+  auto call = [](void* task) { (*static_cast<decltype(join_in)*>(task))(); };
+  if (workers == 1) return join_in();
+  // OpenMP gets its whole team, since it would end the threads that a smaller one leaves out.
+  if (threads.launch) threads.launch(call, &join_in, threads.count, 0);
+  else Pool::of_this_process().run(call, &join_in, workers);
+}
+
+template <class Work>
+void in_parallel(const Threads& threads, Work work) {
+  in_parallel(threads, threads.count, work);
 }
 
 }  // namespace ahsd

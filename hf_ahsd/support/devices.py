@@ -1,0 +1,66 @@
+"""What a thread needs in order to do a model's tensor work."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hf_ahsd.support.cpus import threads_that_fit
+
+#: On any other kind of device, threads take turns. On MPS, two at once can kill the process.
+_THREAD_SAFE = ("cpu", "cuda", "xpu")
+
+#: The first thread in line has the turn. A plain lock could starve the others behind a busy engine.
+_line: list[int] = []
+_line_has_moved = threading.Condition()
+
+
+def execution_device(model: Any) -> torch.device:
+    """With a `device_map`, the model's first weight may lie somewhere that runs nothing."""
+    places = getattr(model, "hf_device_map", {}).values()
+    accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))
+    return next(accelerators, torch.device("cpu") if model.device.type == "meta" else model.device)
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        held.enter_context(threads_that_fit())
+        if device.type not in _THREAD_SAFE and not _is_in_line():
+            held.callback(_leave_line)
+            _wait_in_line()
+        # Libraries such as xgrammar launch their kernels on the thread's current device.
+        if make_current := getattr(getattr(torch, device.type, None), "device", None):
+            held.enter_context(make_current(device))
+        yield
+
+
+@contextlib.contextmanager
+def stepping_aside() -> Iterator[None]:
+    """While this thread waits for another that needs the device."""
+    if not _is_in_line():
+        yield
+        return
+    _leave_line()
+    try:
+        yield
+    finally:
+        _wait_in_line()
+
+
+def _is_in_line() -> bool:
+    return threading.get_ident() in _line
+
+
+def _wait_in_line() -> None:
+    with _line_has_moved:
+        _line.append(me := threading.get_ident())
+        _line_has_moved.wait_for(lambda: _line[0] == me)
+
+
+def _leave_line() -> None:
+    with _line_has_moved:
+        _line.remove(threading.get_ident())
+        _line_has_moved.notify_all()

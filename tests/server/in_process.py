@@ -1,0 +1,27 @@
+"""A server in this process."""
+
+import contextlib
+
+from starlette.testclient import TestClient
+
+import hf_ahsd
+from hf_ahsd.loading.pair import Pair
+from hf_ahsd.loading.setup import Setup
+from hf_ahsd.server.access import Access
+from hf_ahsd.server.app import Api
+from hf_ahsd.server.jobs import Planner
+from hf_ahsd.server.service import Service
+
+
+def load_pair(saved_pair, **setup):
+    return Pair.load(Setup(model=saved_pair[1], draft=saved_pair[3], **setup))
+
+
+@contextlib.contextmanager
+def serving(pair):
+    """An HTTP client of it."""
+    settings = {"continuous_batching": 2, "prefix_cache": "10MB", **pair.draft_arguments}
+    with hf_ahsd.enable(pair.model, **settings) as handle:
+        api = Api("m", Planner(pair), Service(pair, handle, 32), Access([], (), True))
+        with TestClient(api.application()) as client:
+            yield client
