@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
-DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DRAFT ?= auto
 SPEC_BENCH ?= question.jsonl
 GSM8K ?= test.jsonl
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
@@ -23,7 +23,7 @@ INT8 = import torch; torch.accelerator.is_available() or print("--target-precisi
 
 demo: $(VENV)/.base
 	$(VENV)/bin/hf-ahsd generate --model "$$MODEL" --draft "$$DRAFT" --max-new-tokens 96 \
-		--compare --max-divergence 0.02 $$($(VENV)/bin/python -c '$(INT8)') -- "$$PROMPT"
+		--compare --max-divergence balanced $$($(VENV)/bin/python -c '$(INT8)') -- "$$PROMPT"
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --quiet --numprocesses 2

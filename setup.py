@@ -7,6 +7,7 @@ import os
 import platform
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,9 @@ class BuildEach(build_ext):
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
-        output = Path(self.get_ext_fullpath(extension.name))
+        final = Path(self.get_ext_fullpath(extension.name))
+        # In a folder of its own, since some linkers leave other files beside it.
+        output = Path(self.build_temp, extension.name, final.name)
         output.parent.mkdir(parents=True, exist_ok=True)
         compiler = from_environment("CXX") or ["clang++" if IS_WINDOWS else "c++"]
         command = [*compiler, *extension.extra_compile_args, *extension.sources, "-o", output]
@@ -45,6 +48,8 @@ class BuildEach(build_ext):
             subprocess.run(command, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(f"{compiler[0]} could not build the core: {error}") from error
+        final.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(output, final)
 
 
 def library(name: str) -> Extension:

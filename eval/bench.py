@@ -15,47 +15,42 @@ FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
 PLAIN_SCORES = HERE / "results/quality-plain.json"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
-_PEERS = "--per-group 1 --contenders exact:int8 exact plain assisted"
-_LEVERS = (
+_PEERS = "--per-group 1 --contenders exact:int8 exact:int4 exact"
+_STOCK = (
     "--groups translation math_reasoning qa chat --per-group 1 --max-new-tokens 64 --contenders "
-    "plain plain:packed plain:int8 exact self no-draft:int8 exact:int8 lossy:int8"
-)
-_INT4_PEERS = (
-    "--formats Q4_K_M --per-group 1 --contenders exact:int4 exact:int8 no-draft:int4 no-draft:int8"
+    "plain plain:fp32 assisted:fp32 plain:packed exact plain:int8 no-draft:int8 exact:int8"
 )
 _SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B"
-_AUTO_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:int4 no-draft:int4"
-_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted lossy"
+_3B_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:int4 no-draft:int4"
+_EXPERTS_PEERS = f"{_GRANITE} --per-group 1 --contenders auto:int8 auto:int4"
+_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted exact"
 _GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
-    "int8": ["speed.int8 {data}"],
-    "int8-loss": ["quality.weights_loss {data}"],
-    "peers": [f"speed.peers {step} {{data}} {{peers}} {_PEERS}" for step in ("time", "recount")],
-    "short-prompts": [f"speed.peers {step} {{data}} {_LEVERS}" for step in ("time", "recount")],
+    "passes": ["speed.int8 {data}"],
     "int4-quantizing": ["speed.quantizing {data} {int4}"],
     "int4-quantizing-3b": [f"speed.quantizing {{data}} {{int4_of_3b}} {_SMOLLM3}"],
     "int4-quantizing-experts": [f"speed.quantizing {{data}} {{int4_of_experts}} {_GRANITE}"],
-    "int4-loss": ["quality.weights_loss {data} {int4} {gguf}"],
-    "int4-loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
-    "int4-loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
-    "int4-peers": [f"speed.peers time {{data}} {{int4}} {{llama}} {{ik}} {_INT4_PEERS}"],
+    "loss": ["quality.weights_loss {data} {int4} {gguf}"],
+    "loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
+    "loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
+    "peers": [f"speed.peers {{data}} {{int4}} {{peers}} {_PEERS}"],
+    "peers-3b": [f"speed.peers {{data}} {{int4_of_3b}} {{peers_of_3b}} {_3B_PEERS}"],
+    "peers-experts": [
+        f"speed.peers {{data}} {{int4_of_experts}} {{peers_of_experts}} {_EXPERTS_PEERS}"
+    ],
+    "transformers": [f"speed.peers {{data}} {_STOCK}"],
     "auto": ["speed.auto {data}"],
-    "auto-peers": [f"speed.peers time {{data}} {{int4_of_3b}} {{peers_of_3b}} {_AUTO_PEERS}"],
+    "cores": ["speed.cores {data}"],
     "loading": ["speed.loading {data} {llama} {checkout}"],
-    "serving": ["speed.serving clients {data} {llama}"],
+    "serving": ["speed.serving clients {data} {llama} {ik}"],
     "threads": ["speed.serving threads {data}"],
     "long-prompts": ["speed.long_prompts {data} {ik}"],
-    "experts": [f"speed.families experts {{data}} {{ik}} {_GRANITE}"],
-    "int8-loss-experts": [f"quality.weights_loss {{data}} {_GRANITE}"],
     "hybrid": ["speed.families hybrid {data}"],
     "adapter": ["speed.families adapter {data}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
-    "int8-loss-pythia": [
-        "quality.weights_loss {data} --model EleutherAI/pythia-410m --dtype float16"
-    ],
     "modalities": [
         f"speed.modalities {kind} {{data}}" for kind in ("speech", "summaries", "images")
     ],
@@ -64,8 +59,8 @@ PARTS = {
     ],
     "batches": ["speed.batches single {data} {checkout}"],
     "data-set": [f"speed.batches data-set {{data}} {_SMALL}"],
-    "costly-draft": [f"speed.peers time {{data}} {_GPT2} {_FEW}"],
-    "useless-draft": [f"speed.peers time {{data}} {_SMALL} {_FEW} --random-draft"],
+    "costly-draft": [f"speed.peers {{data}} {_GPT2} {_FEW}"],
+    "useless-draft": [f"speed.peers {{data}} {_SMALL} {_FEW} --random-draft"],
     "peak-memory": ["memory.resources peak {data}"],
     "growth": [f"memory.resources lengths prompts calls {{data}} {_SMALL} --dtype float32"],
     "quality": [
@@ -74,7 +69,7 @@ PARTS = {
     ],
     "serial-share": ["tools.serial_share {data} {checkout}"],
     "prediction": ["speed.prediction {data}"],
-    "budgets": ["speed.budgets {data}"],
+    "budgets": ["speed.budgets {other_data}"],
     "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],
 }
 
@@ -121,8 +116,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         lines = options.data.read_text(encoding="utf-8").splitlines()
-        even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
-        (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
+        even, odd = Path(scratch, "even.jsonl"), Path(scratch, "odd.jsonl")
+        for rest, file in enumerate((even, odd)):
+            half = [line for line in lines if json.loads(line)["question_id"] % 2 == rest]
+            file.write_text("\n".join(half), encoding="utf-8")
         zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
         gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
@@ -130,12 +127,14 @@ def main() -> None:
             "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),
             "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
             "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
-            "data": shlex.quote(f"--data={data}"),
+            "data": shlex.quote(f"--data={even}"),
+            "other_data": shlex.quote(f"--data={odd}"),  # since "balanced" was set on even ones
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),
-            "peers": handed_on(options, "openvino", "llama_cpp", "release"),
+            "peers": handed_on(options, "openvino", "llama_cpp", "ik_llama", "release"),
             "peers_of_3b": handed_on(options, "llama_cpp", "ik_llama", inside="3b"),
+            "peers_of_experts": handed_on(options, "llama_cpp", "ik_llama", inside="experts"),
             "llama": handed_on(options, "llama_cpp"),
             "ik": handed_on(options, "ik_llama"),
             "checkout": handed_on(options, "release"),

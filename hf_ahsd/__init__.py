@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hf_ahsd.quantize.quantizer import Int8Config as Int8Config
     from hf_ahsd.stats import AHSDStats as AHSDStats
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 #: The folder to pass as `custom_generate=`.
 STRATEGY = str(Path(__file__).parent / "strategy")

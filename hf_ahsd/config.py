@@ -17,7 +17,7 @@ _REGRET_PER_DIVERGENCE = 0.15
 #: As `max_divergence`: the limits that docs/quality.md shows to be safe. A bypass seldom saves a
 #: pass, so they leave nearly all the loss to near-ties.
 BALANCED = "balanced"
-_BALANCED_BUDGET, _BALANCED_REGRET, _BALANCED_RISK = 0.15, 0.07, 0.015
+_BALANCED_BUDGET, _BALANCED_REGRET, _BALANCED_RISK = 0.15, 0.05, 0.015
 #: What an evaluation tries unless it is told.
 USUAL_BUDGETS = (0, IMPLIED_BUDGET, BALANCED)
 #: As `assistant_model`: the target's own int8 copy drafts.

@@ -72,6 +72,12 @@ class DeviceTensor(torch.Tensor):
     def __tensor_unflatten__(parts, *_):
         return DeviceTensor(parts["on_host"])
 
+    def __deepcopy__(self, memo):
+        """torch's own would read the wrapper's storage, which has no memory."""
+        copy = DeviceTensor(self.on_host.clone())
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
     def __repr__(self):
         return f"{self.on_host} on {DEVICE}"
 
@@ -165,6 +171,7 @@ _library = torch.library.Library("aten", "IMPL")
 for _operation in (
     *(aten.empty.memory_format, aten.empty_strided.default, aten._copy_from.default),
     *(aten.arange.default, aten.arange.start, aten.arange.start_step),
+    aten._local_scalar_dense.default,
 ):
     _library.impl(_operation, functools.partial(_dispatch, _operation), "PrivateUse1")
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or transformers loads weights from several threads

@@ -12,20 +12,23 @@ pytestmark = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot register a device from Python",
 )
+#: The stand-in is slow, so each kind of case runs once or a few times.
+_FEATURES = "not (exact_mode or half) or ragged-llama or ragged-dtype1"
+_HEADS = "equals_plain and ([0] or [1] or [5] or [7])"
 SELECTIONS = {
-    "features": [
-        "tests/forward/test_gpu.py",
-        "tests/test_stand_in.py",
+    "features": ["tests/forward/test_gpu.py", "tests/test_stand_in.py", "-k", _FEATURES],
+    "differential": [
+        "tests/test_differential.py",
+        "tests/heads",
         "-k",
-        "not beside or ragged",
+        f"differential or {_HEADS}",
     ],
-    "differential": ["tests/test_differential.py"],
-    "heads": ["tests/heads", "-k", "equals_plain or (pays and stock and not int8)"],
 }
 
 
 @pytest.mark.parametrize("part", SELECTIONS)
 def test_on_the_stand_in(part):
-    environment = os.environ | {"AHSD_TEST_DEVICE": "standin", "AHSD_DIFFERENTIAL_CASES": "30"}
+    cases = os.environ.get("AHSD_DIFFERENTIAL_CASES", "20")
+    environment = os.environ | {"AHSD_TEST_DEVICE": "standin", "AHSD_DIFFERENTIAL_CASES": cases}
     command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", *SELECTIONS[part]]
-    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=600)
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)

@@ -79,7 +79,8 @@ def noised(model, amount=0.1):
     draft = copy.deepcopy(model)
     generator = torch.Generator().manual_seed(1)
     for weight in (each for each in draft.parameters() if each.numel() > 1):
-        weight += amount * weight.std() * torch.randn(weight.shape, generator=generator)
+        noise = torch.randn(weight.shape, generator=generator).to(weight.device)
+        weight += amount * weight.std() * noise
     return draft
 
 

@@ -158,7 +158,7 @@ def main() -> None:
         )
     else:
         hf_ahsd.pack_weights(model, precision="int8")
-    tally = Tally(options)
+    tally = Tally(options, timed=False)
     for budget in budgets:
         columns = complete(tally, str(budget), functools.partial(ahsd, model, draft, budget), count)
         report(task, str(budget), columns, baselines)

@@ -25,7 +25,6 @@ WARM_UP_TOKENS = 6
 _TUNING_TOKENS = 32
 _OPENVINO_BLOCKS = (2, 3, 4, 6)
 LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
-IK_SETTINGS = ["-fa on", "-fa on -rtr", "-fa off -rtr"]
 #: For llama.cpp and ik_llama.cpp: the settings to try alone, and those to try with the draft.
 _LLAMA_SETTINGS = {
     "llama": (
@@ -36,7 +35,7 @@ _LLAMA_SETTINGS = {
         ],
     ),
     "ik": (
-        IK_SETTINGS,
+        ["-fa on", "-fa on -rtr", "-fa off -rtr"],
         [f"--spec-type draft:n_max={block}" for block in ("2,p_min=0", "3,p_min=0", "7,p_min=0.6")],
     ),
 }
@@ -158,7 +157,9 @@ def llama_cpp(
         best = {"": (alone := _fastest(notes, weights, settings, rate))}
         if (folder / "draft-Q8_0.gguf").exists():  # llama.cpp takes none of another family
             blocks = [f"{alone} {block}" for block in draft_settings]
-            best["-draft"] = _fastest(notes, f"{weights} with the draft", blocks, rate)
+            drafting = _fastest(notes, topic := f"{weights} with the draft", blocks, rate)
+            if _rates(notes, topic)[drafting] > _rates(notes, weights)[alone]:
+                best["-draft"] = drafting
         for suffix, flags in best.items():
             contenders[f"{peer}-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
             notes["version"] = server.version
@@ -167,9 +168,13 @@ def llama_cpp(
 
 def _fastest(notes: Any, topic: str, settings: list[str], rate: Callable[[str], float]) -> str:
     """The rates are noted, so that a resumed run keeps its settings."""
-    if (key := f"tokens a second by {topic}") not in notes:
-        notes[key] = {setting: rate(setting) for setting in settings}
-    return max(notes[key], key=notes[key].get)
+    rates = _rates(notes, topic)
+    rates |= {setting: rate(setting) for setting in settings if setting not in rates}
+    return max(rates, key=rates.__getitem__)
+
+
+def _rates(notes: Any, topic: str) -> dict[str, float]:
+    return notes.setdefault(f"tokens a second by {topic}", {})
 
 
 def _rate(contender: Contender, prompt: list[int]) -> float:

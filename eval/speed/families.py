@@ -1,15 +1,12 @@
 """Prefill and decoding in int8 for the core's other kinds of layer, each against its yardstick.
 
-`experts` races ik_llama.cpp's Q8_0. `hybrid` compares a Qwen3.5 shape with a Qwen3 of as many
-weights, both random. `adapter` compares a model with and without a LoRA adapter of rank 16.
+`hybrid` compares a Qwen3.5 shape with a Qwen3 of as many weights, both random.
+`adapter` compares a model with and without a LoRA adapter of rank 16.
 """
 
 import argparse
-import contextlib
-import functools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -18,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
-from eval.runtimes.contenders import IK_SETTINGS, LlamaServer
 from hf_ahsd.introspect.workload import Workload
 
 #: From a prompt and a limit, to the seconds of prefill and of decoding, and the tokens decoded.
@@ -33,7 +29,7 @@ _DENSE = {"intermediate_size": 4608, "num_attention_heads": 16, "num_key_value_h
 _DENSE |= {"head_dim": 128}
 
 
-def ours(model: Any, lookup: bool = False) -> Contender:
+def ours(model: Any) -> Contender:
     def run(prompt: list[int], limit: int) -> tuple[float, float, int]:
         ids, start = torch.tensor([prompt]), time.perf_counter()
         arguments = {"max_new_tokens": limit, "do_sample": False, "use_cache": False}
@@ -41,7 +37,7 @@ def ours(model: Any, lookup: bool = False) -> Contender:
             model,
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            ahsd_config={"lookup": lookup},
+            ahsd_config={"lookup": False},
             return_dict_in_generate=True,
             **arguments,
         ).ahsd_stats
@@ -53,11 +49,6 @@ def ours(model: Any, lookup: bool = False) -> Contender:
     return run
 
 
-def peer(server: LlamaServer, prompt: list[int], limit: int) -> tuple[float, float, int]:
-    timings = server(prompt, limit)["timings"]
-    return timings["prompt_ms"] / 1e3, timings["predicted_ms"] / 1e3, timings["predicted_n"] - 1
-
-
 def in_int8(options: argparse.Namespace) -> Any:
     config = hf_ahsd.Int8Config()
     return AutoModelForCausalLM.from_pretrained(
@@ -65,16 +56,7 @@ def in_int8(options: argparse.Namespace) -> Any:
     )
 
 
-def experts(options: argparse.Namespace, servers: contextlib.ExitStack) -> dict[str, Contender]:
-    contenders: dict[str, Contender] = {}
-    for flags in IK_SETTINGS if options.ik_llama else ():
-        server = contextlib.closing(LlamaServer(options.ik_llama, "experts-Q8_0", flags))
-        contenders[f"ik_llama.cpp {flags}"] = functools.partial(peer, servers.enter_context(server))
-    model = in_int8(options)
-    return contenders | {"hf_ahsd, no lookup": ours(model), "hf_ahsd": ours(model, lookup=True)}
-
-
-def hybrid(*_: object) -> dict[str, Contender]:
+def hybrid(_: argparse.Namespace) -> dict[str, Contender]:
     contenders = {}
     for kind, sizes in (("qwen3", _DENSE), ("qwen3_5_text", _HYBRID)):
         torch.manual_seed(0)
@@ -85,7 +67,7 @@ def hybrid(*_: object) -> dict[str, Contender]:
     return contenders
 
 
-def adapter(options: argparse.Namespace, _: object) -> dict[str, Contender]:
+def adapter(options: argparse.Namespace) -> dict[str, Contender]:
     """The adapter is on every linear layer, and is zero, so that both write the same text."""
     config = peft.LoraConfig(r=16, target_modules="all-linear")
     adapted = peft.get_peft_model(in_int8(options), config).eval()
@@ -94,31 +76,29 @@ def adapter(options: argparse.Namespace, _: object) -> dict[str, Contender]:
 
 def main() -> None:
     arguments = parser(__doc__)
-    cases: dict[str, Any] = {each.__name__: each for each in (experts, hybrid, adapter)}
+    cases: dict[str, Any] = {each.__name__: each for each in (hybrid, adapter)}
     arguments.add_argument("case", choices=cases)
-    arguments.add_argument("--ik-llama", type=Path, help="a folder with its server and the model")
     options = arguments.parse_args()
     tally = Tally(options)
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
     prompts = [groups[name][at][-LONGEST_PROMPT:] for at in range(2) for name in GROUPS]
-    with contextlib.ExitStack() as servers:
-        contenders = cases[options.case](options, servers)
-        for run in contenders.values():
-            run(groups["qa"][-1], 8)
-        for turn, prompt in enumerate(prompts):
-            for name in rotated(list(contenders), turn):
-                prefill, decoding = (
-                    tally.results[phase].setdefault(name, {"tokens": [], "seconds": []})
-                    for phase in ("prefill", "decoding")
-                )
-                if len(prefill["tokens"]) > turn:
-                    continue
-                reading, writing, written = contenders[name](prompt, NEW_TOKENS)
-                prefill["tokens"].append(len(prompt))
-                prefill["seconds"].append(reading)
-                decoding["tokens"].append(written)
-                decoding["seconds"].append(writing)
-                tally.save()
+    contenders = cases[options.case](options)
+    for run in contenders.values():
+        run(groups["qa"][-1], 8)
+    for turn, prompt in enumerate(prompts):
+        for name in rotated(list(contenders), turn):
+            prefill, decoding = (
+                tally.results[phase].setdefault(name, {"tokens": [], "seconds": []})
+                for phase in ("prefill", "decoding")
+            )
+            if len(prefill["tokens"]) > turn:
+                continue
+            reading, writing, written = contenders[name](prompt, NEW_TOKENS)
+            prefill["tokens"].append(len(prompt))
+            prefill["seconds"].append(reading)
+            decoding["tokens"].append(written)
+            decoding["seconds"].append(writing)
+            tally.save()
     tally.report()
 
 

@@ -1,6 +1,6 @@
 """A long prompt in int8: the memory that it adds, its prefill, and the decoding after it.
 
-The peer is ik_llama.cpp's server in Q8_0, at the fastest of several settings.
+The peer is ik_llama.cpp's server, at the fastest of several formats and settings.
 """
 
 import argparse
@@ -17,10 +17,14 @@ from eval.common import Tally, load, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 from hf_ahsd.evaluation.environment import PeakMemory
 
-SHORT, LONG, NEW_TOKENS, TUNING_TOKENS = 700, 7000, 128, 2000
+LONG, NEW_TOKENS, TUNING_TOKENS = 4000, 128, 800
 OURS = "hf_ahsd"
 _PEER_CONTEXT = LONG + 1024
-_PEER_SETTINGS = ("-fa on", "-fa on -rtr", "-fa off -rtr", "-fa on -rtr -ctk q8_0 -ctv q8_0")
+#: Each is a format, and then the flags.
+_PEER_SETTINGS = (
+    *("Q8_0 -fa on -rtr", "Q8_0 -fa on -rtr -ctk q8_0 -ctv q8_0"),
+    *("Q4_K_M -fa on", "Q4_K_M -fa on -rtr", "Q4_K_M -fa on -rtr -ctk q8_0 -ctv q8_0"),
+)
 # Its draft reads a prompt as one batch, and aborts if that is too small.
 _PEER_DRAFT = f"--spec-type draft:n_max=3,p_min=0 --batch-size {_PEER_CONTEXT}"
 
@@ -48,8 +52,9 @@ def run_ours(model: Any, draft: Any, prompt: list[int], limit: int) -> dict[str,
     }
 
 
-def run_peer(folder: Path, flags: str, prompt: list[int], limit: int) -> dict[str, float]:
-    with contextlib.closing(LlamaServer(folder, "Q8_0", flags, context=_PEER_CONTEXT)) as server:
+def run_peer(folder: Path, setting: str, prompt: list[int], limit: int) -> dict[str, float]:
+    weights, flags = setting.split(maxsplit=1)
+    with contextlib.closing(LlamaServer(folder, weights, flags, context=_PEER_CONTEXT)) as server:
         server(prompt[-8:], 4)
         timings = server(prompt, limit)["timings"]
     return {
@@ -68,7 +73,7 @@ def peer_settings(folder: Path, prompt: list[int], tally: Tally) -> list[str]:
             tally.save()
     reading = min(runs, key=lambda flags: runs[flags]["prefill"])
     writing = min(runs, key=lambda flags: runs[flags]["decoding"] / runs[flags]["tokens"])
-    drafting = f"{writing} --model-draft {folder / 'draft-Q8_0.gguf'} {_PEER_DRAFT}"
+    drafting = f"{writing} {_PEER_DRAFT}"
     return list(dict.fromkeys([reading, writing, drafting]))
 
 
@@ -79,33 +84,30 @@ def main() -> None:
     options = arguments.parse_args()
     tally, (model, draft, tokenizer) = Tally(options), load(options)
     hf_ahsd.pack_weights(model, precision="int8")
-    prompts = {n: long_prompt(options, tokenizer, n) for n in (SHORT, TUNING_TOKENS, LONG)}
+    prompts = {n: long_prompt(options, tokenizer, n) for n in (TUNING_TOKENS, LONG)}
     folder = options.ik_llama
     peers = peer_settings(folder, prompts[TUNING_TOKENS], tally) if folder else []
-    run_ours(model, draft, prompts[SHORT][-50:], 16)
+    run_ours(model, draft, prompts[LONG][-50:], 16)
 
-    cases = [(OURS, SHORT), (f"{OURS}, no draft", SHORT), (f"{OURS}, no draft", LONG)]
-    cases += [(name, LONG) for name in (OURS, *peers)]
+    results = tally.results[f"{LONG} tokens"]
     for turn in range(options.turns):
-        for name, length in rotated(cases, turn):
-            label = name.replace(f"{folder}/", "")
-            if len(runs := tally.results[f"{length} tokens"].setdefault(label, [])) > turn:
+        for name in rotated([OURS, *peers, f"{OURS}, no draft"], turn):
+            if len(runs := results.setdefault(name, [])) > turn:
                 continue
             if name in peers:
-                runs.append(run_peer(folder, name, prompts[length], NEW_TOKENS))
+                runs.append(run_peer(folder, name, prompts[LONG], NEW_TOKENS))
             else:
                 own = draft if name == OURS else None
-                runs.append(run_ours(model, own, prompts[length], NEW_TOKENS))
+                runs.append(run_ours(model, own, prompts[LONG], NEW_TOKENS))
             tally.save()
 
-    for length in (SHORT, LONG):
-        for name, runs in tally.results[f"{length} tokens"].items():
-            total = {key: sum(run[key] for run in runs) for key in runs[0]}
-            line = f"{length} tokens, {name}: prefill {length * len(runs) / total['prefill']:.1f}, "
-            line += f"decoding {total['tokens'] / total['decoding']:.2f} tokens a second"
-            if "added MiB" in total:
-                line += f", {max(run['added MiB'] for run in runs):.0f} MiB added"
-            print(line)
+    for name, runs in results.items():
+        total = {key: sum(run[key] for run in runs) for key in runs[0]}
+        line = f"{name}: prefill {LONG * len(runs) / total['prefill']:.1f}, "
+        line += f"decoding {total['tokens'] / total['decoding']:.2f} tokens a second"
+        if "added MiB" in total:
+            line += f", {max(run['added MiB'] for run in runs):.0f} MiB added"
+        print(line)
 
 
 if __name__ == "__main__":

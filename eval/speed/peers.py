@@ -1,7 +1,6 @@
 """AHSD in turns with stock transformers and other runtimes, one prompt at a time.
 
-`time` runs the contenders, and resumes. `recount` then judges their texts with the fp32 target.
-docs/performance.md sets up the other runtimes.
+It resumes. eval/README.md sets up the other runtimes.
 """
 
 import argparse
@@ -26,10 +25,9 @@ from eval.runtimes.contenders import (
     tokens_written,
 )
 from hf_ahsd.evaluation.contenders import build_twin
-from hf_ahsd.runner.recount import recount
 
-MODES = ("plain", "assisted", "lookup", "exact", "lossy", "self", "auto", "no-draft")
-TWINS = ("", ":widened", ":packed", ":int8", ":int4")
+MODES = ("plain", "assisted", "lookup", "exact", "balanced", "self", "auto", "no-draft")
+TWINS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -40,7 +38,11 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         torch.manual_seed(0)
         draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
     twins = {name.partition(":")[2] for name in options.contenders}
-    targets = {twin: build_twin(model, twin or None) for twin in twins - {"int4"}}
+    targets = {twin: build_twin(model, twin or None) for twin in twins - {"int4", "fp32"}}
+    if "fp32" in twins:  # which torch runs faster than bf16, on a CPU with no instructions for that
+        targets["fp32"], fp32_draft, _ = load(
+            argparse.Namespace(**vars(options) | {"dtype": "float32"})
+        )
     if "int4" in twins:
         targets["int4"] = AutoModelForCausalLM.from_pretrained(options.int4)
 
@@ -51,10 +53,12 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         ours = functools.partial(hf_ahsd.generate, targets[twin], use_cache=False)
         return {
             "plain": stock,
-            "assisted": functools.partial(stock, assistant_model=draft),
+            "assisted": functools.partial(
+                stock, assistant_model=fp32_draft if twin == "fp32" else draft
+            ),
             "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
             "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
-            "lossy": functools.partial(ours, assistant_model=draft, max_divergence=0.02),
+            "balanced": functools.partial(ours, assistant_model=draft, max_divergence="balanced"),
             "self": functools.partial(ours, assistant_model="self", max_divergence=0),
             "auto": functools.partial(ours, assistant_model="auto"),
             "no-draft": ours,
@@ -93,9 +97,6 @@ def report(cases: list[dict[str, Any]]) -> None:
         tokens = [tokens_written(run) for run in runs]
         timings = {"tokens": tokens, "seconds": [run["seconds"] for run in runs]}
         line = f"{name:<22}{speed_line(timings, baseline := baseline or timings)}"
-        for key in ("diverged", "regret"):
-            if all(key in run for run in runs):
-                line += f"  {key} {sum(run[key] for run in runs) / sum(tokens):.4f}"
         if all(run.get("stats") for run in runs):
             totals = {key: sum(run["stats"][key] for run in runs) for key in (*COUNTS, *PHASES)}
             line += f"  {sum(tokens) / totals['target_passes']:.2f} tokens a pass"
@@ -108,7 +109,6 @@ def report(cases: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("action", choices=("time", "recount"))
     names = [mode + twin for mode in MODES for twin in TWINS]
     arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
@@ -124,7 +124,6 @@ def main() -> None:
     arguments.add_argument("--per-group", type=int, default=2)
     arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()
-    action = vars(options).pop("action")
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
     prompts = {
         f"{name} {at + 1}": groups[name][at]
@@ -134,34 +133,24 @@ def main() -> None:
     tally = Tally(options)
     results: Any = tally.results
 
-    if action == "time":
-        contenders = transformers_contenders(options)
-        if options.release:
-            contenders |= release_contenders(options)
-        peers = {
-            "openvino": openvino,
-            "llama_cpp": functools.partial(llama_cpp, "llama", options.formats),
-            "ik_llama": functools.partial(llama_cpp, "ik", options.formats),
-        }
-        for name, start in peers.items():
-            if folder := getattr(options, name):
-                contenders |= start(folder, groups["chat"][-1], results[name])
-                tally.save()
-        for contender in contenders.values():
-            contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
-        for turn, (case, prompt) in enumerate(prompts.items()):
-            for name in rotated(list(contenders), turn):
-                if name not in results[case]:
-                    results[case][name] = timed(contenders[name], prompt, options.max_new_tokens)
-                    tally.save()
-    else:
-        judge = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-        for case, prompt in prompts.items():
-            unjudged = [run for run in results[case].values() if "regret" not in run]
-            if runs := [run for run in unjudged if run["tokens"] is not None]:
-                counts = recount(judge, prompt, [run["tokens"] for run in runs])
-                for run, (regrets, _) in zip(runs, counts, strict=True):
-                    run |= {"diverged": sum(each > 0 for each in regrets), "regret": sum(regrets)}
+    contenders = transformers_contenders(options)
+    if options.release:
+        contenders |= release_contenders(options)
+    peers = {
+        "openvino": openvino,
+        "llama_cpp": functools.partial(llama_cpp, "llama", options.formats),
+        "ik_llama": functools.partial(llama_cpp, "ik", options.formats),
+    }
+    for name, start in peers.items():
+        if folder := getattr(options, name):
+            contenders |= start(folder, groups["chat"][-1], results[name])
+            tally.save()
+    for contender in contenders.values():
+        contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
+    for turn, (case, prompt) in enumerate(prompts.items()):
+        for name in rotated(list(contenders), turn):
+            if name not in results[case]:
+                results[case][name] = timed(contenders[name], prompt, options.max_new_tokens)
                 tally.save()
     report([results[case] for case in prompts])
 

@@ -1,7 +1,8 @@
 """Many callers at once, on an int8 target in exact mode.
 
 `threads` compares `generate_batch`, continuous batching and the server. `clients` compares our
-server with llama.cpp's. `soak` sends many requests, some of them broken, and watches its memory.
+server with those of llama.cpp and ik_llama.cpp.
+`soak` sends many requests, some of them broken, and watches its memory.
 """
 
 import argparse
@@ -32,11 +33,14 @@ from eval.runtimes.contenders import LlamaServer
 Prompts = list[list[int]]
 GROUPS = ("chat", "translation", "qa", "math_reasoning")
 NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 4
-LLAMA_SETTINGS = (
-    "--flash-attn off",
-    "--flash-attn on",
-    "--flash-attn off --spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
-)
+#: For each peer, a format and then the flags.
+PEER_SETTINGS = {
+    "llama_cpp": (
+        *("Q8_0 --flash-attn off", "Q4_K_M --flash-attn off", "Q4_K_M --flash-attn on"),
+        "Q4_K_M --flash-attn off --spec-type draft-simple --spec-draft-n-max 3",
+    ),
+    "ik_llama": ("Q8_0 -fa on -rtr", "Q4_K_M -fa on", "Q4_K_M -fa on -rtr", "Q4_K_M -fa off -rtr"),
+}
 SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 5000, 99, 8
 
 
@@ -129,21 +133,24 @@ def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
         tally.results[case][name].setdefault("first token", []).extend(waits)
         return sum(tokens)
 
-    def llama(flags: str) -> Any:
-        return contextlib.closing(LlamaServer(options.llama_cpp, "Q8_0", flags, CLIENTS))
+    def started(peer: str, setting: str) -> Any:
+        weights, flags = setting.split(maxsplit=1)
+        return contextlib.closing(LlamaServer(getattr(options, peer), weights, flags, CLIENTS))
 
-    def tuned_rate(flags: str) -> float:
-        with llama(flags) as server:
-            work = functools.partial(serve, "tuning", flags, server.address, prompts[-CLIENTS:], 24)
-            tally.time("tuning", flags, work)
-        runs = tally.results["tuning"][flags]
+    def tuned_rate(peer: str, setting: str) -> float:
+        with started(peer, setting) as server:
+            answers(server.address, prompts[-1:], 2)
+            work = functools.partial(serve, peer, setting, server.address, prompts[-CLIENTS:], 32)
+            tally.time(peer, setting, work)
+        runs = tally.results[peer][setting]
         return runs["tokens"][0] / runs["seconds"][0]
 
     with contextlib.ExitStack() as servers:
         addresses = {}
-        if options.llama_cpp:
-            best = max(LLAMA_SETTINGS, key=tuned_rate)
-            addresses["llama.cpp"] = servers.enter_context(llama(best)).address
+        for peer, settings in PEER_SETTINGS.items():
+            if getattr(options, peer):
+                best = max(settings, key=functools.partial(tuned_rate, peer))
+                addresses[peer] = servers.enter_context(started(peer, best)).address
         ours = our_server(options, f"--draft={options.draft}", f"--batch-size={CLIENTS}")
         addresses["hf-ahsd serve"] = servers.enter_context(ours)[0]
         for address in addresses.values():
@@ -185,6 +192,7 @@ def main() -> None:
     benchmarks = {each.__name__: each for each in (threads, clients, soak)}
     arguments.add_argument("benchmark", choices=benchmarks)
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
+    arguments.add_argument("--ik-llama", type=Path, help="the same for ik_llama.cpp")
     options = arguments.parse_args()
     benchmark = benchmarks[vars(options).pop("benchmark")]
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))

@@ -1,42 +1,74 @@
-"""Draws the README's plot: python -m eval.tools.plot RESULTS > docs/speed.svg"""
+"""Draws the manual's two pictures: python -m eval.tools.plot RESULTS_FOLDER DOCS_FOLDER"""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
+from eval.runtimes.contenders import tokens_written
 from hf_ahsd.support.plots import BLUE, GREY, as_svg
 
-LABELS = {
+#: Each runtime and format is shown with or without its draft, whichever was faster.
+RUNTIMES = {
+    "exact:int4": "hf_ahsd, int4",
     "exact:int8": "hf_ahsd, int8",
     "exact": "hf_ahsd, untouched bf16",
-    "openvino-draft": "OpenVINO, int8, with the draft",
+    "ik-Q4_K_M": "ik_llama.cpp, Q4_K_M",
+    "ik-Q8_0": "ik_llama.cpp, Q8_0",
+    "openvino": "OpenVINO, int8",
     "llama-Q4_K_M": "llama.cpp, Q4_K_M",
     "llama-Q8_0": "llama.cpp, Q8_0",
-    "assisted": "transformers, assisted",
-    "plain": "transformers, plain",
 }
-TITLE = "Tokens a second (and the share that differ from fp32)"
+TASKS = {"gsm8k": "GSM8K", "translation": "translation", "summarization": "summarization"}
+BUDGETS = ("exact", "0.1", "balanced", "1")
+
+
+def read(folder: Path, part: str) -> Any:
+    return json.loads((folder / f"{part}.json").read_text())["results"]
+
+
+def runtimes(folder: Path) -> str:
+    cases = [case for case in read(folder, "peers").values() if "exact" in case]
+    speeds: dict[str, float] = {}
+    for name in cases[0]:
+        runs, label = [case[name] for case in cases], RUNTIMES[name.removesuffix("-draft")]
+        speed = sum(map(tokens_written, runs)) / sum(run["seconds"] for run in runs)
+        speeds[label] = max(speed, speeds.get(label, 0))
+    labels, title = sorted(speeds, key=speeds.__getitem__), "SmolLM2-1.7B, in tokens a second"
+
+    def draw(axes: Any) -> None:
+        colours = [BLUE if label.startswith("hf_ahsd") else GREY for label in labels]
+        bars = axes.barh(labels, [speeds[label] for label in labels], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=4)
+        axes.set(title=title)
+        axes.margins(x=0.1)
+
+    return as_svg(draw, title, (7.5, 2.8))
+
+
+def budgets(folder: Path) -> str:
+    chat, title = read(folder, "budgets")["chat"], "What a budget buys, and what it costs"
+
+    def mean(name: str, key: str, per: str = "tokens") -> float:
+        return sum(chat[name][key]) / sum(chat[name][per])
+
+    speeds = [mean(n, "tokens", "seconds") / mean("exact", "tokens", "seconds") for n in BUDGETS]
+    scores = [mean(name, "logprob") for name in BUDGETS]
+
+    def draw(axes: Any) -> None:
+        axes.plot(speeds, scores, "o-", color=BLUE)
+        for name, speed, score in zip(BUDGETS, speeds, scores, strict=True):
+            axes.annotate(name, (speed, score), xytext=(6, 6), textcoords="offset points")
+        axes.set(title=title, xlabel="speed against exact mode", ylabel="log-likelihood a token")
+        axes.margins(0.15)
+
+    return as_svg(draw, title, (7.5, 3.2))
 
 
 def main() -> None:
-    results = json.loads(Path(sys.argv[1]).read_text())["results"]
-    cases = [case for case in results.values() if "exact" in case]
-    figures = {}
-    for name in LABELS:
-        tokens = sum(len(case[name]["tokens"]) for case in cases)
-        seconds, diverged = (sum(c[name][key] for c in cases) for key in ("seconds", "diverged"))
-        figures[name] = tokens / seconds, diverged / tokens
-    names = sorted(figures, key=figures.__getitem__)
-
-    def draw(axes: Any) -> None:
-        colours = [BLUE if "exact" in name else GREY for name in names]
-        bars = axes.barh([LABELS[n] for n in names], [figures[n][0] for n in names], color=colours)
-        axes.bar_label(bars, ["{:.1f} ({:.1%})".format(*figures[n]) for n in names], padding=4)
-        axes.set(title=TITLE)
-        axes.margins(x=0.2)
-
-    print(as_svg(draw, TITLE, (7.5, 2.8)), end="")
+    results, docs = map(Path, sys.argv[1:])
+    (docs / "speed.svg").write_text(runtimes(results))
+    (docs / "budgets.svg").write_text(budgets(results))
 
 
 if __name__ == "__main__":

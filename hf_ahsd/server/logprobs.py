@@ -43,7 +43,8 @@ class Recorder:
         self._waiting: deque[Tensor] = deque()
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._waiting.append(scores[0].float().log_softmax(-1))
+        # Off the device, since the caller's thread reads it while the engine's goes on.
+        self._waiting.append(scores[0].float().log_softmax(-1).cpu())
         return scores
 
     def entry(self, token: int) -> Entry:

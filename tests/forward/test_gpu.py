@@ -125,7 +125,8 @@ def test_a_quantized_folder_runs(model, draft, inputs, precision, tmp_path):
 
 def test_the_server_answers_many_clients_as_it_answers_one(saved_pair):
     in_process = pytest.importorskip("tests.server.in_process")
-    pair = in_process.load_pair(saved_pair, device=str(tiny.DEVICE))
+    pair = in_process.load_pair(saved_pair)
+    pair.model.to(tiny.DEVICE), pair.draft.to(tiny.DEVICE)
     answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
     extras = [{}, {"logprobs": True}, {"response_format": answer}, {"temperature": 1, "seed": 1}]
 

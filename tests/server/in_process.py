@@ -13,8 +13,8 @@ from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
 
 
-def load_pair(saved_pair, **setup):
-    return Pair.load(Setup(model=saved_pair[1], draft=saved_pair[3], **setup))
+def load_pair(saved_pair):
+    return Pair.load(Setup(model=saved_pair[1], draft=saved_pair[3], device="cpu"))
 
 
 @contextlib.contextmanager
