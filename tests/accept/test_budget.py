@@ -190,7 +190,7 @@ def test_balanced_is_a_budget_on_every_route(route, model, do_sample):
         route(model, **tiny.batch([6]), **arguments, max_divergence=budget).ahsd_stats
         for budget in ("balanced", 0)
     )
-    assert named.divergence <= 0.15 and named.regret <= 0.07 * 99
+    assert named.divergence <= 0.15 and named.regret <= 0.05 * 99
     assert named.relaxed > 3 and named.target_passes < exact.target_passes
     with pytest.raises(ValueError, match='or "balanced", not'):
         route(model, **tiny.batch([6]), max_divergence="fast")

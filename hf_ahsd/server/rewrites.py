@@ -1,0 +1,86 @@
+"""Says the same chat in plainer forms, for templates that would refuse it or leave parts out."""
+
+import itertools
+import json
+
+from hf_ahsd.data.records import Chat
+from hf_ahsd.server.formats import HERMES, Format, spelled
+from hf_ahsd.server.messages import REASONING_FIELDS
+from hf_ahsd.server.protocol import Json
+
+_INSTRUCTION = """\
+You can call these functions:
+{}
+To call one, answer with <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>."""
+
+
+def without_reasoning(message: Json) -> Json:
+    return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+
+
+def systems_as_user(chat: Chat) -> Chat:
+    return [each | {"role": "user"} if each["role"] == "system" else each for each in chat]
+
+
+def with_instruction(chat: Chat, tools: list[Json]) -> Chat:
+    if not tools:
+        return chat
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instruction = {"role": "system", "content": _INSTRUCTION.format(listed)}
+    at = int(chat[0]["role"] == "system")
+    return merged([*chat[:at], instruction]) + chat[at:]
+
+
+def tools_as_text(chat: Chat, format: Format, keeps_results: bool = False) -> Chat:
+    """Each call as the model wrote it, so that the prefix cache still holds it."""
+    before, after = map(spelled, (format if format.style == "json" else HERMES).call)
+
+    def written(name: str, arguments: Json) -> str:
+        return before.replace("NAME", name) + json.dumps(arguments, ensure_ascii=False) + after
+
+    messages = []
+    for message in map(dict, chat):
+        calls = [written(**call["function"]) for call in message.pop("tool_calls", ())]
+        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if message["role"] == "tool" and not keeps_results:
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": result}
+        messages.append(message)
+    return messages
+
+
+def one_call_a_turn(chat: Chat) -> Chat:
+    """With each result straight after its call."""
+    messages, left = [], chat[::-1]
+    while left:
+        message, results = left.pop(), {}
+        if len(calls := message.get("tool_calls", ())) < 2:
+            messages.append(message)
+            continue
+        while left and left[-1]["role"] == "tool" and left[-1]["tool_call_id"] not in results:
+            result = left.pop()
+            results[result["tool_call_id"]] = result
+        for at, call in enumerate(calls):
+            messages.append(message | {"tool_calls": [call]} | ({"content": ""} if at else {}))
+            messages += [results.pop(call["id"])] if call["id"] in results else []
+        messages += results.values()
+    return messages
+
+
+def alternating(chat: Chat) -> Chat:
+    """The user speaks first, and nobody twice in a row."""
+    chat, at = merged(chat), int(chat[0]["role"] == "system")
+    has_question = chat[at:] and chat[at]["role"] == "user"
+    return chat if has_question else [*chat[:at], {"role": "user", "content": ""}, *chat[at:]]
+
+
+def merged(chat: Chat) -> Chat:
+    messages: Chat = []
+    for role, group in itertools.groupby(chat, lambda message: message["role"]):
+        neighbours = list(group)
+        if role == "tool" or any("tool_calls" in each for each in neighbours[:-1]):
+            messages += neighbours
+        else:
+            texts = filter(None, (each["content"] for each in neighbours))
+            messages.append(neighbours[-1] | {"content": "\n\n".join(texts)})
+    return messages
