@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
 PLAIN_SCORES = HERE / "results/quality-plain.json"
+CHAT_PROMPTS = HERE / "speed/chat_prompts.txt"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
 _PEERS = "--per-group 1 --contenders exact:int8 exact:int4 exact"
@@ -69,7 +70,7 @@ PARTS = {
     ],
     "serial-share": ["tools.serial_share {data} {checkout}"],
     "prediction": ["speed.prediction {data}"],
-    "budgets": ["speed.budgets {other_data}"],
+    "budgets": ["speed.budgets {chat_prompts}"],
     "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],
 }
 
@@ -116,10 +117,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         lines = options.data.read_text(encoding="utf-8").splitlines()
-        even, odd = Path(scratch, "even.jsonl"), Path(scratch, "odd.jsonl")
-        for rest, file in enumerate((even, odd)):
-            half = [line for line in lines if json.loads(line)["question_id"] % 2 == rest]
-            file.write_text("\n".join(half), encoding="utf-8")
+        even = Path(scratch, "even.jsonl")
+        half = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
+        even.write_text("\n".join(half), encoding="utf-8")
         zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
         gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
@@ -128,7 +128,7 @@ def main() -> None:
             "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
             "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
             "data": shlex.quote(f"--data={even}"),
-            "other_data": shlex.quote(f"--data={odd}"),  # since "balanced" was set on even ones
+            "chat_prompts": shlex.quote(f"--data={CHAT_PROMPTS}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
             "release": shlex.quote(f"--baseline={scratch}/exported"),

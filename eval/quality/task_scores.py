@@ -149,7 +149,7 @@ def main() -> None:
     answer = functools.partial(plain, model, tokenizer.eos_token_id)
     baselines = {"plain": complete(kept, "plain", answer, plain_count)}
     quickened.cache_clear()
-    budgets: tuple[Divergence, ...] = (0, BALANCED)
+    budgets: tuple[Divergence, ...] = (0, BALANCED, 1)
     if options.int4:
         model, budgets, count = (
             AutoModelForCausalLM.from_pretrained(options.int4),

@@ -1,9 +1,9 @@
 """What each budget buys on chat and writing prompts at batch 1, and what it does to the text.
 
-Speeds leave out the reading of the prompt. The budgets were tuned on other prompts than these.
+Speeds leave out the reading of the prompt. The budgets were tuned on Spec-Bench, so the
+benchmark runs on chat_prompts.txt, which is model-written.
 """
 
-import json
 import time
 from typing import Any
 
@@ -13,8 +13,6 @@ import hf_ahsd
 from eval.common import Tally, load, parser, rotated, speed_line
 from hf_ahsd.results.intervals import paired_interval
 
-CATEGORIES = ("writing", "roleplay", "stem", "humanities")
-TUNED_ON = 2  # the first prompts of each category
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0}
 #: Each with the contender that it is compared with, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -26,6 +24,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "sampled, exact": ("sampled, exact", SAMPLING),
     "sampled, balanced": ("sampled, exact", SAMPLING | {"max_divergence": "balanced"}),
 }
+SEEDS = 4  # for each prompt where both sides sample, since their likelihoods vary widely
 COUNTS = ("target_passes", "bypassed", "diverged", "regret")
 
 
@@ -48,17 +47,14 @@ def report(results: dict[str, dict[str, list[float]]]) -> None:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
+    arguments = parser(__doc__, data="a text file with one prompt on each line")
     arguments.add_argument("--max-new-tokens", type=int, default=160)
-    arguments.add_argument("--tuning", action="store_true", help="take the prompts to tune on")
     arguments.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = arguments.parse_args()
     model, draft, tokenizer = load(options)
     hf_ahsd.pack_weights(model, precision="int8")
-    rows = list(map(json.loads, options.data.read_text(encoding="utf-8").splitlines()))
-    part = slice(TUNED_ON) if options.tuning else slice(TUNED_ON, None)
-    groups = ([row["turns"][0] for row in rows if row["category"] == c][part] for c in CATEGORIES)
-    chats = [[{"role": "user", "content": text}] for group in groups for text in group]
+    lines = options.data.read_text(encoding="utf-8").splitlines()
+    chats = [[{"role": "user", "content": line}] for line in lines]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     def answer(prompt: list[int], **settings: Any) -> dict[str, float]:
@@ -76,8 +72,10 @@ def main() -> None:
     answer(prompts[0][-8:], max_new_tokens=16)
     tally = Tally(options)
     results = tally.results["chat"]
-    for turn, prompt in enumerate(prompts):
+    for turn, prompt in enumerate(prompts * SEEDS):
         for name in rotated(options.only, turn):
+            if turn >= len(prompts) and CONTENDERS[name][0] == "exact":
+                continue
             if len(results.setdefault(name, {"tokens": []})["tokens"]) <= turn:
                 settings = CONTENDERS[name][1] | {"max_new_tokens": options.max_new_tokens}
                 for key, value in answer(prompt, seed=turn, **settings).items():

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from eval.runtimes.contenders import tokens_written
 from hf_ahsd.support.plots import BLUE, GREY, as_svg
 
@@ -20,7 +22,8 @@ RUNTIMES = {
     "llama-Q8_0": "llama.cpp, Q8_0",
 }
 TASKS = {"gsm8k": "GSM8K", "translation": "translation", "summarization": "summarization"}
-BUDGETS = ("exact", "0.1", "balanced", "1")
+#: Each budget's name among the speeds, and among the task scores.
+BUDGETS = {"exact": "0", "balanced": "balanced", "1": "1"}
 
 
 def read(folder: Path, part: str) -> Any:
@@ -48,21 +51,20 @@ def runtimes(folder: Path) -> str:
 
 def budgets(folder: Path) -> str:
     chat, title = read(folder, "budgets")["chat"], "What a budget buys, and what it costs"
-
-    def mean(name: str, key: str, per: str = "tokens") -> float:
-        return sum(chat[name][key]) / sum(chat[name][per])
-
-    speeds = [mean(n, "tokens", "seconds") / mean("exact", "tokens", "seconds") for n in BUDGETS]
-    scores = [mean(name, "logprob") for name in BUDGETS]
+    speeds = np.array([sum(chat[n]["tokens"]) / sum(chat[n]["seconds"]) for n in BUDGETS])
+    speeds /= speeds[0]
 
     def draw(axes: Any) -> None:
-        axes.plot(speeds, scores, "o-", color=BLUE)
-        for name, speed, score in zip(BUDGETS, speeds, scores, strict=True):
-            axes.annotate(name, (speed, score), xytext=(6, 6), textcoords="offset points")
-        axes.set(title=title, xlabel="speed against exact mode", ylabel="log-likelihood a token")
-        axes.margins(0.15)
+        for task, runs in read(folder, "quality").items():
+            scores = np.array([np.mean(runs[budget]["score"]) for budget in BUDGETS.values()])
+            axes.plot(speeds, 100 * scores / scores[0], "o-", label=TASKS[task])
+        ticks = [f"{speed:.2f}x\n{name}" for speed, name in zip(speeds, BUDGETS, strict=True)]
+        axes.set_xticks(speeds, ticks)
+        axes.set(title=title, xlabel="decoding speed on chat, and the budget")
+        axes.set(ylabel="score, % of exact mode's")
+        axes.legend(frameon=False)
 
-    return as_svg(draw, title, (7.5, 3.2))
+    return as_svg(draw, title, (7.5, 3.4))
 
 
 def main() -> None:
