@@ -26,7 +26,7 @@ from hf_ahsd.support.free_memory import free_memory
 
 Lines = Iterator[tuple[str, object]]
 
-_PACKAGES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "xgrammar", "datasets")
+_PACKAGES = ("transformers", "tokenizers", "accelerate", "peft", "xgrammar", "datasets")
 #: Only these are shown, since others may hold keys.
 _VARIABLES = (
     *("HF_AHSD_ISA", "HF_HUB_OFFLINE", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> int:
 def _versions() -> Lines:
     yield "hf_ahsd", __version__
     yield "python", platform.python_version()
+    yield "torch", torch.__version__  # which names its build, as its metadata may not
     for name in _PACKAGES:
         try:
             yield name, metadata.version(name)

@@ -3,6 +3,7 @@
 import multiprocessing
 import platform
 import random
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -179,7 +180,7 @@ def test_a_block_may_be_as_large_as_a_real_models():
     assert torch.equal(found, states)
 
 
-@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it lists threads as Linux does")
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists threads as Linux does")
 def test_without_openmp_the_same_threads_serve_every_call(threads, monkeypatch):
     monkeypatch.setattr(library._openmp, "launch", None)
     threads(70)  # more than any other test has needed
@@ -191,6 +192,7 @@ def test_without_openmp_the_same_threads_serve_every_call(threads, monkeypatch):
     assert counts[0] < counts[1] >= max(counts[2:])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_several_threads_and_a_forked_child_can_call(threads, monkeypatch, has_openmp):
     threads(3)
