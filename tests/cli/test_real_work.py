@@ -118,9 +118,10 @@ def test_chat_options_reach_the_template_or_are_refused(saved_pair):
     }
     pair = Pair.load(Setup(**options, tokenizer=tokenizer))
     assert tokenizer.decode(pair.encode("hi")) == 'user: hi\nbot:[{"name": "f"}]!'
-    for changes, cause in (({}, "ignores --tools"), ({"tools": None}, "no variable 'mood'")):
+    causes = {"chat_template_kwargs": "ignores --tools", "tools": "no variable 'mood'"}
+    for left_out, cause in causes.items():
         with pytest.raises(ValueError, match=cause):
-            Pair.load(Setup(**options | changes))
+            Pair.load(Setup(**options | {left_out: None}))
 
 
 @pytest.mark.parametrize("name", ["t5", "llava", "mamba2"])

@@ -55,18 +55,18 @@ def test_with_no_place_to_write_a_process_measures_once(measure, tmp_path):
 
 def test_a_timing_from_a_busy_machine_serves_only_until_it_is_quiet(measure, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_SECONDS_BETWEEN_CHECKS", -1)
-    monkeypatch.setattr(machine, "_is_quiet", lambda: False)
+    monkeypatch.setattr(machine, "is_quiet", lambda: False)
     assert measure() == measure(new_process=False) == [1]
     assert machine.has_disturbed_timings()
     assert not list(tmp_path.rglob("*.json"))
-    monkeypatch.setattr(machine, "_is_quiet", lambda: True)
+    monkeypatch.setattr(machine, "is_quiet", lambda: True)
     assert measure(new_process=False) == measure() == [2]
     assert not machine.has_disturbed_timings()
 
 
 def test_a_timing_whose_thread_had_to_wait_is_not_stored(measure, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_QUIET_SHARE", 0.75)
-    monkeypatch.setattr(machine, "_is_quiet", lambda: True)
+    monkeypatch.setattr(machine, "is_quiet", lambda: True)
     assert machine.measured("kernel", 1, lambda: time.sleep(0.2) or [1.0]) == [1]
     assert not list(tmp_path.rglob("*.json"))
 

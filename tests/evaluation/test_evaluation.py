@@ -72,10 +72,18 @@ def test_exact_modes_lose_nothing_and_the_draft_alone_loses_clearly(finished):
         assert figures["draft"][key]["verdict"] == "worse"
     lossy = figures["ahsd 0.2"]
     assert 0 < lossy["divergence"]["value"] == pytest.approx(lossy["budget_spent"])
-    assert lossy["bypassed"] > figures["ahsd 0.2 relax-only"]["bypassed"] == 0
     assert lossy["tokens_per_target_pass"] > figures["plain"]["tokens_per_target_pass"] == 1
     assert set(lossy["tasks"]) == {"parses as json", "rougeL", "rougeLsum", "rouge2", "chrf"}
     assert results["by_category"]["b"]["draft"]["regret"]["verdict"] == "too few examples to tell"
+
+
+def test_relax_only_bypasses_nothing(saved_pair, tmp_path):
+    model = saved_pair[1]  # as its own draft too, since the gate has to trust it
+    options = {"max_divergence": [1], "compare": ["relax-only"], "max_new_tokens": 32}
+    figures = evaluate(model=model, draft=model, data=ROWS[:3], output=tmp_path, **options)[
+        "overall"
+    ]
+    assert figures["ahsd 1"]["bypassed"] > figures["ahsd 1 relax-only"]["bypassed"] == 0
 
 
 def test_ablations_of_spending_run_only_where_there_is_a_budget():
