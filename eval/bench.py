@@ -117,9 +117,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         lines = options.data.read_text(encoding="utf-8").splitlines()
-        even = Path(scratch, "even.jsonl")
-        half = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
-        even.write_text("\n".join(half), encoding="utf-8")
+        even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
+        (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
         zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
         gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
@@ -127,7 +126,7 @@ def main() -> None:
             "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),
             "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
             "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
-            "data": shlex.quote(f"--data={even}"),
+            "data": shlex.quote(f"--data={data}"),
             "chat_prompts": shlex.quote(f"--data={CHAT_PROMPTS}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
