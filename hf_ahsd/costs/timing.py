@@ -33,7 +33,7 @@ _COMPUTE_BOUND = 32  # from this width on it does not matter where the weights c
 _EVICTION_BYTES = 2**27  # a pass finds its weights in memory, so the caches are swept first
 _BEYOND_ALL_CACHES = 2**29  # bytes
 _ROUNDS = 5  # one to warm up, and four chances of a quiet moment
-_LONG_MS = 30  # such a timing evens out its own noise, and is taken once
+_ENOUGH_MS = 150  # for all rounds of one width; several times what a first round's page faults take
 _HOPELESS_MS = 2000  # a billion weights at one token; torch has fallen back on reference code
 _SMALL_OPS = 200
 _WIDTH = 4096
@@ -100,16 +100,16 @@ def _time_kernel(size: Size, dtype: torch.dtype, build: Build) -> list[float]:
         return [narrowest * width for width in WIDTHS]
     products += [build(weight.clone()) for _ in range(round(_WEIGHTS / weight.numel()) - 1)]
     sweep = torch.ones(_EVICTION_BYTES // 4, dtype=torch.float32, device="cpu")
-    times = dict.fromkeys(WIDTHS, float("inf"))
+    times: dict[int, list[float]] = {width: [] for width in WIDTHS}
     # The fastest round counts: the first sets kernels up, and other work only ever adds time.
     for _, width in itertools.product(range(_ROUNDS), WIDTHS):
         count = len(products) if width <= _COMPUTE_BOUND else -(-len(products) // 3)
-        if _LONG_MS < times[width] * count * weight.numel() / 1e9 < float("inf"):
+        if sum(times[width]) * count * weight.numel() / 1e9 > _ENOUGH_MS:
             continue
         if width < _COMPUTE_BOUND:
             sweep.sum()
-        times[width] = min(times[width], time_products(width, count))
-    return list(times.values())
+        times[width].append(time_products(width, count))
+    return [min(each) for each in times.values()]
 
 
 def milliseconds(run: Callable[[], object]) -> float:
