@@ -1,6 +1,7 @@
 """What a pass costs. Estimated or read from a profile, never timed during a call."""
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ class PassCost:
 
     tokens: tuple[int, ...]
     milliseconds: tuple[float, ...]
-    #: What attention adds for each token in the cache.
+    #: What attention adds to a pass for each token in the cache, which it has to stream.
     per_cached_token: float = 0.0
+    #: What it adds to a prefill, where arithmetic sets its time, for each query and key that meet.
+    per_query_and_key: float = 0.0
 
     def __call__(self, tokens: float) -> float:
         right = min(max(bisect.bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
@@ -29,6 +32,10 @@ class PassCost:
         """What a token adds to a pass of this size. Several may share a jump in the curve."""
         here = self(tokens)
         return min((self(tokens + more) - here) / more for more in _LOOKAHEADS)
+
+    def prefill_attention(self, start: int, end: int) -> float:
+        """What attention adds to the reading of a text's tokens from `start` to `end`."""
+        return self.per_query_and_key * (end**2 - start**2) / 2
 
     def total(self, passes_by_width: Mapping[int, int]) -> float:
         return sum(passes * self(width) for width, passes in passes_by_width.items())
@@ -46,7 +53,7 @@ class PassCost:
                 pools[-2:] = [pools[-2] + pools[-1]]
         means = (fmean(pool) for pool in pools for _ in pool)
         times = itertools.accumulate(means, lambda a, b: max(b, _LEAST_RISE * a))
-        return PassCost(self.tokens, tuple(times), self.per_cached_token)
+        return dataclasses.replace(self, milliseconds=tuple(times))
 
     def over(self, cached_tokens: int) -> "PassCost":
         attention = self.per_cached_token * cached_tokens

@@ -58,7 +58,10 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
     itemsize = model.dtype.itemsize
     if method.int8_copy or any(each.storage in ("int8", "int4") for each in groups):
         itemsize = 2 if in_core else 4
-    cached_bytes = itemsize * sum(layer.numbers_per_token for layer in read_cache_specs(model))
+    specs = read_cache_specs(model)
+    cached_bytes = itemsize * sum(layer.numbers_per_token for layer in specs)
+    # A query meets a key and its value, each about as wide as the model. Windows stay cheap.
+    attention_products = 2 * config.hidden_size * sum(layer.window is None for layer in specs)
 
     # Offloaded weights are fetched again in every pass, however few tokens it has.
     device, (in_memory, on_disk) = execution_device(model), _offloaded_bytes(model)
@@ -69,7 +72,8 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
         fetching += (in_memory + on_disk) / speeds.uploads
         launches = (layers + _LAYERS_AROUND) * _LAUNCHES[method.forward]
         curve = [fetching + _on_accelerator(groups, launches, n, speeds) for n in _WIDTHS]
-        return PassCost(_WIDTHS, tuple(curve), cached_bytes / speeds.bytes).rising()
+        attention = cached_bytes / speeds.bytes, attention_products / speeds.products
+        return PassCost(_WIDTHS, tuple(curve), *attention).rising()
 
     if in_core and (states := sum(each.numbers_per_row for each in read_recurrent_specs(model))):
         groups.append(Matrices(_WEIGHTS_PER_STATE * states, 4 * states, "int8"))
@@ -80,14 +84,9 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
         + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
         for tokens in _WIDTHS
     ]
-    # A block's attention streams the cache at about half the speed of a lone token's weights.
-    gigabyte = (
-        quantized_cost("int8", "huge")(1)
-        if in_core
-        else stock_cost(workload.size, torch.float32)(1) / 4
-    )
-    per_byte = gigabyte / 1e9
-    cost = PassCost(_WIDTHS, tuple(curve), 2 * per_byte * cached_bytes).rising()
+    per_byte, per_product = _attention_rates(in_core, workload.size)
+    attention = per_byte * cached_bytes, per_product * attention_products
+    cost = PassCost(_WIDTHS, tuple(curve), *attention).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)
 
@@ -104,6 +103,17 @@ def estimate_unloaded_cost(weights: int, layers: int, device: torch.device) -> P
         kernel = quantized_cost("int8", "huge")
         curve = [operations * dispatch_cost() + kernel(n) * weights / 1e9 for n in _WIDTHS]
     return PassCost(_WIDTHS, tuple(curve)).rising()
+
+
+def _attention_rates(in_core: bool, size: Size) -> tuple[float, float]:
+    """A CPU's milliseconds for a byte of the cache, and for a product of two fp32 numbers."""
+    kernel = quantized_cost("int8", "huge") if in_core else stock_cost(size, torch.float32)
+    bytes_per_weight = 1 if in_core else 4
+    per_byte = kernel(1) / bytes_per_weight / 1e9
+    per_product = kernel(WIDTHS[-1]) / WIDTHS[-1] / 1e9
+    # A block streams the cache at about half the speed of a lone token's weights. A vector holds
+    # four times as many int8 numbers as fp32 ones.
+    return 2 * per_byte, per_product * 4 / bytes_per_weight
 
 
 def _offloaded_bytes(model: Any) -> tuple[int, int]:

@@ -75,5 +75,7 @@ def _read_curve(content: dict[str, Any]) -> PassCost:
     rising = all(a < b and 0 < x <= y for (a, x), (b, y) in itertools.pairwise(points))
     if len(points) < 2 or points[0][0] != 1 or not rising:
         raise ValueError("a cost curve needs two or more rising points, starting at one token")
-    check_number("per_cached_token", attention := content["per_cached_token"])
-    return PassCost(tuple(content["tokens"]), tuple(content["milliseconds"]), attention)
+    check_number("per_cached_token", streaming := content["per_cached_token"])
+    # Profiles of 0.2.0 and before lack this entry.
+    check_number("per_query_and_key", arithmetic := content.get("per_query_and_key", 0.0))
+    return PassCost(tuple(content["tokens"]), tuple(content["milliseconds"]), streaming, arithmetic)

@@ -68,13 +68,15 @@ def time_passes(
 
 
 def _measure(forwards: list[Forward], long: int, vocabulary: int) -> list[PassCost]:
-    cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1)]
+    cases = [(_SHORT_TEXT, size) for size in _SIZES] + [(long, 1), (long, _SIZES[-1])]
     runners = [SlotRunner(forward, slots=2) for forward in forwards]
     times = time_passes(runners, cases, vocabulary, _REPEATS + 1)  # the first warms up
 
     curves = []
     for runner in runners:
-        *by_size, on_long_text = (statistics.median(times[(runner, *case)][1:]) for case in cases)
-        attention = max(on_long_text - by_size[0], 0) / max(long - _SHORT_TEXT, 1)
-        curves.append(PassCost(_SIZES, tuple(by_size), attention).rising())
+        *by_size, narrow, wide = (statistics.median(times[(runner, *case)][1:]) for case in cases)
+        further_keys = max(long - _SHORT_TEXT, 1)
+        streaming = max(narrow - by_size[0], 0) / further_keys
+        arithmetic = max(wide - by_size[-1], 0) / further_keys / _SIZES[-1]
+        curves.append(PassCost(_SIZES, tuple(by_size), streaming, arithmetic).rising())
     return curves

@@ -16,11 +16,15 @@ from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.pacing import Backoff, Pace, ThroughputTracker
 from hf_ahsd.schedule.scheduler import Scheduler, Step
 from hf_ahsd.sequence.proposal import Proposal
+from hf_ahsd.sequence.row import Row
 from hf_ahsd.stats import DRAFT_TOO_COSTLY
 
 _BRANCHES = 3  # nodes that one step may extend in each row; a fourth is seldom on the kept path
 _WIDEST_STEP = 12  # tokens a row; past this, lookup guesses are mostly read in vain
 _STEP_COST_LIMIT = 1.6  # a wide step may cost this many times a narrow one, so less than two
+_USUAL_ANSWER = 128  # tokens; `max_new_tokens` is often far more than an answer takes
+_TOKENS_BY_LOOKUP = 3  # in a pass, where an answer quotes its prompt
+_TRIAL_SHARE = 0.5  # of the time of catching up; lookup's passes in it weigh as much as the prior
 
 
 @dataclass
@@ -142,15 +146,36 @@ class DraftScheduler(Scheduler):
     def _unread(self, proposal: Proposal) -> int:
         return len(proposal.text) - self._draft.length(proposal.row)
 
+    def _cost_of_catching_up(self, able: Sequence[Proposal]) -> float:
+        """The milliseconds in which the draft would read what it has missed of these texts."""
+        cost, rows = self._costs.draft, self._pace.rows
+        missed = [(self._draft.length(each.row), len(each.text) - 1) for each in able]
+        products = cost(rows + sum(end - start for start, end in missed)) - cost(rows)
+        return products + sum(cost.prefill_attention(start, end) for start, end in missed)
+
+    def _tokens_to_draft(self, row: Row, catching_up: float) -> float:
+        """How many tokens to expect that would each take a target pass without the draft.
+
+        Lookup is taken to do well until the row shows otherwise. The more that catching up
+        would cost, the more passes it takes to show that.
+        """
+        to_come = min(row.remaining, _USUAL_ANSWER + row.new_tokens)
+        if not self._config.lookup:
+            return to_come
+        target_pass = self._pace.costs.target(self._pace.rows)
+        prior_passes = 1 + _TRIAL_SHARE * max(catching_up, 0) / target_pass
+        tokens = row.new_tokens + prior_passes * _TOKENS_BY_LOOKUP
+        return to_come * (row.target_passes + prior_passes) / tokens
+
     def _should_draft(self, able: Sequence[Proposal], acceptance: float) -> bool:
         pace = self._pace
-        unread = sum(self._unread(proposal) - 1 for proposal in able)
-        remaining = sum(proposal.row.remaining for proposal in able)
-        if not self._config.adaptive_blocks or pace.repays(unread, remaining):
+        catching_up = self._cost_of_catching_up(able)
+        tokens = sum(self._tokens_to_draft(proposal.row, catching_up) for proposal in able)
+        if not self._config.adaptive_blocks or tokens * pace.saving() > catching_up:
             return True
 
         def would_repay(supposed: float) -> bool:
-            return Pace.best(pace.costs, pace.rows, supposed).repays(unread, remaining)
+            return tokens * Pace.best(pace.costs, pace.rows, supposed).saving() > catching_up
 
         # A draft that only breaks even on average still pays on easy text, with half the errors.
         on_easy_text = (1 + max(proposal.row.usual_acceptance for proposal in able)) / 2
@@ -168,10 +193,10 @@ class DraftScheduler(Scheduler):
 
     def _why_it_cannot_pay(self, acceptance: float) -> str:
         def pays(rows: int) -> bool:
-            return Pace.best(self._pace.costs, rows, acceptance).repays(0, rows)
+            return Pace.best(self._pace.costs, rows, acceptance).saving() > 0
 
         if pays(self._pace.rows):
-            return "the answer is too short to repay the draft's reading of the prompt"
+            return "the draft would save less time than it takes to read the prompt"
         if pays(1):
             return "a batch of this size leaves the target no spare width for draft tokens"
         return DRAFT_TOO_COSTLY.format(self._costs.draft(1) / self._costs.target(1))

@@ -43,11 +43,9 @@ class Pace:
             size += 1
         return self.rate * self.costs.target.marginal(size)
 
-    def repays(self, unread: int, remaining: int) -> bool:
-        """Whether drafting `remaining` tokens is worth having the draft read `unread` first."""
-        plain = self.costs.target(self.rows) / self.rows
-        saving = remaining * (plain - _WORTHWHILE_SPEEDUP / self.rate)
-        return saving > self.costs.draft(self.rows + unread) - self.costs.draft(self.rows)
+    def saving(self) -> float:
+        """The milliseconds that drafting safely saves on a token. It may be negative."""
+        return self.costs.target(self.rows) / self.rows - _WORTHWHILE_SPEEDUP / self.rate
 
 
 class ThroughputTracker:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_ahsd.costs import estimate, machine
+from hf_ahsd.costs import estimate, machine, timing
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.costs.timing import WIDTHS
 from hf_ahsd.generation.planning.tryout import is_toy
@@ -71,6 +71,24 @@ def test_a_timing_whose_thread_had_to_wait_is_not_stored(measure, tmp_path, monk
     assert not list(tmp_path.rglob("*.json"))
 
 
+def test_a_slow_first_round_does_not_set_a_kernels_timing(monkeypatch):
+    widths_seen, widths_run = set(), []
+
+    def milliseconds(run):
+        run()
+        is_warm = widths_run[-1] in widths_seen
+        widths_seen.add(widths_run[-1])
+        return 10 if is_warm else 40
+
+    def build(weight):
+        return lambda inputs: widths_run.append(len(inputs))
+
+    monkeypatch.setattr(timing, "milliseconds", milliseconds)
+    monkeypatch.setattr(timing, "measured", lambda name, count, measure: measure())
+    cost = timing.kernel_cost("kernel", "huge", torch.bfloat16, build)
+    assert cost(128) == pytest.approx(cost(1))
+
+
 def test_measuring_leaves_the_random_stream_alone(measure):
     model = tiny.build()
     before = torch.get_rng_state()
@@ -122,6 +140,14 @@ def test_a_pass_pays_only_for_the_experts_that_its_tokens_reach(products):
     )
     assert sparse(1) < dense(1) / 15
     assert 4 * sparse(1) < sparse(8) < dense(8) / 3
+
+
+def test_prefill_attention_grows_with_the_square_of_the_text_except_in_windows(products):
+    full, half_windowed = products(tiny.build("qwen3")), products(tiny.build("qwen2"))
+    whole = full.prefill_attention(0, 200)
+    assert whole == pytest.approx(4 * full.prefill_attention(0, 100))
+    assert whole == pytest.approx(2 * half_windowed.prefill_attention(0, 200))
+    assert full.prefill_attention(100, 200) > whole / 2
 
 
 def test_one_slow_width_does_not_raise_the_widths_after_it():

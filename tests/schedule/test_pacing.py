@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import pytest
+from transformers import MaxLengthCriteria
 
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.profile import Profile
@@ -54,3 +55,38 @@ def test_someone_who_tries_the_method_out_sees_it_draft(model, draft, is_own_dra
         model = draft = tiny.build(hidden_size=256, intermediate_size=4096)
     stats = tiny.ahsd(model, draft, tiny.batch([6]), max_new_tokens=30, profile=None).ahsd_stats
     assert stats.tokens_per_target_pass > 2
+
+
+def stats_after_a_long_prompt(prefill_cost, is_repetitive=False, **arguments):
+    """The draft is never wrong, and reads the prompt in the time of `prefill_cost` passes."""
+    model, length = tiny.build(vocab_size=4000, max_position_embeddings=4096), 300
+    target, draft = tiny.PROFILE.costs.target, tiny.PROFILE.costs.draft
+    draft = dataclasses.replace(draft, per_query_and_key=prefill_cost / (length**2 / 2))
+    arguments = {"max_new_tokens": 200, "do_sample": True, "top_k": 0, "seed": 0} | arguments
+    if is_repetitive:
+        arguments["sequence_bias"] = [[[5], 100.0]]
+    inputs, profile = tiny.batch([length], vocabulary=4000), Profile(Costs(target, draft), 0, 0.75)
+    return tiny.ahsd(model, copy.deepcopy(model), inputs, profile=profile, **arguments).ahsd_stats
+
+
+def test_a_draft_reads_a_cheap_prompt_at_once_and_a_dear_one_never():
+    assert stats_after_a_long_prompt(prefill_cost=5).trace[0].origin == "accepted"
+    stats = stats_after_a_long_prompt(prefill_cost=150)
+    assert stats.draft_passes == 0
+    assert "to read the prompt" in stats.draft_unused
+
+
+def test_in_between_it_reads_the_prompt_only_once_lookup_has_failed():
+    stats = stats_after_a_long_prompt(prefill_cost=40)
+    assert stats.trace[0].origin == "decoded"
+    assert stats.tokens_per_target_pass > 2
+    stats = stats_after_a_long_prompt(prefill_cost=40, is_repetitive=True)
+    assert stats.draft_passes == 0
+    assert stats.tokens_per_target_pass > 2
+
+
+def test_a_generous_limit_is_no_promise_of_a_long_answer():
+    after_ten_tokens = [MaxLengthCriteria(310)]
+    arguments = {"max_new_tokens": 3000, "stopping_criteria": after_ten_tokens}
+    stats = stats_after_a_long_prompt(prefill_cost=150, **arguments)
+    assert (stats.new_tokens, stats.draft_passes) == (10, 0)
