@@ -23,8 +23,8 @@ _BRANCHES = 3  # nodes that one step may extend in each row; a fourth is seldom 
 _WIDEST_STEP = 12  # tokens a row; past this, lookup guesses are mostly read in vain
 _STEP_COST_LIMIT = 1.6  # a wide step may cost this many times a narrow one, so less than two
 _USUAL_ANSWER = 128  # tokens; `max_new_tokens` is often far more than an answer takes
-_TOKENS_BY_LOOKUP = 3  # in a pass, where an answer quotes its prompt
-_TRIAL_SHARE = 0.5  # of the time of catching up; lookup's passes in it weigh as much as the prior
+_TOKENS_BY_LOOKUP = 3  # a first guess at a pass's tokens, as when an answer quotes its prompt
+_TRIAL_SHARE = 0.5  # that guess weighs as much as the passes in this share of a draft's prefill
 
 
 @dataclass
