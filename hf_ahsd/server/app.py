@@ -28,6 +28,8 @@ from hf_ahsd.server.responses_request import ResponsesRequest
 from hf_ahsd.server.service import Run, Service
 
 MOST_BODY_BYTES = 2**22
+#: A tool call is sent only when it is whole, and a proxy would hang up on a long silence.
+_KEEP_ALIVE_SECONDS = 10.0
 
 Parsed = TypeVar("Parsed", bound=Shared)
 
@@ -102,7 +104,7 @@ class Api:
             reply = ResponseReply(given, body, run, self._name)
         watcher = asyncio.create_task(_watch(request, run))
         # Even a stream waits for its first chunk, so that a call that fails at once has a status.
-        chunks = reply.chunks()
+        chunks = _with_signs_of_life(reply.chunks())
         try:
             first = await (anext(chunks, None) if body.stream else reply.whole())
         except BaseException as error:
@@ -181,19 +183,35 @@ async def _watch(request: Request, run: Run) -> None:
     run.cancel()
 
 
+async def _with_signs_of_life(chunks: AsyncIterator[Json]) -> AsyncIterator[Json | None]:
+    """Gives None whenever no chunk has come for a while."""
+    while True:
+        waiting = asyncio.ensure_future(anext(chunks, None))
+        try:
+            while not (await asyncio.wait([waiting], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                yield None
+        finally:
+            waiting.cancel()
+        if (chunk := waiting.result()) is None:
+            return
+        yield chunk
+
+
 async def _as_events(
     reply: Reply | ResponseReply,
     first: Json | None,
-    rest: AsyncIterator[Json],
+    rest: AsyncIterator[Json | None],
     run: Run,
     watcher: asyncio.Task[None],
 ) -> AsyncIterator[str]:
-    def event(chunk: Json) -> str:
+    def event(chunk: Json | None) -> str:
+        if chunk is None:
+            return ": writing\n\n"
         name = f"event: {chunk['type']}\n" if "type" in chunk else ""
         return f"{name}data: {json.dumps(chunk)}\n\n"
 
     try:
-        yield event(first) if first else ""
+        yield event(first)
         async for chunk in rest:
             yield event(chunk)
         yield reply.end_of_stream

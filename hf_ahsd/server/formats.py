@@ -6,19 +6,20 @@ expressions, and the other texts are literal.
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from hf_ahsd.server.arguments import GEMMA, GLM, JSON, PYTHON, QWEN, Syntax
+from hf_ahsd.server.arguments import GEMMA, GLM, JSON, PYTHON, QWEN, Syntax, Tagged
 
 MARKER = re.compile(r"`([^`\s]+)`")
 
 _NAME = r"(?P<name>[\w.-]+)"
-_JSON_CALL = rf'\{{\s*"name"\s*:\s*"{_NAME}"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
 #: A call with no markers counts only as the start of the answer. Later it could be an example.
 _BARE_CALL = (
-    r"(?<=\A|`</think>`)\s*(?:`<|python_tag|>`)?(?:\x60{3}(?:json)?\s*)?"
-    r"""(?=\[?\s*\{\s*["']name.\s*:\s*.[\w.-]+.\s*,\s*.(?:arguments|parameters).\s*:)"""
+    r"(?<=\A|`</think>`)\s*(?:`<|python_tag|>`)?(?=(?:\x60{3}(?:json)?\s*)?\[?\s*\{\s*"
+    r"(?:.type.\s*:\s*.function.\s*,\s*)?(?:.function.\s*:\s*\{\s*)?"
+    r"""["']name.\s*:\s*.[\w.-]+.\s*,\s*.(?:arguments|parameters|type).\s*:)"""
 )
-_MISTRAL_HEADS = ((rf"\A\s*{_NAME}(?:`[CALL_ID]`\w*)?`[ARGS]`\s*(?=\{{)", JSON), (_JSON_CALL, JSON))
+_MISTRAL_HEADS = ((rf"{_NAME}(?:`[CALL_ID]`\w*)?`[ARGS]`\s*", JSON),)
 _NEW_MESSAGE = r"(?:`<|start|>`assistant)?"
 
 
@@ -31,9 +32,11 @@ class Format:
     #: The patterns between which the model writes one call, or several.
     opening: str
     closing: str
-    #: For each way to write a call: the pattern up to its arguments, and their syntax.
-    heads: tuple[tuple[str, Syntax], ...] = ((_JSON_CALL, JSON),)
-    #: xgrammar's name for the syntax of the arguments in `call`.
+    #: For each way to write a call other than as one JSON object: the pattern up to its
+    #: arguments, and their syntax.
+    heads: tuple[tuple[str, Syntax], ...] = ()
+    #: The syntax of the arguments in `call`, and xgrammar's name for it.
+    syntax: Syntax = JSON
     style: str = "json"
     reasoning: tuple[str, str] = ("`<think>`", "`</think>`")
     #: The pattern before the reasoning's opening.
@@ -44,6 +47,14 @@ class Format:
     framing: str = "(?!)"
     #: Those within arguments.
     other_markers: str = ""
+
+    @property
+    def has_bare_values(self) -> bool:
+        return isinstance(self.syntax, Tagged)
+
+    def written_call(self, name: str, arguments: dict[str, Any]) -> str:
+        before, after = map(spelled, self.call)
+        return before.replace("NAME", name) + self.syntax.write(arguments) + after
 
     @property
     def markers(self) -> list[str]:
@@ -57,8 +68,6 @@ HERMES = Format(
     call=('`<tool_call>`\n{"name": "NAME", "arguments": ', "}\n`</tool_call>`"),
     opening=rf"\s*`<tool_call>`|{_BARE_CALL}",
     closing="`</tool_call>`",
-    # Where a template prints the tools as Python does, the model may answer in kind.
-    heads=((_JSON_CALL, JSON), (_JSON_CALL.replace('"', "'"), PYTHON)),
 )
 #: In the order in which they are tried.
 FORMATS = {
@@ -67,19 +76,21 @@ FORMATS = {
         call=("`<|channel|>`commentary to=functions.NAME `<|constrain|>`json`<|message|>`", ""),
         opening=rf"(?:\A|`<|start|>`assistant|{_NEW_MESSAGE}`<|channel|>`\w+) to=functions\.",
         closing="`<|call|>`|`<|end|>`",
-        heads=((rf"\A{_NAME}[^{{]*`<|message|>`\s*(?=\{{)", JSON),),
+        heads=((rf"{_NAME}[^{{]*?`<|message|>`\s*", JSON),),
         reasoning=("`<|channel|>`analysis`<|message|>`", "`<|end|>`"),
         reasoning_follows=_NEW_MESSAGE,
         after_reasoning="`<|start|>`assistant",
         answer_opening="`<|channel|>`final`<|message|>`",
-        framing=rf"{_NEW_MESSAGE}`<|channel|>`(?:final|commentary)`<|message|>`|`<|end|>`",
+        framing=rf"{_NEW_MESSAGE}`<|channel|>`(?:final|commentary)(?: to=(?:assistant|user))?"
+        r" *(?:`<|constrain|>`)? *[\w/+-]* *`<|message|>`|`<|end|>`",
     ),
     "Gemma 4": Format(
         signs=("<|tool_call>",),
         call=("`<|tool_call>`call:NAME", "`<tool_call|>`"),
         opening=r"\s*`<|tool_call>`",
         closing="`<tool_call|>`",
-        heads=((rf"call:{_NAME}(?=\{{)", GEMMA),),
+        heads=((rf"call:{_NAME}\s*(?=\{{)", GEMMA),),
+        syntax=GEMMA,
         style="gemma",
         reasoning=("`<|channel>`thought\n", "`<channel|>`"),
         other_markers='`<|"|>`',
@@ -87,9 +98,12 @@ FORMATS = {
     "Qwen3.5": Format(
         signs=("<function=",),
         call=("`<tool_call>`\n<function=NAME>\n", "\n</function>\n`</tool_call>`"),
-        opening=r"\s*`<tool_call>`",
+        # Models leave out the first tag. In the middle of a line, the second is only mentioned.
+        opening=r"\s*`<tool_call>`|(?:\s*\n|(?<=\A|`</think>`|`</tool_call>`|[.:!]))[ \t]*"
+        r"(?=<function=)",
         closing="`</tool_call>`",
-        heads=((rf"<function={_NAME}>", QWEN), (_JSON_CALL, JSON)),
+        heads=((rf"<function={_NAME}>", QWEN),),
+        syntax=QWEN,
         style="qwen_xml",
     ),
     "GLM": Format(
@@ -97,7 +111,8 @@ FORMATS = {
         call=("`<tool_call>`NAME\n", "\n`</tool_call>`"),
         opening=r"\s*`<tool_call>`",
         closing="`</tool_call>`",
-        heads=((rf"\A\s*{_NAME}(?=[\s<])", GLM),),
+        heads=((rf"{_NAME}(?=[\s<]|\Z)", GLM),),
+        syntax=GLM,
         style="glm_xml",
         other_markers="`<arg_key>``</arg_key>``<arg_value>``</arg_value>`",
     ),
@@ -107,7 +122,7 @@ FORMATS = {
         call=('`<|tool_call_start|>`[{"name": "NAME", "arguments": ', "}]`<|tool_call_end|>`"),
         opening=r"\s*`<|tool_call_start|>`",
         closing="`<|tool_call_end|>`",
-        heads=((rf"(?<![\w.-]){_NAME}(?=\()", PYTHON), (_JSON_CALL, JSON)),
+        heads=((rf"{_NAME}(?=\()", PYTHON),),
     ),
     "Mistral": Format(
         signs=("[ARGS]",),

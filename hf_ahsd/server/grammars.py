@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import xgrammar
-
-from hf_ahsd.generation.callbacks.schema import schema_text
+from hf_ahsd.generation.callbacks.schema import schema_grammar, schema_text
+from hf_ahsd.server.arguments import Tagged
 from hf_ahsd.server.formats import MARKER
 from hf_ahsd.server.parsing import Dialect
 from hf_ahsd.server.protocol import ApiError, Function, Json
@@ -15,6 +14,7 @@ from hf_ahsd.server.protocol import ApiError, Function, Json
 MOST_SCHEMA_BYTES = 2**16
 _MOST_BYTES_OF_TOOLS = 2**18
 _SPACE = {"type": "regex", "pattern": r"[ \n]{0,3}"}
+_BLANKS = r"whitespace\w*\{0, 2\}"  # as xgrammar prints them
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
@@ -62,7 +62,7 @@ def structural_tag(
         parts.append(_optional(_sequence(_SPACE, *_literal(dialect, opening), *thoughts)))
     start, options = _literal(dialect, format.answer_opening), []
     if demands.schema is not None:
-        options.append(_sequence(*start, _json(demands.schema)))
+        options.append(_sequence(*start, _grammar(schema_grammar(demands.schema))))
     if demands.functions:
         if (
             len(json.dumps([[f.name, f.parameters] for f in demands.functions]))
@@ -92,18 +92,20 @@ def _call(dialect: Dialect, function: Function, demands: Demands) -> Json:
     schema = json.dumps(_ANY_ARGUMENTS)
     if function.strict or demands.must_call:
         schema = checked_schema(function.parameters or _NO_ARGUMENTS, "tools")
-    arguments, (before, after) = _json(schema), dialect.format.call
-    if (style := dialect.format.style) != "json":
-        arguments = {"type": "json_schema", "json_schema": json.loads(schema), "style": style}
-        arguments["max_whitespace_cnt"] = 2
+    format, (before, after) = dialect.format, dialect.format.call
+    grammar = schema_grammar(schema, format.style)
+    if isinstance(format.syntax, Tagged):
+        # Any other space around a value would count as part of it, and could make it invalid.
+        padding = json.dumps(format.syntax.padding)
+        closing = re.escape(json.dumps(format.syntax.closing))
+        spaced = rf"{_BLANKS} (\w+) {_BLANKS} (?={closing})"
+        grammar = re.sub(spaced, lambda found: f"{padding} {found[1]} {padding} ", grammar)
     before = before.replace("NAME", function.name)
-    return _sequence(*_literal(dialect, before), arguments, *_literal(dialect, after))
+    return _sequence(*_literal(dialect, before), _grammar(grammar), *_literal(dialect, after))
 
 
-def _json(schema: str) -> Json:
-    """By way of a grammar, since a tag's own schema cannot have fixed white space."""
-    grammar = xgrammar.Grammar.from_json_schema(schema, any_whitespace=False)
-    return {"type": "grammar", "grammar": str(grammar)}
+def _grammar(ebnf: str) -> Json:
+    return {"type": "grammar", "grammar": ebnf}
 
 
 def _literal(dialect: Dialect, text: str) -> list[Json]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import secrets
 from collections.abc import Iterator, Sequence
 
 from hf_ahsd.data.records import Chat
@@ -14,8 +15,11 @@ from hf_ahsd.server.rewrites import (
     merged,
     one_call_a_turn,
     systems_as_user,
+    texts_before_calls,
+    texts_in_call_names,
     tools_as_text,
     with_instruction,
+    with_plain_parameters,
     without_reasoning,
 )
 
@@ -44,12 +48,20 @@ class History:
         refusals = []
         for messages, offered in self._forms(chat, tools):
             try:
-                text = prompting.render(messages, variables | {"tools": offered or None})
+                text = self._render(messages, variables | {"tools": offered or None})
             except ValueError as error:
                 refusals.append(error)
             else:
                 return prompting.control_tokens.encode(self._continued(text, begun))
         raise refusals[0]
+
+    def _render(self, chat: Chat, variables: Json) -> str:
+        """Some templates drop the text beside calls, or put it last and end the model's turn."""
+        if self._shows["text before calls"]:
+            return self._prompting.render(chat, variables)
+        fence = secrets.token_hex(16).upper()
+        text = self._prompting.render(texts_in_call_names(chat, fence), variables)
+        return texts_before_calls(text, fence, self._format)
 
     def _messages(self, body: ChatRequest) -> Chat:
         chat = list(map(template_message, body.messages))
@@ -87,16 +99,17 @@ class History:
         later = chat[len(leading) :]
         chat = merged(leading) + (later if self._shows["system"] else systems_as_user(later))
         if not self._prompting.knows_tools:
-            chat, tools = with_instruction(chat, tools), []
+            chat, tools = with_instruction(chat, tools, self._format), []
         if not (self._shows["calls"] and self._shows["results"]):
             chat = tools_as_text(chat, self._format, self._shows["results"])
         elif not self._shows["second calls"]:
             chat = one_call_a_turn(chat)
         yield chat, tools
+        yield chat, (tools := [with_plain_parameters(tool, self._takes) for tool in tools])
         yield (chat := [without_reasoning(message) for message in chat]), tools
         yield (chat := alternating(chat)), tools
         yield (chat := alternating(tools_as_text(chat, self._format))), tools
-        yield (chat := with_instruction(chat, tools)), []
+        yield (chat := with_instruction(chat, tools, self._format)), []
         yield alternating(systems_as_user(chat)), []
 
     @functools.cached_property
@@ -127,11 +140,23 @@ class History:
         texts = {name: self._rendered(chat) for name, chat in chats.items()}
         if texts["results"] == self._rendered([*turn(["f"])[:2], question | {"content": _TRIAL}]):
             texts["results"] = ""  # the model could not tell one from the user's words
-        return {name: _TRIAL in text for name, text in texts.items()}
+        spoken = turn([_TRIAL])
+        spoken[1]["content"] = "a_spoken_text"
+        is_in_order = "a_spoken_text" in self._rendered(spoken).partition(_TRIAL)[0]
+        call_start = spelled(self._format.call[0]).partition("NAME")[0]
+        if self._rendered(spoken) and not is_in_order and call_start + _TRIAL not in texts["calls"]:
+            texts["calls"] = ""  # there is no telling where the text belongs
+        shows = {name: _TRIAL in text for name, text in texts.items()}
+        return shows | {
+            "text before calls": is_in_order or call_start + _TRIAL not in texts["calls"]
+        }
 
-    def _rendered(self, chat: Chat) -> str:
+    def _takes(self, tool: Json) -> bool:
+        return bool(self._rendered([{"role": "user", "content": "Hi"}], tools=[tool]))
+
+    def _rendered(self, chat: Chat, **variables: object) -> str:
         try:
-            return self._prompting.render(chat, {})
+            return self._prompting.render(chat, variables)
         except ValueError:
             return ""
 

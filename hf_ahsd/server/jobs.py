@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_ahsd.data.records import as_message
-from hf_ahsd.generation.callbacks.schema import grammar_compiler, grammar_processor
+from hf_ahsd.generation.callbacks.schema import grammar_compiler, grammar_processor, schema_grammar
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.server.choice import Choice, PlainText
@@ -24,7 +24,7 @@ from hf_ahsd.server.protocol import (
 )
 from hf_ahsd.server.sampling import Sampling
 from hf_ahsd.support.text_stream import TextStream
-from hf_ahsd.support.tokens import added_tokens, as_token_set
+from hf_ahsd.support.tokens import added_tokens
 
 
 @dataclass
@@ -46,9 +46,7 @@ class Planner:
         self._pair, self._setup, self._json_schema = pair, pair.setup, json_schema
         self._traits, own = read_traits(pair.model), pair.model.generation_config
         self._is_seq2seq = bool(pair.model.config.is_encoder_decoder)
-        self._end_tokens = as_token_set(own.eos_token_id) | as_token_set(
-            pair.tokenizer.eos_token_id
-        )
+        self._end_tokens = pair.end_tokens
         self._added_tokens = added_tokens(pair.tokenizer)
         self._tools = [Tool.model_validate(each) for each in self._setup.tools or ()]
         self.sampling = Sampling(self._setup, own, self._traits.vocabulary)
@@ -147,7 +145,7 @@ class Planner:
                 unwrap(self._pair.model), self._pair.tokenizer, sorted(self._end_tokens)
             )
             if isinstance(body, CompletionRequest):
-                return compiler.compile_json_schema(demands.schema, any_whitespace=False)
+                return compiler.compile_grammar(schema_grammar(str(demands.schema)))
             state = self._dialect.reasoning_state(prompt)
             may_reason = self._may_reason and state != "closed"
             tag = structural_tag(self._dialect, demands, may_reason, state == "open")

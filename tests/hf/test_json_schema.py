@@ -1,15 +1,18 @@
 """`json_schema=` on every route."""
 
 import json
+import random
 from typing import Literal
 
+import jsonschema
 import pydantic
 import pytest
 import xgrammar
 
 import hf_ahsd
-from hf_ahsd.generation.callbacks.schema import schema_text
+from hf_ahsd.generation.callbacks.schema import schema_grammar, schema_text
 from tests import tiny
+from tests.schemas import random_object, random_tokens
 
 
 class Verdict(pydantic.BaseModel):
@@ -84,6 +87,11 @@ NUMBERS = {"type": "array", "items": {"type": "integer"}}
         ({"$defs": {"a": {"minimum": 3}}, "$ref": "#/$defs/a"}, "minimum"),
         ({"enum": ["a", "bbb"], "maxLength": 2}, "maxLength"),
         ({"type": "string", "enum": ["a", 1]}, "type"),
+        ({"type": "string", "pattern": r"a\b"}, "pattern"),
+        ({"type": "number", "minimum": 1e-9, "maximum": 1e-8}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"type": "object", "patternProperties": {"^a": NUMBERS, "b$": {}}}, "patternProperties"),
+        ({"properties": {"a": {}}, "patternProperties": {"^a": NUMBERS}}, "patternProperties"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -122,3 +130,37 @@ def test_the_multiples_that_are_taken_are_enforced(step):
         return matcher.accept_string(str(number)) and matcher.accept_token(tiny.PAD)
 
     assert list(filter(fits, range(300))) == list(range(0, 300, step))
+
+
+def test_whatever_the_grammar_allows_is_valid():
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(TOKENIZER))
+    for seed in range(60):
+        schema = random_object(rng := random.Random(seed))
+        grammar = compiler.compile_grammar(schema_grammar(schema_text(schema)))
+        for _ in range(3):
+            text = TOKENIZER.decode(random_tokens(grammar, TOKENIZER, rng))
+            jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_models_samples_are_valid(model, draft, seed):
+    schema = random_object(random.Random(seed))
+    # It leans to what breaks a string, and to what ends a value.
+    bias = [[TOKENIZER.encode(each), 4.0] for each in '\t\n\\",}]@']
+    arguments = {"json_schema": schema, "tokenizer": TOKENIZER, "sequence_bias": bias}
+    arguments |= {"do_sample": True, "top_k": 0, "seed": seed, "max_new_tokens": 400}
+    answers = hf_ahsd.generate_batch(model, [[3, 4]] * 4, assistant_model=draft, **arguments)
+    ended = [answer for answer in answers if answer.finish_reason == "stop"]
+    assert ended
+    for answer in ended:
+        text = TOKENIZER.decode(answer.tokens, skip_special_tokens=True)
+        jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("limit", [{"maxLength": 9}, {"maxLength": 500}, {"minLength": 9}])
+def test_a_string_of_limited_length_takes_every_escape_and_no_raw_tab(limit):
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
+    grammar = compiler.compile_grammar(schema_grammar(json.dumps({"type": "string", **limit})))
+    assert xgrammar.GrammarMatcher(grammar).accept_string(r'"\n\"\\\/\t\b\u00e9\ud83c\udf0aé"')
+    for start in (b"\t", b"\x01", b"\\q", b"\\udf0a", b"\xe0\x80\x80"):
+        assert not xgrammar.GrammarMatcher(grammar).accept_string(b'"' + start)

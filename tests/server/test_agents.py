@@ -42,7 +42,6 @@ def test_reasoning_and_calls_come_apart_whole_and_streamed(server):
     assert (streamed.reasoning_content, streamed.content) == ("Hm, so: x.", "Wait.")
     for message in (choice.message, streamed):
         assert [call.function.arguments for call in message.tool_calls] == [ARGUMENTS] * 2
-    assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 20
 
 
 def test_a_limit_or_a_single_call_ends_the_answer(server):
@@ -221,3 +220,12 @@ def test_a_request_full_of_mistakes_is_refused_at_its_first(server, fields):
         CompletionRequest.model_validate(fields)
     assert refusal.value.error_count() == 1
     assert server.http.post("/v1/completions", json=fields).status_code == 400
+
+
+def test_a_stream_shows_signs_of_life_while_a_call_is_held(server, monkeypatch):
+    monkeypatch.setattr("hf_ahsd.server.app._KEEP_ALIVE_SECONDS", 0.001)
+    server.script = CALL
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "stream": True}
+    assert server.http.post("/v1/chat/completions", json=body).text.startswith(": writing\n\n")
+    chunks = list(server.chat(CALL, tools=TOOLS, stream=True))
+    assert chunks[1].choices[0].delta.tool_calls[0].function.arguments == ARGUMENTS

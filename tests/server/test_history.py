@@ -4,10 +4,11 @@ import pytest
 
 from hf_ahsd.loading.prompting import Prompting
 from hf_ahsd.loading.setup import Setup
-from hf_ahsd.server.formats import format_of
+from hf_ahsd.server.formats import FORMATS, format_of
 from hf_ahsd.server.history import History
 from hf_ahsd.server.protocol import ChatRequest, Function
 from tests.server.scripted import tokenizer_with
+from tests.server.test_calls import read
 
 TOOLS = (
     "{% for tool in tools or [] %}{{ tool.function.name + tool.function.description }}{% endfor %}"
@@ -77,3 +78,51 @@ def test_a_result_is_marked_where_the_template_takes_it_for_the_users_words():
     history = History(prompting, format_of(prompting.template), None)
     text = tokenizer.decode(history.prompt(ChatRequest(messages=MESSAGES), []))
     assert "<tool_response>\nhotel\n</tool_response>" in text
+
+
+def prompt_of(template, messages, functions):
+    tokenizer = tokenizer_with([], template)
+    prompting = Prompting(tokenizer, Setup(model="m"), context=4096)
+    history = History(prompting, format_of(template), None)
+    return tokenizer.decode(history.prompt(ChatRequest(messages=messages), functions))
+
+
+#: As in Gemma 4's, results belong to the model's turn, and a text after them ends that turn.
+TEXT_ENDS_THE_TURN = (
+    TOOLS + "{% for m in messages %}{% if m.role != 'tool' %}<|turn>{{ m.role }} "
+    "{% for call in m.tool_calls or [] %}<|tool_call>call:{{ call.function.name }}{}<tool_call|>"
+    "<|tool_response>{{ call.function.name }}:{{ messages[-1].content }}<tool_response|>"
+    "{% endfor %}{% if m.content %}{{ m.content }}<turn|>{% endif %}{% endif %}{% endfor %}"
+    "{% if messages[-1].role != 'tool' %}<|turn>assistant {% endif %}"
+)
+
+
+def test_the_text_beside_a_call_stands_before_it_and_the_turn_stays_open():
+    asking = {"role": "assistant", "content": "Looking.", "tool_calls": [call("echo", "")]}
+    messages = [MESSAGES[2], asking, MESSAGES[4] | {"content": "hotel"}]
+    assert prompt_of(TEXT_ENDS_THE_TURN, messages, [Function(name="echo")]).endswith(
+        "<|turn>assistant Looking.<|tool_call>call:echo{}<tool_call|>"
+        "<|tool_response>echo:hotel<tool_response|>"
+    )
+
+
+def test_a_parameter_that_the_template_chokes_on_does_not_change_the_format():
+    tools = (
+        "<|channel|>{% for tool in tools or [] %}type {{ tool.function.name }}"
+        "{% for name, each in tool.function.parameters.properties.items() %} {{ name }} "
+        "{{ each.description }}{% if each.enum %}{{ 'default: ' + each.default }}{% endif %}"
+        "{% endfor %}{% endfor %}"
+    )
+    properties = {"level": {"enum": [1, 2], "default": 1}, "way": {"enum": ["a"], "default": "a"}}
+    function = Function(name="kilo", parameters={"type": "object", "properties": properties})
+    text = prompt_of(refusing("false", tools), MESSAGES[2:3], [function])
+    assert 'type kilo level {"enum": [1, 2], "default": 1} way default: a' in text
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_template_that_shows_no_tools_asks_for_calls_that_its_parser_reads(family):
+    template = f"{{# {FORMATS[family].signs[0]} #}}" + refusing("false", "", "")
+    messages = [MESSAGES[2], {"role": "assistant", "tool_calls": [call("f", '{"a": "x"}')]}]
+    instruction, said = prompt_of(template, messages, [Function(name="f")]).split("assistant: ")
+    assert read(family, said) == ("", "", [{"a": "x"}])
+    assert said[:8] in instruction

@@ -17,7 +17,7 @@ from hf_ahsd.support.text_stream import TextStream
 from tests import tiny
 from tests.server.scripted import tokenizer_with
 
-PROPERTIES = {"port": {"type": "string"}, "days": {"type": "integer"}, "more": {}}
+PROPERTIES = {"port": {"type": "string"}, "days": {"type": "integer"}, "more": {"type": "object"}}
 TIDE = Function(name="tide", parameters={"type": "object", "properties": PROPERTIES})
 PORT = 'St. "É" <b>}\\\n it\'s 🌊'
 FIRST, SECOND = {"port": PORT, "days": 2, "more": {"a": [True, None, -1.5]}}, {"port": "007"}
@@ -93,7 +93,6 @@ def test_any_way_of_cutting_gives_the_same_message(family):
         ("tide", FIRST),
         ("tide", SECOND),
     ]
-    assert sum(kind == "arguments" for kind, _ in deltas) > 12  # as they are written
     for count in [0, len(text) - 1, *(rng.randrange(len(text) // 2) for _ in range(25))]:
         cuts = [0, *sorted(rng.sample(range(1, len(text)), count)), len(text)]
         chunks = Chunks(text[start:end] for start, end in itertools.pairwise(cuts))

@@ -2,14 +2,24 @@
 
 import importlib
 import json
+import re
 import weakref
 from typing import Any
 
-from hf_ahsd.generation.callbacks.schema_check import check_schema, check_size
+from hf_ahsd.generation.callbacks.schema_check import Schema, all_schemas, check_schema, check_size
+from hf_ahsd.generation.callbacks.schema_strings import STRING_KEYWORDS, is_constrained, string_rule
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.support.tokens import as_token_set
 
 _COMPILED_BYTES = 2**26  # of recent grammars, for each tokenizer
+#: What ends a string that has no escapes, in each style of tool calls.
+_DELIMITERS = {"qwen_xml": "</parameter>", "glm_xml": "</arg_value>", "gemma": '<|"|>'}
+_PLACEHOLDER = "ahsd9f3a61c07be2string"
+_KEY_PLACEHOLDER = re.compile(rf'Regex\("{_PLACEHOLDER}(\d+)x"(, json_string=true)?\)')
+_STRING_PLACEHOLDER = re.compile(rf'((?:\\")?){_PLACEHOLDER}(\d+)x')
+#: These rules keep a key apart from the declared ones. With an escape it could still spell one.
+_OTHER_KEYS = re.compile(r"^\w+_addl_key(?:_\d+)+ ::= .*", re.MULTILINE)
+_ESCAPED_OR_SPECIAL = re.compile(r' \| \("\\(?:["\\0abfnrtve]|x[01]\w)" [\w ]+\)')
 
 _compilers: weakref.WeakKeyDictionary[Any, tuple[object, Any]] = weakref.WeakKeyDictionary()
 
@@ -26,7 +36,7 @@ def schema_text(schema: Any, limits_size: bool = False) -> str:
         check_schema(schema)
         if limits_size:
             check_size(schema)
-        _xgrammar().Grammar.from_json_schema(text := json.dumps(schema))
+        _xgrammar().Grammar.from_ebnf(schema_grammar(text := json.dumps(schema)))
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"json_schema cannot be used: {error}".strip()) from error
     return text
@@ -35,8 +45,61 @@ def schema_text(schema: Any, limits_size: bool = False) -> str:
 def schema_processor(schema: str, model: Any, tokenizer: Any, end_tokens: Any) -> Any:
     """A logits processor for one call."""
     compiler = grammar_compiler(model, tokenizer, end_tokens)
-    # With fixed whitespace more text is forced, and a model cannot lose itself in blanks.
-    return grammar_processor(compiler.compile_json_schema(schema, any_whitespace=False))
+    return grammar_processor(compiler.compile_grammar(schema_grammar(schema)))
+
+
+def schema_grammar(schema: str, style: str = "json") -> str:
+    """The EBNF of a checked schema. `style` is xgrammar's name for a syntax of tool calls.
+
+    xgrammar's rules for a string's length or pattern know no escapes, and let through what is not
+    JSON. So it gets a placeholder for each such string, and our own rule takes that place.
+    """
+    root = json.loads(schema)
+    strings = _replace_strings(root)
+    grammar = _xgrammar().Grammar
+    if style == "json":
+        # With fixed whitespace more text is forced, and a model cannot lose itself in blanks.
+        text = str(grammar.from_json_schema(json.dumps(root), any_whitespace=False))
+    else:
+        tag = {"type": "json_schema", "json_schema": root, "style": style, "max_whitespace_cnt": 2}
+        text = str(grammar.from_structural_tag({"type": "structural_tag", "format": tag}))
+    rules = {}
+
+    def rule_for(number: str, has_escapes: bool) -> str:
+        name = f"string_{number}_{'json' if has_escapes else 'bare'}"
+        rules[name] = string_rule(
+            name, strings[int(number)], None if has_escapes else _DELIMITERS[style]
+        )
+        return name
+
+    text = _KEY_PLACEHOLDER.sub(lambda found: rule_for(found[1], bool(found[2])), text)
+    text = _STRING_PLACEHOLDER.sub(
+        lambda found: f'{found[1]}" {rule_for(found[2], bool(found[1]))} "', text
+    )
+    text = _OTHER_KEYS.sub(lambda rule: _ESCAPED_OR_SPECIAL.sub("", rule[0]), text)
+    return text + "\n".join(rules.values())
+
+
+def _replace_strings(root: Schema) -> list[Schema]:
+    """Puts a placeholder for each constrained string and key, and returns their schemas."""
+    strings: list[Schema] = []
+
+    def placeholder(string: Schema) -> str:
+        string = {name: string[name] for name in STRING_KEYWORDS if name in string}
+        if string not in strings:
+            strings.append(string)
+        return f"{_PLACEHOLDER}{strings.index(string)}x"
+
+    for schema in list(all_schemas(root)):
+        if patterned := schema.get("patternProperties"):
+            schema["patternProperties"] = {
+                placeholder({"pattern": pattern}): each for pattern, each in patterned.items()
+            }
+        types = [named] if isinstance(named := schema.get("type", []), str) else named
+        if "string" in types and is_constrained(schema) and not {"enum", "const"} & schema.keys():
+            others = [schema | {"type": each} for each in types if each != "string"]
+            schema.setdefault("anyOf", [{"const": placeholder(schema)}, *others])
+    return strings
 
 
 def grammar_processor(grammar: Any) -> Any:

@@ -1,14 +1,21 @@
 """Finds what xgrammar would pass over in a JSON schema, or would not survive."""
 
 import itertools
+import math
 import re
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
+
+import regex
+
+from hf_ahsd.generation.callbacks.schema_strings import PATTERN_PARTS
 
 Schema = dict[str, Any]
 
 _DEEPEST = 64  # of schemas, and of a pattern's groups
 _LARGEST_MULTIPLE = 100
+_MATCH_SECONDS = 0.1
 _MOST_REPEATS, _MOST_IN_PATTERNS, _MOST_OPTIONAL = 10_000, 2000, 400
 _NEVER_ENFORCED = (
     *("not", "if", "contains", "uniqueItems", "dependencies", "dependentRequired"),
@@ -57,23 +64,22 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_PATTERN_PARTS = re.compile(
-    r"\\.|\[(?:\\.|[^]\\])*\]|\(\?<?[=!]|[()]|\{(?:\d*,)?(\d+),?\}|.", re.DOTALL
-)
 
 
 def check_schema(root: Schema) -> None:
     """Raises ValueError with the name of a keyword that would not be enforced."""
-    for schema in _all_schemas(root):
+    for schema in all_schemas(root):
         _check_keywords(schema, root)
         for pattern in _patterns(schema):
             _repeats(pattern)
+        _check_key_patterns(schema)
+        _check_range(schema)
 
 
 def check_size(root: Schema) -> None:
     """Raises ValueError if the grammar could take more than a few seconds to compile."""
     optional_pairs = repeats = 0
-    for schema in _all_schemas(root):
+    for schema in all_schemas(root):
         for name in _COUNTS:
             if schema.get(name, 0) > _MOST_REPEATS:
                 raise ValueError(f"`{name}` may be {_MOST_REPEATS} at most")
@@ -91,7 +97,7 @@ def _patterns(schema: Schema) -> list[str]:
     return [schema.get("pattern", ""), *schema.get("patternProperties", ())]
 
 
-def _all_schemas(root: Schema) -> Iterator[Schema]:
+def all_schemas(root: Schema) -> Iterator[Schema]:
     seen, level = {id(root)}, [root]
     for _ in range(_DEEPEST):
         yield from level
@@ -110,7 +116,7 @@ def _inner(schema: Schema, root: Schema) -> Iterator[Schema]:
         for name in ("properties", "patternProperties")
         for each in schema.get(name, {}).values()
     ]
-    found += [_referenced(schema["$ref"], root)] if "$ref" in schema else []
+    found += [referenced(schema["$ref"], root)] if "$ref" in schema else []
     return (each for each in found if isinstance(each, dict))
 
 
@@ -134,11 +140,45 @@ def _check_keywords(schema: Schema, root: Schema) -> None:
         _check_choices(schema, root, present[0])
     if missing := set(schema.get("required", ())).difference(schema.get("properties", ())):
         refuse("required", f" for {min(missing)!r}, which is not among `properties`")
+    has_free_keys = "properties" not in schema or schema.get("additionalProperties")
+    if schema.get("minProperties", 0) > len(schema.get("required", ())) + 1:
+        if has_free_keys or "patternProperties" in schema:
+            refuse("minProperties", " for keys that are not declared, since they may repeat")
     if "multipleOf" in schema:
         if schema.get("type") != "integer" or schema["multipleOf"] not in range(
             1, _LARGEST_MULTIPLE + 1
         ):
             refuse("multipleOf", f" but for integers, and up to {_LARGEST_MULTIPLE}")
+
+
+def _check_key_patterns(schema: Schema) -> None:
+    """The grammar gives a key one schema, so no two that differ may apply to it."""
+    patterned = schema.get("patternProperties", {})
+    for one, other in itertools.combinations(patterned, 2):
+        shorter, longer = sorted(map(_literal_start, (one, other)), key=len)
+        if longer.startswith(shorter) and patterned[one] != patterned[other]:
+            raise ValueError("`patternProperties` cannot be enforced if its patterns may overlap")
+    for pattern, name in itertools.product(patterned, schema.get("properties", ())):
+        try:
+            matches = regex.search(pattern, name, timeout=_MATCH_SECONDS)
+        except (regex.error, TimeoutError) as error:
+            raise ValueError(f"`patternProperties` cannot be enforced with {pattern}") from error
+        if matches and patterned[pattern] != schema["properties"][name]:
+            raise ValueError(f"`patternProperties` cannot be enforced for the property {name!r}")
+
+
+def _literal_start(pattern: str) -> str:
+    found = re.match(r"\^([\w-]*)(?![*?{])", pattern)
+    return found[1] if found and "|" not in pattern else ""
+
+
+def _check_range(schema: Schema) -> None:
+    """Numbers between bounds are written with six decimals at most."""
+    low = max((schema[name] for name in _BOUNDS[::2] if name in schema), default=-math.inf)
+    high = min((schema[name] for name in _BOUNDS[1::2] if name in schema), default=math.inf)
+    is_one_number = low == high == round(low, 6) and not schema.keys() & set(_BOUNDS[2:])
+    if high - low < 2e-6 and not is_one_number:
+        raise ValueError("`minimum` and `maximum` cannot be enforced if they are so close")
 
 
 def _is_const_of_its_enum(schema: Schema, present: list[str]) -> bool:
@@ -175,7 +215,7 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
         if id(each) in above or len(above) > _DEEPEST:
             raise ValueError("a `$ref`, `allOf`, `anyOf` or `oneOf` leads back to itself")
         if id(each) not in finished:
-            parts = [_referenced(each["$ref"], root)] if "$ref" in each else []
+            parts = [referenced(each["$ref"], root)] if "$ref" in each else []
             parts += [part for name in ("allOf", "anyOf", "oneOf") for part in each.get(name, ())]
             for part in parts:
                 visit(part, (*above, id(each)))
@@ -186,11 +226,14 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
     return list(plain.values())
 
 
-def _referenced(reference: str, root: Schema) -> Any:
+def referenced(reference: str, root: Schema) -> Any:
     if not reference.startswith("#"):
         raise ValueError("a `$ref` may point only into the schema itself")
     found: Any = root
     for name in reference.split("/")[1:]:
+        name = urllib.parse.unquote(name).replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(at): each for at, each in enumerate(found)}
         if not isinstance(found, dict) or name not in found:
             raise ValueError(f"the `$ref` {reference!r} points to nothing")
         found = found[name]
@@ -228,12 +271,12 @@ def _repeats(pattern: str) -> int:
     """How many a grammar has to spell out. Raises ValueError if it cannot follow the pattern."""
     #: Those in each open group, and those of the latest atom.
     groups, latest = [0], 0
-    for part in _PATTERN_PARTS.finditer(pattern):
-        if part[0].startswith("(?"):
+    for part in PATTERN_PARTS.finditer(pattern):
+        if part["lookaround"]:
             raise ValueError("`pattern` cannot be enforced with a lookahead or a lookbehind")
-        if part[1]:
-            groups[-1] += max(latest, 1) * int(part[1]) - latest
-        elif part[0] == "(":
+        if part["count"]:
+            groups[-1] += max(latest, 1) * int(part["count"]) - latest
+        elif part["group"]:
             groups.append(0)
         latest = groups.pop() if part[0] == ")" and groups[1:] else 0
         groups[-1] += latest
