@@ -35,6 +35,8 @@ def run(options: argparse.Namespace) -> int:
     print(Table(title, ["prompts", "budget", "examples", "speed", "quality loss"], rows))
     if about["confirmation"]["examples"] < FEWEST_EXAMPLES:
         print(f"The sample is too small to trust. Use {2 * FEWEST_EXAMPLES} prompts or more.")
+    for reason in about["passed_over"]:
+        print(reason)
     if not about["worth_using"]:
         print("This pair is not worth using here. Try a smaller draft or a larger target.")
     print(f"Saved {options.output} with max_divergence={chosen}.")

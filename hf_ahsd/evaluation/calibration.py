@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -33,7 +33,7 @@ from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import Pair, plain_settings
 from hf_ahsd.results.file import PLAIN
-from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, shows_gain
+from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, bounds_loss, shows_gain, why_unproven
 from hf_ahsd.runner.recount import recount
 from hf_ahsd.runs.entries import Entry
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
@@ -113,7 +113,7 @@ def _tune(
         if regrets:
             profile = dataclasses.replace(profile, acceptance=regrets.count(0) / len(regrets))
 
-    budget, confirmed = choose_budget(tuned, lambda b: run(held_out, [b])[0][b], max_quality_loss)
+    choice = choose_budget(tuned, lambda b: run(held_out, [b])[0][b], max_quality_loss)
     about = {
         "model": plan.model,
         "draft": plan.draft,
@@ -124,16 +124,25 @@ def _tune(
         "tuning": {
             divergence_text(budget): _headline(figures) for budget, figures in tuned.items()
         },
-        "confirmation": _headline(confirmed),
-        "worth_using": confirmed["speedup"] >= WORTHWHILE_SPEEDUP,
+        "confirmation": _headline(choice.confirmed),
+        "passed_over": choice.passed_over,
+        "worth_using": choice.confirmed["speedup"] >= WORTHWHILE_SPEEDUP,
     }
-    return dataclasses.replace(profile, max_divergence=budget, about=about)
+    return dataclasses.replace(profile, max_divergence=choice.budget, about=about)
+
+
+class BudgetChoice(NamedTuple):
+    budget: Divergence
+    #: Its figures on the prompts that were held out.
+    confirmed: dict[str, Any]
+    #: Why each faster budget was not taken, if only the sample's size was against it.
+    passed_over: list[str]
 
 
 def choose_budget(
     tuned: Figures, confirm: Callable[[Divergence], dict[str, Any]], max_quality_loss: float
-) -> tuple[Divergence, dict[str, Any]]:
-    """The fastest budget that clearly gains, and holds twice. Exact mode loses only rounding."""
+) -> BudgetChoice:
+    """The fastest budget that clearly gains, and whose loss the held-out prompts bound."""
     within = [
         budget
         for budget, figures in tuned.items()
@@ -144,11 +153,17 @@ def choose_budget(
             and shows_gain(figures)
         )
     ]
+    passed_over: list[str] = []
     while True:
         budget = max(within, key=lambda each: tuned[each]["speedup"])
         figures = confirm(budget)
-        if budget == 0 or figures["quality_loss"] <= max_quality_loss:
-            return budget, figures
+        if budget == 0 or bounds_loss(figures, max_quality_loss):  # exact mode loses only rounding
+            return BudgetChoice(budget, figures, passed_over)
+        if figures["quality_loss"] <= max_quality_loss:
+            passed_over.append(
+                f"max_divergence={divergence_text(budget)} is faster, but "
+                f"{why_unproven(figures, max_quality_loss)} Half of the prompts count."
+            )
         within = [each for each in within if looseness(each) < looseness(budget)]
 
 

@@ -72,7 +72,8 @@ def _pool(
 ) -> dict[str, Any]:
     name, measures = contender.name, dict(_MEASURES)
     outputs = [entry["outputs"][name] for entry in entries]
-    if contender.budget:
+    is_lossy = bool(contender.budget) or contender.twin in PRECISIONS
+    if is_lossy:
         measures["perplexity"] = replace(measures["perplexity"], may_change_rarely=True)
     figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in measures.items()}
     figures["tasks"] = {
@@ -88,7 +89,7 @@ def _pool(
     return figures | {
         "budget": contender.budget,
         "setting": contender.setting,
-        "is_lossy": bool(contender.budget) or contender.twin in PRECISIONS,
+        "is_lossy": is_lossy,
         "examples": len(outputs),
         "timed_apart": sum(output.get("timed_apart", False) for output in outputs),
         "tokens": tokens,
@@ -140,7 +141,7 @@ def _against_exact(contender: Contender, entries: Sequence[Entry]) -> dict[str, 
         for key in (name, exact)
     )
     speed = _compare(_MEASURES["tokens_per_second"], name, entries, baseline=exact)
-    return {"verdict": speed["verdict"], "saves_passes": ours > theirs}
+    return {"verdict": speed["verdict"], "saved_passes": 1 - theirs / ours}
 
 
 def _samples(measure: _Measure, name: str, entries: Sequence[Entry], baseline: str) -> np.ndarray:
@@ -164,8 +165,10 @@ def _compare(
         columns = list(parts.reshape(-1, 4).T)
         finish = measure.finish
         low, high = paired_interval(lambda a, b, c, d: finish(a / b) - finish(c / d), columns)
+    spread = {}
     if name != baseline and measure.may_change_rarely:
         pairs = measure.finish(parts[..., 0] / parts[..., 1])
+        spread = _spread(pairs, measure, abs(plain) or 1)
         if wider := _allowing_for_rare_changes(pairs, measure):
             low, high = min(low, wider[0]), max(high, wider[1])
 
@@ -187,6 +190,7 @@ def _compare(
         "verdict": verdict,
         "loss": as_loss(value - plain) + 0.0,  # which turns -0.0 into 0.0
         "worst_loss": max(as_loss(low), as_loss(high)) + 0.0,
+        **spread,
     }
 
 
@@ -194,6 +198,17 @@ def _allowing_for_rare_changes(pairs: np.ndarray, measure: _Measure) -> tuple[fl
     changes, is_binary = pairs[:, 0] - pairs[:, 1], np.isin(pairs, (0, 1)).all()
     if not is_binary and np.count_nonzero(changes) >= _ENOUGH_CHANGES:
         return None
-    # A score can swing over its whole scale. Perplexity has none, but varies between examples.
-    size = max(np.abs(pairs).max(), 1) if measure.is_score else pairs[:, 1].std()
-    return interval_of_rare_changes(changes, size)
+    return interval_of_rare_changes(changes, _size_of_a_change(pairs, measure))
+
+
+def _size_of_a_change(pairs: np.ndarray, measure: _Measure) -> float:
+    """A score can swing over its whole scale. Perplexity has none, but varies between examples."""
+    return float(max(np.abs(pairs).max(), 1) if measure.is_score else pairs[:, 1].std())
+
+
+def _spread(pairs: np.ndarray, measure: _Measure, scale: float) -> dict[str, float]:
+    """As shares of plain's value. They tell how the interval would shrink with more examples."""
+    changes = pairs[:, 0] - pairs[:, 1]
+    stays_rare = np.isin(pairs, (0, 1)).all() or not changes.any()
+    unseen = _size_of_a_change(pairs, measure) if stays_rare else 0.0
+    return {"deviation": float(changes.std()) / scale, "unseen_change": unseen / scale}

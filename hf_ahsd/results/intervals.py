@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from hf_ahsd.results.verdict import Z_95
+
 _RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2**18
-_Z = 1.96
 
 
 def paired_interval(of_sums: Callable[..., Any], columns: Sequence[Any]) -> tuple[float, float]:
@@ -34,8 +35,8 @@ def interval_of_rare_changes(changes: np.ndarray, size: float) -> tuple[float, f
 
     This adds about two imagined changes of `size` in each direction, as Wilson's interval does.
     """
-    count = len(changes) + _Z**2
+    count = len(changes) + Z_95**2
     mean = changes.sum() / count
-    variance = (np.square(changes).sum() + (_Z * size) ** 2) / count - mean**2
-    margin = _Z * math.sqrt(max(variance, 0) / count)
+    variance = (np.square(changes).sum() + (Z_95 * size) ** 2) / count - mean**2
+    margin = Z_95 * math.sqrt(max(variance, 0) / count)
     return float(mean - margin), float(mean + margin)

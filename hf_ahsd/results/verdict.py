@@ -1,12 +1,17 @@
 """What the figures come to: whether a limit on the loss holds, and which setting to use."""
 
+import math
 from typing import Any
 
 from hf_ahsd.results.file import FEWEST_EXAMPLES, TOO_FEW
 
 Figures = dict[str, Any]
 
+#: Half the width of a 95% interval, in standard errors.
+Z_95 = 1.96
 WORTHWHILE_SPEEDUP = 1.05
+#: Of exact mode's target passes. Fewer would buy a gain that noise can feign, with a real loss.
+_WORTHWHILE_SAVING = 0.05
 _USUAL_LIMIT = 0.01  # on the loss of a recommended setting, if none is given
 
 
@@ -43,31 +48,67 @@ def failures(results: dict[str, Any], limit: float, strict: bool) -> list[str]:
 
 
 def shows_gain(figures: Figures) -> bool:
-    """Whether a lossy setting is faster than exact mode by more than noise, and in fewer passes."""
+    """Whether a budget saves a real share of exact mode's passes, and is faster beyond noise."""
     gain = figures["against_exact"]
-    return gain is not None and gain["verdict"] == "better" and gain["saves_passes"]
+    if gain is None or is_untried(figures):
+        return False
+    return gain["verdict"] == "better" and gain["saved_passes"] >= _WORTHWHILE_SAVING
+
+
+def bounds_loss(figures: Figures, limit: float) -> bool:
+    """Whether the sample rules out a loss above the limit."""
+    return figures["examples"] >= FEWEST_EXAMPLES and worst_loss(figures) <= limit
+
+
+def examples_needed(figures: Figures, limit: float) -> int | None:
+    """About how many would bound the loss, if they were like these. None if no number would."""
+    needed = [FEWEST_EXAMPLES, figures["examples"] + 1]
+    for each in (figures["perplexity"], *figures["tasks"].values()):
+        if each["worst_loss"] <= limit:
+            continue
+        if (room := limit - max(each["loss"], 0)) <= 0:
+            return None
+        needed.append(_samples_for_margin(room, each["deviation"], each["unseen_change"]))
+    step = 10 ** max(len(str(int(max(needed)))) - 2, 0)  # two digits are all that can be told
+    return math.ceil(max(needed) / step) * step
+
+
+def why_unproven(figures: Figures, limit: float) -> str:
+    """For a setting whose loss the sample does not bound."""
+    text = f"{figures['examples']} examples cannot bound its loss at {100 * limit:g}%."
+    needed = examples_needed(figures, limit)
+    return text if needed is None else f"{text} That would take about {needed:,}."
 
 
 def recommendation(results: dict[str, Any], limit: float | None = None) -> str:
-    ours = {name: each for name, each in results["overall"].items() if each["setting"]}
-    if not (ran := {name: each for name, each in ours.items() if not each["fallback"]}):
-        return f"AHSD never ran, because {next(iter(ours.values()))['fallback']}."
+    ours = [each for each in results["overall"].values() if each["setting"]]
+    if not (ran := [each for each in ours if not each["fallback"]]):
+        return f"AHSD never ran, because {ours[0]['fallback']}."
+    most_loss = _USUAL_LIMIT if limit is None else limit
 
-    def is_sound(figures: Figures) -> bool:
+    def is_promising(figures: Figures) -> bool:
         if not figures["is_lossy"]:
             return True  # what it seems to lose is rounding, or the luck of the draw
         verdicts = [each["verdict"] for each in (figures["perplexity"], *figures["tasks"].values())]
-        is_within = figures["quality_loss"] <= (_USUAL_LIMIT if limit is None else limit)
-        pays = figures["budget"] == 0 or figures["against_exact"] is None or shows_gain(figures)
-        pays &= not is_untried(figures)
-        is_within &= limit is None or not _is_at_the_floor(figures)
+        pays = figures["budget"] == 0 or shows_gain(figures)
+        is_within = figures["quality_loss"] <= most_loss and not _is_at_the_floor(figures)
         return pays and is_within and (limit is not None or "worse" not in verdicts)
 
-    if not (sound := [name for name, figures in ran.items() if is_sound(figures)]):
-        return (
-            "Use none of these budgets: none shows a gain within the limit. Try max_divergence=0."
+    fastest_first = sorted(filter(is_promising, ran), key=lambda each: -each["speedup"])
+    sound = [each for each in fastest_first if not each["is_lossy"] or bounds_loss(each, most_loss)]
+    advice = "Use none of these budgets: none shows a gain within the limit. Try max_divergence=0."
+    if sound:
+        advice = _advice_on(sound[0])
+    if fastest_first[:1] != sound[:1]:
+        fastest = fastest_first[0]
+        advice += (
+            f" {fastest['setting']} runs at {fastest['speedup']:.2f}x, but "
+            f"{why_unproven(fastest, most_loss)}"
         )
-    figures = ran[max(sound, key=lambda each: ran[each]["speedup"])]
+    return advice
+
+
+def _advice_on(figures: Figures) -> str:
     rate, count = figures["tokens_per_second"], figures["examples"]
     low, high = (1 + end / rate["plain"] for end in rate["interval"])
     speed = f"{figures['speedup']:.2f}x the speed of plain decoding"
@@ -89,3 +130,9 @@ def _is_at_the_floor(figures: Figures) -> bool:
     """Whether plain decoding has no score to lose."""
     tasks = figures["tasks"].values()
     return bool(tasks) and all(each["higher_is_better"] and not each["plain"] for each in tasks)
+
+
+def _samples_for_margin(margin: float, deviation: float, unseen_change: float) -> float:
+    """About how many it takes for `interval_of_rare_changes` to be no wider on either side."""
+    noise = (Z_95 * deviation / margin) ** 2
+    return (noise + math.hypot(noise, 2 * Z_95**2 * unseen_change / margin)) / 2

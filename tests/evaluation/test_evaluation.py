@@ -301,18 +301,27 @@ def test_suites_take_their_own_columns_or_a_spec_bench_file(tmp_path):
 
 
 def test_a_budget_that_fails_on_held_out_prompts_is_not_chosen():
-    gain = {"verdict": "better", "saves_passes": True}
-    rows = {0: (2.0, 0.0), 0.02: (2.2, 0.004), 0.05: (2.4, 0.009), 0.1: (3.0, 0.05)}
-    tuned = {
-        budget: {"speedup": speed, "quality_loss": loss, "against_exact": dict(gain)}
-        for budget, (speed, loss) in rows.items()
-    }
-    assert choose_budget(tuned, tuned.get, 0.01)[0] == 0.05
-    assert choose_budget(tuned, lambda budget: {"quality_loss": budget / 4}, 0.01)[0] == 0.02
-    assert choose_budget(tuned, lambda _: {"quality_loss": 1}, 0.01)[0] == 0
+    def figures(loss, speedup=1.0, margin=0.0):
+        perplexity = {
+            "loss": loss,
+            "worst_loss": loss + margin,
+            "deviation": 0.1,
+            "unseen_change": 0,
+        }
+        gain = {"verdict": "better", "saved_passes": 0.1}
+        counts = {"budget": 1, "examples": 20, "perplexity": perplexity, "tasks": {}}
+        return {"speedup": speedup, "quality_loss": loss, "against_exact": gain, **counts}
+
+    rows = {0: (0.0, 2.0), 0.02: (0.004, 2.2), 0.05: (0.009, 2.4), 0.1: (0.05, 3.0)}
+    tuned = {budget: figures(*row) for budget, row in rows.items()}
+    assert choose_budget(tuned, tuned.get, 0.01).budget == 0.05
+    assert choose_budget(tuned, lambda budget: figures(budget / 4), 0.01).budget == 0.02
+    assert choose_budget(tuned, lambda _: figures(1), 0.01).budget == 0
+    unproven = choose_budget(tuned, lambda _: figures(0, margin=0.3), 0.01)
+    assert unproven.budget == 0 and "would take about 390" in unproven.passed_over[0]
     tuned[0.05]["against_exact"]["verdict"] = "too few examples to tell"
-    tuned[0.02]["against_exact"]["saves_passes"] = False
-    assert choose_budget(tuned, tuned.get, 0.01)[0] == 0
+    tuned[0.02]["against_exact"]["saved_passes"] = 0.01
+    assert choose_budget(tuned, tuned.get, 0.01).budget == 0
 
 
 def test_calibrate_saves_a_profile_that_generate_accepts(command, saved_pair, tmp_path, capsys):

@@ -1,5 +1,7 @@
 """Intervals for rare changes, the strict check and the recommendation."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -76,8 +78,24 @@ def test_no_change_in_ten_examples_rules_little_out():
     ids=["a gain", "no fewer passes", "a loss", "no gain at all"],
 )
 def test_the_recommendation(exact, lossy, start):
-    results = results_of([{"plain": output(1), "ahsd 0": exact, "ahsd 0.1": lossy}] * 12)
+    results = results_of([{"plain": output(1), "ahsd 0": exact, "ahsd 0.1": lossy}] * 500)
     assert recommendation(results).startswith(start)
+
+
+def test_a_budget_that_saves_one_pass_in_77_is_not_recommended():
+    outputs = {"plain": output(1), "ahsd 0": output(1, 0.5, 77), "ahsd 0.1": output(1, 0.4, 76)}
+    assert recommendation(results_of([outputs] * 500)).startswith("Use max_divergence=0: ")
+
+
+def test_a_sample_that_cannot_bound_the_loss_says_how_large_one_would_have_to_be():
+    outputs = {"plain": output(1), "ahsd 0": output(1, 0.5), "ahsd 0.1": output(1, 0.4, passes=3)}
+    advice = recommendation(results_of([outputs] * 10))
+    assert advice.startswith("Use max_divergence=0: ")
+    needed = int(re.search(r"10 examples cannot bound .* would take about (\d+)", advice)[1])
+    for count, budget in ((needed, "0.1"), (int(0.9 * needed), "0")):
+        assert recommendation(results_of([outputs] * count)).startswith(
+            f"Use max_divergence={budget}: "
+        )
 
 
 def test_a_lossy_setting_cannot_pass_on_zero_against_zero():
