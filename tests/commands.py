@@ -8,9 +8,17 @@ import sys
 
 from hf_ahsd.cli.main import main
 
+#: Tests vary a usual command by naming one of these again, which the command itself would refuse.
+_VARIED = ("--model", "--output", "--max-new-tokens", "--batch-size", "--limit", "--precision")
+
 
 def run(*arguments):
-    return main([str(each) for each in arguments])
+    words = [str(each) for each in arguments]
+    for option in _VARIED:
+        places = [at for at, word in enumerate(words) if word.partition("=")[0] == option]
+        for at in reversed(places[:-1]):
+            del words[at : at + (1 if "=" in words[at] else 2)]
+    return main(words)
 
 
 def run_in_two_processes(*arguments):

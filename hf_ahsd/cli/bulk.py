@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     if state.is_main_process:
         print(f"{options.output}: {_summarize(lines, journal)}", file=sys.stderr)
     state.destroy_process_group()
-    return int(all(line["error"] is not None for line in lines))
+    return int(any(line["error"] is not None for line in lines))
 
 
 def _check_not_an_input(output: Path, source: Source) -> None:

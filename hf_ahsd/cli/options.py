@@ -11,8 +11,26 @@ from hf_ahsd.config import BALANCED, PRECISIONS, USUAL_BUDGETS, Divergence, chec
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
+class _Once(argparse.Action):
+    """For an option with one value, of which argparse would silently keep the last."""
+
+    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+        if parser.values_given.setdefault(self.dest, value) != value:
+            raise argparse.ArgumentError(self, "takes one value, and was given twice")
+        setattr(options, self.dest, value)
+
+
+class _Parser(argparse.ArgumentParser):
+    """It parses one command line."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.values_given: dict[str, object] = {}
+        self.register("action", None, _Once)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="hf-ahsd", description="Adaptive Hybrid Speculative Decoding.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -41,7 +59,9 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--output", type=Path, help="a .jsonl, .jsonl.gz or .parquet file")
     _add_redo(data)
     data.add_argument("--batch-size", type=_count, help="rows in flight (default 8)")
-    data.add_argument("--keep-columns", type=_names, help="to copy to the output, such as id,label")
+    data.add_argument(
+        "--keep-columns", type=_names, action="extend", help="to copy, such as id,label"
+    )
     data.add_argument(
         "-n", "--num-return-sequences", dest="n", type=_count, help="samples a prompt"
     )
@@ -74,6 +94,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     add(
         "--compare",
         type=_names,
+        action="extend",
         help="any of assisted, lookup, ensemble, draft; packed, int8, int4, widened; and the "
         "ablations bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
     )
@@ -180,9 +201,10 @@ def _add_measurement(parser: argparse.ArgumentParser, usual_budgets: str) -> Non
     add(
         "--metric",
         type=_names,
+        action="extend",
         help="accuracy, exact_match, label, rouge, chrf, or any of evaluate's",
     )
-    add("--parses", type=_names, help="count outputs that parse as json or python")
+    add("--parses", type=_names, action="extend", help="count outputs that parse as json or python")
     data = _add_data(parser)
     data.add_argument("--suite", help="gsm8k, summarization, translation or spec-bench")
     data.add_argument("--reference-column", help="the expected answers")

@@ -11,6 +11,13 @@ TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} deep"
 Chat = list[dict[str, Any]]
 CONVERSATION_COLUMNS = ("messages", "turns")
 
+#: Each role that chat templates know, by the names that data sets give it.
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython"), "tool"),
+}
 _NO_PROMPT = "the prompt is neither text nor a list of messages with role and content"
 
 
@@ -92,8 +99,15 @@ def as_prompt(value: Any) -> str | Chat:
 def as_message(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         raise ValueError(_NO_PROMPT)
-    about_tools = ("tool_call_id", "name") if value["role"] == "tool" else ("tool_calls",)
+    if (role := _ROLES.get(normalized(value["role"]))) is None:
+        raise ValueError(
+            f"the role {value['role'][:40]!r} is none of system, user, assistant and tool"
+        )
+    about_tools = ("tool_call_id", "name") if role == "tool" else ("tool_calls",)
     extras = {name: with_numbers(value[name]) for name in about_tools if value.get(name)}
+    calls = extras.get("tool_calls", [])
+    if not (isinstance(calls, list) and all(isinstance(each, dict) for each in calls)):
+        raise ValueError("tool_calls is not a list of calls")
     content = value.get("content")
     if content is None and "tool_calls" in extras:
         content = ""
@@ -101,7 +115,7 @@ def as_message(value: Any) -> dict[str, Any]:
         content = "".join(map(_text_of, content))
     if not isinstance(content, str):
         raise ValueError(_NO_PROMPT)
-    return {"role": value["role"], "content": str(content), **extras}
+    return {"role": role, "content": str(content), **extras}
 
 
 def _text_of(part: Any) -> str:

@@ -8,6 +8,10 @@ from typing import NamedTuple
 from hf_ahsd.data.records import DamagedRow, Record, normalized
 
 MOST_ROWS_ABOVE_HEADER = 20
+_OTHER_USUAL_NAMES = (
+    *("id", "index", "label", "category", "class", "intent", "type", "title", "context"),
+    *("answer", "reference", "response", "output", "target", "system"),
+)
 
 
 class Header(NamedTuple):
@@ -51,7 +55,7 @@ def choose_header(
         raise ValueError(f"it has no column named {' or '.join(map(repr, wanted))}. {advice}")
     header, *later = headers
     width = _filled(header.cells)
-    if rivals := [each for each in later if _could_be_below_a_title(each, header, wanted)]:
+    if rivals := [each for each in later if _could_be_below_a_title(each, headers, wanted)]:
         raise ValueError(
             f"line {header.line + 1} could be the header{' of one column' * (width == 1)}, or a "
             f"title above the header in line {rivals[0].line + 1}. If it is a title, delete it. "
@@ -67,8 +71,9 @@ def choose_header(
     return header
 
 
-def _could_be_below_a_title(later: Header, first: Header, wanted: Sequence[str]) -> bool:
+def _could_be_below_a_title(later: Header, headers: list[Header], wanted: Sequence[str]) -> bool:
     """Or else it is a row of data, one of whose cells happens to hold a column's name."""
+    first = headers[0]
 
     def reach(cells: list[str]) -> int:
         return max(at for at, cell in enumerate(cells) if cell.strip())
@@ -76,10 +81,20 @@ def _could_be_below_a_title(later: Header, first: Header, wanted: Sequence[str])
     def rank(cells: list[str]) -> int:
         return next(at for at, name in enumerate(wanted) if names_one(cells, [name]))
 
+    def usual_names(cells: list[str]) -> int:
+        return sum(names_one([cell], [*wanted, *_OTHER_USUAL_NAMES]) for cell in cells)
+
     if reach(later.cells) > reach(first.cells) or _filled(first.cells) == 1 < _filled(later.cells):
         return True
     is_names = not any(re.search(r"\b\d|[.?!]|\w \w+ \w", cell) for cell in later.cells)
-    return is_names and rank(later.cells) < rank(first.cells)
+    if not is_names or rank(later.cells) >= rank(first.cells):
+        return False
+    if usual_names(later.cells) != usual_names(first.cells):
+        return usual_names(later.cells) > usual_names(first.cells)
+    # A label recurs, and is seldom written in the style of the text beside it.
+    recurs = sum(rank(each.cells) == rank(later.cells) for each in headers) > 1
+    styles = {(cell[0].isupper(), " " in cell) for cell in map(str.strip, later.cells) if cell}
+    return len(styles) == 1 and not recurs
 
 
 def names_one(cells: list[str], wanted: Sequence[str]) -> bool:

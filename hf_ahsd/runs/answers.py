@@ -29,8 +29,7 @@ class Answers:
         self._journal, self._examples, settings = journal, examples, journal.run.settings
         self._samples = settings["n"] or 1
         self._outcome = [*_OUTCOME, *["logprobs"] * bool(settings["logprobs"])]
-        kept_before = stored.settings.get("keep_columns") if stored else None
-        self._stale = {"sample", *map(self._field_for, kept_before or ())}
+        self._check_fields(settings["keep_columns"] or ())
         places = [(row, sample) for row in range(len(examples)) for sample in range(self._samples)]
         contents = content_keys([examples[row].prompt, sample] for row, sample in places)
         self.places = [Place(*place, key) for place, key in zip(places, contents, strict=True)]
@@ -54,8 +53,10 @@ class Answers:
 
     def _stored(self, place: Place) -> Entry | None:
         run, entries = self._journal.run, self._journal.entries
-        keys = (_key(run, place.content, is_cut) for is_cut in (False, True))
-        return next((entries[key] for key in keys if key in entries), None)
+        ended = entries.get(_key(run, place.content, is_cut=False))
+        if ended is not None and len(ended.get("tokens") or ()) <= run.settings["max_new_tokens"]:
+            return ended
+        return entries.get(_key(run, place.content, is_cut=True))
 
     def _line(self, place: Place, entry: Entry) -> Entry:
         """What the data says comes from the data as it is now."""
@@ -63,7 +64,24 @@ class Answers:
         line: Entry = {"index": place.row} | ({"sample": place.sample} if self._samples > 1 else {})
         line |= {self._field_for(column): value for column, value in example.kept.items()}
         line["prompt"] = shortened(example.prompt) if entry["error"] else example.prompt
-        return line | {k: v for k, v in entry.items() if k not in line and k not in self._stale}
+        return line | {k: v for k, v in self._answer_in(entry).items() if k not in line}
+
+    def _answer_in(self, entry: Entry) -> Entry:
+        """Its outcome, and what the user has added after that.
+
+        All that stands before came from a row, which may have been another with the same prompt.
+        """
+        names, own = list(entry), {"process", *self._outcome}
+        last = max(at for at, name in enumerate(names) if name in own)
+        return {k: v for k, v in entry.items() if k in (*own, KEY, *names[last:])}
+
+    def _check_fields(self, columns: Sequence[str]) -> None:
+        for column in columns:
+            if (field := self._field_for(column)) != column and field in columns:
+                raise ValueError(
+                    f"--keep-columns would write both {column!r} and {field!r} as {field!r}, since "
+                    f"the output has a {column!r} of its own. Rename one in the data."
+                )
 
     def _field_for(self, column: str) -> str:
         is_taken = column in ("index", "sample", "prompt", "process", KEY, *self._outcome)

@@ -138,7 +138,7 @@ def test_bad_rows_are_recorded_and_the_rest_go_on(command, output, tmp_path, exp
     write_rows(
         tmp_path / "in.jsonl", [{"prompt": each} for each in ("", "x" * 600, "\ud800", chat)]
     )
-    assert run(*command) == 0
+    assert run(*command) == 1
     empty, long, broken, good = read_rows(output)
     assert "empty" in empty["error"]
     assert "past the model's context" in long["error"]

@@ -85,9 +85,10 @@ def test_any_mix_of_edits_and_kills_gives_a_clean_runs_output(seed, written, mon
                 except Killed:
                     continue
         if step % 4 == 3:
-            assert run(*COMMAND, *options, "--output", name) == 0
+            status = run(*COMMAND, *options, "--output", name)
             count = len(written)
-            assert run(*COMMAND, *options, "--output", f"{step}-{name}") == 0
+            assert run(*COMMAND, *options, "--output", f"{step}-{name}") == status
+            assert status == any(row["error"] for row in table(name))
             del written[count:]
             assert table(name) == table(f"{step}-{name}")
     answers = Counter(entry["ahsd_key"] for entry in written)
@@ -107,7 +108,7 @@ def load_once(load, pairs, setup, device):
 def test_a_mended_row_and_a_lifted_limit_run_alone(written):
     rows = read_rows(data := Path("in.jsonl"))
     write_rows(data, [rows[0], {"prompt": ""}, *rows[2:]])
-    assert run(*COMMAND, "--limit=4", "--output=out.jsonl") == 0
+    assert run(*COMMAND, "--limit=4", "--output=out.jsonl") == 1
     written.clear()
     write_rows(data, rows)
     assert run(*COMMAND, "--output=out.jsonl") == 0
@@ -153,7 +154,7 @@ def test_parquet_takes_columns_of_mixed_types():
     rows = [(chat, 1, {}), ("text", "two", {}), ("\ud800", 2**70, None)]
     write_rows(Path("in.jsonl"), [dict(zip(("prompt", "a", "b"), x, strict=True)) for x in rows])
     for _ in range(2):
-        assert run(*COMMAND, "--keep-columns=a,b", "--output=out.parquet") == 0
+        assert run(*COMMAND, "--keep-columns=a,b", "--output=out.parquet") == 1
     assert [(row["prompt"], row["a"], row["b"]) for row in table("out.parquet")] == [
         (json.dumps(chat), "1", "{}"),
         ("text", "two", "{}"),
@@ -181,3 +182,34 @@ def test_a_models_stop_strings_apply_and_its_beams_and_samples_do_not(capsys):
     assert "cut off" not in capsys.readouterr().out
     with pytest.warns(UserWarning, match="beam search"):
         assert run(*COMMAND, "--num-beams=2", "--output=beams.jsonl") == 0
+
+
+def test_a_line_has_only_its_own_rows_columns():
+    ann, bob = ({"prompt": name, "id": name, "email": f"{name}@x"} for name in ("Ann", "Bob"))
+    zoe = {"prompt": "Ann", "id": "Zoe", "email": "Zoe@x"}
+    for rows, columns in (([ann, bob], "id,email"), ([bob], "id"), ([bob, zoe], "id")):
+        write_rows(Path("in.jsonl"), rows)
+        assert run(*COMMAND, f"--keep-columns={columns}", "--output=out.jsonl") == 0
+    assert [row["id"] for row in read_rows(Path("out.jsonl"))] == ["Bob", "Zoe"]
+    assert "@x" not in Path("out.jsonl").read_text()
+
+
+def test_two_kept_columns_never_share_a_field(capsys):
+    write_rows(Path("in.jsonl"), [{"prompt": "Hi", "text": "a", "input_text": "b"}])
+    assert run(*COMMAND, "--keep-columns=text,input_text", "--output=out.jsonl") == 2
+    assert "both 'text' and 'input_text'" in capsys.readouterr().err
+
+
+def test_a_lower_limit_holds_for_answers_that_ended_under_a_higher_one():
+    assert run(*COMMAND[:3], "--max-new-tokens=20", "--output=whole.jsonl") == 0
+    late = read_rows(Path("whole.jsonl"))[0]["tokens"][10]
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": late}))
+    for options in (["3"], ["20"], ["3", "--redo"]):
+        assert run(*COMMAND[:3], "--output=out.jsonl", "--max-new-tokens", *options) == 0
+    assert max(len(row["tokens"]) for row in read_rows(Path("out.jsonl"))) == 3
+
+
+def test_a_failed_row_shows_in_the_status(capsys):
+    write_rows(Path("in.jsonl"), [{"prompt": "Hi"}, {"prompt": ""}, {"prompt": None, "id": 1}])
+    assert run(*COMMAND, "--output=out.jsonl") == 1
+    assert "2 with an error" in capsys.readouterr().err

@@ -394,3 +394,9 @@ def test_several_files_are_read_in_turn_each_in_its_own_way(tmp_path):
 def test_the_split_all_joins_every_split():
     splits = {"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}
     assert prompts(read_examples(Source(splits, split="all"))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("row", ["Opening hours,question", "hello,question", "Refund,prompt"])
+def test_a_label_that_is_also_a_columns_name_makes_no_header(tmp_path, row):
+    examples = read(tmp_path, "a.csv", f"text,label\n{row}\nThanks,praise\n")
+    assert prompts(examples) == [row.partition(",")[0], "Thanks"]
