@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_ahsd.quantize.registration import register_quantizers
+from hf_ahsd.quantize.sampler import register_sampler
 
 if TYPE_CHECKING:
     from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
     from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
     from hf_ahsd.hf.enable import enable as enable
     from hf_ahsd.hf.generate import generate as generate
+    from hf_ahsd.quantize.configs import Int4Config as Int4Config
+    from hf_ahsd.quantize.configs import Int8Config as Int8Config
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
-    from hf_ahsd.quantize.quantizer import Int4Config as Int4Config
-    from hf_ahsd.quantize.quantizer import Int8Config as Int8Config
     from hf_ahsd.stats import AHSDStats as AHSDStats
 
 __version__ = "0.3.0"
@@ -46,6 +47,7 @@ _MODULES = {
 __all__ = ["STRATEGY", *_MODULES]
 
 register_quantizers()
+register_sampler(lambda: importlib.import_module("hf_ahsd.bulk.sample_texts").sample_texts)
 
 
 def __getattr__(name: str) -> Any:

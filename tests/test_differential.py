@@ -205,7 +205,16 @@ def test_with_an_int8_draft_measured_costs_and_the_core(seed, monkeypatch):
     assert ours.sequences.tolist() == model.generate(**inputs, **arguments).tolist()
     stats = ours.ahsd_stats
     assert methods == [Method("core"), Method("core", int8_copy=True)]
-    assert stats.accepted or config["adaptive_blocks"] or stats.new_tokens < 8 * len(lengths)
+    if not config["adaptive_blocks"]:
+        assert stats.accepted or stats.new_tokens < 8 * len(lengths)
+
+
+@pytest.mark.skipif("AHSD_TEST_DEVICE" in os.environ, reason="these are a CPU's defaults")
+def test_on_this_machines_timings_a_draft_with_a_tiny_share_of_the_weights_runs():
+    model = tiny.build(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4)
+    draft = tiny.build(num_hidden_layers=1)
+    stats = tiny.ahsd(model, draft, tiny.batch([5]), profile=None, max_new_tokens=16).ahsd_stats
+    assert (stats.draft_passes > 0, stats.draft_unused) == (True, None)
 
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length", "ignore:AHSD cannot.*lacks text")

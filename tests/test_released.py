@@ -156,6 +156,44 @@ def test_a_pickle_of_the_present_int8_format_loads_and_can_be_saved(name):
     assert error(logits(model), expected) < 0.03
     model.save_pretrained("folder")
     saved = AutoModelForCausalLM.from_pretrained("folder")
-    # No folder holds RoPE's frequencies, which a cast to bf16 had rounded in one sample.
-    saved.model.rotary_emb = model.model.rotary_emb
     assert torch.equal(logits(saved), logits(model))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"int8-{name}" for name in ("llama", "tied", "mixtral", "gpt2")),
+        *(f"int4-{name}" for name in ("llama", "tied", "mixtral")),
+        *("packed-llama", "packed-gpt2", "enabled-llama", "enabled-int8"),
+    ],
+)
+def test_a_pickle_of_0_3_0_loads_generates_and_can_be_saved(name):
+    with zipfile.ZipFile("0.3.0.zip") as samples:
+        model, expected = pickle.loads(samples.read(f"{name}.pickle"))
+    assert error(logits(model), expected) < 0.03
+    assert model.generate(**tiny.batch([4]), max_new_tokens=3).shape == (1, 7)
+    with hf_ahsd.enable(model) as handle:
+        model.generate(**tiny.batch([4]), max_new_tokens=3)
+    assert handle.last_stats.core_forward == ("gpt2" not in name)
+    model.save_pretrained("folder")
+    assert error(logits(AutoModelForCausalLM.from_pretrained("folder")), expected) < 0.03
+
+
+def test_a_run_an_evaluation_and_an_exported_folder_of_0_3_0_open(model, draft):
+    shutil.rmtree("evaluation")
+    shutil.unpack_archive("0.3.0.zip")
+    options = [*OPTIONS[:2], "--data=people.jsonl", "--max-new-tokens=8"]
+    stored = read_rows(Path("run.jsonl")) + read_rows(Path("run.jsonl.hf-ahsd-unused"))
+    kept = ["--keep-columns=id,email", "--stop=e", "--stop=#"]
+    assert run("generate", *options, *kept, "--output=run.jsonl") == 0
+    assert read_rows(Path("run.jsonl")) == stored
+
+    entries = read_rows(journal := Path("evaluation/examples.jsonl"))
+    assert run("export", "hub", "--results=evaluation/results.json") == 0
+    assert run("eval", *options, "--reference-column=answer", "--output=evaluation") == 0
+    assert read_rows(journal) == entries
+
+    arguments = {**tiny.batch([5, 3]), "max_new_tokens": 12}
+    folder = {"custom_generate": "exported", "trust_remote_code": True}
+    ours = model.generate(**arguments, assistant_model=draft, **folder)
+    assert torch.equal(ours, model.generate(**arguments))

@@ -37,6 +37,7 @@ def test_each_pass_is_booked_to_its_phase(model, draft, inputs, monkeypatch):
         clock = type("Clock", (), {"perf_counter": lambda: 1000 * len(target) + len(drafted)})
         monkeypatch.setattr("hf_ahsd.engine.speculator.time", clock)
         stats = tiny.ahsd(model, draft, inputs, max_new_tokens=30).ahsd_stats
+    assert stats.core_forward  # watching the passes has not changed their path
     assert stats.prefill_seconds == pytest.approx(1001)
     assert stats.verify_seconds == pytest.approx(1000 * (stats.target_passes - 1))
     assert stats.draft_seconds == pytest.approx(stats.draft_passes - 1)

@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import os
 import random
+import threading
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -18,6 +20,9 @@ from transformers import (
 import hf_ahsd
 from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.costs.profile import Profile
+from hf_ahsd.forward.choice import why_not_core
+from hf_ahsd.forward.core import CoreForward
+from hf_ahsd.forward.draft import DraftForward
 
 #: For the GPU tests and the differential test.
 DEVICE = torch.device(os.environ.get("AHSD_TEST_DEVICE", "cpu"))
@@ -150,15 +155,43 @@ def recount(model, prompt, new_tokens):
 
 @contextlib.contextmanager
 def passes_of(model, log=None):
-    """Collects the `input_ids` of every forward pass."""
-    log = [] if log is None else log
-    hook = model.register_forward_pre_hook(
-        lambda _, args, kwargs: log.append(kwargs["input_ids"]), with_kwargs=True
-    )
-    try:
+    """Collects the tokens of every pass, padded on the left, on whichever forward it runs."""
+    log, inside = [] if log is None else log, threading.local()
+    why_not_core(model)  # its trial is no pass of the call
+
+    def note(ids):
+        if not getattr(inside, "is_noted", False):
+            log.append(ids)
+
+    def watch(kind):
+        build, run = kind.__init__, kind.__call__
+
+        def building(forward, source, *arguments):
+            build(forward, source, *arguments)
+            forward.source = source
+
+        def running(forward, lines, cache):
+            if getattr(forward, "source", None) is not model:
+                return run(forward, lines, cache)
+            note(pad([[place.token for place in line.places] for line in lines])["input_ids"])
+            before, inside.is_noted = getattr(inside, "is_noted", False), True
+            try:
+                return run(forward, lines, cache)
+            finally:
+                inside.is_noted = before
+
+        undo.enter_context(mock.patch.multiple(kind, __init__=building, __call__=running))
+
+    def hook(_, args, kwargs):
+        note(kwargs["input_ids"])
+
+    # Any other hook would take the model off the path that is to be watched.
+    hook.__module__ = "transformers.utils.watching"
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
+        watch(CoreForward)
+        watch(DraftForward)
         yield log
-    finally:
-        hook.remove()
 
 
 class Recorder:

@@ -17,8 +17,8 @@ from hf_ahsd.forward.choice import core_forward
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.layers import quantized_layers
-from hf_ahsd.quantize.memory import return_freed_memory
 from hf_ahsd.runner.slots import SlotRunner
+from hf_ahsd.support.memory import return_freed_memory
 
 CACHED_TOKENS = 64
 WIDTHS = (1, 4, 8, 32)

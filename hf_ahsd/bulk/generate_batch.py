@@ -45,6 +45,11 @@ def generate_batch(
     )
     count = _samples_of_each(model, arguments)
     rows = unpadded_prompts(prompts, mask, SpecialTokens.of(model, arguments))
+    if (names := arguments.get("adapter_names")) is not None:
+        if isinstance(names, str) or len(names) not in (1, len(rows)):
+            raise ValueError(
+                f"adapter_names must list one name, or {len(rows)} for as many prompts."
+            )
     first_seed = job.first_seed()
     samples = [
         Sample(number, row, first_seed + number * count + ordinal, ordinal)

@@ -14,6 +14,7 @@ from hf_ahsd.config import check_count
 from hf_ahsd.forward.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.generation.assembly import blueprint_for
 from hf_ahsd.generation.call import Call
+from hf_ahsd.generation.callbacks.processors import is_stateless
 from hf_ahsd.generation.callbacks.stateful import processor_factory
 from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.inputs import check_prompt
@@ -279,7 +280,9 @@ class BatchJob:
         if self._new_processors is not None:
             inputs["logits_processor"] = self._new_processors()
         if allowed := self._call.arguments.get("prefix_allowed_tokens_fn"):
-            inputs["prefix_allowed_tokens_fn"] = lambda row, text: allowed(batch[row].number, text)
+            inputs["prefix_allowed_tokens_fn"] = _ByPromptNumber(allowed, batch)
+        if names := self._call.arguments.get("adapter_names"):
+            inputs["adapter_names"] = [names[sample.number % len(names)] for sample in batch]
         return inputs
 
     @property
@@ -288,6 +291,17 @@ class BatchJob:
 
     def _setting(self, name: str) -> Any:
         return generation_setting(self._model, self._call.arguments, name)
+
+
+class _ByPromptNumber:
+    """A `prefix_allowed_tokens_fn` that gets each prompt's place in the input, and not its row."""
+
+    def __init__(self, allowed: Callable[..., list[int]], batch: list[Sample]) -> None:
+        self._allowed, self._batch = allowed, batch
+        self.stateless = is_stateless(allowed)
+
+    def __call__(self, row: int, text: torch.Tensor) -> list[int]:
+        return self._allowed(self._batch[row].number, text)
 
 
 def _failure(error: BaseException) -> BatchResult:

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         printer = _Printer(pair.tokenizer, skip_prompt=True, skip_special_tokens=True)
         arguments = {**inputs, **pair.decoding_arguments, **pair.stopping(inputs)}
         if schema is not None:  # as a processor, which plain decoding takes too
-            end = pair.model.generation_config.eos_token_id or pair.tokenizer.eos_token_id
+            end = arguments["eos_token_id"]
             arguments["logits_processor"] = [
                 schema_processor(schema, pair.model, pair.tokenizer, end)
             ]

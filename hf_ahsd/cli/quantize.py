@@ -1,6 +1,7 @@
 """`hf-ahsd quantize`: saves a model in int8 or int4, and says what that cost."""
 
 import argparse
+import math
 import signal
 import sys
 from typing import Any
@@ -12,15 +13,17 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.generate_batch import generate_batch
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.export.quantized_folder import check_writable, save_folder
-from hf_ahsd.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.introspect.traits import is_multimodal, read_traits
-from hf_ahsd.loading.pair import Pair, add_adapters_end_token, load_tokenizer, plain_settings
+from hf_ahsd.loading.pair import Pair, plain_settings, tokenizer_of
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.loading.target import load_target
-from hf_ahsd.quantize.memory import drop_unedited_pages
+from hf_ahsd.quantize.configs import Int4Config
+from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.quantize.packing import pack_weights
-from hf_ahsd.quantize.quantizer import Int4Config
+from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.runner.recount import recount
+from hf_ahsd.support.checkpoint_files import checkpoint_files
+from hf_ahsd.support.memory import drop_unedited_pages
 from hf_ahsd.support.pretrained import hears_speech, load_pretrained, located
 
 _CPU = torch.device("cpu")
@@ -54,8 +57,10 @@ def _quantize(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.model} is quantized already. Give the original model.")
     given = {name: getattr(options, name) for name in ("model", "adapter", "no_chat_template")}
     setup = Setup(**given, **loading, device="cpu")
-    tokenizer = load_tokenizer(setup)
-    pair = Pair(model := _load_in_int8(setup, tokenizer), None, tokenizer, setup)
+    tokenizer = tokenizer_of(setup)
+    pair = Pair(model := _load_in_int8(setup), None, tokenizer, setup)
+    if setup.adapter is not None:  # its chat template may end a turn with a token of its own
+        model.generation_config.eos_token_id = sorted(pair.end_tokens) or None
     companions = [tokenizer]
     if (is_multimodal(model) or hears_speech(config)) and not located(setup.model)[1]:
         companions.insert(0, transformers.AutoProcessor.from_pretrained(setup.model, **loading))
@@ -65,6 +70,7 @@ def _quantize(options: argparse.Namespace) -> None:
         recipe = Int4Config(_calibration(pair, options), options.seed or 0)
         check_convertible(model, recipe)
         progress = convert_to_int4(model, recipe)
+        mark_as_quantized(model, "int4", checkpoint_files(model))
     save_folder(folder, model, companions, setup)
     if progress:
         progress.delete()
@@ -77,14 +83,12 @@ def _quantize(options: argparse.Namespace) -> None:
     )
 
 
-def _load_in_int8(setup: Setup, tokenizer: Any) -> Any:
+def _load_in_int8(setup: Setup) -> Any:
     if setup.adapter is None:
         return load_target(setup, "auto", _CPU, "int8")
-    model = load_target(setup, "auto", _CPU)
-    if model.active_peft_config.is_prompt_learning:
-        raise ValueError(f"The adapter {setup.adapter} is a prompt, which cannot be merged.")
-    pack_weights(model := model.merge_and_unload(), "int8")
-    add_adapters_end_token(model, setup, tokenizer)
+    from hf_ahsd.loading.adapter import merged  # PEFT is optional
+
+    pack_weights(model := merged(load_target(setup, "auto", _CPU), setup.adapter), "int8")
     return model
 
 
@@ -117,6 +121,8 @@ def _describe_loss(pair: Pair) -> str:
     with faster_products(original)(_TOKENS_PER_ANSWER):
         for prompt, answer in zip(tqdm(prompts, desc="Judging"), answers, strict=True):
             regrets += recount(original, prompt, [answer.tokens])[0].regrets
+    if not all(map(math.isfinite, regrets)):
+        raise ValueError(f"The scores of {pair.setup.model} hold NaN, so its folder is of no use.")
     share = sum(regret > 0 for regret in regrets) / len(regrets)
     return (
         f"Of {len(regrets)} tokens that it wrote, {share:.1%} are not the original model's choice, "

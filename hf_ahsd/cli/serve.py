@@ -18,8 +18,7 @@ from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
 from hf_ahsd.stats import note_on_core
-from hf_ahsd.support.devices import execution_device
-from hf_ahsd.support.free_memory import free_memory
+from hf_ahsd.support.memory import free_memory_beside
 
 _MOST_CONNECTIONS = 1024
 _WARM_UP_TOKENS = 8
@@ -41,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     with socket.create_server(address, family=family) as listener:
         pair = Pair.load(setup)
         settings |= {"tokenizer": pair.tokenizer, **pair.draft_arguments}
-        limit = limit or int(_KV_SHARE_OF_FREE * free_memory(execution_device(pair.model)))
+        limit = limit or int(_KV_SHARE_OF_FREE * free_memory_beside(pair.model))
         handle = enable(
             pair.model,
             **settings,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -19,7 +20,6 @@ from hf_ahsd.costs.timing import (
 )
 from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
-from hf_ahsd.kernels.library import load_core
 from hf_ahsd.support.devices import execution_device
 
 _WIDTHS = (*WIDTHS, 512)
@@ -36,6 +36,11 @@ _LAUNCHES = {"stock": 100, "lean": 40, "graphed": 10}
 # A number of a recurrent state is read and written in fp32, at the cost of this many int8 weights.
 _WEIGHTS_PER_STATE = 8
 _DISK_BYTES_PER_MS = 2e6  # assumed, as that of a solid-state drive
+# For each millisecond. Only the ratios matter. A CPU's are those of two server cores, and a GPU's
+# are assumed.
+_TYPICAL_CPU = Speeds(bytes=2e7, products=6e7, launches=500, uploads=math.inf)
+_TYPICAL_CPU_IN_INT8 = _TYPICAL_CPU._replace(products=2e8)
+_TYPICAL_GPU = Speeds(bytes=8e8, products=5e10, launches=150, uploads=2e7)
 
 
 class Method(NamedTuple):
@@ -71,7 +76,7 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
         speeds = accelerator_speeds(device, model.dtype)
         fetching += (in_memory + on_disk) / speeds.uploads
         launches = (layers + _LAYERS_AROUND) * _LAUNCHES[method.forward]
-        curve = [fetching + _on_accelerator(groups, launches, n, speeds) for n in _WIDTHS]
+        curve = [fetching + _roofline(groups, launches, n, speeds) for n in _WIDTHS]
         attention = cached_bytes / speeds.bytes, attention_products / speeds.products
         return PassCost(_WIDTHS, tuple(curve), *attention).rising()
 
@@ -91,17 +96,20 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
     return dataclasses.replace(cost, milliseconds=audio.milliseconds)
 
 
-def estimate_unloaded_cost(weights: int, layers: int, device: torch.device) -> PassCost:
-    """Of a dense draft of which only the size is known, on the fastest forward for that device."""
-    if device.type != "cpu":
-        speeds = accelerator_speeds(device, torch.float16)
-        launches = (layers + _LAYERS_AROUND) * _LAUNCHES["lean"]
-        matrices = [Matrices(weights, 2 * weights)]
-        curve = [_on_accelerator(matrices, launches, tokens, speeds) for tokens in _WIDTHS]
+def typical_cost(
+    matrices: Sequence[Matrices], layers: int, method: Method, device: torch.device
+) -> PassCost:
+    """A pass on a usual device of this kind. Nothing is timed, so it is the same at any load."""
+    on_cpu = device.type == "cpu"
+    if on_cpu and method.int8_copy:
+        matrices = [each._replace(bytes=each.weights, storage="int8") for each in matrices]
+    if on_cpu:
+        is_quantized = any(each.storage != "float" for each in matrices)
+        speeds = _TYPICAL_CPU_IN_INT8 if is_quantized else _TYPICAL_CPU
+        operations = _fixed_operations(method, layers)
     else:
-        operations = _AROUND_CORE_OPS + layers * (_CORE_OPS if load_core() else _LEAN_OPS)
-        kernel = quantized_cost("int8", "huge")
-        curve = [operations * dispatch_cost() + kernel(n) * weights / 1e9 for n in _WIDTHS]
+        speeds, operations = _TYPICAL_GPU, (layers + _LAYERS_AROUND) * _LAUNCHES[method.forward]
+    curve = [_roofline(matrices, operations, tokens, speeds) for tokens in _WIDTHS]
     return PassCost(_WIDTHS, tuple(curve)).rising()
 
 
@@ -130,11 +138,17 @@ def _overhead(model: Any, method: Method, layers: int, tokens: int) -> float:
     """All but the products, in small torch operations."""
     channels = (tokens - 1) * model.config.get_text_config(decoder=True).hidden_size
     if method.forward == "core":
-        return _AROUND_CORE_OPS + layers * (_CORE_OPS + channels / _CORE_ACTIVATIONS_PER_OP)
-    operations = _STOCK_OPS if method.forward == "stock" else _LEAN_OPS
-    if hears_encoder(model):
-        operations = round(operations * _WITH_CROSS_ATTENTION)
-    return float((layers + _LAYERS_AROUND) * (operations + channels / _ACTIVATIONS_PER_OP))
+        return _fixed_operations(method, layers) + layers * channels / _CORE_ACTIVATIONS_PER_OP
+    fixed = _fixed_operations(method, layers) * (
+        _WITH_CROSS_ATTENTION if hears_encoder(model) else 1
+    )
+    return fixed + (layers + _LAYERS_AROUND) * channels / _ACTIVATIONS_PER_OP
+
+
+def _fixed_operations(method: Method, layers: int) -> int:
+    if method.forward == "core":
+        return _AROUND_CORE_OPS + layers * _CORE_OPS
+    return (layers + _LAYERS_AROUND) * (_STOCK_OPS if method.forward == "stock" else _LEAN_OPS)
 
 
 def _grouped(workload: Workload) -> list[Matrices]:
@@ -156,7 +170,7 @@ def _products(matrices: Matrices, kernel: PassCost, tokens: int) -> float:
     return touched * kernel(tokens * matrices.share / touched) * matrices.weights / 1e9
 
 
-def _on_accelerator(groups: list[Matrices], launches: int, tokens: int, speeds: Speeds) -> float:
+def _roofline(groups: Sequence[Matrices], launches: float, tokens: int, speeds: Speeds) -> float:
     streaming = sum(each.bytes * _touched(each, tokens) for each in groups) / speeds.bytes
     arithmetic = sum(each.weights * each.share * tokens for each in groups) / speeds.products
     return math.hypot(launches / speeds.launches, streaming, arithmetic)

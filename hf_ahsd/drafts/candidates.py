@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.estimate import Method, estimate_cost, estimate_unloaded_cost
+from hf_ahsd.costs.estimate import Method, typical_cost
 from hf_ahsd.drafts.known import GENERAL, KNOWN, Family, Known
 from hf_ahsd.forward.abilities import runs_in_slots
-from hf_ahsd.forward.choice import why_not_core
+from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.heads.mtp import comes_with_head
 from hf_ahsd.introspect.traits import hears_encoder, read_traits
-from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.introspect.workload import Matrices, Workload
+from hf_ahsd.kernels.library import load_core
 from hf_ahsd.schedule.pacing import Pace
 from hf_ahsd.support.devices import execution_device
 
@@ -46,38 +47,40 @@ class Candidate(NamedTuple):
 
 
 def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate]:
-    """The most promising comes first."""
-    device, forward = execution_device(model), Method("stock" if why_not_core(model) else "core")
-    target = estimate_cost(model, forward)
-    bytes_per_weight = 3 if device.type == "cpu" else 4  # 16 bits, and its int8 or lean copy
+    """The most promising comes first. It goes by sizes alone, since timings can be disturbed."""
+    device, workload = execution_device(model), Workload.of(model)
+    config = model.config.get_text_config(decoder=True)
+    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    own_method = Method("core" if suits_core(model) else "stock")
+    target = typical_cost(workload.matrices, layers, own_method, device)
+    on_cpu = device.type == "cpu"
+    bytes_per_weight = 3 if on_cpu else 4  # 16 bits, and its int8 or lean copy
 
     def speedup(kind: Kind, draft: PassCost) -> float:
         return Pace.best(Costs(target, draft), 1, kind.acceptance).rate * target(1)
 
+    def dense_cost(weights: int, depth: int) -> PassCost:
+        method = Method("core" if on_cpu and load_core() else "lean", int8_copy=on_cpu)
+        return typical_cost([Matrices(weights, 2 * weights)], depth, method, device)
+
     found = []
     for kind, known in _published(model):
         weights = known.million_weights * 10**6
-        gain = speedup(kind, estimate_unloaded_cost(weights, known.layers, device))
+        gain = speedup(kind, dense_cost(weights, known.layers))
         found.append(Candidate(known.name, kind, gain, bytes_per_weight * weights, known))
-    if comes_with_head(model) and runs_in_slots(model, "slots"):
-        layers = model.config.get_text_config(decoder=True).num_hidden_layers
-        gain = speedup(OWN_HEAD, _own_head_cost(model, target, layers))
-        memory = bytes_per_weight * Workload.of(model).weights // layers
-        found.append(Candidate(MTP_DRAFT, OWN_HEAD, gain, memory))
+    if comes_with_head(model) and suits_core(model):
+        # It is one more of the model's layers, and borrows the model's output layer.
+        output = dense_cost(config.vocab_size * config.hidden_size, 1)
+        times = tuple(output(tokens) + target(tokens) / layers for tokens in output.tokens)
+        gain = speedup(OWN_HEAD, PassCost(output.tokens, times))
+        found.append(
+            Candidate(MTP_DRAFT, OWN_HEAD, gain, bytes_per_weight * workload.weights // layers)
+        )
     with contextlib.suppress(ValueError):  # the model is quantized already, or not on a CPU
         check_self_draft(model, draft_precision)
-        gain = speedup(OWN_COPY, estimate_cost(model, forward._replace(int8_copy=True)))
-        found.append(Candidate(SELF_DRAFT, OWN_COPY, gain, Workload.of(model).weights))
+        copy = typical_cost(workload.matrices, layers, own_method._replace(int8_copy=True), device)
+        found.append(Candidate(SELF_DRAFT, OWN_COPY, speedup(OWN_COPY, copy), workload.weights))
     return sorted(found, key=lambda each: -each.speedup)
-
-
-def _own_head_cost(model: Any, target: PassCost, layers: int) -> PassCost:
-    """It is one more of the model's layers, and borrows the model's output layer."""
-    config = model.config.get_text_config(decoder=True)
-    weights = config.vocab_size * config.hidden_size
-    output = estimate_unloaded_cost(weights, 1, execution_device(model))
-    times = [output(tokens) + target(tokens) / layers for tokens in output.tokens]
-    return PassCost(output.tokens, tuple(times))
 
 
 def _published(model: Any) -> Iterator[tuple[Kind, Known]]:

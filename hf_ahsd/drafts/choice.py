@@ -6,19 +6,19 @@ import logging
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import constants
 
-from hf_ahsd.config import NO_DRAFT
+from hf_ahsd.config import MTP_DRAFT, NO_DRAFT
 from hf_ahsd.drafts.candidates import STRANGER, WINNER, Candidate, list_candidates
-from hf_ahsd.drafts.loading import Draft, load_draft, load_tokenizer
+from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
 from hf_ahsd.introspect.traits import hears_encoder, unwrap
 from hf_ahsd.quantize.layers import precision_of
-from hf_ahsd.quantize.memory import mapped_bytes
 from hf_ahsd.support.devices import execution_device
-from hf_ahsd.support.free_memory import free_memory
 from hf_ahsd.support.locks import fork_safe_lock
+from hf_ahsd.support.memory import free_memory_beside
 
 _WORTH_A_DRAFT = 1.15  # it costs memory and reads every prompt, and the gain is only an estimate
 _SHARE_OF_FREE = 0.7  # the rest is for keys, values and activations
@@ -143,10 +143,12 @@ class _Chooser:
         dtype = "auto" if device.type == "cpu" else self._model.dtype
         arguments = candidate.name, self._model, self._tokenizer, dtype
         try:
-            if candidate.memory > (room := _room_beside(self._model)):
-                need, room = candidate.memory / 1e9, max(room, 0) / 1e9
+            if candidate.memory > (room := _SHARE_OF_FREE * free_memory_beside(self._model)):
+                need, room = candidate.memory / 1e9, room / 1e9
                 raise Unavailable(f"needs {need:.2g} GB of memory, and {room:.2g} GB can be spared")
-            with contextlib.suppress(OSError):
+            # A download that was cut off leaves some of the files, which fail in many ways.
+            is_local = candidate.name == MTP_DRAFT or Path(candidate.name).exists()
+            with contextlib.suppress(*(() if is_local else (OSError, ValueError))):
                 return load_draft(*arguments, local_files_only=True)
             if not self._may_download:
                 raise Unavailable("is not on this machine, and may not be downloaded")
@@ -172,11 +174,5 @@ def _find_tokenizer(model: Any) -> Any:
     """The one beside the model's files, if it is on this machine."""
     with contextlib.suppress(Exception):
         options = {"local_files_only": True, "trust_remote_code": False}
-        return load_tokenizer(model.name_or_path, **options)
+        return load_own_tokenizer(model.name_or_path, **options)
     return None
-
-
-def _room_beside(model: Any) -> float:
-    device = execution_device(model)
-    own = mapped_bytes(model.parameters()) if device.type == "cpu" else 0
-    return _SHARE_OF_FREE * (free_memory(device) - own)

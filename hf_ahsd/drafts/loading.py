@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, SELF_DRAFT
 from hf_ahsd.heads.eagle3 import Eagle3Draft
@@ -10,7 +10,7 @@ from hf_ahsd.heads.eagle3_checkpoint import is_eagle3_checkpoint
 from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.support.pretrained import load_model, load_pretrained, located
+from hf_ahsd.support.pretrained import load_model, load_pretrained, load_tokenizer, located
 from hf_ahsd.support.tokens import added_tokens, same_vocabulary
 
 _FEWEST_TOKENS = 8
@@ -36,7 +36,7 @@ def load_draft(
     if name in (NO_DRAFT, SELF_DRAFT):
         return Draft(name, None if name == NO_DRAFT else name)
     if name == MTP_DRAFT:
-        if (own := own_head(unwrap(target), local_files_only)) is None:
+        if (own := own_head(unwrap(target))) is None:
             raise ValueError(f"The draft {MTP_DRAFT!r} needs a Qwen3.5 model.")
         return Draft(name, own)
     placing: dict[str, Any] = {"dtype": dtype, "device_map": input_device(target)}
@@ -49,12 +49,12 @@ def load_draft(
     model = load_model(name, load_pretrained(AutoConfig, name, **source), **placing, **source)
     if tokenizer is None:
         return Draft(name, model)
-    theirs = load_tokenizer(name, **source)
+    theirs = load_own_tokenizer(name, **source)
     return Draft(name, model, None if same_vocabulary(tokenizer, theirs) else theirs)
 
 
-def load_tokenizer(name: str, **options: Any) -> Any:
-    tokenizer = load_pretrained(AutoTokenizer, name, **options)
+def load_own_tokenizer(name: str, **options: Any) -> Any:
+    tokenizer = load_tokenizer(name, **options)
     # Where the files are missing, transformers makes one that has little but special tokens.
     if len(tokenizer) < len(added_tokens(tokenizer)) + _FEWEST_TOKENS:
         raise OSError(f"{name} has no tokenizer.")

@@ -11,9 +11,9 @@ import torch
 
 from hf_ahsd.engine.engine import Engine
 from hf_ahsd.engine.request import Request, RequestOutput
-from hf_ahsd.quantize.memory import return_freed_memory
 from hf_ahsd.support.cpus import threads_that_fit
 from hf_ahsd.support.devices import stepping_aside, working_on
+from hf_ahsd.support.memory import return_freed_memory
 
 Outputs = Generator[RequestOutput, None, None]
 

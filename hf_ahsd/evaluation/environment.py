@@ -16,8 +16,8 @@ from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.quantize.layers import precision_of
-from hf_ahsd.quantize.memory import return_freed_memory
-from hf_ahsd.support.pretrained import auto_class
+from hf_ahsd.support.memory import return_freed_memory
+from hf_ahsd.support.pretrained import auto_class_of
 
 _STATUS = Path("/proc/self/status")
 
@@ -37,10 +37,10 @@ def described(model: Any) -> dict[str, Any]:
 def described_models(pair: Pair) -> dict[str, Any]:
     """What the options do not say about how to load the same models again."""
     target, draft = unwrap(pair.model), unwrap(pair.second_model)
-    draft_class = draft and auto_class(draft.config).__name__
+    draft_class = draft and auto_class_of(draft).__name__
     has_own_tokenizer = pair.setup.adapter and pair.setup.tokenizer_source[0] == pair.setup.adapter
     return {
-        "target_class": auto_class(target.config).__name__,
+        "target_class": auto_class_of(target).__name__,
         "draft_class": type(pair.draft).__name__ if is_head(pair.draft) else draft_class,
         "draft_has_own_tokenizer": pair.draft_tokenizer is not None,
         "chosen_draft": pair.chosen_draft,

@@ -21,7 +21,7 @@ from hf_ahsd.evaluation.stored import StoredOutputs, Work
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.generation.planning.settings import as_config
-from hf_ahsd.loading.pair import Pair, load_tokenizer, plain_settings
+from hf_ahsd.loading.pair import Pair, plain_settings, tokenizer_of
 from hf_ahsd.results.file import HEADER, is_results
 from hf_ahsd.results.verdict import failures, recommendation
 from hf_ahsd.runs.entries import Entry
@@ -100,7 +100,7 @@ def evaluate(
         missed = failures(results, max_quality_loss, strict)
         results["check"] = {"limit": max_quality_loss, "strict": strict, "failures": missed}
     if state.is_main_process:
-        _save(folder, results, entries, load_tokenizer(plan))
+        _save(folder, results, entries, tokenizer_of(plan))
     return results
 
 

@@ -13,8 +13,8 @@ from hf_ahsd.export.card import as_text
 from hf_ahsd.export.example import public_name
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.quantize.layers import precision_of
-from hf_ahsd.support.pretrained import auto_class
-from hf_ahsd.support.saving import naming
+from hf_ahsd.support.pretrained import auto_class_of
+from hf_ahsd.support.saving import naming, staging_folder
 
 _README = """\
 ---
@@ -54,16 +54,25 @@ def save_folder(folder: Path, model: Any, companions: Sequence[Any], setup: Setu
     """Beside the folder first, so that a run that is cut off leaves no half of a model."""
     place = folder.resolve()
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{place.name}.", dir=place.parent) as draft:
+        with staging_folder(place.parent) as staged:
             for each in (model, *companions):
-                each.save_pretrained(draft)
-            Path(draft, "README.md").write_text(_readme(model, setup), encoding="utf-8")
-            place.mkdir(exist_ok=True)
-            for file in sorted(Path(draft).iterdir(), key=lambda each: each.name == "config.json"):
-                shutil.move(file, place)
+                each.save_pretrained(staged)
+            readme = staged / "README.md"
+            readme.write_text(_readme(model, setup), encoding="utf-8")
+            for weights in staged.glob("*.safetensors"):  # which safetensors makes private
+                shutil.copymode(readme, weights)
+            _put_in_place(staged, place)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"{folder} cannot be written: {error}") from error
+
+
+def _put_in_place(staged: Path, place: Path) -> None:
+    if not place.exists():
+        staged.rename(place)
+        return
+    # The user's empty folder stays itself. It holds no model until its config has come.
+    for file in sorted(staged.iterdir(), key=lambda each: each.name == "config.json"):
+        shutil.move(file, place)
 
 
 def _readme(model: Any, setup: Setup) -> str:
@@ -73,5 +82,5 @@ def _readme(model: Any, setup: Setup) -> str:
         origin=f"{name} with the adapter {adapter} merged in" if adapter else name,
         precision=precision_of(model),
         version=__version__,
-        model_class=auto_class(model.config).__name__,
+        model_class=auto_class_of(model).__name__,
     )

@@ -15,7 +15,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.forward.attention import attention_twin
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
-from hf_ahsd.introspect.traits import hears_encoder, is_tested, read_cache_specs, read_traits
+from hf_ahsd.introspect.traits import (
+    hears_encoder,
+    is_tested,
+    read_cache_specs,
+    read_traits,
+    without_router_loss,
+)
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.dense import FEATURES, DenseCache, Part
 from hf_ahsd.runner.prompt import decoder_input, input_device
@@ -61,6 +67,7 @@ class StockForward(PaddedForward):
         self._traits = read_traits(model)
         self._trusted = is_tested(model)
         self._products = faster_products(model)
+        self._switches = {"use_cache": True, "return_dict": True, **without_router_loss(model)}
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
     def new_cache(self, slots: int, features: Features | None) -> DenseCache:
@@ -69,7 +76,7 @@ class StockForward(PaddedForward):
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
         with self._products(batch.tokens.numel()), self._keeping_features(batch, cache):
-            logits: Tensor = self._model(**arguments, use_cache=True, return_dict=True).logits
+            logits: Tensor = self._model(**arguments, **self._switches).logits
         return logits[:, -outputs:]
 
     def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:

@@ -28,7 +28,13 @@ from hf_ahsd.generation.inputs import (
 )
 from hf_ahsd.generation.planning.fallback import OwnRandomStream, plan_fallback
 from hf_ahsd.generation.planning.plan import ExecutionPlan, check_call, plan_execution
-from hf_ahsd.generation.planning.settings import OWN_ARGUMENTS, generation_setting, read_settings
+from hf_ahsd.generation.planning.settings import (
+    ENSEMBLE_WEIGHT,
+    OWN_ARGUMENTS,
+    generation_setting,
+    is_asked_for,
+    read_settings,
+)
 from hf_ahsd.generation.planning.tryout import for_tryout
 from hf_ahsd.generation.request import GenerateRequest
 from hf_ahsd.generation.rows import draw_seed
@@ -74,6 +80,9 @@ class Call:
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
         if is_head(self.settings.draft) and generation_setting(model, arguments, "use_mtp"):
             self.arguments["use_mtp"] = False  # transformers cannot read that head
+        if generation_setting(model, arguments, ENSEMBLE_WEIGHT):
+            if not is_asked_for(model, arguments, ENSEMBLE_WEIGHT):
+                self.arguments[ENSEMBLE_WEIGHT] = None
         self._has_own_gate = self.settings.gate is not (defaults or {}).get("gate")
         self._stock = stock
         self._driver = self.settings.shared.driver if self.settings.shared else Driver()

@@ -13,6 +13,7 @@ from hf_ahsd.generation.callbacks.stopping import Stopping
 from hf_ahsd.generation.inputs import source_rows, token_rows
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.sequence.budget import Budget
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
@@ -72,10 +73,12 @@ def build_rows(
     max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     starts = zip(token_rows(prompt), seeds, strict=True)
     rows = [start_row(text, max_new_tokens, plan, seed) for text, seed in starts]
-    traces = [row.trace for row in rows]
+    traces, vocabulary = [row.trace for row in rows], read_traits(plan.model).vocabulary
     for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
         row.cache_salt = settings.cache_salt
-        row.lookup = NgramIndex(settings.longest_ngram, source, settings.archive, row.cache_salt)
+        row.lookup = NgramIndex(
+            settings.longest_ngram, source, settings.archive, row.cache_salt, vocabulary
+        )
         if settings.prediction:
             row.prediction = Prediction(settings.prediction, len(row.tokens))
         row.end_tokens, row.pad_token = stopping.end_tokens, prompt.pad_token

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from hf_ahsd.heads.common import Attend, Head, turned
+from hf_ahsd.support.checkpoint_files import MTP_PREFIX, checkpoint_files, read_tensors
 
 _FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
 _TARGET_NORMS = ("model.norm.weight", "model.language_model.norm.weight")
@@ -60,7 +60,7 @@ class MtpDraft(Head):
             raise ValueError(
                 f"MtpDraft reads Qwen3.5's heads, and {name} is a {config.model_type}."
             )
-        head = cls(config, _with_fused_experts(_read_weights(os.fspath(name), hub_options)))
+        head = cls(config, _read_weights(name, _fetch_files(os.fspath(name), hub_options)))
         head.ready(dtype, device_map)
         return head
 
@@ -94,17 +94,19 @@ def comes_with_head(model: Any) -> bool:
     return model.config.get_text_config(decoder=True).model_type in _FAMILIES
 
 
-def own_head(model: Any, local_files_only: bool = False) -> MtpDraft | None:
-    """From the checkpoint that the model was loaded from."""
+def own_head(model: Any) -> MtpDraft | None:
+    """From the files that the model was loaded from."""
     if not comes_with_head(model):
         return None
     if model not in _own_heads:
-        if not model.name_or_path:
-            raise ValueError("`use_mtp` needs a model that was loaded from a checkpoint.")
-        revision = vars(model.config).get("_commit_hash")
-        _own_heads[model] = MtpDraft.from_pretrained(
-            model.name_or_path, revision=revision, local_files_only=local_files_only
-        )
+        if not (files := checkpoint_files(model)):
+            raise ValueError(
+                "The files that this model was loaded from were not found. Load its head with "
+                "hf_ahsd.MtpDraft.from_pretrained, and pass that as `assistant_model`."
+            )
+        config = model.config.get_text_config(decoder=True)
+        _own_heads[model] = MtpDraft(config, _read_weights(model.name_or_path, files))
+        _own_heads[model].ready("auto", None)
     device = model.get_output_embeddings().weight.device
     return _own_heads[model].to("cpu" if device.type == "meta" else device, model.dtype)
 
@@ -121,31 +123,32 @@ def _attention(module: Any, inputs: Tensor, angles: Any, attend: Attend) -> Tens
     return module.o_proj(results.flatten(2))
 
 
-def _read_weights(name: str, options: dict[str, Any]) -> dict[str, Tensor]:
-    """The head's, and the target's last norm. Only the shards that hold them are fetched."""
+def _is_wanted(key: str) -> bool:
+    """The head's weights, and the target's last norm."""
+    return key.startswith(MTP_PREFIX) or key in _TARGET_NORMS
 
-    def is_wanted(key: str) -> bool:
-        return key.startswith("mtp.") or key in _TARGET_NORMS
 
+def _fetch_files(name: str, options: dict[str, Any]) -> list[Path]:
+    """Only the shards that hold the head."""
     files = {SAFE_WEIGHTS_NAME}
-    weights: dict[str, Tensor] = {}
     optional = {"_raise_exceptions_for_missing_entries": False}
     if index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, **options, **optional):
         places = json.loads(Path(index).read_bytes())["weight_map"]
-        files = {file for key, file in places.items() if is_wanted(key)}
-    for file in files:
-        try:
-            with safe_open(cached_file(name, file, **options), framework="pt") as tensors:
-                weights |= {k: tensors.get_tensor(k) for k in filter(is_wanted, tensors.keys())}
-        except SafetensorError as error:
-            raise ValueError(f"{file} of {name} is damaged or cut off: {error}") from error
-    if not any(key.startswith("mtp.") for key in weights):
+        files = {file for key, file in places.items() if _is_wanted(key)}
+    return [Path(cached_file(name, file, **options)) for file in files]
+
+
+def _read_weights(name: str | os.PathLike[str], files: list[Path]) -> dict[str, Tensor]:
+    weights = read_tensors(files, _is_wanted)
+    if not any(key.startswith(MTP_PREFIX) for key in weights):
         raise ValueError(
             f"{name} has no `mtp.*` weights. transformers drops them from a model that it saves, "
             "so give MtpDraft.from_pretrained the original checkpoint."
         )
     renamed = dict.fromkeys(_TARGET_NORMS, "target_norm.weight")
-    return {renamed.get(key, key.removeprefix("mtp.")): value for key, value in weights.items()}
+    return _with_fused_experts(
+        {renamed.get(key, key.removeprefix(MTP_PREFIX)): value for key, value in weights.items()}
+    )
 
 
 def _with_fused_experts(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -17,8 +17,10 @@ from hf_ahsd.hf.entry import (
     positional_names,
     run,
     stock_generate,
+    stock_is_wanted_of,
     without_loader_arguments,
 )
+from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.compat import uncompiled
 from hf_ahsd.support.locks import fork_safe_lock
@@ -128,8 +130,8 @@ def enable(
 
 
 def current_handle(model: Any) -> Enabled | None:
-    """The one whose settings apply to a call from this thread."""
-    switch = _switch_of(uncompiled(model))
+    """The one whose settings apply to a call from this thread: a wrapper's, or else its base's."""
+    switch = _switch_of(uncompiled(model)) or _switch_of(unwrap(model))
     return None if switch is None else switch.current()
 
 
@@ -153,6 +155,9 @@ def _switch_of(model: Any) -> _Switch | None:
 
 def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **arguments: Any) -> Any:
     stock, handle = switch.replaced or stock_generate(model), switch.current()
+    if stock_is_wanted_of.get() is model:
+        stock_is_wanted_of.set(None)  # a callback may make a call of its own
+        return stock(*positional, **arguments)
     # With `is_assistant`, the model is drafting in transformers' own loop.
     if handle is None or getattr(arguments.get("generation_config"), "is_assistant", False):
         return stock(*positional, **arguments)

@@ -1,5 +1,6 @@
 """The one function that every route to AHSD goes through."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -20,6 +21,9 @@ from hf_ahsd.support.devices import execution_device, working_on
 _LOADER_ARGUMENTS = frozenset(
     "cache_dir code_revision force_download proxies repo_type revision subfolder token".split()
 )
+
+#: The model whose next `generate` in this context has to be transformers' own.
+stock_is_wanted_of = contextvars.ContextVar[Any]("stock_is_wanted_of", default=None)
 
 
 def generate_as_given(model: Any, **arguments: Any) -> Any:
@@ -51,12 +55,23 @@ def stock_generate(model: Any) -> functools.partial[Any]:
     model = uncompiled(model)
     if not hasattr(type(model), "generate"):
         raise ValueError(f"`model` must be a model with `generate`, not a {type(model).__name__}.")
+    if unwrap(model) is not model:
+        return functools.partial(_generate_through_wrapper, model)
     return functools.partial(type(model).generate, model)
+
+
+def _generate_through_wrapper(wrapper: Any, /, *positional: Any, **arguments: Any) -> Any:
+    """PEFT calls its base model's `generate`, which `enable` may have replaced."""
+    before = stock_is_wanted_of.set(unwrap(wrapper))
+    try:
+        return type(wrapper).generate(wrapper, *positional, **arguments)
+    finally:
+        stock_is_wanted_of.reset(before)
 
 
 def positional_names(model: Any) -> list[str]:
     """The parameters of the model's `generate`. Wrappers take *args and pass them on."""
-    for generate in (stock_generate(model).func, type(unwrap(model)).generate):
+    for generate in (type(uncompiled(model)).generate, type(unwrap(model)).generate):
         parameters = list(inspect.signature(generate).parameters.values())[1:]
         if named := [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]:
             return named

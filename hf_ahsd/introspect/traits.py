@@ -130,6 +130,12 @@ def is_multimodal(model: Any) -> bool:
     return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
 
 
+def without_router_loss(model: Any) -> dict[str, bool]:
+    """Arguments for a pass. A config from training may ask for a loss that no cached pass has."""
+    config = model.config.get_text_config(decoder=True)
+    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+
+
 def _rope_settings(config: Any) -> list[dict[str, Any]]:
     settings = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in settings.values() if isinstance(value, dict)]

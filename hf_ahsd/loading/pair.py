@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -21,9 +20,9 @@ from hf_ahsd.generation.inputs import check_prompt
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.loading.prompting import Prompting
-from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.loading.setup import Setup
 from hf_ahsd.loading.target import load_target
-from hf_ahsd.support.pretrained import hears_speech, load_pretrained
+from hf_ahsd.support.pretrained import find_file, hears_speech, load_tokenizer
 from hf_ahsd.support.tokens import as_token_set
 
 #: These override a model's generation config. Its stop strings apply as those of --stop do.
@@ -46,16 +45,19 @@ class Pair:
         stops = self.model.generation_config.stop_strings or []
         context, stops = read_traits(self.model).context, [stops] if type(stops) is str else stops
         self.prompting = Prompting(self.tokenizer, self.setup, context, stops)
+        #: Those of the model, of the tokenizer and of the chat template, which often disagree.
+        self.end_tokens = self.prompting.end_tokens | as_token_set(
+            self.model.generation_config.eos_token_id
+        )
 
     @classmethod
     def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
-        tokenizer, model = load_tokenizer(setup), setup.model
+        tokenizer, model = tokenizer_of(setup), setup.model
         if isinstance(model, str):
             device = choose_device(setup, default_device)
             model = load_target(setup, setup.dtype, device, setup.target_precision)
             if hears_speech(model.config):
                 raise ValueError(f"{setup.model} takes audio, and the commands give only text.")
-            add_adapters_end_token(model, setup, tokenizer)
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
     def with_draft(self, draft: Any) -> "Pair":
@@ -92,14 +94,11 @@ class Pair:
         arguments = {
             **ONE_ANSWER,
             "max_new_tokens": self.setup.max_new_tokens,
+            "eos_token_id": sorted(self.end_tokens) or None,
         } | self.setup.sampling
         if self.setup.temperature and self.model.generation_config.top_k is None:
             arguments.setdefault("top_k", 0)  # or transformers would keep only 50 tokens
         return arguments
-
-    @property
-    def end_tokens(self) -> frozenset[int]:
-        return as_token_set(self.model.generation_config.eos_token_id)
 
     def stopping(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         """The arguments with which `generate` ends an answer to these inputs at --stop."""
@@ -140,28 +139,20 @@ class Pair:
         return 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
 
 
-def load_tokenizer(setup: Setup) -> Any:
+def tokenizer_of(setup: Setup) -> Any:
     if setup.tokenizer is not None and not isinstance(setup.tokenizer, str):
+        if not hasattr(setup.tokenizer, "get_added_vocab"):
+            raise ValueError(
+                f"A {type(setup.tokenizer).__name__} has no chat template. Give the tokenizer's "
+                "name, or load it with mistral_format=False."
+            )
         return setup.tokenizer
     source, revision = setup.tokenizer_source
-    tokenizer = load_pretrained(
-        transformers.AutoTokenizer,
-        source,
-        revision=revision,
-        trust_remote_code=setup.trust_remote_code,
-    )
+    tokenizer = load_tokenizer(source, revision=revision, trust_remote_code=setup.trust_remote_code)
     if setup.adapter and setup.tokenizer is None:
         if template := find_file(setup.adapter, "chat_template.jinja"):
             tokenizer.chat_template = template.read_text(encoding="utf-8")
     return tokenizer
-
-
-def add_adapters_end_token(model: Any, setup: Setup, tokenizer: Any) -> None:
-    """An adapter's chat template may end a turn with a token of its own."""
-    if setup.tokenizer_source[0] == setup.adapter:
-        config = unwrap(model).generation_config
-        tokens = as_token_set(config.eos_token_id) | as_token_set(tokenizer.eos_token_id)
-        config.eos_token_id = sorted(tokens) or None
 
 
 def choose_device(setup: Setup, default: str | None = None) -> torch.device:
@@ -185,8 +176,11 @@ def choose_device(setup: Setup, default: str | None = None) -> torch.device:
 def plain_settings(pair: Pair) -> Iterator[None]:
     """Both models are in eval mode, with no generation settings but their special tokens."""
     own = unwrap(pair.model).generation_config
-    tokens = {name: getattr(own, name) for name in ("eos_token_id", "decoder_start_token_id")}
-    tokens["pad_token_id"] = min(as_token_set(own.eos_token_id), default=0)
+    tokens = {
+        "eos_token_id": sorted(pair.end_tokens) or None,
+        "pad_token_id": min(pair.end_tokens, default=0),
+        "decoder_start_token_id": own.decoder_start_token_id,
+    }
     with contextlib.ExitStack() as undo:
         for model in filter(None, (pair.model, pair.second_model)):
             for module in model.modules():

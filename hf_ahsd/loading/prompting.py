@@ -14,6 +14,7 @@ from transformers import StopStringCriteria
 from hf_ahsd.data.records import Chat
 from hf_ahsd.loading.control_tokens import ControlTokens
 from hf_ahsd.loading.setup import Setup
+from hf_ahsd.support.tokens import as_token_set
 
 _MOST_CHARACTERS = 4_000_000
 _MOST_CHARACTERS_A_TOKEN = 64  # real text has about four
@@ -44,11 +45,28 @@ class Prompting:
         elif setup.tools or setup.chat_template_kwargs:
             raise ValueError("--tools and --chat-template-kwargs need a chat template in use.")
 
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokenizer's own, and the special token with which the template ends an answer."""
+        own = as_token_set(self._tokenizer.eos_token_id)
+        # With gpt-oss's channels, that token may end the reasoning too.
+        if not self.has_template or "<|channel|>" in self.template:
+            return own
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _TRIAL_TEXT}]
+        try:
+            text = self.render(chat, self.options | {"add_generation_prompt": False})
+        except ValueError:
+            return own
+        after = text.partition(_TRIAL_TEXT)[2].lstrip()
+        added = self._tokenizer.added_tokens_decoder.items()
+        return own | {id for id, each in added if each.special and after.startswith(each.content)}
+
     def encode(self, prompt: str | Chat) -> list[int]:
         """Raises ValueError for a prompt that cannot be tokenized."""
         self.check_text(prompt)
         chat = self._as_chat(prompt)
         if self.has_template:
+            self._check_all_is_shown(chat)
             as_text = self.control_tokens.as_text
             chat = [each if each["role"] == "assistant" else as_text(each) for each in chat]
             return self.control_tokens.encode(self.render(chat, self.options))
@@ -142,6 +160,24 @@ class Prompting:
         if chat[0]["role"] == "system":
             raise ValueError("The prompt has a system message of its own, beside --system.")
         return [{"role": "system", "content": system}, *chat]
+
+    def _check_all_is_shown(self, chat: Chat) -> None:
+        """Many templates leave out a role or a call that they do not know, without a word."""
+        if len(chat) == 1 and chat[0]["role"] == "user":
+            return
+        marked, causes = [], {}
+        for number, message in enumerate(chat, 1):
+            mark = f"mark_{number}_"
+            if calls := message.get("tool_calls"):
+                trial_call = {"type": "function", "function": {"name": mark, "arguments": {}}}
+                marked.append(message | {"tool_calls": [calls[0] | trial_call]})
+                causes[mark] = f"the tool calls of message {number}"
+            else:
+                marked.append(message | {"content": mark})
+                causes[mark] = f"message {number}, whose role is {message['role']}"
+        text = self.render(marked, self.options)
+        if left_out := [cause for mark, cause in causes.items() if mark not in text]:
+            raise ValueError(f"The chat template would leave out {left_out[0]}.")
 
     def _check_template(self) -> None:
         variables = self._setup.chat_template_kwargs or {}

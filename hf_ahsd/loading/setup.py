@@ -1,6 +1,5 @@
 """The options that `generate`, `eval` and `calibrate` share, checked before any model loads."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -9,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from hf_ahsd.config import NO_DRAFT, PRECISIONS, SELF_DRAFT, AHSDConfig, check_count, check_number
+from hf_ahsd.support.pretrained import find_file
 
 _ONLY_FOR_LOADING = ("revision", "adapter", "device", "target_precision")
 
@@ -118,14 +116,6 @@ class Setup:
             if find_file(self.adapter, "tokenizer_config.json"):
                 source = self.adapter
         return source, self.revision if source == self.model else None
-
-
-def find_file(source: str, name: str, revision: str | None = None) -> Path | None:
-    """In a folder or a Hub repository. What is wrong with `source` shows when it is loaded."""
-    with contextlib.suppress(OSError, ValueError):
-        if path := cached_file(source, name, revision=revision):
-            return Path(path)
-    return None
 
 
 def _describe(value: Any) -> Any:

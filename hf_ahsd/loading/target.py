@@ -6,8 +6,8 @@ import torch
 from transformers import AutoConfig
 
 from hf_ahsd.loading.setup import Setup
+from hf_ahsd.quantize.configs import CONFIGS, saved_precision
 from hf_ahsd.quantize.packing import pack_weights
-from hf_ahsd.quantize.quantizer import CONFIGS, saved_precision
 from hf_ahsd.support.pretrained import load_model, load_pretrained, located
 
 
@@ -27,11 +27,13 @@ def load_target(
         device = device if setup.device else torch.device("cpu")
     elif precision and not is_gguf:
         options["quantization_config"] = CONFIGS[precision]()
+    adapter = None
+    if setup.adapter is not None:
+        from hf_ahsd.loading.adapter import Adapter  # PEFT is optional
+
+        adapter = Adapter(setup.adapter)
+        options["kind"] = adapter.model_class(config)
     model = load_model(name, config, dtype=dtype, device_map=device, **options)
     if precision and is_gguf:  # transformers takes only one quantizer, and has its own for these
         pack_weights(model, precision)
-    if setup.adapter is not None:
-        from hf_ahsd.loading.adapter import with_adapter  # PEFT is optional
-
-        model = with_adapter(model, setup.adapter)
-    return model
+    return model if adapter is None else adapter.applied_to(model)

@@ -5,28 +5,52 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.quantize.checks import check_all_finite, check_finite, warn_if_fragile
 from hf_ahsd.quantize.layers import TiedHead, quantized_layers
-from hf_ahsd.quantize.memory import drop_mapped_pages, drop_unedited_pages, return_freed_memory
 from hf_ahsd.quantize.quantizing import (
     embedding_tables,
     finish_quantizing,
     quantizable_weights,
     quantize_weight_of,
 )
+from hf_ahsd.support.checkpoint_files import (
+    MTP_PREFIX,
+    check_no_scales,
+    checkpoint_files,
+    open_weights,
+    read_tensors,
+)
 from hf_ahsd.support.compat import keep_own_names_when_saving, mark_loaded
+from hf_ahsd.support.memory import drop_mapped_pages, drop_unedited_pages, return_freed_memory
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 
 class _Stored(NamedTuple):
     dtype: torch.dtype | None
     shape: list[int]
+    #: Its dtype, as the file names it.
+    kind: str
+
+
+def check_original(model: Any, files: Sequence[Any]) -> None:
+    """transformers would cast another library's quantized weights, and drop their scales."""
+    stored = _stored_tensors(model, [each for each in files if str(each).endswith(".safetensors")])
+    own = model.state_dict().keys()
+    for name, tensor in stored.items():
+        is_weight = name.endswith("weight") and len(tensor.shape) > 1
+        if is_weight and tensor.kind not in ("F64", "F32", "BF16", "F16"):
+            raise ValueError(
+                f"The tensor {name} is stored as {tensor.kind}, and so is quantized already. "
+                "Give the original model."
+            )
+    check_no_scales(name for name in stored if name not in own)
 
 
 def untied_weights(model: Any) -> set[str]:
@@ -40,10 +64,16 @@ class QuantizeOnArrival:
 
     def __init__(self, files: Collection[Any]) -> None:
         self._files = {str(Path(file).resolve()) for file in files}
+        #: It is raised after loading, since transformers would put its own in its place.
+        self.error: ValueError | None = None
 
     def convert(self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> Any:
         for name, value in tensors.items():
             weight = value[0] if isinstance(value, list) else value
+            try:
+                check_finite(name, weight)
+            except ValueError as error:
+                self.error = self.error or error
             layer = quantize_weight_of(model, name, weight)
             missing_keys.discard(name)
             # A bias that the checkpoint lacks still has to be initialized.
@@ -62,19 +92,28 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
         names = name, prefix + name, name.removeprefix(prefix)
         return next(filter(None, map(stored.get, names)), None)
 
+    def misfit(key: str, cause: str) -> ValueError:
+        config_file = Path(files[0]).with_name("config.json")
+        return ValueError(f"The tensor {key} is damaged, or does not fit {config_file}. {cause}")
+
     names = set()
     for name, weight in list(model.named_parameters()):
         key = f"{name}.weight" if weight.dim() == 3 else name  # fused experts become a layer
         found = next(filter(None, map(find, _with_tied_names(model, key))), None)
-        if found and found.dtype == torch.uint8:
+        if found is None:
+            continue
+        has_panels, wanted = found.dtype == torch.uint8, list(weight.shape)
+        if has_panels and config.shapes and wanted not in config.shapes:
+            raise misfit(key, f"No matrix of the shape {wanted} was saved.")
+        if not has_panels and found.shape != wanted and _needs_every_weight(model):
+            raise misfit(key, f"Its shape is {found.shape}, and not {wanted}.")
+        if has_panels:
             panels = torch.empty(found.shape, dtype=torch.uint8, device="meta")
             try:
                 mark_loaded(quantize_weight_of(model, name, panels, config.precision == "int8"))
             except ValueError as error:
-                raise ValueError(f"The tensor {key} is damaged or cut off. {error}") from error
+                raise misfit(key, str(error)) from error
             names.add(key)
-        elif found and found.shape != list(weight.shape) and _needs_every_weight(model):
-            raise ValueError(f"The tensor {key} is damaged or cut off: it has {found.shape}.")
     # Tables, and a head's exact rows, are kept in the dtype in which they were saved.
     for path, module in model.named_modules():
         name = "weight" if isinstance(module, nn.Embedding) else "exact_rows"
@@ -87,6 +126,11 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
         raise ValueError(f"{incomplete}: it lacks {missing[0]}{others}.")
     if (count := sum(each.dtype == torch.uint8 for each in stored.values())) < config.tensors:
         raise ValueError(f"{incomplete}: it has {count} of {config.tensors} quantized tensors.")
+    if len(names) < count and type(model).__name__ in (model.config.architectures or ()):
+        placed = {id(find(each)) for name in names for each in _with_tied_names(model, name)}
+        for name, tensor in stored.items():
+            if tensor.dtype == torch.uint8 and id(tensor) not in placed:
+                raise misfit(name, "The model has no place for it.")
     return names
 
 
@@ -110,9 +154,12 @@ def _with_tied_names(model: Any, name: str) -> list[str]:
     ]
 
 
-def finish_loading(model: Any, is_saved: bool) -> None:
+def finish_loading(model: Any, files: Sequence[Any], is_saved: bool) -> None:
     if is_saved:
         _leave_the_files(model)
+        _restore_frequencies(model, files)
+    else:
+        check_all_finite(model)
     head = getattr(model.get_output_embeddings(), "weight", None)
     is_tied = any(table.weight is head for table in embedding_tables(model))
     for name in quantizable_weights(model):
@@ -120,6 +167,8 @@ def finish_loading(model: Any, is_saved: bool) -> None:
         if not is_saved or (is_tied and model.get_parameter(name) is head):
             quantize_weight_of(model, name)
     finish_quantizing(model)
+    if not is_saved:
+        warn_if_fragile(model)
     return_freed_memory()
 
 
@@ -133,13 +182,46 @@ def _leave_the_files(model: Any) -> None:
         layer.quantized = copies[mapped]
 
 
-def prepare_to_save(model: Any) -> int:
-    """Returns how many quantized tensors the file will have."""
+def prepare_to_save(model: Any) -> dict[str, Tensor]:
+    """The tensors of its files."""
     keep_own_names_when_saving(model)
     # A text model that reads a multimodal model's folder takes its dtype from here.
     model.config.get_text_config(decoder=True).dtype = model.dtype
+    head = read_tensors(checkpoint_files(model), lambda name: name.startswith(MTP_PREFIX))
+    # Copies, since the file that they are mapped from may be the one that is about to be written.
+    tensors = {name: each.clone() for name, each in head.items()}
+    return tensors | _rounded_frequencies(model) | model.state_dict()
+
+
+def quantized_shapes(model: Any) -> list[list[int]]:
+    return sorted(map(list, {layer.weight.shape for layer in quantized_layers(model)}))
+
+
+def count_quantized_tensors(model: Any) -> int:
     layers = quantized_layers(model)
     return len({each.quantized for each in layers if not isinstance(each, TiedHead)})
+
+
+def _frequencies(model: Any) -> dict[str, Tensor]:
+    """RoPE's, which a model that is loaded works out anew from its config."""
+    return {name: each for name, each in model.named_buffers() if name.endswith(".inv_freq")}
+
+
+def _rounded_frequencies(model: Any) -> dict[str, Tensor]:
+    """A cast such as `model.bfloat16()` rounds them too, and the config cannot tell of that."""
+    return {
+        name: values.float().clone()
+        for name, values in _frequencies(model).items()
+        if any(values.to(dtype).float().equal(values.float()) for dtype in _SIXTEEN_BITS)
+    }
+
+
+def _restore_frequencies(model: Any, files: Sequence[Any]) -> None:
+    frequencies = _frequencies(model)
+    for name, values in read_tensors(files, frequencies.__contains__).items():
+        frequencies[name].copy_(values)
+        rotary = model.get_submodule(name.removesuffix(".inv_freq"))
+        getattr(rotary, "original_inv_freq", frequencies[name]).copy_(values)
 
 
 def _stored_tensors(model: Any, files: Sequence[Any]) -> dict[str, _Stored]:
@@ -149,12 +231,10 @@ def _stored_tensors(model: Any, files: Sequence[Any]) -> dict[str, _Stored]:
     ]
     own, stored = model.state_dict().keys(), {}
     for file in files:
-        try:
-            with safe_open(file, framework="pt") as tensors:
-                for name in tensors.offset_keys():
-                    tensor = tensors.get_slice(name)
-                    name = name if name in own else rename_source_key(name, renamings, [])[0]
-                    stored[name] = _Stored(_DTYPES.get(tensor.get_dtype()), tensor.get_shape())
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged or cut off: {error}") from error
+        with open_weights(file) as tensors:
+            for key in tensors.offset_keys():
+                tensor = tensors.get_slice(key)
+                kind, shape = tensor.get_dtype(), tensor.get_shape()
+                name = key if key in own else rename_source_key(key, renamings, [])[0]
+                stored[name] = _Stored(_DTYPES.get(kind), shape, kind)
     return stored

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from hf_ahsd.quantize.layers import QuantizedLinear, TiedHead, empty_parameter
-from hf_ahsd.quantize.memory import drop_mapped_pages
 from hf_ahsd.quantize.quantizing import head_of, quantize_weight_of, stop_upcasting
 from hf_ahsd.support.compat import own_buffers, own_parameters
+from hf_ahsd.support.memory import drop_mapped_pages
 
 
 def quantize_tables(model: Any) -> None:

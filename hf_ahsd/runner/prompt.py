@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
 from hf_ahsd.costs.float_products import faster_products
+from hf_ahsd.introspect.traits import without_router_loss
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.runner.embedded import Embedded, stopping_at_tower
 from hf_ahsd.runner.kv.padded import self_attention
@@ -125,7 +126,7 @@ class Prompt:
             # A lone Whisper decoder's config would give it as many layers as the encoder had.
             own = self.cache if self.past_length else DynamicCache()
             self.inputs["cache"] = EncoderDecoderCache(own, DynamicCache())
-        self.inputs["use_cache"] = True
+        self.inputs |= {"use_cache": True, **without_router_loss(self.model)}
         model = stopping_at_tower(self.model, self.mask.shape[1]) if stops_at_tower else self.model
         with self.writing_cache(), faster_products(self.model)(self.mask.numel()):
             try:

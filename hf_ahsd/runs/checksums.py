@@ -8,8 +8,8 @@ import torch
 import xxhash
 
 from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, SELF_DRAFT
-from hf_ahsd.loading.setup import Setup, find_file
-from hf_ahsd.support.pretrained import located
+from hf_ahsd.loading.setup import Setup
+from hf_ahsd.support.pretrained import find_file, located
 
 #: In the order in which transformers and PEFT prefer them.
 _WEIGHTS = (

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from hf_ahsd.loading.setup import Setup, find_file
+from hf_ahsd.loading.setup import Setup
 from hf_ahsd.runs.checksums import checksums
 from hf_ahsd.runs.journal import StoredRun
+from hf_ahsd.support.pretrained import find_file
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
 

@@ -1,6 +1,7 @@
 """Guesses that the text will repeat what followed its last few tokens before."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -89,8 +90,10 @@ class NgramIndex:
         source: Sequence[int] = (),
         archive: Archive | None = None,
         salt: str | None = None,
+        vocabulary: int = sys.maxsize,
     ) -> None:
         """`source` is what an encoder has read, from which the decoder may copy as well."""
+        self._vocabulary = vocabulary
         self._source = list(source)
         self._archive, self._salt = archive, salt
         self._ngrams = _Ngrams(longest_ngram)
@@ -104,7 +107,9 @@ class NgramIndex:
         copied = itertools.chain((text[at] for at in range(source, len(text))), path)
         matches: list[tuple[int, Iterator[int]]] = [(matched, itertools.cycle(copied))]
         if self._archive is not None:
-            matches.append(self._archive.match(tail, self._salt))
+            length, archived = self._archive.match(tail, self._salt)
+            # The model's vocabulary may have shrunk since it wrote those answers.
+            matches.append((length, itertools.takewhile(self._vocabulary.__gt__, archived)))
         matched, tokens = max(matches, key=lambda each: each[0])
         return zip(tokens if matched else (), map(_chance, itertools.count(matched)), strict=False)
 

@@ -8,19 +8,18 @@ ROOT = Path("/")
 
 
 def memory_rooms(root: Path = ROOT) -> list[int]:
-    """The bytes that each group around this process has left."""
+    """The bytes that each group around this process has left. Cached files give way on demand."""
 
-    def room(group: Path, limit: str, use: str, page_cache: str) -> int:
+    def room(group: Path, limit: str, use: str, prefix: str) -> int:
         counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return _number(group / limit) - _number(group / use) + int(counts[page_cache])
+        cached = sum(int(counts.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+        return _number(group / limit) - _number(group / use) + cached
 
     return _limits(
         root,
         "memory",
-        lambda group: room(
-            group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-        ),
-        lambda group: room(group, "memory.max", "memory.current", "inactive_file"),
+        lambda group: room(group, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        lambda group: room(group, "memory.max", "memory.current", ""),
     )
 
 

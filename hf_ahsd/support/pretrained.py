@@ -1,21 +1,58 @@
 """Loads by name: from a Hub id, a folder or a GGUF file."""
 
+import contextlib
 import importlib
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import transformers
 from safetensors import SafetensorError
+from transformers.integrations.mistral import convert_tekken_tokenizer
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+
+from hf_ahsd.support.checkpoint_files import check_no_scales
+
+_JSON_FILES = (
+    *("config.json", "model.safetensors.index.json", "tokenizer_config.json", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "tekken.json"),
+)
 
 
-def load_model(name: str, config: Any, **options: Any) -> Any:
-    """With the class that suits its `config`. A GGUF file's weights become floats."""
+def load_model(name: str, config: Any, kind: Any = None, **options: Any) -> Any:
+    """As `kind`, or else with the class that suits its `config`. GGUF weights become floats."""
     if located(name)[1] is not None:
         options["quantization_config"] = transformers.GgufConfig(dequantize=True)
+    # transformers would go on without a damaged one, and so without the model's end tokens.
+    _check_json_files(name, options, [GENERATION_CONFIG_NAME])
     try:
-        return load_pretrained(auto_class(config), name, **options)
+        model, report = load_pretrained(
+            kind or auto_class(config), name, output_loading_info=True, **options
+        )
     except SafetensorError as error:
         raise ValueError(f"The weights of {name} are damaged or cut off: {error}") from error
+    if not getattr(config, "quantization_config", None):
+        check_no_scales(report["unexpected_keys"])
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name} lacks the tensor {missing[0]}, which would be random numbers.")
+    return model
+
+
+def load_tokenizer(name: str, **options: Any) -> Any:
+    """With the model's chat template, in whichever file that is."""
+    # Mistral's own back end has no template, and none of the methods that a server needs.
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name, mistral_format=False, **options)
+    if tokenizer.chat_template or located(name)[1]:
+        return tokenizer
+    if tekken := _find_own_file(name, "tekken.json", options):
+        native = convert_tekken_tokenizer(str(tekken))
+        if not _find_own_file(name, "tokenizer_config.json", options):
+            return native  # which alone knows the special tokens
+        tokenizer.chat_template = native.chat_template
+    if processors := _find_own_file(name, "chat_template.json", options):
+        tokenizer.chat_template = _read_json(processors).get("chat_template")
+    return tokenizer
 
 
 def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
@@ -24,7 +61,37 @@ def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
     if gguf_file:
         importlib.import_module("gguf")  # so that the command can name the extra that brings it
         options["gguf_file"] = gguf_file
-    return kind.from_pretrained(source, **options)
+    try:
+        return kind.from_pretrained(source, **options)
+    except Exception:
+        _check_json_files(name, options, _JSON_FILES)  # a parser's own error names no file
+        raise
+
+
+def find_file(source: str, name: str, revision: str | None = None, **options: Any) -> Path | None:
+    """In a folder or a Hub repository. What is wrong with `source` shows when it is loaded."""
+    with contextlib.suppress(OSError, ValueError):
+        if path := cached_file(source, name, revision=revision, **options):
+            return Path(path)
+    return None
+
+
+def _find_own_file(name: str, file: str, options: dict[str, Any]) -> Path | None:
+    local = options.get("local_files_only", False)
+    return find_file(name, file, options.get("revision"), local_files_only=local)
+
+
+def _check_json_files(name: str, options: dict[str, Any], files: Iterable[str]) -> None:
+    for file in files:
+        if path := _find_own_file(name, file, options):
+            _read_json(path)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or empty: {error}") from error
 
 
 def located(name: str) -> tuple[str, str | None]:
@@ -50,6 +117,15 @@ def auto_class(config: Any) -> Any:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def auto_class_of(model: Any) -> Any:
+    """The class that loads it again. Qwen3.5's usual one would leave its vision tower out."""
+    kind = type(model.config)
+    if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None) is not type(model):
+        if transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None) is type(model):
+            return transformers.AutoModelForImageTextToText
+    return auto_class(model.config)
 
 
 def hears_speech(config: Any) -> bool:

@@ -7,6 +7,10 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from filelock import FileLock
+
+_STAGING = ".hf-ahsd-saving-"
+
 #: Whether an existing file is one that the command wrote, and so may write again.
 IsOurs = Callable[[Path], bool]
 #: Pieces of text, or a function that writes to the path that it is given.
@@ -40,20 +44,42 @@ def save_files(contents: Mapping[Path, Content], is_ours: IsOurs, like: Path | N
     """
     for path in contents:
         check_replaceable(path, is_ours)
-    drafts: dict[Path, Path] = {}
-    try:
+    with contextlib.ExitStack() as held:
+        staged = {}
         for path, content in contents.items():
             final = path.resolve()
-            drafts[final] = final.with_name(f".hf-ahsd-draft-{secrets.token_hex(8)}")
             with naming(path):
-                _write(drafts[final], content, final if final.exists() else like)
-        for final, draft in drafts.items():
+                staged[final] = held.enter_context(staging_folder(final.parent)) / "file"
+                _write(staged[final], content, final if final.exists() else like)
+        for final, file in staged.items():
             with naming(final):
-                draft.replace(final)
+                file.replace(final)
+
+
+@contextlib.contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder for files that are not whole yet. Those of killed runs are removed first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for lock in parent.glob(f"{_STAGING}*.lock"):
+        with contextlib.suppress(OSError), _held_until_removed(lock.with_suffix(""), timeout=0):
+            pass  # the lock was free, so its owner is dead
+    folder = parent / f"{_STAGING}{secrets.token_hex(8)}"
+    with _held_until_removed(folder, timeout=-1):
+        folder.mkdir()
+        yield folder
+
+
+@contextlib.contextmanager
+def _held_until_removed(folder: Path, timeout: float) -> Iterator[None]:
+    """Raises TimeoutError if another holds it."""
+    lock = FileLock(f"{folder}.lock", timeout)
+    lock.acquire()
+    try:
+        yield
     finally:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -68,7 +94,6 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, content: Content, like: Path | None) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     if like is not None and like.exists():
         path.touch(0o600, exist_ok=False)
         with contextlib.suppress(OSError, AttributeError):  # only its members may set a group

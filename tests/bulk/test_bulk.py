@@ -3,6 +3,7 @@
 import random
 
 import datasets
+import peft
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -196,3 +197,19 @@ def test_padding_is_no_part_of_a_prompt(side):
     for prompts in (padded, padded.input_ids, padded.input_ids.tolist(), tokenizer(texts), rows):
         results = generate_batch(model, prompts, max_new_tokens=6)
         assert [each.tokens for each in results] == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_adapters_over_a_base_that_was_enabled_run_quietly(model):
+    prompts, names = [[3, 4, 5], [6, 7], [3, 4, 5]], ["default", "other", "__base__"]
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    with hf_ahsd.enable(model):
+        tuned = peft.get_peft_model(model, config)
+        tuned.add_adapter("other", config)
+        arguments = {"max_new_tokens": 8, "progress": False}
+        usual = hf_ahsd.generate_batch(tuned.eval(), prompts, **arguments)
+        named = hf_ahsd.generate_batch(tuned, prompts, adapter_names=names, **arguments)
+    for prompt, name, result in zip(prompts, names, named, strict=True):
+        plain = tuned.generate(**tiny.pad([prompt]), adapter_names=[name], max_new_tokens=8)
+        assert result.tokens == plain[0, len(prompt) :].tolist()
+    assert (usual[0].tokens, usual[0].stats.fallback) == (named[0].tokens, None)

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
+from hf_ahsd.costs import timing
 from hf_ahsd.costs.curves import PassCost
 from hf_ahsd.drafts import candidates, choice
 from hf_ahsd.drafts.known import KNOWN, Family, Known
@@ -60,11 +61,11 @@ def hub(tmp_path, monkeypatch, caplog):
         model.save_pretrained(name)
         tokenizer.save_pretrained(name)
 
-    def flat(time):
+    def cost(matrices, layers, method, device):
+        time = matrices[0].weights / 1e9 if len(matrices) == 1 else 1 - 0.4 * method.int8_copy
         return PassCost((1, 101), (time, 2 * time))
 
-    monkeypatch.setattr(candidates, "estimate_cost", lambda _, way: flat(1 - 0.4 * way.int8_copy))
-    monkeypatch.setattr(candidates, "estimate_unloaded_cost", lambda size, *_: flat(size / 1e9))
+    monkeypatch.setattr(candidates, "typical_cost", cost)
     monkeypatch.setattr(candidates, "KNOWN", (GENERAL, SIBLING))
     monkeypatch.setattr(candidates, "GENERAL", GENERAL)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -135,7 +136,7 @@ def test_after_failed_downloads_it_goes_on_and_does_not_try_again(hub, model, er
 
 
 def test_a_draft_that_does_not_fit_is_not_even_downloaded(hub, model, monkeypatch):
-    monkeypatch.setattr(choice, "free_memory", lambda _: 10**8)
+    monkeypatch.setattr(choice, "free_memory_beside", lambda _: 10**8)
     assert "hub/sibling, since it needs 0.3 GB" in auto(model).draft_choice
     assert not hub.downloads
 
@@ -185,6 +186,24 @@ def test_a_head_serves_only_the_model_of_its_name():
         return {each.name for each in candidates.list_candidates(model)}
 
     assert names("Qwen/Qwen3-4B") - names("Qwen/Qwen3-4B-Base") == {"AngelSlim/Qwen3-4B_eagle3"}
+
+
+def test_disturbed_timings_do_not_change_the_choice(monkeypatch):
+    with torch.device("meta"):
+        model = tiny.build(hidden_size=2048, intermediate_size=8192, num_hidden_layers=24)
+    monkeypatch.setattr(candidates, "execution_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(timing, "measured", lambda *_, **__: pytest.fail("It has timed something."))
+    assert candidates.list_candidates(model)[0].speedup > 1.15
+
+
+def test_a_draft_that_was_only_half_downloaded_is_fetched(hub, model, monkeypatch):
+    def load(name, *arguments, local_files_only=False):
+        if local_files_only:
+            raise ValueError("It has a config, and no weights.")
+        return hub.load(name, *arguments)
+
+    monkeypatch.setattr(choice, "load_draft", load)
+    assert "drafts with hub/sibling" in auto(model).draft_choice
 
 
 def test_the_docs_list_every_known_draft_and_mark_those_that_were_not_run():

@@ -96,8 +96,10 @@ def test_the_code_is_one_file_that_needs_only_torch_and_transformers(exported):
         assert set(get_imports(source)) - sys.stdlib_module_names <= {
             "hf_ahsd",
             *(
+                "filelock",
                 "huggingface_hub",
                 "numpy",
+                "regex",
                 "safetensors",
                 "tokenizers",
             ),  # which come with transformers

@@ -99,8 +99,11 @@ def test_it_does_the_models_own_arithmetic(name, precision, monkeypatch):
     for build_name in runnable_builds():
         monkeypatch.setenv("HF_AHSD_ISA", build_name)
         errors = errors_on_a_tree(model)
-        # Rounding may give one token another expert.
-        assert (errors.max() if precision == "float32" else errors.median()) < PRECISIONS[precision]
+        assert errors.median() < PRECISIONS[precision]
+        # Rounding may give a token another expert. Any other error stays near the usual one.
+        may_reroute = precision != "float32" and "experts" in repr(model)
+        worst = errors.sort().values[-3 if may_reroute else -1]
+        assert worst < PRECISIONS[precision] * (1 if precision == "float32" else 2.5)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -161,10 +164,13 @@ def test_any_tree_gives_the_bits_of_a_token_at_a_time(seed, monkeypatch, threads
 
     threads(1)
     for text in [*map(tuple, texts), *rng.sample(list(found), 3)]:
-        alone = SlotRunner(forward, slots=1)
+        alone, compared = SlotRunner(forward, slots=1), 0
         for length in range(max(len(text) - 90, 1), len(text) + 1):
             [[logits]] = alone.forward([ForwardRequest(0, text[:length])])
-            assert torch.equal(logits, found.get(text[:length], logits))
+            if text[:length] in found:
+                assert torch.equal(logits, found[text[:length]])
+                compared += 1
+        assert compared
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.modeling_layers import MtpModel
@@ -116,3 +117,22 @@ def test_auto_takes_it_and_leaves_it_out_of_a_call_that_it_cannot_serve(model, m
     stats = tiny.assert_equals_plain(model, "auto", inputs, max_new_tokens=9).ahsd_stats
     assert (stats.fallback, stats.draft_passes) == (None, 0)
     assert "This call goes without it, because a draft head needs" in stats.draft_choice
+
+
+@pytest.mark.parametrize("way", ["revision", "cache_dir", "int8 folder"])
+def test_the_head_is_found_however_the_model_was_loaded(way, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", "a" * 40
+    save_with_head(build("qwen3_5_text"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(
+        constants, "HF_HUB_CACHE", str(tmp_path / ("" if way == "revision" else "x"))
+    )
+    model = AutoModelForCausalLM.from_pretrained("owner/name", revision="v2", cache_dir=tmp_path)
+    if way == "int8 folder":
+        hf_ahsd.pack_weights(model, "int8")
+        model.save_pretrained(tmp_path / "int8")
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "int8")
+    ours = tiny.ahsd(model, None, tiny.batch([9]), use_mtp=True, max_new_tokens=8)
+    assert ours.ahsd_stats.draft_passes > 0

@@ -1,5 +1,6 @@
 """Decoding is exact unless the caller asks for loss."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -52,3 +53,27 @@ def test_the_direct_routes_take_what_enable_has_set(model, confident_draft):
         [bulk] = hf_ahsd.generate_batch(model, [[1, 2, 3]], max_new_tokens=200)
         without = hf_ahsd.generate(model, **ARGUMENTS, assistant_model=None).ahsd_stats
     assert min(direct.bypassed, bulk.stats.bypassed) > without.draft_passes == 0
+
+
+@pytest.mark.parametrize("is_passed_on", [False, True], ids=["left alone", "as a pipeline does"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"max_divergence": 1.0},
+        {"ahsd_config": {"max_divergence": 1.0}},
+        {"profile": "missing.json"},
+        {"assistant_ensemble_weight": 0.1},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_models_own_config_brings_no_loss_path_or_download(model, route, setting, is_passed_on):
+    inputs = tiny.batch([6]) | {"max_new_tokens": 60, "return_dict_in_generate": True}
+    expected = model.generate(**inputs).sequences
+    inputs["assistant_model"] = tiny.sharpened(tiny.noised(model, 0.3), 20)
+    vars(model.generation_config).update(setting)
+    if is_passed_on:
+        inputs["generation_config"] = copy.deepcopy(model.generation_config)
+    with pytest.warns(UserWarning, match=f"does not take `{next(iter(setting))}` from the model"):
+        ours = route(model, **inputs)
+    assert ours.sequences.tolist() == expected.tolist()
+    assert ours.ahsd_stats.fallback is None

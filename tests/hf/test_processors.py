@@ -21,6 +21,7 @@ def allowed(row, ids):
     return [token for token in range(1, tiny.VOCABULARY) if (token + row + len(ids)) % 4 == 0]
 
 
+allowed.stateless = True
 CONSTRAINTS = {
     "repetition_penalty": 1.5,
     "no_repeat_ngram_size": 2,

@@ -1,5 +1,6 @@
 """A processor that keeps state gets plain decoding's calls, and speculation goes on."""
 
+import itertools
 import threading
 
 import pytest
@@ -100,3 +101,13 @@ def test_one_that_cannot_be_copied_is_refused_with_advice(model):
     for given in ([locked], [lambda ids, scores: seen.append(ids) or scores], ForcesThird()):
         with pytest.raises(ValueError, match="a function with no arguments"):
             hf_ahsd.generate_batch(model, [[1]], logits_processor=given)
+
+
+def test_a_prefix_function_that_counts_its_calls_gives_plains_tokens(route, model, draft, inputs):
+    def counting():
+        calls = itertools.count()
+        return lambda row, text: list(range(1 + next(calls) % 7, tiny.VOCABULARY, 7))
+
+    arguments = inputs | {"max_new_tokens": 20}
+    ours = route(model, **arguments, assistant_model=draft, prefix_allowed_tokens_fn=counting())
+    assert torch.equal(ours, model.generate(**arguments, prefix_allowed_tokens_fn=counting()))

@@ -62,7 +62,7 @@ def test_hooks_dora_and_other_families_use_the_stock_forward(model):
     config = hf_ahsd.AHSDConfig()
     assert draft_method(model, config) == Method("core", int8_copy=True)
     assert draft_method(tiny.build("gpt2"), config).forward == "stock"
-    with tiny.passes_of(model):
+    with model.register_forward_pre_hook(lambda *_: None):
         assert draft_method(model, config) == STOCK
         with pytest.raises(ValueError, match="needs an unmodified draft"):
             draft_method(model, hf_ahsd.AHSDConfig(draft_precision="int8"))
@@ -162,10 +162,11 @@ def test_lookup_drafts_when_there_is_no_draft(model, inputs):
 
 
 def test_lookup_saves_draft_passes_on_copied_text(model):
-    arguments = {
-        "prefix_allowed_tokens_fn": lambda _, ids: [1 + len(ids) % 5],
-        "max_new_tokens": 60,
-    }
+    def counting(_, ids):
+        return [1 + len(ids) % 5]
+
+    counting.stateless = True
+    arguments = {"prefix_allowed_tokens_fn": counting, "max_new_tokens": 60}
     passes = [
         tiny.ahsd(
             model, model, tiny.pad([[1, 2, 3, 4, 5] * 2]), config={"lookup": on}, **arguments

@@ -36,6 +36,9 @@ def test_multi_token_prediction(route, monkeypatch):
     model = tiny.build("glm4_moe", **settings, n_routed_experts=2, num_experts_per_tok=1)
     head_class = transformers.modeling_layers.MtpModel
     head = head_class(model, 1).eval()
+    for weight in head.parameters():
+        if all(weight is not own for own in model.parameters()):
+            weight.data.normal_(0, 0.2)  # some are left as the memory was
     monkeypatch.setattr(head_class, "from_pretrained", lambda *_, **__: head)
     arguments = tiny.batch([6]) | {"max_new_tokens": 24, "suppress_tokens": list(range(3, 48))}
     arguments |= {"return_dict_in_generate": True, "eos_token_id": None}

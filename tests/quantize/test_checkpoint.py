@@ -193,3 +193,31 @@ def test_a_layer_may_keep_its_tensors_in_any_mapping(model):
     expected, layer = Workload.of(model), model.model.layers[0].mlp.up_proj
     vars(layer).update({key: Offloaded(vars(layer)[key]) for key in ("_parameters", "_buffers")})
     assert Workload.of(model) == expected
+
+
+@pytest.mark.parametrize("fault", ["fp8", "scales", "nan"])
+def test_weights_that_would_become_garbage_are_refused_by_name(model, fault, tmp_path):
+    model.save_pretrained(tmp_path)
+    tensors, name = model.state_dict(), "model.layers.1.mlp.up_proj.weight"
+    if fault == "nan":
+        tensors[name][3, 3] = torch.nan
+        with pytest.raises(ValueError, match=name):
+            packed(model)
+    else:
+        tensors[f"{name}_scale"] = torch.ones(1)
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn if fault == "fp8" else torch.half)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=name):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=hf_ahsd.Int8Config())
+
+
+@pytest.mark.parametrize(
+    "change", [{"vocab_size": 40}, {"vocab_size": 50}, {"num_hidden_layers": 1}]
+)
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_a_config_that_does_not_fit_the_tensors_is_named(name, change, tmp_path):
+    packed(MODELS[name]()).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | change))
+    with pytest.raises(ValueError, match=r"does not fit .*config\.json"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)

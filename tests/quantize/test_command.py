@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.int4 import text
+from hf_ahsd.quantize.int4 import text
 from hf_ahsd.quantize.layers import precision_of
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
@@ -23,7 +23,7 @@ from tests.quantize.test_checkpoint import logits
 @pytest.fixture(autouse=True)
 def _quick_and_fresh(monkeypatch, tmp_path):
     monkeypatch.setattr(text, "_ROW_LENGTH", 16)
-    monkeypatch.setattr("hf_ahsd.int4.progress.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("hf_ahsd.quantize.int4.progress.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
 
@@ -41,6 +41,7 @@ def test_it_writes_a_folder_that_serves_as_target_and_draft(
     readme = (tmp_path / "model/README.md").read_text()
     assert f"model in {precision}" in readme and "import hf_ahsd" in readme
     assert saved_pair[1] not in readme
+    assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
     assert run(*quantize, saved_pair[1], "--output=model") == 2
     assert run(*quantize, "model", "--output=twice") == 2
 
@@ -79,11 +80,11 @@ def test_the_same_seed_and_data_give_the_same_folder(saved_pair, tmp_path, capsy
     assert a == b and len({a, c, d}) == 3
     write_rows(tmp_path / "bad.jsonl", [{"prompt": "One"}, {"prompt": None, "id": 2}])
     for options, cause in (
-        (["--data=bad.jsonl"], "Row 2 of bad.jsonl"),
-        (["--limit=2"], "--limit needs --data"),
+        (["--precision=int4", "--data=bad.jsonl"], "Row 2 of bad.jsonl"),
+        (["--precision=int4", "--limit=2"], "--limit needs --data"),
         (["--precision=int8", "--seed=0"], "--seed needs --precision int4"),
     ):
-        assert run(*quantize, *options, "--output=e") == 2
+        assert run("quantize", "--model", saved_pair[1], *options, "--output=e") == 2
         assert cause in capsys.readouterr().err
 
 
@@ -98,7 +99,7 @@ def test_an_adapter_is_merged(saved_pair):
 
 def test_sigterm_leaves_nothing(saved_pair, tmp_path, monkeypatch):
     def end(*_):
-        assert list(tmp_path.glob("out/.int8.*/model.safetensors"))
+        assert list(tmp_path.glob("out/.hf-ahsd-saving-*/model.safetensors"))
         os.kill(os.getpid(), signal.SIGTERM)
 
     monkeypatch.setattr("hf_ahsd.export.quantized_folder._readme", end)

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import hf_ahsd
-from hf_ahsd.int4 import conversion, text
+from hf_ahsd.quantize.int4 import conversion, text
+from hf_ahsd.quantize.int4.progress import Progress
 from hf_ahsd.quantize.layers import precision_of, quantized_layers
 from hf_ahsd.quantize.weight import QuantizedWeight
 from tests import families, tiny
@@ -28,7 +29,7 @@ DECODERS = {name: build for name, build in MODELS.items() if name != "t5"} | {
 @pytest.fixture(autouse=True)
 def _quick_and_fresh(monkeypatch, tmp_path):
     monkeypatch.setattr(text, "_ROW_LENGTH", 16)
-    monkeypatch.setattr("hf_ahsd.int4.progress.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("hf_ahsd.quantize.int4.progress.cache_folder", lambda: tmp_path / "cache")
 
 
 def in_int4(model, config="int4"):
@@ -61,7 +62,7 @@ def test_loading_packing_and_saving_give_the_same_bits(name, tmp_path, monkeypat
     expected = logits(loaded)
     assert precision_of(loaded) == "int4"
     assert error(expected, before) < 0.5
-    monkeypatch.setattr("hf_ahsd.int4.progress.cache_folder", lambda: tmp_path / "other")
+    monkeypatch.setattr("hf_ahsd.quantize.int4.progress.cache_folder", lambda: tmp_path / "other")
     assert torch.equal(logits(in_int4(original)), expected)
     original.save_pretrained(tmp_path / "int4", max_shard_size="20KB")
     again, report = load(tmp_path / "int4", output_loading_info=True)
@@ -85,7 +86,7 @@ def test_the_seed_and_the_data_decide_the_weights_and_the_data_is_not_saved(tmp_
     assert len({tuple(stored_bytes(each)) for each in models}) == 3
     models[2].save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert saved.keys() == {"quant_method", "format_version", "tensors", "requires"}
+    assert saved.keys() == {"quant_method", "format_version", "tensors", "shapes", "requires"}
 
 
 def test_the_users_texts_are_cut_into_rows_and_continued(model):
@@ -137,13 +138,14 @@ def test_the_spare_bits_go_to_the_layer_that_matters(model):
 def test_a_missing_or_short_tensor_is_named(folder):
     file = folder / "model.safetensors"
     tensors = {name: value.clone() for name, value in load_file(file).items()}
+    tensors.pop("model.rotary_emb.inv_freq")  # which only a model that was cast has
     for name, tensor in tensors.items():
         others = {k: v for k, v in tensors.items() if k != name}
         save_file(others, file, {"format": "pt"})
         with pytest.raises(ValueError, match=f"int4 model is incomplete: it lacks {name}"):
             AutoModelForCausalLM.from_pretrained(folder)
         save_file(others | {name: tensor[:-1].clone()}, file, {"format": "pt"})
-        with pytest.raises(ValueError, match=f"{name} is damaged or cut off"):
+        with pytest.raises(ValueError, match=f"{name} is damaged, or does not fit"):
             AutoModelForCausalLM.from_pretrained(folder)
 
 
@@ -209,3 +211,23 @@ def test_what_is_refused_changes_nothing(model):
         hf_ahsd.Int4Config(["Some text"])
     with pytest.raises(ValueError, match="packed to int4 already"):
         hf_ahsd.pack_weights(in_int4(model), "int8")
+
+
+def test_a_users_calibration_text_is_never_on_the_disk(model, tmp_path):
+    config = tiny.int4_config()
+    in_int4(model, config)
+    kept = [file.read_bytes() for file in (tmp_path / "cache").rglob("*") if file.is_file()]
+    private = torch.as_tensor(config.calibration[0][:12]).numpy().tobytes()
+    assert len(kept) > 5 and not any(private in each for each in kept)
+
+
+def test_the_end_of_one_conversion_leaves_the_files_of_another(model):
+    hf_ahsd.pack_weights(model, "int8")
+    first, second = (Progress(model, hf_ahsd.Int4Config()) for _ in range(2))
+    with second.in_use():
+        second.step("one", lambda: torch.ones(1))
+        first.delete()
+        second.step("two", lambda: torch.ones(1))
+        assert second.read("one") == 1
+    second.delete()
+    assert second.read("one") is None

@@ -94,7 +94,7 @@ def test_an_int8_model_can_be_copied_and_packed_weights_can_become_int8(model):
         assert torch.equal(twin(**inputs).logits, expected)
 
 
-def test_the_self_check_warns_only_of_a_model_that_takes_int8_badly(model):
+def test_the_self_check_warns_only_of_a_model_that_takes_int8_badly(model, tmp_path):
     fragile = copy.deepcopy(model)
     for layer in fragile.model.layers:  # the same function, with channels that drown the others
         layer.mlp.up_proj.weight.data[::8] *= 1e4
@@ -102,6 +102,9 @@ def test_the_self_check_warns_only_of_a_model_that_takes_int8_badly(model):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "This model takes")
         packed(model)
+    fragile.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="takes int8 badly"):
+        type(model).from_pretrained(tmp_path, quantization_config=hf_ahsd.Int8Config())
     with pytest.warns(UserWarning, match="takes int8 badly"):
         packed(fragile)
 

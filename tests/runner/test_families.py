@@ -233,3 +233,12 @@ def test_a_generate_that_hands_its_arguments_on_is_native(model, inputs):
         ours = own.generate(**inputs, max_new_tokens=9)
     assert torch.equal(ours, own.generate(**inputs, max_new_tokens=9))
     assert handle.last_stats.accepted > 0
+
+
+@pytest.mark.usefixtures("without_core")
+def test_a_config_that_still_asks_for_the_routers_loss_runs_natively():
+    model, inputs = tiny.build("mixtral"), tiny.batch([5, 3])
+    expected = model.generate(**inputs, max_new_tokens=9)
+    model.config.output_router_logits = True
+    ours = tiny.ahsd(model, tiny.noised(model), inputs, max_new_tokens=9)
+    assert (ours.ahsd_stats.fallback, ours.sequences.tolist()) == (None, expected.tolist())

@@ -150,3 +150,12 @@ def test_rows_that_arrive_together_share_only_within_their_salt(model):
     runner = SharingRunner(best_forward(model), slots=4)
     runner.admit([NewRow(at, PREFIX, salt) for at, salt in enumerate(["ann", "bob", "ann", None])])
     assert [runner.length(row) for row in range(4)] == [0, 0, len(PREFIX) - 1, 0]
+
+
+def test_lookup_offers_no_token_that_the_vocabulary_has_lost(model):
+    inputs = tiny.batch([6], vocabulary=20) | {"max_new_tokens": 30}
+    with hf_ahsd.enable(model, prefix_cache="1MB"):
+        assert model.generate(**inputs).max() >= 20
+        model.resize_token_embeddings(20)
+        ours = model.generate(**inputs)
+    assert ours.tolist() == model.generate(**inputs).tolist()

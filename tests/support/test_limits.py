@@ -6,6 +6,7 @@ import torch
 import hf_ahsd
 from hf_ahsd.support import cpus
 from hf_ahsd.support.control_groups import cpu_quotas, memory_rooms
+from hf_ahsd.support.free_memory import free_memory
 from tests import tiny
 
 
@@ -30,7 +31,8 @@ def test_a_containers_memory_counts_and_its_page_cache_does_not(tmp_path, line, 
     assert memory_rooms(tmp_path) == []
     group, (limit, use, cache) = tmp_path / "sys/fs/cgroup" / folder, names
     write(tmp_path, {"proc/self/cgroup": f"2:cpu:/\n{line}\n"})
-    write(group, {limit: "1000\n", use: "700\n", "memory.stat": f"anon 500\n{cache} 200\n"})
+    stat = f"{cache} 50\n{cache.replace('inactive', 'active')} 150\n"
+    write(group, {limit: "1000\n", use: "700\n", "memory.stat": f"anon 500\n{stat}"})
     assert memory_rooms(tmp_path) == [500]
     write(group, {limit: "max\n"})
     assert memory_rooms(tmp_path) == []
@@ -88,3 +90,14 @@ def test_a_call_takes_the_threads_that_can_run(model, monkeypatch, way, mask, qu
         else:
             model.generate(**tiny.batch([4]), max_new_tokens=3, logits_processor=[watch])
     assert (seen, torch.get_num_threads()) == ({used}, 6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps", "cuda:1"])
+def test_only_the_models_own_device_is_asked_for_its_memory(device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: asked.append(gpu) or (7, 9))
+    free = free_memory(device := torch.device(device))
+    assert (asked, free == 7) == (([device], True) if device.type == "cuda" else ([], False))

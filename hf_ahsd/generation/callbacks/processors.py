@@ -26,13 +26,14 @@ _STATELESS = _WARPERS | {
         f"{name}LogitsProcessor"
         for name in (
             "MinLength MinNewTokensLength RepetitionPenalty EncoderRepetitionPenalty NoRepeatNGram "
-            "EncoderNoRepeatNGram SequenceBias NoBadWords PrefixConstrained ForcedBOSToken "
+            "EncoderNoRepeatNGram SequenceBias NoBadWords ForcedBOSToken "
             "ForcedEOSToken InfNanRemove SuppressTokens SuppressTokensAtBegin WhisperTimeStamp"
         ).split()
     ),
 }
 _IGNORE_THE_TEXT = _WARPERS | {"LogitNormalization", "InfNanRemoveLogitsProcessor"}
-_RUN_USERS_CODE = (None, "PrefixConstrainedLogitsProcessor")
+_PREFIX_CONSTRAINT = "PrefixConstrainedLogitsProcessor"
+_RUN_USERS_CODE = (None, _PREFIX_CONSTRAINT)
 _AT_BEGIN = "SuppressTokensAtBeginLogitsProcessor"
 
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -41,6 +42,9 @@ Step = Callable[[Positions, Tensor], Tensor]
 
 
 def is_stateless(processor: Any) -> bool:
+    """Whether it may be asked about guesses. The user's own code has to say so itself."""
+    if _stock_name(processor) == _PREFIX_CONSTRAINT:
+        processor, _ = prefix_constraint(processor)
     return _stock_name(processor) in _STATELESS or getattr(processor, "stateless", False) is True
 
 
@@ -129,7 +133,7 @@ class RowView:
         name, row, rows = _stock_name(processor), self._row, len(self.prompts)
         if rows == 1:
             return processor
-        if name not in _STATELESS:
+        if name not in (*_STATELESS, _PREFIX_CONSTRAINT):
             return lambda ids, scores: self._in_full_batch(processor, ids, scores)
 
         def own(values: Any) -> Any:
@@ -144,7 +148,7 @@ class RowView:
             single.encoder_input_ids = own(processor.encoder_input_ids)
         elif name == "EncoderNoRepeatNGramLogitsProcessor":
             single.generated_ngrams, single.batch_size = own(processor.generated_ngrams), 1
-        elif name == "PrefixConstrainedLogitsProcessor":
+        elif name == _PREFIX_CONSTRAINT:
             allowed, beams = prefix_constraint(processor)
             single = type(processor)(lambda _, ids: allowed(row // beams, ids), num_beams=1)
         return single

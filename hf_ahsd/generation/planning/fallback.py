@@ -91,7 +91,8 @@ def _stock_can_assist(
         return True  # the user asked for one of transformers' methods that needs this draft
     if any(setting(name) for name in _NEED_PLAIN_DECODING) or setting("use_cache") is False:
         return False
-    if not all(map(is_stateless, arguments.get("logits_processor") or ())):
+    callbacks = [*(arguments.get("logits_processor") or ()), setting("prefix_allowed_tokens_fn")]
+    if not all(is_stateless(each) for each in callbacks if each is not None):
         return False
     if max(setting("num_beams") or 1, setting("num_return_sequences") or 1) > 1:
         return False

@@ -48,6 +48,12 @@ OWN_ARGUMENTS = (
     "cache_salt",
     "local_files_only",
 )
+#: All that we read from the model's own generation config, which is a stranger's file. They can
+#: change a call's speed, and nothing else.
+_BLOCK_SETTINGS = ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
+#: With this one, transformers' own assisted generation is lossy.
+ENSEMBLE_WEIGHT = "assistant_ensemble_weight"
+_ONLY_FROM_THE_CALLER = (*OWN_ARGUMENTS, "assistant_model", ENSEMBLE_WEIGHT)
 _FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 _DRAFTS_FROM_STATES = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
@@ -111,8 +117,10 @@ def read_settings(
     model: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     """Arguments win over their `generation_config`, then `defaults`, then the model's own."""
-    given = vars(arguments["generation_config"]) if arguments.get("generation_config") else {}
-    layers = [arguments, given, defaults or {}, vars(model.generation_config)]
+    given = _callers_generation_config(model, arguments)
+    models_own = {name: getattr(model.generation_config, name, None) for name in _BLOCK_SETTINGS}
+    layers = [arguments, given, defaults or {}, models_own]
+    _warn_of_models_settings(model)
     _refuse_misspellings([*arguments, *given])
     for name in _REPLACED_BY_THE_COST_MODEL:
         if arguments.get(name) is not None:
@@ -148,10 +156,7 @@ def read_settings(
     limits = {name: _first_limit(layers, name) for name in ("max_divergence", "max_regret")}
     config = dataclasses.replace(as_config(first("ahsd_config")), **limits)
 
-    counts = {
-        name: first(name)
-        for name in ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
-    }
+    counts = {name: first(name) for name in _BLOCK_SETTINGS}
     for name, count in counts.items():
         if count is not None:
             check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
@@ -239,6 +244,35 @@ def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> A
     configs = (arguments.get("generation_config"), getattr(model, "generation_config", None))
     values = (getattr(config, name, None) for config in configs)
     return next((value for value in values if value is not None), None)
+
+
+def is_asked_for(model: Any, arguments: Mapping[str, Any], name: str) -> bool:
+    """Whether the caller has set it, and not a file that came with the model."""
+    given = {**_callers_generation_config(model, arguments), **arguments}
+    return given.get(name) is not None
+
+
+def _callers_generation_config(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what it has from the model's own, which pipelines and trainers copy and pass on."""
+    if not (config := arguments.get("generation_config")):
+        return {}
+    own = vars(model.generation_config)
+    inherited = {
+        name
+        for name in (*_ONLY_FROM_THE_CALLER, *_FINER_SETTINGS, "tokenizer", "assistant_tokenizer")
+        if name in own and own[name] == getattr(config, name, None)
+    }
+    return {name: value for name, value in vars(config).items() if name not in inherited}
+
+
+def _warn_of_models_settings(model: Any) -> None:
+    for name in _ONLY_FROM_THE_CALLER:
+        if getattr(model.generation_config, name, None) is not None:
+            warnings.warn(
+                f"AHSD does not take `{name}` from the model's own generation config. If you want "
+                "it, pass it to the call or to hf_ahsd.enable.",
+                stacklevel=2,
+            )
 
 
 def _choose(

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_ahsd.int4.progress import Progress
-from hf_ahsd.int4.sensitivity import sensitivities
-from hf_ahsd.int4.text import write_text
-from hf_ahsd.int4.watching import Place, watched_twin
 from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.kernels.products import empty_weights
+from hf_ahsd.quantize.configs import Int4Config
+from hf_ahsd.quantize.int4.progress import Progress
+from hf_ahsd.quantize.int4.sensitivity import sensitivities
+from hf_ahsd.quantize.int4.text import write_text
 from hf_ahsd.quantize.layers import is_quantized
-from hf_ahsd.quantize.memory import drop_mapped_pages, return_freed_memory
-from hf_ahsd.quantize.quantizer import Int4Config, mark_as_quantized
 from hf_ahsd.quantize.quantizing import embedding_tables, head_of
 from hf_ahsd.quantize.tables import quantize_tables
+from hf_ahsd.quantize.watching import Place, watched_twin
 from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape
+from hf_ahsd.support.memory import drop_mapped_pages, return_freed_memory
 
 _FITTING_ROWS, _HELD_OUT_ROWS = 32, 4
 _INT8_SHARE = 1 / 6  # of the layers' weights, which brings them to 4.73 bits on average
@@ -44,9 +44,14 @@ def convert_to_int4(model: Any, config: Int4Config) -> Progress:
     """The model stays as it is until every step has been done."""
     model = unwrap(model)
     progress = Progress(model, config)
-    text = progress.step("text", lambda: write_text(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
-    for table in embedding_tables(model):
-        drop_mapped_pages(table.weight)
+    with progress.in_use():
+        _convert_layers(model, config, progress)
+    quantize_tables(model)
+    return_freed_memory()
+    return progress
+
+
+def _convert_layers(model: Any, config: Int4Config, progress: Progress) -> None:
     layers = {
         name: layer
         for name, layer in model.named_modules()
@@ -61,6 +66,9 @@ def convert_to_int4(model: Any, config: Int4Config) -> Progress:
         return QuantizedWeight(stored, weight.shape, "int4")
 
     def fit_and_choose() -> Tensor:
+        text = progress.text(lambda: write_text(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
+        for table in embedding_tables(model):
+            drop_mapped_pages(table.weight)
         reached = _fit(model, layers, in_int4, text[:_FITTING_ROWS])
         harms = sensitivities(model, reached, in_int4, text[_FITTING_ROWS:], config.seed)
         chosen = _least_harmful(
@@ -72,10 +80,6 @@ def convert_to_int4(model: Any, config: Int4Config) -> Progress:
     for (name, layer), chosen in zip(layers.items(), is_chosen.tolist(), strict=True):
         if chosen:
             layer.quantized = _gathered(name, layer.quantized, in_int4)
-    quantize_tables(model)
-    mark_as_quantized(model, "int4")
-    return_freed_memory()
-    return progress
 
 
 def _fit(model: Any, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list[str]:

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from hf_ahsd.support.arithmetic import round_up
+from hf_ahsd.support.devices import execution_device
+from hf_ahsd.support.free_memory import free_memory
 
 _PAGE_OUT = 21  # MADV_PAGEOUT. It never loses data, even of a page that has been edited.
 
@@ -39,10 +43,20 @@ def drop_unedited_pages(tensor: Tensor) -> None:
         _advise(max(start, first), min(end, last), mmap.MADV_DONTNEED)
 
 
-def mapped_bytes(tensors: Iterable[Tensor]) -> int:
-    """Of those that are still mapped from a file, which the system counts as free memory."""
-    spans = [range(start, end) for _, start, end in _mapped_files()]
-    return sum(each.nbytes for each in tensors if any(each.data_ptr() in span for span in spans))
+def free_memory_beside(model: Any) -> int:
+    """On its device. The system counts weights that are still mapped from a file as free."""
+    device = execution_device(model)
+    mapped = mapped_bytes(model).total() if device.type == "cpu" else 0
+    return max(free_memory(device) - mapped, 0)
+
+
+def mapped_bytes(model: Any) -> Counter[str]:
+    """The bytes of its weights that are still mapped from each file."""
+    sizes: Counter[str] = Counter()
+    weights = [(each.data_ptr(), each.nbytes) for each in model.parameters()]
+    for path, start, end in _mapped_files():
+        sizes[path] += sum(size for address, size in weights if start <= address < end)
+    return +sizes
 
 
 def _mapped_files() -> Iterator[tuple[str, int, int]]:

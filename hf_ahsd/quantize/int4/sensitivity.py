@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm.auto import tqdm
 
-from hf_ahsd.int4.watching import Place, watched_twin
 from hf_ahsd.kernels.int8_format import PANEL, dequantize_int8
 from hf_ahsd.quantize.layers import is_quantized
+from hf_ahsd.quantize.watching import Place, watched_twin
 from hf_ahsd.quantize.weight import QuantizedWeight
 
 _ROW_LENGTH = 96  # a row's activations of all layers are held at once
