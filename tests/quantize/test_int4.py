@@ -217,8 +217,8 @@ def test_a_users_calibration_text_is_never_on_the_disk(model, tmp_path):
     config = tiny.int4_config()
     in_int4(model, config)
     kept = [file.read_bytes() for file in (tmp_path / "cache").rglob("*") if file.is_file()]
-    private = torch.as_tensor(config.calibration[0][:12]).numpy().tobytes()
-    assert len(kept) > 5 and not any(private in each for each in kept)
+    pieces = torch.tensor(config.calibration).view(-1, 8).numpy()
+    assert len(kept) > 5 and not any(piece.tobytes() in each for piece in pieces for each in kept)
 
 
 def test_the_end_of_one_conversion_leaves_the_files_of_another(model):
