@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_ahsd.quantize.registration import register_quantizers
-from hf_ahsd.quantize.sampler import register_sampler
+from hf_ahsd.quantize.text_writer import register_text_writer
 
 if TYPE_CHECKING:
     from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
@@ -47,7 +47,7 @@ _MODULES = {
 __all__ = ["STRATEGY", *_MODULES]
 
 register_quantizers()
-register_sampler(lambda: importlib.import_module("hf_ahsd.bulk.sample_texts").sample_texts)
+register_text_writer(lambda: importlib.import_module("hf_ahsd.bulk.calibration_text").write_text)
 
 
 def __getattr__(name: str) -> Any:

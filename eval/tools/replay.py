@@ -26,6 +26,7 @@ from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings
 from hf_ahsd.generation.rows import start_row
 from hf_ahsd.propose.draft_model import ModelProposer
+from hf_ahsd.propose.lookup import LookupProposer
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tree import DraftTree
@@ -105,7 +106,9 @@ def replay(
     targets[:, CHOICES:-1] = unnamed.log()[:, None]
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
     horizon, cpu = Horizon(32, 2**20), torch.device("cpu")
-    scheduler = DraftScheduler(target, draft, costs, config, horizon, 2**20)
+    scheduler = DraftScheduler(
+        target, draft, LookupProposer(False, config.lookup), costs, config, horizon, 2**20
+    )
     proposer, prefiller = ModelProposer(draft, False, cpu), Prefiller(Reader(target, 1))
     speculator = Speculator(scheduler, proposer, target, prefiller, horizon, cpu)
     plan = ExecutionPlan(None, Settings(config, draft), GenerationConfig(), cpu)

@@ -22,13 +22,14 @@ from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
 from hf_ahsd.generation.request import GenerateRequest
 from hf_ahsd.hf.entry import stock_generate
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.propose.generator import copy_generator
 from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.recount import recount
 from hf_ahsd.sequence.ngrams import Archive
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import as_token_set, up_to_end
 
 _USUAL_NEW_TOKENS = 20  # what `generate` writes if it is given no limit

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from hf_ahsd.bulk.generate_batch import generate_batch
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.export.quantized_folder import check_writable, save_folder
-from hf_ahsd.introspect.traits import is_multimodal, read_traits
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair, plain_settings, tokenizer_of
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.loading.target import load_target
@@ -24,6 +24,7 @@ from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.runner.recount import recount
 from hf_ahsd.support.checkpoint_files import checkpoint_files
 from hf_ahsd.support.memory import drop_unedited_pages
+from hf_ahsd.support.model_kinds import is_multimodal
 from hf_ahsd.support.pretrained import hears_speech, load_pretrained, located
 
 _CPU = torch.device("cpu")

@@ -18,9 +18,10 @@ from hf_ahsd.costs.timing import (
     quantized_cost,
     stock_cost,
 )
-from hf_ahsd.introspect.traits import hears_encoder, read_cache_specs, read_recurrent_specs
+from hf_ahsd.introspect.traits import read_cache_specs, read_recurrent_specs
 from hf_ahsd.introspect.workload import Matrices, Size, Workload
 from hf_ahsd.support.devices import execution_device
+from hf_ahsd.support.model_kinds import hears_encoder
 
 _WIDTHS = (*WIDTHS, 512)
 # What a layer costs apart from its products, in small torch operations. Each runs on caches that

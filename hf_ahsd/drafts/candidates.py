@@ -13,11 +13,12 @@ from hf_ahsd.forward.abilities import runs_in_slots
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.heads.mtp import comes_with_head
-from hf_ahsd.introspect.traits import hears_encoder, read_traits
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.introspect.workload import Matrices, Workload
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.schedule.pacing import Pace
 from hf_ahsd.support.devices import execution_device
+from hf_ahsd.support.model_kinds import hears_encoder
 
 
 class Kind(NamedTuple):

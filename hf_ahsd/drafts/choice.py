@@ -14,11 +14,11 @@ from huggingface_hub import constants
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT
 from hf_ahsd.drafts.candidates import STRANGER, WINNER, Candidate, list_candidates
 from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
-from hf_ahsd.introspect.traits import hears_encoder, unwrap
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.locks import fork_safe_lock
 from hf_ahsd.support.memory import free_memory_beside
+from hf_ahsd.support.model_kinds import hears_encoder, unwrap
 
 _WORTH_A_DRAFT = 1.15  # it costs memory and reads every prompt, and the gain is only an estimate
 _SHARE_OF_FREE = 0.7  # the rest is for keys, values and activations

@@ -30,13 +30,14 @@ from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
 from hf_ahsd.forward.draft import kept_int8_copy
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair, plain_settings
 from hf_ahsd.results.file import PLAIN
 from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, bounds_loss, shows_gain, why_unproven
 from hf_ahsd.runner.recount import recount
 from hf_ahsd.runs.entries import Entry
 from hf_ahsd.sequence.estimator import AcceptanceEstimator
+from hf_ahsd.support.model_kinds import unwrap
 
 _RANKED_TEXTS = 8
 _FEWEST_PROMPTS = 4

@@ -13,10 +13,11 @@ import torch
 from hf_ahsd import __version__
 from hf_ahsd.costs.timing import device_name
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.memory import return_freed_memory
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.pretrained import auto_class_of
 
 _STATUS = Path("/proc/self/status")

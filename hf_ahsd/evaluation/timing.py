@@ -14,11 +14,12 @@ from hf_ahsd.forward.abilities import unsupported_runner
 from hf_ahsd.forward.choice import best_forward, core_forward
 from hf_ahsd.forward.draft import DraftForward, draft_method
 from hf_ahsd.heads.runner import head_cost, head_method, is_head
-from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.base import ForwardRequest
 from hf_ahsd.runner.slots import Forward, SlotRunner
 from hf_ahsd.runner.tree import DraftTree
+from hf_ahsd.support.model_kinds import hears_encoder, unwrap
 
 _SIZES = (1, 4, 8, 16, 32, 64)
 _SHORT_TEXT, _LONG_TEXT = 16, 768

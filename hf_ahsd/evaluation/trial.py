@@ -16,13 +16,14 @@ from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.forward.draft import draft_method
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.loading.pair import Pair
 from hf_ahsd.runner.prompt import input_device
 from hf_ahsd.runner.recount import recount
 from hf_ahsd.runs.entries import Entry
 from hf_ahsd.runs.journal import shortened
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import up_to_end
 
 _WARM_UP_TOKENS = 8

@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 from hf_ahsd.forward.choice import why_not_core
 from hf_ahsd.forward.stock import stock_forward
 from hf_ahsd.forward.trial import passes_on_replica, probe_failure
-from hf_ahsd.introspect.traits import is_multimodal, is_tested, unwrap
+from hf_ahsd.introspect.traits import is_tested
 from hf_ahsd.runner.base import RunnerKind
 from hf_ahsd.support.compat import (
     DYNAMIC_INT8_WEIGHTS,
@@ -19,6 +19,7 @@ from hf_ahsd.support.compat import (
     takes_attention_back_end,
     takes_dynamic_cache,
 )
+from hf_ahsd.support.model_kinds import is_multimodal, unwrap
 
 _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 _MASKED_ATTENTION = ("eager", "sdpa")

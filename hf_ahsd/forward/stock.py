@@ -15,16 +15,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from hf_ahsd.costs.float_products import faster_products
 from hf_ahsd.forward.attention import attention_twin
 from hf_ahsd.forward.batch import ForwardBatch, PaddedForward
-from hf_ahsd.introspect.traits import (
-    hears_encoder,
-    is_tested,
-    read_cache_specs,
-    read_traits,
-    without_router_loss,
-)
+from hf_ahsd.introspect.traits import is_tested, read_cache_specs, read_traits, without_router_loss
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.dense import FEATURES, DenseCache, Part
 from hf_ahsd.runner.prompt import decoder_input, input_device
+from hf_ahsd.support.model_kinds import hears_encoder
 
 
 class _CacheView(Cache):

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.introspect.replica import replica_of
 from hf_ahsd.introspect.stock_code import adapter_name_hooks, code_of
-from hf_ahsd.introspect.traits import hears_encoder, read_traits
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, RunnerKind
@@ -20,6 +20,7 @@ from hf_ahsd.runner.prompt import Prompt, padded_inputs, prepare_prompt
 from hf_ahsd.runner.slots import Forward, SlotRunner
 from hf_ahsd.runner.tree import DraftTree
 from hf_ahsd.support.compat import attention_back_end, forward_hooks, next_inputs
+from hf_ahsd.support.model_kinds import hears_encoder
 
 _INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
 

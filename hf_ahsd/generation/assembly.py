@@ -27,7 +27,7 @@ from hf_ahsd.generation.runners import (
 )
 from hf_ahsd.heads.runner import HeadRunner, head_cost, head_method, is_head
 from hf_ahsd.introspect.stock_code import has_hidden_state
-from hf_ahsd.introspect.traits import UNBOUNDED, Traits, read_traits, unwrap
+from hf_ahsd.introspect.traits import UNBOUNDED, Traits, read_traits
 from hf_ahsd.propose.draft_model import ModelProposer
 from hf_ahsd.propose.generator import GeneratorProposer
 from hf_ahsd.propose.lookup import LookupProposer
@@ -42,6 +42,7 @@ from hf_ahsd.schedule.horizon import Horizon
 from hf_ahsd.schedule.scheduler import Scheduler
 from hf_ahsd.support.arithmetic import ceil_div
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
+from hf_ahsd.support.model_kinds import unwrap
 
 _SHIPPED_BLOCK = 6  # tokens a round, for such a head whose config names no number
 # A chunk bounds the mask and the activations. A CPU's products are at full speed well below its
@@ -126,7 +127,16 @@ def build_speculator(
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
         context = UNBOUNDED if is_mapped or is_head(source) else read_traits(source).context
-        scheduler = DraftScheduler(target, draft, costs, config, horizon, context, draft_chunk)
+        scheduler = DraftScheduler(
+            target,
+            draft,
+            LookupProposer(False, config.lookup),
+            costs,
+            config,
+            horizon,
+            context,
+            draft_chunk,
+        )
     prefiller = Prefiller(Reader(target, target_chunk), draft_reader)
     return Speculator(scheduler, proposer, target, prefiller, horizon, device, in_inference_mode)
 

@@ -39,10 +39,10 @@ from hf_ahsd.generation.planning.tryout import for_tryout
 from hf_ahsd.generation.request import GenerateRequest
 from hf_ahsd.generation.rows import draw_seed
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.runner.prompt import Prompt, intercept
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
+from hf_ahsd.support.model_kinds import unwrap
 
 _NOT_COMPILED = (
     "AHSD runs the model without its compiled code, which would be compiled again for each shape "

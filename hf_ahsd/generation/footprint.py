@@ -7,9 +7,10 @@ from hf_ahsd.engine.memory import Footprint, Kept
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.generation.planning.plan import ExecutionPlan
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_cache_specs, read_recurrent_specs, unwrap
+from hf_ahsd.introspect.traits import read_cache_specs, read_recurrent_specs
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
 from hf_ahsd.quantize.layers import quantized_layers
+from hf_ahsd.support.model_kinds import unwrap
 
 _STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and three to be cached
 

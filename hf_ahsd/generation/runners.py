@@ -11,7 +11,7 @@ from hf_ahsd.forward.draft import DraftForward, kept_int8_copy
 from hf_ahsd.generation.footprint import longest_whole_text
 from hf_ahsd.generation.planning.draft_inputs import placeholders, prepare_for_draft, sees_media
 from hf_ahsd.generation.planning.plan import ExecutionPlan
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.kv.prefixes import PrefixCache, Prefixes
@@ -21,6 +21,7 @@ from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.sharing import SharingRunner
 from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.runner.tokenizer_mapping import TokenizerMapping
+from hf_ahsd.support.model_kinds import unwrap
 
 _chats: weakref.WeakKeyDictionary[Any, tuple[Any, PrefixCache]] = weakref.WeakKeyDictionary()
 

@@ -20,10 +20,10 @@ from hf_ahsd.hf.entry import (
     stock_is_wanted_of,
     without_loader_arguments,
 )
-from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.compat import uncompiled
 from hf_ahsd.support.locks import fork_safe_lock
+from hf_ahsd.support.model_kinds import unwrap
 
 #: A number of bytes, or text such as "4GB".
 Size = str | int

@@ -11,11 +11,11 @@ from transformers import GenerationMixin
 from hf_ahsd.forward.abilities import has_own_generate
 from hf_ahsd.generation.call import Call
 from hf_ahsd.hf.whisper_folder import keep_statistics, undo_assisted_set_up
-from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.quantize.usage import generating
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.compat import uncompiled
 from hf_ahsd.support.devices import execution_device, working_on
+from hf_ahsd.support.model_kinds import unwrap
 
 # With `custom_generate=` these say where to find the folder, and transformers passes them on.
 _LOADER_ARGUMENTS = frozenset(

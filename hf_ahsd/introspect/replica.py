@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.support.compat import attention_back_end, set_attention_back_end
+from hf_ahsd.support.model_kinds import is_multimodal
 
 _MOST_LAYERS = 6  # a whole period of Gemma 3's sliding and full layers
 _HEADS, _SIZE = 2, 64

@@ -7,7 +7,6 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.cache_specs import KeyValues, Recurrent
-from hf_ahsd.support.compat import uncompiled
 
 UNBOUNDED = sys.maxsize
 
@@ -120,16 +119,6 @@ def read_recurrent_specs(model: PreTrainedModel) -> list[Recurrent]:
     return specs
 
 
-def hears_encoder(model: Any) -> bool:
-    """True of encoder-decoders, and of a Whisper decoder that is loaded alone."""
-    return bool(model.config.is_encoder_decoder or model.config.model_type == "whisper")
-
-
-def is_multimodal(model: Any) -> bool:
-    config = model.config
-    return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
-
-
 def without_router_loss(model: Any) -> dict[str, bool]:
     """Arguments for a pass. A config from training may ask for a loss that no cached pass has."""
     config = model.config.get_text_config(decoder=True)
@@ -140,9 +129,3 @@ def _rope_settings(config: Any) -> list[dict[str, Any]]:
     settings = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
     return by_layer_type or [settings]
-
-
-def unwrap(model: Any) -> Any:
-    """The transformers model inside `torch.compile` and PEFT wrappers."""
-    model = uncompiled(model)
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.support.compat import (
     DYNAMIC_INT8_WEIGHTS,
     own_buffers,
@@ -14,6 +13,7 @@ from hf_ahsd.support.compat import (
     submodules,
     unsaved_buffers,
 )
+from hf_ahsd.support.model_kinds import is_multimodal
 
 #: The fixed cost of a call weighs more on a small matrix, so each size is timed on its own. A
 #: "huge" one hides that cost, as a whole pass in the core does.

@@ -18,10 +18,11 @@ from hf_ahsd.drafts.loading import Draft, load_draft
 from hf_ahsd.generation.callbacks.stopping import AnswerStops
 from hf_ahsd.generation.inputs import check_prompt
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.prompting import Prompting
 from hf_ahsd.loading.setup import Setup
 from hf_ahsd.loading.target import load_target
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.pretrained import find_file, hears_speech, load_tokenizer
 from hf_ahsd.support.tokens import as_token_set
 

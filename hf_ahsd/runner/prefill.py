@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.runner.chain import ChainRunner
 from hf_ahsd.runner.embedded import Embedded
@@ -13,6 +12,7 @@ from hf_ahsd.runner.kv.blocks import BlockCache
 from hf_ahsd.runner.kv.cache import EMBEDDINGS, POSITION_SHIFT, PROMPT_POSITIONS
 from hf_ahsd.runner.prompt import Prompt
 from hf_ahsd.runner.slots import SlotRunner
+from hf_ahsd.support.model_kinds import is_multimodal
 
 
 class PrefillRunner(ModelRunner):

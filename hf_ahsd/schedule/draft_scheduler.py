@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.costs.curves import Costs
-from hf_ahsd.propose.lookup import LookupProposer
-from hf_ahsd.propose.proposer import DraftPass
+from hf_ahsd.propose.proposer import DraftPass, Proposer
 from hf_ahsd.runner.base import ModelRunner
 from hf_ahsd.runner.tree import ROOT
 from hf_ahsd.schedule.buckets import TokenDemand, plan_buckets
@@ -55,19 +54,23 @@ class DraftScheduler(Scheduler):
         self,
         target: ModelRunner,
         draft: ModelRunner,
+        lookup: Proposer,
         costs: Costs,
         config: AHSDConfig,
         horizon: Horizon,
         draft_context: int,
         chunk_size: int = sys.maxsize,
     ) -> None:
-        """In one round, the draft reads at most `chunk_size` tokens of the rows' texts."""
+        """`lookup` stands in while the draft rests.
+
+        In one round, the draft reads at most `chunk_size` tokens of the rows' texts.
+        """
         super().__init__(target, costs.target, config, horizon)
         self._costs = costs
         self._draft = draft
         self._draft_context = draft_context
         self._chunk_size = chunk_size
-        self._lookup = LookupProposer(fixed_blocks=False, ngrams=config.lookup)
+        self._lookup = lookup
         self.reset()
 
     def reset(self) -> None:

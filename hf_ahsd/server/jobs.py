@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_ahsd.data.records import as_message
 from hf_ahsd.generation.callbacks.schema import grammar_compiler, grammar_processor, schema_grammar
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.server.choice import Choice, PlainText
 from hf_ahsd.server.formats import format_of, spelled
@@ -23,6 +23,7 @@ from hf_ahsd.server.protocol import (
     Tool,
 )
 from hf_ahsd.server.sampling import Sampling
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.text_stream import TextStream
 from hf_ahsd.support.tokens import added_tokens
 

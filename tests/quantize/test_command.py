@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.quantize.int4 import text
+from hf_ahsd.bulk import calibration_text as text
 from hf_ahsd.quantize.layers import precision_of
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows

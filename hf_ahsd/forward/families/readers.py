@@ -13,8 +13,8 @@ from hf_ahsd.forward.families.mixtral import MixtralReader
 from hf_ahsd.forward.families.olmo import OlmoReader
 from hf_ahsd.forward.families.phi3 import Phi3Reader
 from hf_ahsd.forward.families.qwen3_5 import Qwen35Reader
-from hf_ahsd.introspect.traits import is_multimodal
 from hf_ahsd.kernels.specs import DecoderSpec
+from hf_ahsd.support.model_kinds import is_multimodal
 
 #: By the `model_type` of the model, or of its text tower.
 READERS: dict[str, type[LlamaReader]] = {

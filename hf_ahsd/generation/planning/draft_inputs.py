@@ -8,8 +8,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.forward.abilities import Unsupported
 from hf_ahsd.generation.planning.settings import Settings
-from hf_ahsd.introspect.traits import hears_encoder, is_multimodal
 from hf_ahsd.runner.prompt import Prompt, input_device, padded_inputs, prepare_prompt
+from hf_ahsd.support.model_kinds import hears_encoder, is_multimodal
 
 #: What processors make of images, video and audio.
 MEDIA = frozenset(

@@ -22,10 +22,11 @@ from hf_ahsd.generation.planning.draft_inputs import MEDIA
 from hf_ahsd.generation.planning.plan import is_sharded
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import hears_encoder, read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.propose.generator import forget_text
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
+from hf_ahsd.support.model_kinds import hears_encoder, unwrap
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
 _NEED_PLAIN_DECODING = (

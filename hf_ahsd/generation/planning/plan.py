@@ -27,18 +27,12 @@ from hf_ahsd.generation.planning.draft_inputs import MEDIA, check_encoder, sees_
 from hf_ahsd.generation.planning.settings import Settings, generation_setting
 from hf_ahsd.heads.runner import is_head
 from hf_ahsd.introspect.stock_code import adapter_name_hooks
-from hf_ahsd.introspect.traits import (
-    hears_encoder,
-    is_multimodal,
-    is_tested,
-    read_recurrent_specs,
-    read_traits,
-    unwrap,
-)
+from hf_ahsd.introspect.traits import is_tested, read_recurrent_specs, read_traits
 from hf_ahsd.runner.base import ModelRunner, RunnerKind
 from hf_ahsd.runner.kv.padded import self_attention
 from hf_ahsd.runner.prompt import Prompt, is_dynamic
 from hf_ahsd.support.compat import is_parallel, would_compile
+from hf_ahsd.support.model_kinds import hears_encoder, is_multimodal, unwrap
 
 # Settings that select another way of decoding as soon as they are set.
 _OTHER_METHODS = (

@@ -27,11 +27,12 @@ from hf_ahsd.forward.draft import check_self_draft
 from hf_ahsd.generation.shared import Shared
 from hf_ahsd.heads.mtp import own_head
 from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits, unwrap
+from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.runner.kv.prefixes import PrefixCache
 from hf_ahsd.sequence.ngrams import LONGEST_NGRAM, Archive
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
+from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import same_vocabulary
 
 #: The arguments that stock `generate` does not have.

@@ -10,8 +10,8 @@ from hf_ahsd.costs.curves import Costs, PassCost
 from hf_ahsd.forward.choice import suits_core
 from hf_ahsd.forward.draft import has_lean_form
 from hf_ahsd.generation.planning.settings import Settings
-from hf_ahsd.introspect.traits import unwrap
 from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.support.model_kinds import unwrap
 
 #: Those of a large target with a small draft.
 NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 0.1)))

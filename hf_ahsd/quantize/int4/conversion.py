@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_ahsd.introspect.traits import read_traits, unwrap
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.int4.progress import Progress
 from hf_ahsd.quantize.int4.sensitivity import sensitivities
-from hf_ahsd.quantize.int4.text import write_text
 from hf_ahsd.quantize.layers import is_quantized
 from hf_ahsd.quantize.quantizing import embedding_tables, head_of
 from hf_ahsd.quantize.tables import quantize_tables
+from hf_ahsd.quantize.text_writer import text_writer
 from hf_ahsd.quantize.watching import Place, watched_twin
 from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape
 from hf_ahsd.support.memory import drop_mapped_pages, return_freed_memory
+from hf_ahsd.support.model_kinds import unwrap
 
 _FITTING_ROWS, _HELD_OUT_ROWS = 32, 4
 _INT8_SHARE = 1 / 6  # of the layers' weights, which brings them to 4.73 bits on average
@@ -32,7 +32,7 @@ def check_convertible(model: Any, config: Int4Config) -> None:
             "Int4 is fitted to text that the model writes, so it needs a decoder-only language "
             f"model with its head, and not a {type(model).__name__}. Use int8."
         )
-    size = read_traits(model).vocabulary
+    size = model.config.get_text_config(decoder=True).vocab_size
     if not all(0 <= token < size for text in config.calibration for token in text):
         raise ValueError(f"The calibration text has an id outside the vocabulary of {size}.")
 
@@ -66,7 +66,7 @@ def _convert_layers(model: Any, config: Int4Config, progress: Progress) -> None:
         return QuantizedWeight(stored, weight.shape, "int4")
 
     def fit_and_choose() -> Tensor:
-        text = progress.text(lambda: write_text(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
+        text = progress.text(lambda: text_writer()(model, config, _FITTING_ROWS + _HELD_OUT_ROWS))
         for table in embedding_tables(model):
             drop_mapped_pages(table.weight)
         reached = _fit(model, layers, in_int4, text[:_FITTING_ROWS])

@@ -1,4 +1,4 @@
-"""The text to which the weights are fitted. The model writes it, or goes on from the user's."""
+"""The text to which int4 weights are fitted. The model writes it, or goes on from the user's."""
 
 import random
 from collections import defaultdict
@@ -9,14 +9,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
+from hf_ahsd.bulk.job import BatchJob, Sample
 from hf_ahsd.introspect.traits import read_traits
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.quantizing import bare_twin
-from hf_ahsd.quantize.sampler import registered_sampler
 from hf_ahsd.support.arithmetic import round_up
 from hf_ahsd.support.tokens import as_token_set
 
 _ROW_LENGTH = 256
+_ROWS_AT_ONCE = 8  # more are no faster, and their keys and values take memory
 _LENGTHS = 4  # rows that lack about as many tokens are written together
 
 
@@ -27,14 +28,23 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     by_lack = defaultdict(list)
     for number, text in enumerate(texts):
         if lack := round_up(length - len(text), max(length // _LENGTHS, 1)):
-            by_lack[lack].append(number)
+            by_lack[lack].append(Sample(number, text, config.seed + number))
     writer = bare_twin(model)
     writer.generation_config = GenerationConfig()  # with no end token, and no penalties
+    sampling = {
+        "do_sample": True,
+        "top_k": 0,
+        "eos_token_id": None,
+        "ahsd_config": {"lookup": False},
+    }
     with tqdm(desc="Writing sample text", total=sum(map(len, by_lack.values())), unit="row") as bar:
-        for lack, numbers in by_lack.items():
-            by_seed = {config.seed + number: texts[number] for number in numbers}
-            for seed, tokens in registered_sampler()(writer, by_seed, lack):
-                texts[seed - config.seed] = (by_seed[seed] + tokens)[:length]
+        for lack, samples in by_lack.items():
+            arguments = sampling | {"max_new_tokens": lack}
+            job = BatchJob(writer, _ROWS_AT_ONCE, arguments, keeps_prefixes=False)
+            for sample, result in job.run(samples):
+                if result.error is not None:
+                    raise ValueError(f"The model cannot write sample text: {result.error}")
+                texts[sample.number] = (sample.prompt + result.tokens)[:length]
                 bar.update()
     return torch.tensor(texts, device="cpu")
 
