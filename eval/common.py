@@ -13,9 +13,9 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
-from hf_ahsd.costs.timing import device_name
+from hf_ahsd.evaluation.results.intervals import paired_interval
 from hf_ahsd.kernels.library import core_name
-from hf_ahsd.results.intervals import paired_interval
+from hf_ahsd.kernels.timings.timing import device_name
 from hf_ahsd.support.saving import save_files
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -24,7 +24,11 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
     pytest = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-o", "addopts="]
     pytest += ["-p", "no:cacheprovider"]
     if part == "tests":
-        return [*pytest, "tests/forward/test_gpu.py", *(["-k", "llama or half"] * options.rehearse)]
+        return [
+            *pytest,
+            "tests/executor/forward/test_gpu.py",
+            *(["-k", "llama or half"] * options.rehearse),
+        ]
     if part == "head":
         return [*pytest, "tests/heads", "-k", "equals_plain or (pays and stock and not int8)"]
     if part == "differential":

@@ -8,15 +8,17 @@ from hf_ahsd.quantize.registration import register_quantizers
 from hf_ahsd.quantize.text_writer import register_text_writer
 
 if TYPE_CHECKING:
-    from hf_ahsd.accept.gate import ConfidenceGate as ConfidenceGate
-    from hf_ahsd.bulk.collator import LengthBucketCollator as LengthBucketCollator
-    from hf_ahsd.bulk.generate_batch import generate_batch as generate_batch
     from hf_ahsd.config import AHSDConfig as AHSDConfig
-    from hf_ahsd.heads.eagle3 import Eagle3Draft as Eagle3Draft
-    from hf_ahsd.heads.mtp import MtpDraft as MtpDraft
-    from hf_ahsd.hf.candidate_generator import AHSDCandidateGenerator as AHSDCandidateGenerator
-    from hf_ahsd.hf.enable import enable as enable
-    from hf_ahsd.hf.generate import generate as generate
+    from hf_ahsd.drafts.heads.eagle3 import Eagle3Draft as Eagle3Draft
+    from hf_ahsd.drafts.heads.mtp import MtpDraft as MtpDraft
+    from hf_ahsd.engine.accept.gate import ConfidenceGate as ConfidenceGate
+    from hf_ahsd.frontend.bulk.collator import LengthBucketCollator as LengthBucketCollator
+    from hf_ahsd.frontend.bulk.generate_batch import generate_batch as generate_batch
+    from hf_ahsd.frontend.routes.candidate_generator import (
+        AHSDCandidateGenerator as AHSDCandidateGenerator,
+    )
+    from hf_ahsd.frontend.routes.enable import enable as enable
+    from hf_ahsd.frontend.routes.generate import generate as generate
     from hf_ahsd.quantize.configs import Int4Config as Int4Config
     from hf_ahsd.quantize.configs import Int8Config as Int8Config
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
@@ -25,29 +27,31 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 #: The folder to pass as `custom_generate=`.
-STRATEGY = str(Path(__file__).parent / "strategy")
+STRATEGY = str(Path(__file__).parent / "frontend" / "strategy")
 
 # Imported on first use, so that the command line starts without loading torch.
 _MODULES = {
-    "AHSDCandidateGenerator": "hf.candidate_generator",
+    "AHSDCandidateGenerator": "frontend.routes.candidate_generator",
     "AHSDConfig": "config",
     "AHSDStats": "stats",
-    "ConfidenceGate": "accept.gate",
-    "Eagle3Draft": "heads.eagle3",
-    "MtpDraft": "heads.mtp",
+    "ConfidenceGate": "engine.accept.gate",
+    "Eagle3Draft": "drafts.heads.eagle3",
+    "MtpDraft": "drafts.heads.mtp",
     "Int4Config": "quantize.quantizer",
     "Int8Config": "quantize.quantizer",
-    "LengthBucketCollator": "bulk.collator",
-    "enable": "hf.enable",
-    "generate": "hf.generate",
-    "generate_batch": "bulk.generate_batch",
+    "LengthBucketCollator": "frontend.bulk.collator",
+    "enable": "frontend.routes.enable",
+    "generate": "frontend.routes.generate",
+    "generate_batch": "frontend.bulk.generate_batch",
     "pack_weights": "quantize.packing",
 }
 
 __all__ = ["STRATEGY", *_MODULES]
 
 register_quantizers()
-register_text_writer(lambda: importlib.import_module("hf_ahsd.bulk.calibration_text").write_text)
+register_text_writer(
+    lambda: importlib.import_module("hf_ahsd.frontend.calibration_text").write_text
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,8 @@ if os.environ.get("AHSD_TEST_DEVICE") == "standin":
     from tests import stand_in  # noqa: F401
 
 import hf_ahsd
-from hf_ahsd.costs import machine, timing
 from hf_ahsd.kernels.library import NO_CORE, runnable_builds
+from hf_ahsd.kernels.timings import machine, timing
 from hf_ahsd.support import cpus
 from tests import tiny
 

@@ -47,7 +47,7 @@ class FakeGraph(TorchDispatchMode):
 
 
 def capture(step, device, shared):
-    """In place of `hf_ahsd.forward.graphs.capture`."""
+    """In place of `hf_ahsd.executor.forward.graphs.capture`."""
     assert not torch.is_inference_mode_enabled(), "That would break the user's later captures."
     with FakeGraph() as graph:
         logits = step()

@@ -17,7 +17,7 @@ from transformers import (
 from transformers.generation import candidate_generator
 
 import hf_ahsd
-from hf_ahsd.runner.prompt import intercept
+from hf_ahsd.executor.prompt import intercept
 from hf_ahsd.support import compat
 from tests import tiny
 

@@ -10,11 +10,11 @@ import torch
 from transformers import DynamicCache
 
 import hf_ahsd
-from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.export.folder import export
-from hf_ahsd.generation import assembly
+from hf_ahsd.cli.export.folder import export
+from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.frontend import assembly
 from tests import families, tiny
-from tests.hf.test_exceptions import Interrupted, raising_at
+from tests.frontend.test_exceptions import Interrupted, raising_at
 
 CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 _FEATURES = "not (exact_mode or half) or ragged-llama or ragged-dtype1"
 _HEADS = "equals_plain and ([0] or [1] or [5] or [7])"
 SELECTIONS = {
-    "features": ["tests/forward/test_gpu.py", "tests/test_stand_in.py", "-k", _FEATURES],
+    "features": ["tests/executor/forward/test_gpu.py", "tests/test_stand_in.py", "-k", _FEATURES],
     "differential": [
         "tests/test_differential.py",
         "tests/heads",

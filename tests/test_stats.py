@@ -6,10 +6,10 @@ import pytest
 from transformers import pipeline
 
 import hf_ahsd
-from hf_ahsd.costs.curves import Costs
-from hf_ahsd.generation import call
-from hf_ahsd.generation.planning import tryout
-from hf_ahsd.generation.planning.tryout import NOMINAL_COSTS
+from hf_ahsd.frontend import call
+from hf_ahsd.frontend.planning import tryout
+from hf_ahsd.frontend.planning.tryout import NOMINAL_COSTS
+from hf_ahsd.kernels.timings.curves import Costs
 from tests import tiny
 
 

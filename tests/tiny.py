@@ -18,11 +18,11 @@ from transformers import (
 )
 
 import hf_ahsd
-from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.forward.choice import why_not_core
-from hf_ahsd.forward.core import CoreForward
-from hf_ahsd.forward.draft import DraftForward
+from hf_ahsd.drafts.forward import DraftForward
+from hf_ahsd.executor.forward.core import CoreForward
+from hf_ahsd.executor.forward.selection import why_not_core
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
 
 #: For the GPU tests and the differential test.
 DEVICE = torch.device(os.environ.get("AHSD_TEST_DEVICE", "cpu"))

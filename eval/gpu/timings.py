@@ -14,14 +14,14 @@ import transformers
 
 import hf_ahsd
 from eval.gpu.random_pair import random_pair
-from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.costs.timing import device_name
+from hf_ahsd.drafts import forward as drafts
+from hf_ahsd.drafts.forward import DraftForward
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.forward import draft as drafts
-from hf_ahsd.forward import graphs
-from hf_ahsd.forward.draft import DraftForward
-from hf_ahsd.forward.stock import StockForward
-from hf_ahsd.runner.slots import SlotRunner
+from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.forward import graphs
+from hf_ahsd.executor.forward.stock import StockForward
+from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.kernels.timings.timing import device_name
 from tests import fake_graph
 
 DEVICE = torch.device(os.environ["AHSD_TEST_DEVICE"])

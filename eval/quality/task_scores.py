@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import hf_ahsd
 from eval.common import Tally, load, parser
 from hf_ahsd.config import BALANCED, Divergence
-from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.float_products import takes_our_products
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation.contenders import build_twin
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.evaluation.summary import compare_task
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.io.data.reader import Source
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
+from hf_ahsd.kernels.timings.float_products import takes_our_products
 from hf_ahsd.support.tokens import as_token_set, left_pad, up_to_end
 
 

@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, spec_bench
-from hf_ahsd.forward.choice import best_forward
+from hf_ahsd.executor.forward.selection import best_forward
+from hf_ahsd.executor.runners.base import ForwardRequest
+from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.kernels.targets import REFERENCE
-from hf_ahsd.runner.base import ForwardRequest
-from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.runner.tree import DraftTree
 from hf_ahsd.support.pretrained import load_pretrained
 
 GROUPS = ("chat", "math_reasoning", "qa", "translation")

@@ -11,7 +11,7 @@ import numpy as np
 
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, speed_line
-from hf_ahsd.results.intervals import paired_interval
+from hf_ahsd.evaluation.results.intervals import paired_interval
 
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 0}
 #: Each with the contender that it is compared with, and its arguments.

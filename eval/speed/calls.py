@@ -11,11 +11,11 @@ import torch
 
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, spec_bench
-from hf_ahsd.costs.profile import Profile
 from hf_ahsd.evaluation.timing import measure_costs
-from hf_ahsd.generation.callbacks.schema import schema_processor
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.frontend.schema.grammar import schema_processor
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.support.tokens import left_pad
 
 FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string"}

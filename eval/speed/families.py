@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
-from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.support.workload import Workload
 
 #: From a prompt and a limit, to the seconds of prefill and of decoding, and the tokens decoded.
 Contender = Callable[[list[int], int], tuple[float, float, int]]

@@ -11,13 +11,13 @@ import torch
 
 import hf_ahsd
 from eval.common import Tally, load, parser, spec_bench
-from hf_ahsd.costs.estimate import Method, estimate_cost
+from hf_ahsd.drafts.forward import kept_int8_copy
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.forward.choice import core_forward
-from hf_ahsd.forward.draft import kept_int8_copy
+from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.forward.selection import core_forward
+from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.layers import quantized_layers
-from hf_ahsd.runner.slots import SlotRunner
 from hf_ahsd.support.memory import return_freed_memory
 
 CACHED_TOKENS = 64

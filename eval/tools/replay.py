@@ -16,22 +16,22 @@ from transformers import GenerationConfig
 import hf_ahsd
 from eval.common import load, parser
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.data.reader import Source
+from hf_ahsd.drafts.proposers.draft_model import ModelProposer
+from hf_ahsd.drafts.proposers.lookup import LookupProposer
 from hf_ahsd.engine.prefill import Prefiller, Reader
+from hf_ahsd.engine.schedule.draft_scheduler import DraftScheduler
+from hf_ahsd.engine.schedule.horizon import Horizon
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.evaluation.suites import read_suite
-from hf_ahsd.forward.choice import best_forward
-from hf_ahsd.generation.planning.plan import ExecutionPlan
-from hf_ahsd.generation.planning.settings import Settings
-from hf_ahsd.generation.rows import start_row
-from hf_ahsd.propose.draft_model import ModelProposer
-from hf_ahsd.propose.lookup import LookupProposer
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, Texts
-from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.runner.tree import DraftTree
-from hf_ahsd.schedule.draft_scheduler import DraftScheduler
-from hf_ahsd.schedule.horizon import Horizon
+from hf_ahsd.executor.forward.selection import best_forward
+from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, Texts
+from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.executor.tree import DraftTree
+from hf_ahsd.frontend.planning.plan import ExecutionPlan
+from hf_ahsd.frontend.planning.settings import Settings
+from hf_ahsd.frontend.rows import start_row
+from hf_ahsd.io.data.reader import Source
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
 
 CHOICES, VOCABULARY, PROMPT = 4, 256, [0] * 2
 #: Milliseconds by width: a CPU without VNNI, one with it, and what a GPU's bandwidth suggests.

@@ -20,10 +20,10 @@ import torch
 import hf_ahsd
 from eval.common import Tally, load, parser
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.forward.core import CoreForward
+from hf_ahsd.executor.forward.core import CoreForward
+from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.kernels import library
 from hf_ahsd.kernels.targets import library_flags
-from hf_ahsd.runner.slots import SlotRunner
 
 THREADS, CACHED_TOKENS, ROUNDS = (8, 16, 64), 256, 7
 #: Assumed: the last task's count has to reach every worker, and they all claim from one counter.

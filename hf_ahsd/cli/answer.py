@@ -12,10 +12,10 @@ from transformers import TextStreamer
 
 from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
 from hf_ahsd.config import divergence_text, spread_seed
-from hf_ahsd.generation.callbacks.schema import schema_processor
-from hf_ahsd.hf.generate import generate
-from hf_ahsd.loading.pair import Pair, choose_device
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.frontend.routes.generate import generate
+from hf_ahsd.frontend.schema.grammar import schema_processor
+from hf_ahsd.io.loading.pair import Pair, choose_device
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.stats import AHSDStats, describe_kernels, note_on_core
 

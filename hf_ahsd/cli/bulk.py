@@ -10,17 +10,17 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hf_ahsd.bulk.job import BatchJob, Sample
 from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
-from hf_ahsd.data.examples import Example, Examples
-from hf_ahsd.data.reader import Source, read_examples
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
-from hf_ahsd.runs.answers import Answers, Place
-from hf_ahsd.runs.entries import Entry
-from hf_ahsd.runs.journal import Journal, StoredRun, join_processes
-from hf_ahsd.runs.keys import digest
-from hf_ahsd.runs.resuming import own_setting, resume
+from hf_ahsd.frontend.bulk.job import BatchJob, Sample
+from hf_ahsd.io.data.examples import Example, Examples
+from hf_ahsd.io.data.reader import Source, read_examples
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.io.runs.answers import Answers, Place
+from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.io.runs.journal import Journal, StoredRun, join_processes
+from hf_ahsd.io.runs.keys import digest
+from hf_ahsd.io.runs.resuming import own_setting, resume
 from hf_ahsd.stats import note_on_core
 
 _DEFAULT_BATCH_SIZE = 8

@@ -4,11 +4,11 @@ import argparse
 
 from hf_ahsd.cli.shared import given_options
 from hf_ahsd.config import NO_DRAFT, divergence_text
-from hf_ahsd.costs.profile import is_profile
 from hf_ahsd.evaluation.calibration import calibrate
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.results.file import FEWEST_EXAMPLES
-from hf_ahsd.results.tables import Table
+from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES
+from hf_ahsd.evaluation.results.tables import Table
+from hf_ahsd.executor.profile import is_profile
 from hf_ahsd.support.saving import check_replaceable
 
 

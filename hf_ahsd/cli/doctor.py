@@ -11,13 +11,13 @@ import torch
 
 from hf_ahsd import __version__
 from hf_ahsd.cli.shared import given_options, printable
-from hf_ahsd.costs.machine import cpu_name, is_quiet
-from hf_ahsd.costs.timing import device_name, memory_bandwidth
-from hf_ahsd.forward.choice import why_not_core
+from hf_ahsd.executor.forward.selection import why_not_core
+from hf_ahsd.io.loading.pair import choose_device
+from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.io.loading.target import load_target
 from hf_ahsd.kernels.library import NO_CORE, core_name, runnable_builds, shares_torchs_threads
-from hf_ahsd.loading.pair import choose_device
-from hf_ahsd.loading.setup import Setup
-from hf_ahsd.loading.target import load_target
+from hf_ahsd.kernels.timings.machine import cpu_name, is_quiet
+from hf_ahsd.kernels.timings.timing import device_name, memory_bandwidth
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.cpus import allowed_cpus, cpu_quota, physical_cores
 from hf_ahsd.support.devices import execution_device

@@ -4,8 +4,8 @@ import argparse
 
 from hf_ahsd.cli.shared import given_options, printable
 from hf_ahsd.evaluation import evaluate
-from hf_ahsd.results.tables import build_notes, build_opening, build_tables
-from hf_ahsd.runs.journal import join_processes
+from hf_ahsd.evaluation.results.tables import build_notes, build_opening, build_tables
+from hf_ahsd.io.runs.journal import join_processes
 
 
 def run(options: argparse.Namespace) -> int:

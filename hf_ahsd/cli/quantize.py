@@ -10,18 +10,18 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from hf_ahsd.bulk.generate_batch import generate_batch
-from hf_ahsd.costs.float_products import faster_products
-from hf_ahsd.export.quantized_folder import check_writable, save_folder
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair, plain_settings, tokenizer_of
-from hf_ahsd.loading.setup import Setup
-from hf_ahsd.loading.target import load_target
+from hf_ahsd.cli.export.quantized_folder import check_writable, save_folder
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.recount import recount
+from hf_ahsd.frontend.bulk.generate_batch import generate_batch
+from hf_ahsd.io.loading.pair import Pair, plain_settings, tokenizer_of
+from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.io.loading.target import load_target
+from hf_ahsd.kernels.timings.float_products import faster_products
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizer import mark_as_quantized
-from hf_ahsd.runner.recount import recount
 from hf_ahsd.support.checkpoint_files import checkpoint_files
 from hf_ahsd.support.memory import drop_unedited_pages
 from hf_ahsd.support.model_kinds import is_multimodal
@@ -87,7 +87,7 @@ def _quantize(options: argparse.Namespace) -> None:
 def _load_in_int8(setup: Setup) -> Any:
     if setup.adapter is None:
         return load_target(setup, "auto", _CPU, "int8")
-    from hf_ahsd.loading.adapter import merged  # PEFT is optional
+    from hf_ahsd.io.loading.adapter import merged  # PEFT is optional
 
     pack_weights(model := merged(load_target(setup, "auto", _CPU), setup.adapter), "int8")
     return model
@@ -96,7 +96,7 @@ def _load_in_int8(setup: Setup) -> Any:
 def _calibration(pair: Pair, options: argparse.Namespace) -> list[list[int]]:
     if options.data is None:
         return []
-    from hf_ahsd.data.reader import Source, read_examples  # which needs an extra
+    from hf_ahsd.io.data.reader import Source, read_examples  # which needs an extra
 
     texts = []
     for number, example in enumerate(read_examples(Source.from_options(vars(options))), 1):

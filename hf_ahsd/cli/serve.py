@@ -10,9 +10,9 @@ import uvicorn
 
 from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
-from hf_ahsd.hf.enable import enable
-from hf_ahsd.loading.pair import ONE_ANSWER, Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.frontend.routes.enable import enable
+from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT, Divergence
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.generation.callbacks.schema import schema_text
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.frontend.schema.grammar import schema_text
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

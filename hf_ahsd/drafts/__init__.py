@@ -1,1 +1,1 @@
-"""Loads drafts by name, and chooses one for `assistant_model="auto"`."""
+"""Every source of guesses."""

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from transformers import AutoConfig
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, SELF_DRAFT
-from hf_ahsd.heads.eagle3 import Eagle3Draft
-from hf_ahsd.heads.eagle3_checkpoint import is_eagle3_checkpoint
-from hf_ahsd.heads.mtp import own_head
-from hf_ahsd.runner.prompt import input_device
+from hf_ahsd.drafts.heads.eagle3 import Eagle3Draft
+from hf_ahsd.drafts.heads.eagle3_checkpoint import is_eagle3_checkpoint
+from hf_ahsd.drafts.heads.mtp import own_head
+from hf_ahsd.executor.prompt import input_device
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.pretrained import load_model, load_pretrained, load_tokenizer, located
 from hf_ahsd.support.tokens import added_tokens, same_vocabulary

@@ -8,9 +8,9 @@ import torch
 
 from hf_ahsd.engine.memory import Demand
 from hf_ahsd.engine.request import Blueprint, Request, RequestOutput
+from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.runner.kv.prefixes import PrefixCache
-from hf_ahsd.sequence.row import Row
+from hf_ahsd.executor.kv.prefixes import PrefixCache
 
 _HEADROOM = 32  # tokens for each row, so that a newcomer is not set aside again at once
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_ahsd.runner.base import ModelRunner, PrefillChunk
-from hf_ahsd.sequence.row import Row
+from hf_ahsd.engine.sequence.row import Row
+from hf_ahsd.executor.runners.base import ModelRunner, PrefillChunk
 
 #: Rows that join the rounds together.
 Group = Sequence[Row]

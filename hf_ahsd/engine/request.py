@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from hf_ahsd.engine.memory import Footprint
+from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.sequence.row import Row
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
-from hf_ahsd.accept.commit import commit, judge_at_once, judge_in_order, propose_padding
-from hf_ahsd.accept.rules import rules_of
+from hf_ahsd.engine.accept.commit import commit, judge_at_once, judge_in_order, propose_padding
+from hf_ahsd.engine.accept.rules import rules_of
 from hf_ahsd.engine.prefill import Group, Prefiller
-from hf_ahsd.propose.proposer import Proposer
-from hf_ahsd.runner.base import ModelRunner
-from hf_ahsd.schedule.horizon import Horizon
-from hf_ahsd.schedule.scheduler import Scheduler
-from hf_ahsd.sequence.proposal import Proposal
-from hf_ahsd.sequence.row import Row
+from hf_ahsd.engine.proposer import Proposer
+from hf_ahsd.engine.schedule.horizon import Horizon
+from hf_ahsd.engine.schedule.scheduler import Scheduler
+from hf_ahsd.engine.sequence.proposal import Proposal
+from hf_ahsd.engine.sequence.row import Row
+from hf_ahsd.executor.runners.base import ModelRunner
 
 
 @dataclass

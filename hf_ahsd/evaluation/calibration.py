@@ -17,26 +17,31 @@ from hf_ahsd.config import (
     divergence_text,
     looseness,
 )
-from hf_ahsd.costs.machine import forget_measurements
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.data.examples import Example
+from hf_ahsd.drafts.forward import kept_int8_copy
+from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.ranking import rank_drafts, write_texts
+from hf_ahsd.evaluation.results.file import PLAIN
+from hf_ahsd.evaluation.results.verdict import (
+    WORTHWHILE_SPEEDUP,
+    bounds_loss,
+    shows_gain,
+    why_unproven,
+)
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
-from hf_ahsd.forward.draft import kept_int8_copy
-from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair, plain_settings
-from hf_ahsd.results.file import PLAIN
-from hf_ahsd.results.verdict import WORTHWHILE_SPEEDUP, bounds_loss, shows_gain, why_unproven
-from hf_ahsd.runner.recount import recount
-from hf_ahsd.runs.entries import Entry
-from hf_ahsd.sequence.estimator import AcceptanceEstimator
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.executor.recount import recount
+from hf_ahsd.io.data.examples import Example
+from hf_ahsd.io.loading.pair import Pair, plain_settings
+from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.kernels.timings.machine import forget_measurements
 from hf_ahsd.support.model_kinds import unwrap
 
 _RANKED_TEXTS = 8

@@ -10,16 +10,16 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.config import BALANCED, PRECISIONS, Divergence, divergence_text
-from hf_ahsd.costs.float_products import takes_our_products
+from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.evaluation.methods import Method
-from hf_ahsd.heads.runner import is_head
-from hf_ahsd.hf.entry import generate_as_given, stock_generate
-from hf_ahsd.introspect.twins import twin_of
+from hf_ahsd.evaluation.results.file import PLAIN
+from hf_ahsd.frontend.routes.entry import generate_as_given, stock_generate
+from hf_ahsd.io.runs.keys import digest
+from hf_ahsd.kernels.timings.float_products import takes_our_products
 from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizing import int8_copy
-from hf_ahsd.results.file import PLAIN
-from hf_ahsd.runs.keys import digest
+from hf_ahsd.support.twins import twin_of
 
 _PEERS: dict[str, dict[str, Any]] = {
     "assisted": {},

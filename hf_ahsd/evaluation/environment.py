@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from hf_ahsd import __version__
-from hf_ahsd.costs.timing import device_name
-from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair
+from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.kernels.timings.timing import device_name
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.memory import return_freed_memory
 from hf_ahsd.support.model_kinds import unwrap

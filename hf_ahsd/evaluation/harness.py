@@ -10,23 +10,23 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from hf_ahsd.config import NO_DRAFT, check_number
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import Contender
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
 from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
+from hf_ahsd.evaluation.results.file import HEADER, is_results
+from hf_ahsd.evaluation.results.verdict import failures, recommendation
 from hf_ahsd.evaluation.stored import StoredOutputs, Work
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.trial import Trial
-from hf_ahsd.generation.planning.settings import as_config
-from hf_ahsd.loading.pair import Pair, plain_settings, tokenizer_of
-from hf_ahsd.results.file import HEADER, is_results
-from hf_ahsd.results.verdict import failures, recommendation
-from hf_ahsd.runs.entries import Entry
-from hf_ahsd.runs.journal import Journal, join_processes
-from hf_ahsd.runs.resuming import resume
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.frontend.planning.settings import as_config
+from hf_ahsd.io.data.reader import Source
+from hf_ahsd.io.loading.pair import Pair, plain_settings, tokenizer_of
+from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.io.runs.journal import Journal, join_processes
+from hf_ahsd.io.runs.resuming import resume
 from hf_ahsd.support.cpus import threads_that_fit
 from hf_ahsd.support.saving import check_replaceable, save_files
 

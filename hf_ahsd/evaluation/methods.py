@@ -10,11 +10,11 @@ from typing import Any
 
 from datasets.fingerprint import Hasher
 
-from hf_ahsd.accept.gate import is_gate
 from hf_ahsd.config import IMPLIED_BUDGET, AHSDConfig
-from hf_ahsd.generation.planning.settings import as_config, check_gate, check_generator
-from hf_ahsd.introspect.twins import copy_beside_models
-from hf_ahsd.propose.generator import copy_generator
+from hf_ahsd.drafts.proposers.generator import copy_generator
+from hf_ahsd.engine.accept.gate import is_gate
+from hf_ahsd.frontend.planning.settings import as_config, check_gate, check_generator
+from hf_ahsd.support.twins import copy_beside_models
 
 _PARTS = ("gate", "candidate_generator", "ahsd_config", "max_divergence", "max_regret")
 _NOT_THE_USERS = ("__main__", "abc", "builtins", "hf_ahsd", "torch", "transformers")

@@ -19,16 +19,16 @@ from hf_ahsd.config import (
     check_count,
     check_divergence,
 )
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.data.examples import Example
-from hf_ahsd.data.reader import Source, read_examples
 from hf_ahsd.evaluation.contenders import Contender, choose_contenders
 from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
-from hf_ahsd.generation.planning.settings import as_config
-from hf_ahsd.loading.setup import Setup
-from hf_ahsd.loading.target import load_target
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.frontend.planning.settings import as_config
+from hf_ahsd.io.data.examples import Example
+from hf_ahsd.io.data.reader import Source, read_examples
+from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.io.loading.target import load_target
 
 _NEED_A_SECOND_MODEL = {"assisted", "ensemble", "draft", "stock-draft", *PRECISIONS}
 

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.config import AUTO_DRAFT, NO_DRAFT
-from hf_ahsd.costs.curves import PassCost
-from hf_ahsd.drafts.choice import available_drafts
-from hf_ahsd.forward.abilities import Unsupported
-from hf_ahsd.forward.choice import best_forward
-from hf_ahsd.generation.call import Call
-from hf_ahsd.generation.planning.plan import ExecutionPlan
-from hf_ahsd.heads.runner import is_head
-from hf_ahsd.hf.entry import generate_as_given, stock_generate
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.runner.base import ForwardRequest, ModelRunner, NewRow, Texts
-from hf_ahsd.runner.prompt import Prompt
-from hf_ahsd.runner.slots import SlotRunner
-from hf_ahsd.runner.tree import ROOT
+from hf_ahsd.drafts.auto.chooser import available_drafts
+from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.executor.abilities import Unsupported
+from hf_ahsd.executor.forward.selection import best_forward
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.prompt import Prompt
+from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, Texts
+from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.executor.tree import ROOT
+from hf_ahsd.frontend.call import Call
+from hf_ahsd.frontend.planning.plan import ExecutionPlan
+from hf_ahsd.frontend.routes.entry import generate_as_given, stock_generate
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.stats import AHSDStats
 
 #: A prompt, and what the target wrote after it.

@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
-from hf_ahsd.results.file import PLAIN, is_greedy_choice
-from hf_ahsd.results.tables import build_notes, build_opening, build_tables
-from hf_ahsd.runs.entries import Entry
+from hf_ahsd.evaluation.results.file import PLAIN, is_greedy_choice
+from hf_ahsd.evaluation.results.tables import build_notes, build_opening, build_tables
+from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.support.display import COLOURS
 from hf_ahsd.support.plots import BLUE, GREY, as_svg
 from hf_ahsd.support.text_stream import token_texts

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hf_ahsd.data.examples import Example
 from hf_ahsd.evaluation.contenders import Contender, choose_contenders
 from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.trial import entry_for
-from hf_ahsd.runs.entries import Entry
-from hf_ahsd.runs.journal import Journal, StoredRun
-from hf_ahsd.runs.keys import KEY, content_keys
+from hf_ahsd.io.data.examples import Example
+from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.io.runs.journal import Journal, StoredRun
+from hf_ahsd.io.runs.keys import KEY, content_keys
 
 
 class Work(NamedTuple):

@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_ahsd.data.examples import Example
-from hf_ahsd.data.reader import Source, read_examples
+from hf_ahsd.io.data.examples import Example
+from hf_ahsd.io.data.reader import Source, read_examples
 
 _SPEC_BENCH_URL = (
     "https://raw.githubusercontent.com/hemingkx/Spec-Bench/main/data/spec_bench/question.jsonl"

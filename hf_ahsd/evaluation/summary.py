@@ -10,9 +10,9 @@ import numpy as np
 
 from hf_ahsd.config import PRECISIONS
 from hf_ahsd.evaluation.contenders import Contender
-from hf_ahsd.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
-from hf_ahsd.results.intervals import interval_of_rare_changes, paired_interval
-from hf_ahsd.runs.entries import Entry
+from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
+from hf_ahsd.evaluation.results.intervals import interval_of_rare_changes, paired_interval
+from hf_ahsd.io.runs.entries import Entry
 
 _ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
 

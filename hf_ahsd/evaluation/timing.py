@@ -8,17 +8,17 @@ from collections.abc import Iterable
 import torch
 
 from hf_ahsd.config import SELF_DRAFT, AHSDConfig
-from hf_ahsd.costs.curves import Costs, PassCost
-from hf_ahsd.costs.estimate import Method, estimate_cost
-from hf_ahsd.forward.abilities import unsupported_runner
-from hf_ahsd.forward.choice import best_forward, core_forward
-from hf_ahsd.forward.draft import DraftForward, draft_method
-from hf_ahsd.heads.runner import head_cost, head_method, is_head
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.runner.base import ForwardRequest
-from hf_ahsd.runner.slots import Forward, SlotRunner
-from hf_ahsd.runner.tree import DraftTree
+from hf_ahsd.drafts.forward import DraftForward, draft_method
+from hf_ahsd.drafts.heads.runner import head_cost, head_method, is_head
+from hf_ahsd.executor.abilities import unsupported_runner
+from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.forward.selection import best_forward, core_forward
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.runners.base import ForwardRequest
+from hf_ahsd.executor.runners.slots import Forward, SlotRunner
+from hf_ahsd.executor.tree import DraftTree
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.support.model_kinds import hears_encoder, unwrap
 
 _SIZES = (1, 4, 8, 16, 32, 64)

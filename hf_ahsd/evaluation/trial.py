@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_ahsd.costs.estimate import STOCK
-from hf_ahsd.data.examples import Example
+from hf_ahsd.drafts.forward import draft_method
+from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.forward.draft import draft_method
-from hf_ahsd.heads.runner import is_head
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.introspect.workload import Workload
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.runner.prompt import input_device
-from hf_ahsd.runner.recount import recount
-from hf_ahsd.runs.entries import Entry
-from hf_ahsd.runs.journal import shortened
+from hf_ahsd.executor.costs import STOCK
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.prompt import input_device
+from hf_ahsd.executor.recount import recount
+from hf_ahsd.io.data.examples import Example
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.io.runs.journal import shortened
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import up_to_end
+from hf_ahsd.support.workload import Workload
 
 _WARM_UP_TOKENS = 8
 

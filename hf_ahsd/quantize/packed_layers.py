@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_ahsd.costs.float_products import FloatProducts
-from hf_ahsd.introspect.workload import size_of
 from hf_ahsd.kernels.library import core_name
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.kernels.structs import FLOATS
+from hf_ahsd.kernels.timings.float_products import FloatProducts
+from hf_ahsd.support.workload import size_of
 
 _products = functools.cache(lambda core, threads, size, dtype: FloatProducts(size, dtype))
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_ahsd.introspect.twins import twin_of
 from hf_ahsd.kernels.structs import FLOATS
 from hf_ahsd.quantize.counting import start_counting
 from hf_ahsd.quantize.layers import (
@@ -23,6 +22,7 @@ from hf_ahsd.quantize.layers import (
 )
 from hf_ahsd.quantize.packed_layers import float_layers, matrix_of, swap_class
 from hf_ahsd.support.compat import forward_hooks, own_parameters, submodules, with_eager_experts
+from hf_ahsd.support.twins import twin_of
 
 # A layer with this many inputs to an output is small and sensitive, as routers and adapters are.
 _NARROW_LAYER = 16

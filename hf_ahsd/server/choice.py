@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
+from hf_ahsd.server.chat.parsing import AnswerParser, Delta
 from hf_ahsd.server.logprobs import Entry, Recorder
-from hf_ahsd.server.parsing import AnswerParser, Delta
 from hf_ahsd.support.text_stream import TextStream
 
 

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ahsd.data.records import as_message
-from hf_ahsd.generation.callbacks.schema import grammar_compiler, grammar_processor, schema_grammar
-from hf_ahsd.introspect.traits import read_traits
-from hf_ahsd.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.frontend.schema.grammar import grammar_compiler, grammar_processor, schema_grammar
+from hf_ahsd.io.data.records import as_message
+from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.server.chat.formats import format_of, spelled
+from hf_ahsd.server.chat.grammars import Demands, checked_schema, structural_tag, without_source
+from hf_ahsd.server.chat.history import History
+from hf_ahsd.server.chat.parsing import AnswerParser, Dialect
 from hf_ahsd.server.choice import Choice, PlainText
-from hf_ahsd.server.formats import format_of, spelled
-from hf_ahsd.server.grammars import Demands, checked_schema, structural_tag, without_source
-from hf_ahsd.server.history import History
 from hf_ahsd.server.logprobs import Recorder
-from hf_ahsd.server.parsing import AnswerParser, Dialect
 from hf_ahsd.server.protocol import (
     MOST_CHOICES,
     ApiError,

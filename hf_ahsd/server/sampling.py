@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, SequenceBiasLogitsProcessor
 
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.protocol import ApiError, Body
 
 _COLDEST = 1e-4  # below this, logits overflow when they are divided, so decoding is greedy

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hf_ahsd.generation.call import Call
-from hf_ahsd.hf.enable import Enabled
-from hf_ahsd.hf.entry import stock_generate
-from hf_ahsd.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.frontend.call import Call
+from hf_ahsd.frontend.routes.enable import Enabled
+from hf_ahsd.frontend.routes.entry import stock_generate
+from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.server.choice import Piece
 from hf_ahsd.server.jobs import Job
 from hf_ahsd.server.logprobs import Dictation, Entry

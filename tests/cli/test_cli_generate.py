@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
 

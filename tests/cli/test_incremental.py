@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas
 import pytest
 
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.runs.journal import Journal
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.runs.journal import Journal
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hf_ahsd.cli.options import build_parser
-from hf_ahsd.loading.pair import Pair, tokenizer_of
-from hf_ahsd.loading.prompting import Prompting
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.pair import Pair, tokenizer_of
+from hf_ahsd.io.loading.prompting import Prompting
+from hf_ahsd.io.loading.setup import Setup
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
 from tests.kernels.test_kernels import error

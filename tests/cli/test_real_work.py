@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import hf_ahsd
-from hf_ahsd.costs.profile import Profile
 from hf_ahsd.evaluation import evaluate, metrics
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
 

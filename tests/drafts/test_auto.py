@@ -12,14 +12,15 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.costs import timing
-from hf_ahsd.costs.curves import PassCost
-from hf_ahsd.drafts import candidates, choice
-from hf_ahsd.drafts.known import KNOWN, Family, Known
+from hf_ahsd.drafts.auto import candidates
+from hf_ahsd.drafts.auto import chooser as choice
+from hf_ahsd.drafts.auto.known import KNOWN, Family, Known
 from hf_ahsd.drafts.loading import load_draft
+from hf_ahsd.kernels.timings import timing
+from hf_ahsd.kernels.timings.curves import PassCost
 from tests import tiny
 from tests.commands import run, write_rows
-from tests.propose.test_other_tokenizers import BYTES, MERGED, respelled
+from tests.drafts.proposers.test_other_tokenizers import BYTES, MERGED, respelled
 
 INPUTS = tiny.pad([BYTES.encode("some text")]) | {"max_new_tokens": 24}
 SIBLING = Known("hub/sibling", Family("llama", (len(BYTES),)), 100, 2, was_run=True)

@@ -17,11 +17,11 @@ import torch
 
 import hf_ahsd
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.generation import assembly
-from hf_ahsd.generation.call import Call
-from hf_ahsd.hf.entry import stock_generate
+from hf_ahsd.frontend import assembly
+from hf_ahsd.frontend.call import Call
+from hf_ahsd.frontend.routes.entry import stock_generate
 from tests import families, tiny
-from tests.hf.test_exceptions import Interrupted, raising_at
+from tests.frontend.test_exceptions import Interrupted, raising_at
 
 
 def enabled(model, draft=None, **options):

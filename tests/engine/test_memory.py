@@ -8,12 +8,12 @@ import torch
 
 import hf_ahsd
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.forward.choice import best_forward
-from hf_ahsd.introspect.traits import read_cache_specs
-from hf_ahsd.runner.base import ForwardRequest, NewRow, PrefillChunk
-from hf_ahsd.runner.kv.dense import DenseCache
-from hf_ahsd.runner.sharing import SharingRunner
-from hf_ahsd.runner.slots import SlotRunner
+from hf_ahsd.executor.forward.selection import best_forward
+from hf_ahsd.executor.kv.dense import DenseCache
+from hf_ahsd.executor.model.traits import read_cache_specs
+from hf_ahsd.executor.runners.base import ForwardRequest, NewRow, PrefillChunk
+from hf_ahsd.executor.runners.sharing import SharingRunner
+from hf_ahsd.executor.runners.slots import SlotRunner
 from tests import families, tiny
 from tests.engine.test_continuous_batching import call, enabled, queued, text
 

@@ -6,17 +6,17 @@ from html.parser import HTMLParser
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from hf_ahsd.costs.profile import Profile
-from hf_ahsd.data.reader import Source
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
 from hf_ahsd.evaluation.contenders import Contender, build_twin, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.report import render_plot, render_report
+from hf_ahsd.evaluation.results.tables import build_notes
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
-from hf_ahsd.results.tables import build_notes
-from hf_ahsd.runner.recount import recount
+from hf_ahsd.executor.profile import Profile
+from hf_ahsd.executor.recount import recount
+from hf_ahsd.io.data.reader import Source
 from tests import tiny
 from tests.commands import read_rows, run, run_in_two_processes, write_rows
 

@@ -7,8 +7,8 @@ import pytest
 
 from hf_ahsd.evaluation import summary
 from hf_ahsd.evaluation.contenders import choose_contenders
-from hf_ahsd.results import intervals
-from hf_ahsd.results.verdict import failures, recommendation
+from hf_ahsd.evaluation.results import intervals
+from hf_ahsd.evaluation.results.verdict import failures, recommendation
 
 
 def output(score, seconds=1.0, passes=4):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_ahsd.forward.families.readers import read_decoder
+from hf_ahsd.executor.families.readers import read_decoder
 from hf_ahsd.kernels import int8_format, library
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.cache import CacheLayout, RowBlocks

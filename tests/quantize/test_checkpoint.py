@@ -12,8 +12,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.utils.quantization_config import QuantizationMethod
 
 import hf_ahsd
-from hf_ahsd.introspect.workload import Workload
 from hf_ahsd.quantize.layers import QuantizedExperts, quantized_layers
+from hf_ahsd.support.workload import Workload
 from tests import families, tiny
 from tests.kernels.test_kernels import error
 from tests.quantize.test_int8 import packed, t5

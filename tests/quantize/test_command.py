@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.bulk import calibration_text as text
+from hf_ahsd.frontend import calibration_text as text
 from hf_ahsd.quantize.layers import precision_of
 from tests import families, tiny
 from tests.commands import read_rows, run, write_rows
@@ -102,7 +102,7 @@ def test_sigterm_leaves_nothing(saved_pair, tmp_path, monkeypatch):
         assert list(tmp_path.glob("out/.hf-ahsd-saving-*/model.safetensors"))
         os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr("hf_ahsd.export.quantized_folder._readme", end)
+    monkeypatch.setattr("hf_ahsd.cli.export.quantized_folder._readme", end)
     with pytest.raises(SystemExit, match="143"):
         run("quantize", "--model", saved_pair[1], "--output=out/int8")
     assert not list((tmp_path / "out").iterdir())

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import hf_ahsd
-from hf_ahsd.bulk import calibration_text as text
+from hf_ahsd.frontend import calibration_text as text
 from hf_ahsd.quantize.int4 import conversion
 from hf_ahsd.quantize.int4.progress import Progress
 from hf_ahsd.quantize.layers import precision_of, quantized_layers

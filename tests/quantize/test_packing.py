@@ -11,13 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.costs import float_products
-from hf_ahsd.costs.curves import PassCost
-from hf_ahsd.costs.timing import WIDTHS
-from hf_ahsd.forward.choice import core_forward
-from hf_ahsd.introspect.workload import Workload
+from hf_ahsd.executor.forward.selection import core_forward
+from hf_ahsd.kernels.timings import float_products
+from hf_ahsd.kernels.timings.curves import PassCost
+from hf_ahsd.kernels.timings.timing import WIDTHS
 from hf_ahsd.quantize import packed_layers
 from hf_ahsd.quantize.packed_layers import layers_of
+from hf_ahsd.support.workload import Workload
 from tests import tiny
 
 

@@ -5,8 +5,8 @@ import contextlib
 from starlette.testclient import TestClient
 
 import hf_ahsd
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.access import Access
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner

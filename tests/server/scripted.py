@@ -9,8 +9,8 @@ import torch
 from starlette.testclient import TestClient
 from tokenizers import AddedToken
 
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.sampling import Sampling
 from tests import tiny
 from tests.server.in_process import serving

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_ahsd.server.protocol import CompletionRequest
-from tests.hf.test_json_schema import Verdict
+from tests.frontend.test_json_schema import Verdict
 from tests.server.scripted import scripted, tokenizer_with
 
 MARKERS = ["<|turn|>", "<|end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 import xgrammar
 
-from hf_ahsd.server.formats import FORMATS
-from hf_ahsd.server.grammars import Demands, structural_tag
-from hf_ahsd.server.parsing import AnswerParser, Dialect
+from hf_ahsd.server.chat.formats import FORMATS
+from hf_ahsd.server.chat.grammars import Demands, structural_tag
+from hf_ahsd.server.chat.parsing import AnswerParser, Dialect
 from hf_ahsd.server.protocol import Function
 from tests.schemas import random_object, random_tokens
 from tests.server.scripted import tokenizer_with

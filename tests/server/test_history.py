@@ -2,10 +2,10 @@
 
 import pytest
 
-from hf_ahsd.loading.prompting import Prompting
-from hf_ahsd.loading.setup import Setup
-from hf_ahsd.server.formats import FORMATS, format_of
-from hf_ahsd.server.history import History
+from hf_ahsd.io.loading.prompting import Prompting
+from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.server.chat.formats import FORMATS, format_of
+from hf_ahsd.server.chat.history import History
 from hf_ahsd.server.protocol import ChatRequest, Function
 from tests.server.scripted import tokenizer_with
 from tests.server.test_calls import read

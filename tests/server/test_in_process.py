@@ -3,8 +3,8 @@
 import pytest
 
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.loading.pair import Pair
-from hf_ahsd.loading.setup import Setup
+from hf_ahsd.io.loading.pair import Pair
+from hf_ahsd.io.loading.setup import Setup
 from tests.server.in_process import serving
 
 REQUEST = {"prompt": "Hello", "max_tokens": 6, "temperature": 0}

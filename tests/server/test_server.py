@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from hf_ahsd.server.app import MOST_BODY_BYTES
 from tests import tiny
 from tests.commands import run
-from tests.hf.test_json_schema import Verdict
+from tests.frontend.test_json_schema import Verdict
 
 KEY, OTHER_KEY, TOKENIZER = "secret", "other", tiny.byte_tokenizer()
 CHAT = [{"role": "user", "content": "Tell me a long story, please."}]

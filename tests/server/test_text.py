@@ -8,10 +8,10 @@ import types
 import pytest
 import xgrammar
 
+from hf_ahsd.server.chat.formats import FORMATS
+from hf_ahsd.server.chat.grammars import Demands, structural_tag
+from hf_ahsd.server.chat.parsing import AnswerParser, Dialect
 from hf_ahsd.server.choice import Choice, PlainText
-from hf_ahsd.server.formats import FORMATS
-from hf_ahsd.server.grammars import Demands, structural_tag
-from hf_ahsd.server.parsing import AnswerParser, Dialect
 from hf_ahsd.server.protocol import Function
 from hf_ahsd.support.text_stream import TextStream
 from tests import tiny

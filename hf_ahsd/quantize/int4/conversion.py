@@ -9,11 +9,11 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.configs import Int4Config
+from hf_ahsd.quantize.embeddings import quantize_tables
 from hf_ahsd.quantize.int4.progress import Progress
 from hf_ahsd.quantize.int4.sensitivity import sensitivities
 from hf_ahsd.quantize.layers import is_quantized
 from hf_ahsd.quantize.quantizing import embedding_tables, head_of
-from hf_ahsd.quantize.tables import quantize_tables
 from hf_ahsd.quantize.text_writer import text_writer
 from hf_ahsd.quantize.watching import Place, watched_twin
 from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape

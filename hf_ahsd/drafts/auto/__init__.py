@@ -1,0 +1,1 @@
+"""Chooses a draft for `assistant_model="auto"`."""

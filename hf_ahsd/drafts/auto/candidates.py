@@ -1,0 +1,105 @@
+"""Lists what could draft for a target, with the gain to expect of each. Nothing is loaded."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
+from hf_ahsd.drafts.auto.known import GENERAL, KNOWN, Family, Known
+from hf_ahsd.drafts.forward import check_self_draft
+from hf_ahsd.drafts.heads.mtp import comes_with_head
+from hf_ahsd.engine.schedule.pacing import Pace
+from hf_ahsd.executor.abilities import runs_in_slots
+from hf_ahsd.executor.costs import Method, typical_cost
+from hf_ahsd.executor.forward.selection import suits_core
+from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.kernels.library import load_core
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
+from hf_ahsd.support.devices import execution_device
+from hf_ahsd.support.model_kinds import hears_encoder
+from hf_ahsd.support.workload import Matrices, Workload
+
+
+class Kind(NamedTuple):
+    description: str
+    #: How often such a draft's first choice is usually the target's.
+    acceptance: float
+
+
+OWN_HEAD = Kind("the head in the model's checkpoint", 0.8)
+EAGLE_HEAD = Kind("an EAGLE-3 head for this model", 0.65)
+SIBLING = Kind("a small model of the same family", 0.75)
+STRANGER = Kind("a small model of another family", 0.6)
+OWN_COPY = Kind("an int8 copy of the model", 0.96)
+WINNER = Kind("the winner of the profile's race", 0.0)
+
+
+class Candidate(NamedTuple):
+    #: As `--draft` takes it.
+    name: str
+    kind: Kind
+    #: What is expected of it, against decoding one token a pass.
+    speedup: float = 0.0
+    #: The bytes that it would add.
+    memory: int = 0
+    #: Its row in the table, if it has to be fetched.
+    known: Known | None = None
+
+
+def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate]:
+    """The most promising comes first. It goes by sizes alone, since timings can be disturbed."""
+    device, workload = execution_device(model), Workload.of(model)
+    config = model.config.get_text_config(decoder=True)
+    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    own_method = Method("core" if suits_core(model) else "stock")
+    target = typical_cost(workload.matrices, layers, own_method, device)
+    on_cpu = device.type == "cpu"
+    bytes_per_weight = 3 if on_cpu else 4  # 16 bits, and its int8 or lean copy
+
+    def speedup(kind: Kind, draft: PassCost) -> float:
+        return Pace.best(Costs(target, draft), 1, kind.acceptance).rate * target(1)
+
+    def dense_cost(weights: int, depth: int) -> PassCost:
+        method = Method("core" if on_cpu and load_core() else "lean", int8_copy=on_cpu)
+        return typical_cost([Matrices(weights, 2 * weights)], depth, method, device)
+
+    found = []
+    for kind, known in _published(model):
+        weights = known.million_weights * 10**6
+        gain = speedup(kind, dense_cost(weights, known.layers))
+        found.append(Candidate(known.name, kind, gain, bytes_per_weight * weights, known))
+    if comes_with_head(model) and suits_core(model):
+        # It is one more of the model's layers, and borrows the model's output layer.
+        output = dense_cost(config.vocab_size * config.hidden_size, 1)
+        times = tuple(output(tokens) + target(tokens) / layers for tokens in output.tokens)
+        gain = speedup(OWN_HEAD, PassCost(output.tokens, times))
+        found.append(
+            Candidate(MTP_DRAFT, OWN_HEAD, gain, bytes_per_weight * workload.weights // layers)
+        )
+    with contextlib.suppress(ValueError):  # the model is quantized already, or not on a CPU
+        check_self_draft(model, draft_precision)
+        copy = typical_cost(workload.matrices, layers, own_method._replace(int8_copy=True), device)
+        found.append(Candidate(SELF_DRAFT, OWN_COPY, speedup(OWN_COPY, copy), workload.weights))
+    return sorted(found, key=lambda each: -each.speedup)
+
+
+def _published(model: Any) -> Iterator[tuple[Kind, Known]]:
+    for known in KNOWN:
+        if isinstance(known.serves, str):
+            if _is_named(model, known.serves) and runs_in_slots(model, "slots"):
+                yield EAGLE_HEAD, known
+        elif _belongs_to(model, known.serves):
+            yield SIBLING, known
+        elif known is GENERAL and not hears_encoder(model):
+            yield STRANGER, known
+
+
+def _is_named(model: Any, name: str) -> bool:
+    """A fine-tuned model has another name, and other hidden states than the head has learnt."""
+    return PurePath(model.name_or_path).name.lower() == name.lower()
+
+
+def _belongs_to(model: Any, family: Family) -> bool:
+    is_kin = model.config.get_text_config(decoder=True).model_type.startswith(family.model_type)
+    return is_kin and read_traits(model).vocabulary in family.vocabulary_sizes

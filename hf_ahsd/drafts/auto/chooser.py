@@ -1,0 +1,178 @@
+"""Takes the most promising draft that can be had, says so once, and keeps it for the model."""
+
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import constants
+
+from hf_ahsd.config import MTP_DRAFT, NO_DRAFT
+from hf_ahsd.drafts.auto.candidates import STRANGER, WINNER, Candidate, list_candidates
+from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
+from hf_ahsd.quantize.layers import precision_of
+from hf_ahsd.support.devices import execution_device
+from hf_ahsd.support.locks import fork_safe_lock
+from hf_ahsd.support.memory import free_memory_beside
+from hf_ahsd.support.model_kinds import hears_encoder, unwrap
+
+_WORTH_A_DRAFT = 1.15  # it costs memory and reads every prompt, and the gain is only an estimate
+_SHARE_OF_FREE = 0.7  # the rest is for keys, values and activations
+
+_logger = logging.getLogger("hf_ahsd")
+_lock = fork_safe_lock()
+
+
+class Wish(NamedTuple):
+    """What a caller has said that bears on the choice."""
+
+    may_download: bool = True
+    #: The draft that a profile brings. No other is then considered.
+    winner: str | None = None
+    draft_precision: str = "auto"
+
+
+class Choice(NamedTuple):
+    draft: Draft
+    #: The target's and the draft's, if they differ.
+    tokenizers: tuple[Any, Any] | None
+    explanation: str
+
+
+@dataclass
+class _Kept:
+    """For one model, as long as it stays on its device and in its precision."""
+
+    state: object
+    choices: dict[tuple[Wish, bool], Choice] = field(default_factory=dict)
+    said: set[str] = field(default_factory=set)
+
+
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+
+
+class Unavailable(Exception):
+    """Says why a candidate cannot be used, in words that follow its name."""
+
+
+def choose_draft(model: Any, tokenizer: Any, wish: Wish) -> Choice:
+    model = unwrap(model)
+    state, key = (model.device, model.dtype, precision_of(model)), (wish, tokenizer is None)
+    with _lock:
+        if model not in _kept or _kept[model].state != state:
+            _kept[model] = _Kept(state)
+        if key not in (kept := _kept[model]).choices:
+            kept.choices[key] = _Chooser(model, tokenizer, wish, kept).choose()
+        return kept.choices[key]
+
+
+def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
+    """All that could gain at all, for a race. Each is loaded when its turn comes."""
+    model = unwrap(model)
+    chooser = _Chooser(model, tokenizer, Wish(), _Kept(None))
+    for candidate in list_candidates(model):
+        if candidate.speedup > 1:
+            try:
+                yield chooser.load(candidate, f"AHSD races {_describe(candidate)}.")
+            except Unavailable as reason:
+                _logger.warning("AHSD leaves out %s, since it %s.", candidate.name, reason)
+
+
+class _Chooser:
+    def __init__(self, model: Any, tokenizer: Any, wish: Wish, kept: _Kept) -> None:
+        self._model, self._wish, self._kept = model, wish, kept
+        self._may_download = wish.may_download and not constants.HF_HUB_OFFLINE
+        self._given_tokenizer = tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """The target's. It is read only once a draft is to be loaded."""
+        if hears_encoder(self._model):  # which takes only a draft with its own tokenizer
+            return None
+        return self._given_tokenizer or _find_tokenizer(self._model)
+
+    def choose(self) -> Choice:
+        passed_over = ""
+        for candidate in self._candidates():
+            why = "" if candidate.kind is WINNER else ", since it is expected to be fastest"
+            explanation = f"{passed_over}AHSD drafts with {_describe(candidate)}{why}."
+            if candidate.known and not candidate.known.was_run:
+                explanation += " The authors of hf_ahsd have not run this draft."
+            try:
+                draft = self.load(candidate, explanation)
+            except Unavailable as reason:
+                passed_over += f"AHSD passed over {candidate.name}, since it {reason}. "
+            else:
+                tokenizers = None if draft.tokenizer is None else (self._tokenizer, draft.tokenizer)
+                return Choice(draft, tokenizers, explanation)
+        if passed_over:
+            explanation = f"{passed_over}It drafts by lookup alone."
+        elif self._wish.winner:
+            explanation = f"AHSD drafts by lookup alone, {WINNER.description}."
+        else:
+            explanation = "AHSD drafts by lookup alone, since no draft is expected to pay here."
+        self._say(explanation)
+        return Choice(Draft(NO_DRAFT, None), None, explanation)
+
+    def load(self, candidate: Candidate, announcement: str) -> Draft:
+        """It makes the announcement before any download, and raises only `Unavailable`."""
+        if candidate.kind is STRANGER and self._tokenizer is None:
+            raise Unavailable("needs the model's tokenizer (pass `tokenizer`)")
+        draft = self._loaded_before(candidate) or self._read(candidate, announcement)
+        self._say(announcement)
+        return draft
+
+    def _candidates(self) -> list[Candidate]:
+        found = list_candidates(self._model, self._wish.draft_precision)
+        if (winner := self._wish.winner) is None:
+            return [each for each in found if each.speedup >= _WORTH_A_DRAFT]
+        listed = next((each for each in found if each.name == winner), Candidate(winner, WINNER))
+        return [] if winner == NO_DRAFT else [listed._replace(kind=WINNER)]
+
+    def _loaded_before(self, candidate: Candidate) -> Draft | None:
+        drafts = (choice.draft for choice in self._kept.choices.values())
+        return next((each for each in drafts if each.name == candidate.name), None)
+
+    def _read(self, candidate: Candidate, announcement: str) -> Draft:
+        device = execution_device(self._model)
+        # On a CPU an int8 copy runs, so the checkpoint's own precision takes the least memory.
+        dtype = "auto" if device.type == "cpu" else self._model.dtype
+        arguments = candidate.name, self._model, self._tokenizer, dtype
+        try:
+            if candidate.memory > (room := _SHARE_OF_FREE * free_memory_beside(self._model)):
+                need, room = candidate.memory / 1e9, room / 1e9
+                raise Unavailable(f"needs {need:.2g} GB of memory, and {room:.2g} GB can be spared")
+            # A download that was cut off leaves some of the files, which fail in many ways.
+            is_local = candidate.name == MTP_DRAFT or Path(candidate.name).exists()
+            with contextlib.suppress(*(() if is_local else (OSError, ValueError))):
+                return load_draft(*arguments, local_files_only=True)
+            if not self._may_download:
+                raise Unavailable("is not on this machine, and may not be downloaded")
+            self._say(announcement, " It is being downloaded.")
+            return load_draft(*arguments)
+        except Unavailable:
+            raise
+        except Exception as error:  # whatever the network, the disk or the files do, we can go on
+            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise Unavailable(f"could not be loaded ({cause})") from error
+
+    def _say(self, message: str, postscript: str = "") -> None:
+        if message not in self._kept.said:
+            self._kept.said.add(message)
+            _logger.warning("%s%s", message, postscript)
+
+
+def _describe(candidate: Candidate) -> str:
+    return f"{candidate.name}, {candidate.kind.description}"
+
+
+def _find_tokenizer(model: Any) -> Any:
+    """The one beside the model's files, if it is on this machine."""
+    with contextlib.suppress(Exception):
+        options = {"local_files_only": True, "trust_remote_code": False}
+        return load_own_tokenizer(model.name_or_path, **options)
+    return None

@@ -1,0 +1,51 @@
+"""Turns a draft's logits into predictions, with one host sync for the whole batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_ahsd.engine.accept.rules import rules_of
+from hf_ahsd.engine.sequence.proposal import Proposal
+from hf_ahsd.kernels.products import best_few
+
+
+def record_predictions(
+    reads: Mapping[Proposal, Sequence[int]], logits: Sequence[Tensor], device: torch.device
+) -> None:
+    """Record a prediction after each node, from each row's logits: [its nodes, vocabulary].
+
+    A position where the draft has nothing usable to say, such as NaN, gets none.
+    """
+    scores, rankings = [], []
+    for (proposal, nodes), own in zip(reads.items(), logits, strict=True):
+        scores.append(_processed(proposal, nodes, own.to(device, torch.float32)))
+        ranking, temperature = (
+            proposal.with_noise(nodes, scores[-1]),
+            rules_of(proposal).temperature,
+        )
+        rankings.append(ranking if temperature == 1 else ranking / temperature)
+    table = torch.cat(rankings) if rankings[1:] else rankings[0]
+    tokens, probabilities = best_few(table, max(rules_of(each).choices for each in reads))
+    # Ids are exact in fp32 up to 16 million, so one transfer carries all.
+    lines = iter(torch.stack([tokens.float(), probabilities], -1).tolist())
+    for (proposal, nodes), own, ranking in zip(reads.items(), scores, rankings, strict=True):
+        rules, is_sampled = rules_of(proposal), proposal.row.noise is not None
+        for at, node in enumerate(nodes):
+            choices = [(int(token), p) for token, p in next(lines)[: rules.choices] if p > 0]
+            confidence = choices[0][1] if choices else None
+            if choices and (measure := rules.gate.own_confidence) is not None:
+                with proposal.row.guarded():
+                    confidence = measure(proposal.text_through(node), ranking[at])
+            proposal.predict(node, choices, confidence, own[at] if is_sampled else None)
+
+
+def _processed(proposal: Proposal, nodes: Sequence[int], logits: Tensor) -> Tensor:
+    """Processors may raise on NaN, so they do not get to see it."""
+    if not (proposal.row.scorer or proposal.row.guide):
+        return logits
+    usable = logits.amax(-1, keepdim=True).isfinite()
+    if logits.is_cpu and usable.numpy().all():  # asking waits for no device there
+        return proposal.score(nodes, logits)
+    return proposal.score(nodes, logits.where(usable, 0.0)).where(usable, math.nan)

@@ -1,0 +1,1 @@
+"""Runs logits processors as plain decoding would."""

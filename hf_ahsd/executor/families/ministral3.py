@@ -1,0 +1,14 @@
+"""Ministral 3, whose attention grows sharper in long texts."""
+
+from typing import Any
+
+from hf_ahsd.executor.families.llama import LlamaReader
+from hf_ahsd.kernels.specs import AttentionSpec
+
+
+class Ministral3Reader(LlamaReader):
+    def attention(self, index: int, module: Any) -> AttentionSpec:
+        rope = self.config.rope_parameters
+        growth, period = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+        spec = super().attention(index, module)
+        return spec._replace(scale_growth=growth, growth_period=period)

@@ -1,0 +1,111 @@
+"""Chooses how a model's passes run. The core gets them only once it has matched the model."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_ahsd.executor.families.readers import has_reader
+from hf_ahsd.executor.forward.core import CoreForward
+from hf_ahsd.executor.forward.stock import stock_forward
+from hf_ahsd.executor.model.stock_code import code_of, modification_of, settings_of
+from hf_ahsd.executor.runners.base import ForwardRequest
+from hf_ahsd.executor.runners.slots import Forward, SlotRunner
+from hf_ahsd.executor.tree import DraftTree
+from hf_ahsd.executor.trial import passes_on_replica, trial_tokens
+from hf_ahsd.kernels.library import load_core
+from hf_ahsd.kernels.timings.float_products import faster_products, float_products
+from hf_ahsd.quantize.layers import quantized_layers
+from hf_ahsd.support.compat import attention_back_end
+
+# The passes of a usual call, by width: lone tokens, blocks, and a prompt.
+_USUAL_CALL = {1: 8, 8: 24, 128: 2}
+_TORCHS_HANDICAP = 1.5  # its forward has hundreds of dispatches more, and timings are noisy
+_TRIAL_TOKENS = 6
+# Of the logits' length. One bit can tip an activation's rounding to 8 or 16 bits.
+_FP32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+
+_verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[object, bool]] = weakref.WeakKeyDictionary()
+
+
+def best_forward(model: Any) -> Forward:
+    return core_forward(model) or stock_forward(model)
+
+
+def core_forward(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | None:
+    """For one call, since it reads the model as it is now. None if the core must not run it."""
+    found = _try_core(model, cache_dtype)
+    return found if isinstance(found, CoreForward) else None
+
+
+def why_not_core(model: Any) -> str | None:
+    """Why the core must not run the model as it is now, or None if it may."""
+    found = _try_core(model)
+    return None if isinstance(found, CoreForward) else found
+
+
+def suits_core(model: Any) -> bool:
+    """As far as can be seen without a pass."""
+    return _obstacle(model) is None
+
+
+def uses_our_products(model: Any) -> bool:
+    """Whether the model's own forward does, in a pass of any usual width."""
+    products = float_products(model)
+    return bool(quantized_layers(model) or (products and any(map(products.wins, _USUAL_CALL))))
+
+
+def _obstacle(model: Any) -> str | None:
+    if model.device.type != "cpu":
+        return f"the core runs only on a CPU, and the model is on {model.device.type}"
+    if not has_reader(model):
+        return f"the core does not know the architecture of {type(model).__name__}"
+    back_end = attention_back_end(model.config.get_text_config(decoder=True))
+    if back_end not in ("eager", "sdpa"):
+        return f"the model asks for {back_end} attention, and not for eager or SDPA"
+    if load_core() is None:
+        return "the compiled core is not installed, or is turned off"
+    return modification_of(model, allows_lora=True)
+
+
+def _try_core(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | str:
+    if obstacle := _obstacle(model):
+        return obstacle
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if _torch_is_faster(model):
+        return "torch's own products were timed as much faster on this CPU"
+    try:
+        forward = CoreForward(model, cache_dtype)
+    except (AttributeError, ValueError) as error:
+        return f"the model could not be read for the core ({str(error).rstrip('.')})"
+    state = load_core(), code_of(model), settings_of(model), repr(vars(model.config)), model.dtype
+    if _verdicts.get(model, (None,))[0] != state:
+        _verdicts[model] = state, passes_on_replica(model, "slots", CoreForward) and _matches(model)
+    return (
+        forward if _verdicts[model][1] else "the core's logits were not the model's own in a trial"
+    )
+
+
+def _torch_is_faster(model: Any) -> bool:
+    if (products := float_products(model)) is None or products.ours is None:
+        return False
+    return _TORCHS_HANDICAP * products.torchs.total(_USUAL_CALL) < products.ours.total(_USUAL_CALL)
+
+
+@torch.no_grad()
+def _matches(model: Any) -> bool:
+    """The replica has vouched for the code. This is for the model's own modules and shapes."""
+    tokens, tree = trial_tokens(model, _TRIAL_TOKENS), DraftTree()
+    request = ForwardRequest(0, tokens[:1], tree, tree.add_chain(tokens[1:]))
+    [ours] = SlotRunner(CoreForward(model), slots=1).forward([request])
+    with faster_products(model)(len(tokens)):
+        ids = torch.tensor([tokens], device="cpu")
+        own = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
+    if own.shape != ours.shape:
+        return False
+    is_rounded = model.dtype != torch.float32 or quantized_layers(model)
+    errors = (ours - own).norm(dim=-1) / own.norm(dim=-1).clamp(min=1e-30)
+    # The median, since a real model's prediction at an attention sink is noise.
+    return bool(errors.median() <= (_ROUNDED_TOLERANCE if is_rounded else _FP32_TOLERANCE))

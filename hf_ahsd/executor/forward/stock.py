@@ -1,0 +1,155 @@
+"""Drives a model's own `forward` with per-row positions, a 4D mask and a `DenseCache`."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from hf_ahsd.executor.forward.attention import attention_twin
+from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
+from hf_ahsd.executor.kv.dense import FEATURES, DenseCache, Part
+from hf_ahsd.executor.model.traits import (
+    is_tested,
+    read_cache_specs,
+    read_traits,
+    without_router_loss,
+)
+from hf_ahsd.executor.prompt import decoder_input, input_device
+from hf_ahsd.kernels.cache_specs import Features
+from hf_ahsd.kernels.timings.float_products import faster_products
+from hf_ahsd.support.model_kinds import hears_encoder
+
+
+class _CacheView(Cache):
+    """A `DenseCache` as attention layers expect it, for one pass."""
+
+    def __init__(
+        self, cache: DenseCache, batch: ForwardBatch, trusted: bool, gathers: bool
+    ) -> None:
+        super().__init__(layers=[])
+        self._cache = cache
+        self._batch = batch
+        self._trusted = trusted
+        self._gathers = gathers
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        at = self._batch.placement_in(self._cache.window_of(layer_idx))
+        keys = self._cache.store(Part("keys", layer_idx), key_states, at)
+        values = self._cache.store(Part("values", layer_idx), value_states, at)
+        return (at.gather(keys), at.gather(values)) if self._gathers else (keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self._batch.is_causal:
+            return self._batch.placement.span - self._batch.tokens.shape[1]
+        # No single length is true of every row. Tested models ask, but do not use the answer.
+        if not self._trusted:
+            raise NotImplementedError("it takes positions from the length of its cache")
+        return 0
+
+    def get_mask_sizes(self, query_length: Any, layer_idx: int) -> tuple[int, int]:
+        return self._batch.placement.span, 0
+
+
+class StockForward(PaddedForward):
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.device = input_device(model)
+        self._model, self._configs = attention_twin(model)
+        self._dtype = model.dtype
+        self._traits = read_traits(model)
+        self._trusted = is_tested(model)
+        self._products = faster_products(model)
+        self._switches = {"use_cache": True, "return_dict": True, **without_router_loss(model)}
+        self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+
+    def new_cache(self, slots: int, features: Features | None) -> DenseCache:
+        return DenseCache(slots, read_cache_specs(self._model), features)
+
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
+        arguments = self.arguments(batch, cache, outputs)
+        with self._products(batch.tokens.numel()), self._keeping_features(batch, cache):
+            logits: Tensor = self._model(**arguments, **self._switches).logits
+        return logits[:, -outputs:]
+
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
+        # An unknown model may work on its keys before it attends, so it gets only its own rows'.
+        gathers = not (self._trusted and self._configs) or hears_encoder(self._model)
+        for config in self._configs:
+            config.slot_runs = () if gathers else batch.placement.runs
+        return {
+            "input_ids": batch.tokens,
+            "position_ids": batch.model_positions(cache),
+            "attention_mask": self._masks(batch),
+            "cache": _CacheView(cache, batch, self._trusted, gathers),
+            **({"logits_to_keep": outputs} if self._trims_logits else {}),
+        }
+
+    @contextlib.contextmanager
+    def _keeping_features(self, batch: ForwardBatch, cache: DenseCache) -> Iterator[None]:
+        """A layer's input is the output of the one before it, unless it is the first."""
+        found: dict[int, Tensor] = {}
+        thread, layers = threading.get_ident(), cache.features.layers if cache.features else ()
+
+        def note(index: int, layer: Any, inputs: Any, output: Any) -> None:
+            if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
+                value = output if index else inputs
+                found[index] = value[0] if isinstance(value, tuple) else value
+
+        with contextlib.ExitStack() as hooks:
+            for index in layers:
+                layer = self._layers[max(index - 1, 0)]
+                hooks.enter_context(layer.register_forward_hook(functools.partial(note, index)))
+            yield
+        if layers:
+            features = torch.cat([found[index].to(self.device) for index in layers], -1)
+            cache.store(FEATURES, features[:, None], batch.placement)
+
+    @functools.cached_property
+    def _layers(self) -> nn.ModuleList:
+        count = self._model.config.get_text_config(decoder=True).num_hidden_layers
+        parts = self._model.get_decoder().modules()
+        return next(
+            each for each in parts if isinstance(each, nn.ModuleList) and len(each) >= count
+        )
+
+    def _masks(self, batch: ForwardBatch) -> Tensor | dict[str | None, Tensor] | None:
+        windows = self._traits.windows
+        if self._configs and not any(map(batch.needs_mask, windows.values())):
+            return None
+        masks = {size: batch.mask(self._dtype, size) for size in set(windows.values())}
+        by_layer_type = {kind: masks[size] for kind, size in windows.items()}
+        return next(iter(masks.values())) if len(masks) == 1 else by_layer_type
+
+
+class WhisperForward(StockForward):
+    """For the whole model, or a decoder alone. The slots hold the audio's keys and values."""
+
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
+        own = super().arguments(batch, cache, outputs)
+        audio = DynamicCache()
+        for index in range(self._model.config.decoder_layers):
+            keys, values = (batch.placement.rows_of(cache.attached[name, index]) for name in "kv")
+            audio.update(keys[:, :, :0], values[:, :, :0], index)  # this would copy them
+            audio.layers[index].keys, audio.layers[index].values = keys, values
+        # With its keys cached, the encoder's output is only checked for being there.
+        unread = keys.new_empty(len(keys), 0, self._model.config.d_model)
+        return {
+            "cache": EncoderDecoderCache(own.pop("cache"), audio),
+            "encoder_outputs": BaseModelOutput(last_hidden_state=unread),
+            **{
+                decoder_input(self._model, name): own[name]
+                for name in ("input_ids", "position_ids", "attention_mask")
+            },
+        }
+
+
+def stock_forward(model: Any) -> StockForward:
+    return WhisperForward(model) if model.config.model_type == "whisper" else StockForward(model)

@@ -1,0 +1,142 @@
+"""Keeps the keys and values of recent texts, for later rows that begin in the same way."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hf_ahsd.executor.kv.cache import Snapshot
+from hf_ahsd.kernels.cache import BLOCK_CELLS
+from hf_ahsd.support.tokens import common_length
+
+_MOST_TEXTS = 1024  # each is compared with every new prompt
+_BYTES_FOR_ONE_JOB = 2**28
+_SPARE_TEXTS = 4  # beside one for each row, so that a few prefixes can take turns
+
+_log = logging.getLogger("hf_ahsd")
+
+
+@dataclass(eq=False)
+class _Entry:
+    weights: object
+    salt: str | None
+    tokens: list[int]
+    snapshot: Snapshot
+
+
+class Match(NamedTuple):
+    length: int = 0
+    snapshot: Snapshot | None = None
+    #: Where the tokens part from the last of the texts, which may not be able to start them there.
+    parts_at: int = 0
+
+
+class PrefixCache:
+    """When it is full, it drops the texts that were used longest ago. Threads may share it."""
+
+    def __init__(
+        self, most_bytes: int, most_texts: int = _MOST_TEXTS, is_strict: bool = True
+    ) -> None:
+        """Unless it `is_strict`, it keeps the latest text whole, however large that is."""
+        self.most_bytes, self._most_texts, self._is_strict = most_bytes, most_texts, is_strict
+        #: Memory that several texts share counts once.
+        self.bytes = 0
+        self._holders: Counter[int] = Counter()
+        self._entries: list[_Entry] = []  # the latest to be used comes last
+        self._lock = threading.Lock()
+
+    @classmethod
+    def for_one_job(cls, rows: int) -> "PrefixCache":
+        """For the prompts of a bulk run, or the turns of a chat."""
+        return cls(_BYTES_FOR_ONE_JOB, rows + _SPARE_TEXTS, is_strict=False)
+
+    def for_weights(self, weights: object) -> "Prefixes":
+        """The part of a model, which gets only the states that equal `weights` have left."""
+        known = {id(entry.weights): entry.weights for entry in list(self._entries)}
+        # From here on they are told apart by identity, since comparing them takes long.
+        return Prefixes(self, next((each for each in known.values() if each == weights), weights))
+
+    def shrink_to(self, most_bytes: int) -> None:
+        with self._lock:
+            while self._entries and self.bytes > most_bytes:
+                self._remove(self._entries[0])
+
+    def clear(self) -> None:
+        self.shrink_to(-1)
+
+    def find(self, weights: object, salt: str | None, tokens: Sequence[int]) -> Match:
+        """The longest prefix of the tokens that is held."""
+        with self._lock:
+            newest_first = reversed(self._own(weights, salt))
+            common = {each: common_length(each.tokens, tokens) for each in newest_first}
+            usable = {each: each.snapshot.longest_start(length) for each, length in common.items()}
+            entry = max(usable, key=usable.__getitem__, default=None)
+            parts_at = max(common.values(), default=0)
+            if entry is None or not usable[entry]:
+                return Match(0, None, parts_at)
+            self._entries.remove(entry)
+            self._entries.append(entry)
+            return Match(usable[entry], entry.snapshot, parts_at)
+
+    def add(
+        self,
+        weights: object,
+        salt: str | None,
+        tokens: list[int],
+        snapshot_of: Callable[[int], Snapshot | None],
+    ) -> None:
+        """`snapshot_of` takes a length. Of a text that is too large, the start is still of use."""
+        if (snapshot := self._fitting(len(tokens), snapshot_of)) is None:
+            return
+        new = _Entry(weights, salt, tokens[: snapshot.length], snapshot)
+        with self._lock:
+            for each in self._own(weights, salt):
+                is_covered = each.tokens == new.tokens[: len(each.tokens)]
+                if is_covered and snapshot.shortest <= each.snapshot.shortest:
+                    self._remove(each)
+            self._entries.append(new)
+            for tensor in snapshot.tensors:
+                self.bytes += tensor.nbytes * (id(tensor) not in self._holders)
+                self._holders[id(tensor)] += 1
+            while len(self._entries) > 1 and self._is_over_full():
+                self._remove(self._entries[0])
+
+    def _fitting(
+        self, length: int, snapshot_of: Callable[[int], Snapshot | None]
+    ) -> Snapshot | None:
+        snapshot = snapshot_of(length)
+        while snapshot and self._is_strict and (size := _size(snapshot)) > self.most_bytes:
+            fitting = snapshot.length * self.most_bytes // size
+            fitting = fitting // BLOCK_CELLS * BLOCK_CELLS or fitting
+            snapshot = snapshot_of(fitting) if fitting else None
+        if (kept := snapshot.length if snapshot else 0) < length:
+            message = "The prefix cache of %d bytes has room for only %d of a text's %d tokens."
+            _log.warning(message, self.most_bytes, kept, length)
+        return snapshot
+
+    def _is_over_full(self) -> bool:
+        return self.bytes > self.most_bytes or len(self._entries) > self._most_texts
+
+    def _remove(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        for tensor in entry.snapshot.tensors:
+            self._holders[id(tensor)] -= 1
+            if not self._holders[id(tensor)]:
+                del self._holders[id(tensor)]
+                self.bytes -= tensor.nbytes
+
+    def _own(self, weights: object, salt: str | None) -> list[_Entry]:
+        return [each for each in self._entries if each.weights is weights and each.salt == salt]
+
+
+class Prefixes(NamedTuple):
+    """One model's part of a prefix cache."""
+
+    cache: PrefixCache
+    weights: object
+
+
+def _size(snapshot: Snapshot) -> int:
+    return sum(tensor.nbytes for tensor in snapshot.tensors)

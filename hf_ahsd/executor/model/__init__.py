@@ -1,0 +1,1 @@
+"""Reads what a model is made of, without changing it."""

@@ -1,0 +1,152 @@
+"""Tells whether a model still runs the code that torch and transformers ship, and nothing else."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_ahsd.kernels.library import core_name
+from hf_ahsd.support.compat import (
+    ACCELERATE_HOOK,
+    COMPILED_FROM,
+    GLOBAL_HOOKS,
+    NORM_HELPER,
+    attention_back_end,
+    forward_hooks,
+)
+from hf_ahsd.support.twins import weights_state
+
+_STOCK_CLASSES = (
+    "torch.nn.modules.",
+    "transformers.activations",
+    "transformers.models.",
+    "transformers.pytorch_utils",
+)
+_METHODS = ("__call__", "forward", NORM_HELPER)
+# Where `kernels` is installed, transformers wraps some of its functions in that package's objects.
+# It calls `fla` and `causal_conv1d` only on a GPU.
+_STOCK_PACKAGES = ("builtins", "causal_conv1d", "fla", "kernels", "peft", "torch", "transformers")
+
+
+def is_unmodified(model: Any) -> bool:
+    return modification_of(model) is None
+
+
+def modification_of(model: Any, allows_lora: bool = False) -> str | None:
+    """What the model runs beside stock code. Our packed and quantized layers count as stock."""
+    if any(GLOBAL_HOOKS):
+        return "there is a hook on all modules"
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if "forward" in vars(module) or _foreign_hooks(module):
+            return f"there is a hook or a patched forward on {name or 'the model'}"
+    classes = _classes(modules.values())
+    for kind in classes:
+        if not (kind.__module__.startswith(_STOCK_CLASSES) or (allows_lora and _is_lora(kind))):
+            return f"the model has a module of the class {kind.__module__}.{kind.__name__}"
+    for function in _code(classes, model.config):
+        if not _is_stock(function):
+            return f"the model's code is patched, at {getattr(function, '__name__', function)}"
+    return None
+
+
+def is_lora_layer(module: nn.Module) -> bool:
+    return _is_lora(type(module))
+
+
+def code_of(model: Any) -> tuple[Callable[..., Any], ...]:
+    """The functions that a pass runs, down to the helpers in the model's own source file."""
+    return _code(_classes(model.modules()), model.config)
+
+
+def settings_of(model: nn.Module) -> list[object]:
+    """All that a module's forward may read, apart from tensors."""
+    plain = bool, int, float, str, type(None)
+    return [
+        (type(each), [(k, v) for k, v in vars(each).items() if isinstance(v, plain)])
+        for each in model.modules()
+    ]
+
+
+def _is_lora(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def _classes(modules: Iterable[nn.Module]) -> list[Any]:
+    return [kind for kind in dict.fromkeys(map(type, modules)) if not hasattr(kind, "storage")]
+
+
+def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
+    waiting = [getattr(kind, name) for kind in classes for name in _METHODS if hasattr(kind, name)]
+    waiting += filter(None, [ALL_ATTENTION_FUNCTIONS.get(attention_back_end(config))])
+    found = {}
+    while waiting:
+        if id(function := waiting.pop()) not in found:
+            found[id(function)] = function
+            waiting += _callees(function)
+    return tuple(found.values())
+
+
+def _callees(function: Any) -> Iterator[Callable[..., Any]]:
+    if isinstance(function, nn.Module):  # as `kernels` makes of a function
+        yield vars(function).get("forward", type(function).forward)
+    if not (inspect.isfunction(function) and _is_stock(function)):
+        return
+    # A decorator holds what it wraps in its closure.
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield from filter(inspect.isfunction, held)
+    if function.__globals__.get("__name__", "").startswith("transformers.models."):
+        named = (function.__globals__.get(name) for name in function.__code__.co_names)
+        yield from (each for each in named if callable(each) and not inspect.isclass(each))
+
+
+def _is_stock(function: Any) -> bool:
+    # Not by a function's `__module__`, which `functools.wraps` copies to a patch.
+    is_python = inspect.isfunction(function)
+    home = function.__globals__.get("__name__", "") if is_python else type(function).__module__
+    return not inspect.ismethod(function) and home.partition(".")[0] in _STOCK_PACKAGES
+
+
+def _foreign_hooks(module: nn.Module) -> list[Any]:
+    # transformers leaves its own idle hooks behind after a call with `output_hidden_states`.
+    return [
+        hook
+        for hooks in forward_hooks(module)
+        for hook in hooks.values()
+        if not getattr(hook, "__module__", "").startswith("transformers.utils.")
+        and getattr(hook, "__name__", None) != "upcast_embedding"
+    ]
+
+
+def adapter_name_hooks(module: nn.Module) -> list[int]:
+    """The keys of the hooks with which PEFT gives each row of a batch its own LoRA adapter."""
+    hooks = forward_hooks(module)[1].items()
+    return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
+
+
+def has_hidden_state(model: Any) -> bool:
+    """Whether a hook or a patch runs in its passes, which may read anything without our knowing."""
+
+    def is_patched(module: nn.Module) -> bool:
+        patch = vars(module).get("forward")
+        is_known = hasattr(module, ACCELERATE_HOOK) or hasattr(patch, COMPILED_FROM)
+        return patch is not None and not is_known
+
+    def is_hooked(module: nn.Module) -> bool:
+        return len(_foreign_hooks(module)) > len(adapter_name_hooks(module))
+
+    return any(GLOBAL_HOOKS) or any(is_patched(each) or is_hooked(each) for each in model.modules())
+
+
+def behaviour_of(model: Any, reads_matrices: bool = True) -> object:
+    """All that decides what a pass computes, so that states are reused only while it is equal."""
+    modules = list(model.modules())
+    hooks = [key for each in modules for hooks in forward_hooks(each) for key in hooks]
+    patches = [id(vars(each)["forward"]) for each in modules if "forward" in vars(each)]
+    device = model.device.type.replace("meta", "cpu")
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    code = code_of(model), hooks, [list(each) for each in GLOBAL_HOOKS], patches, autocast
+    return weights_state(model, reads_matrices), settings_of(model), code, core_name()

@@ -1,0 +1,308 @@
+"""The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from transformers import GenerationMixin
+from transformers.utils import ModelOutput
+
+from hf_ahsd.config import spread_seed
+from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.engine.accept.gate import is_gate, record_decisions
+from hf_ahsd.engine.driver import Driver
+from hf_ahsd.engine.request import Request
+from hf_ahsd.executor.abilities import Unsupported, hands_arguments_on, has_own_generate
+from hf_ahsd.executor.forward.attention import is_compiled
+from hf_ahsd.executor.forward.selection import uses_our_products, why_not_core
+from hf_ahsd.executor.prompt import Prompt, intercept
+from hf_ahsd.frontend.assembly import blueprint_for
+from hf_ahsd.frontend.inputs import (
+    check_not_empty,
+    check_prompt,
+    with_cache_renamed,
+    with_stop_strings_built,
+)
+from hf_ahsd.frontend.planning.fallback import OwnRandomStream, plan_fallback
+from hf_ahsd.frontend.planning.plan import ExecutionPlan, check_call, plan_execution
+from hf_ahsd.frontend.planning.settings import (
+    ENSEMBLE_WEIGHT,
+    OWN_ARGUMENTS,
+    generation_setting,
+    is_asked_for,
+    read_settings,
+)
+from hf_ahsd.frontend.planning.tryout import for_tryout
+from hf_ahsd.frontend.request import GenerateRequest
+from hf_ahsd.frontend.rows import draw_seed
+from hf_ahsd.frontend.schema.grammar import schema_processor, schema_text
+from hf_ahsd.kernels.library import NO_CORE, core_name
+from hf_ahsd.kernels.timings.machine import has_disturbed_timings
+from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
+from hf_ahsd.support.model_kinds import unwrap
+
+_NOT_COMPILED = (
+    "AHSD runs the model without its compiled code, which would be compiled again for each shape "
+    "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
+)
+_NOT_IN_SLOTS = "the call's inputs, its length or its draft need the model's own cache"
+_FELL_BACK = "transformers decoded the call"
+
+
+class _DictOutput(dict[str, Any]):
+    """A dict that can carry `ahsd_stats`, as Whisper returns its segments."""
+
+
+class Call:
+    """One call of `generate` or `generate_batch`, which may hold many sets of inputs."""
+
+    def __init__(
+        self,
+        model: Any,
+        stock: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        #: In a bulk run a gate keeps no record, which would grow with the data set.
+        self.is_bulk = False
+        #: A server's call can be aborted, and ends instead of failing if it fills `max_kv_memory`.
+        self.is_served = False
+        #: Whether the engine has taken the call up, so that its arguments were in order.
+        self.has_begun = False
+        self.is_aborted = False
+        self.settings = for_tryout(model, read_settings(model, arguments, defaults))
+        ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
+        #: The arguments as plain `generate` takes them.
+        self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
+        if is_head(self.settings.draft) and generation_setting(model, arguments, "use_mtp"):
+            self.arguments["use_mtp"] = False  # transformers cannot read that head
+        if generation_setting(model, arguments, ENSEMBLE_WEIGHT):
+            if not is_asked_for(model, arguments, ENSEMBLE_WEIGHT):
+                self.arguments[ENSEMBLE_WEIGHT] = None
+        self._has_own_gate = self.settings.gate is not (defaults or {}).get("gate")
+        self._stock = stock
+        self._driver = self.settings.shared.driver if self.settings.shared else Driver()
+        self._abort_latest: Callable[[], None] | None = None
+        self._seed = arguments.get("seed")
+        self._schema = (
+            None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
+        )
+        self._warned: set[str] = set()
+
+    @property
+    def runs_own_generate(self) -> bool:
+        """Whether code of the model's own, such as Whisper's, stands around the decoding loop."""
+        is_stock = getattr(self._stock, "func", None) is GenerationMixin.generate
+        return not is_stock and has_own_generate(self.model)
+
+    @functools.cached_property
+    def built_arguments(self) -> dict[str, Any]:
+        """With criteria in place of stop strings. Building those indexes the whole vocabulary."""
+        built = with_stop_strings_built(self.model, self.arguments)
+        built.pop("streamer", None)
+        return built
+
+    def execute(
+        self, inputs: Mapping[str, Any], seeds: Sequence[int] = (), reason: str | None = None
+    ) -> tuple[Any, AHSDStats]:
+        """What `generate` returns, and the statistics, which a bare tensor cannot carry.
+
+        With a `reason`, the call is known to be unsupported.
+        """
+        parts: list[AHSDStats] = []  # Whisper runs the loop once for each stretch of audio
+
+        def loop(prompt: Prompt) -> Any:
+            output, stats = self.decode(self.plan(prompt), seeds)
+            parts.append(stats)
+            return output
+
+        try:
+            # For `adapter_names` PEFT hooks the model before the loop, which others would see.
+            hooks = self.arguments.get("adapter_names")
+            with self._driver.turn() if hooks else contextlib.nullcontext():
+                output = None if reason else self.intercept(inputs, loop)
+        except Unsupported as error:
+            reason = str(error)
+        if reason is not None:
+            output, stats = self._fall_back(inputs, reason, seeds), AHSDStats(fallback=reason)
+        elif parts:
+            passes = sum(p.target_passes for p in parts), sum(p.draft_passes for p in parts)
+            stats = combine([row for part in parts for row in part.rows], *passes)
+        else:
+            stats = AHSDStats(fallback="the model's own `generate` did not reach the decoding loop")
+            self._warn_once(f"AHSD cannot run this call because {stats.fallback}.")
+        if stats.fallback:
+            stats.core_unused, stats.draft_choice = _FELL_BACK, self.settings.draft_choice
+        output = _DictOutput(output) if type(output) is dict else output
+        if isinstance(output, ModelOutput | _DictOutput):
+            vars(output)["ahsd_stats"] = stats
+        return output, stats
+
+    @torch.no_grad()
+    def decode(self, plan: ExecutionPlan, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
+        assert plan.prompt is not None
+        ids = plan.prompt.input_ids
+        first = self.first_seed() if plan.generation_config.do_sample and not seeds else 0
+        slots = self.shared_slots(plan)
+        blueprint = blueprint_for(plan, slots or len(ids), has_many_rows=len(ids) > 1)
+        request = GenerateRequest(plan, blueprint, seeds or range(first, first + len(ids)))
+        if self.is_served and (limit := self.settings.max_kv_memory) is not None:
+            request.limit_to_memory(limit)
+        if (streamer := self.arguments.get("streamer")) is not None:
+            streamer.put(ids.cpu())
+        [_] = self.run([request], shares_passes=slots is not None)
+        passes, rows = request.passes, request.rows
+        if slots is not None:  # where other calls have passes of their own
+            passes = max(row.target_passes for row in rows), max(row.draft_passes for row in rows)
+        return request.output(), combine(self.report(request), *passes)
+
+    def shared_slots(self, plan: ExecutionPlan) -> int | None:
+        """Those of the running batch, if there is one that the call can join."""
+        shared = self.settings.shared
+        if shared is None or shared.slots is None or not self._driver.takes_requests:
+            return None
+        return shared.slots if plan.can_share_passes(shared.slots) else None
+
+    def run(
+        self, requests: Iterable[GenerateRequest], shares_passes: bool, at_once: int = 1
+    ) -> Iterator[GenerateRequest]:
+        """Yield each request when it is done. The streamer is served in this thread."""
+        streamer = self.arguments.get("streamer")
+        with contextlib.ExitStack() as held:
+            driver = self._driver if shares_passes else held.enter_context(self._driver.turn())
+            outputs = driver.stream(self._noted(requests, driver), at_once)
+            for output in held.enter_context(contextlib.closing(outputs)):
+                self.has_begun, request = True, cast(GenerateRequest, output.request)
+                if streamer is not None:
+                    for column in output.columns:
+                        streamer.put(torch.tensor(column, device="cpu"))
+                if output.error is not None and not request.keeps(output.error):
+                    raise output.error
+                if output.is_last and output.error is None and request.has_outgrown_slot:
+                    request.continue_as_chain()
+                    yield from self.run([request], shares_passes=False)
+                elif output.is_last:
+                    yield request
+
+    def check_fits(self, request: GenerateRequest) -> None:
+        self._driver.engine.check_fits(request)
+
+    def abort(self) -> None:
+        """From any thread. The call soon returns with the tokens that it has."""
+        self.is_aborted = True
+        if self._abort_latest is not None:
+            self._abort_latest()
+
+    def _noted(self, requests: Iterable[GenerateRequest], driver: Driver) -> Iterator[Request]:
+        for request in requests:
+            self._abort_latest = functools.partial(driver.abort, request)
+            if self.is_aborted:
+                driver.abort(request)
+            yield request
+
+    def first_seed(self) -> int:
+        """The rows count up from it."""
+        return draw_seed() if self._seed is None else spread_seed(self._seed)
+
+    def intercept(self, inputs: Mapping[str, Any], loop: Callable[[Prompt], Any]) -> Any:
+        """What `generate` returns with `loop` as its decoding loop. It may raise `Unsupported`."""
+        if self.runs_own_generate and not hands_arguments_on(self.model):
+            raise Unsupported("the model has its own `generate`, which hands no arguments on")
+        check_call(self.model, self.settings, self.arguments)
+        check_not_empty(arguments := self._with_schema({**self.built_arguments, **inputs}))
+
+        def without_gate(prompt: Prompt) -> Any:
+            prompt.processors = [p for p in prompt.processors if not is_gate(p)]
+            try:
+                return loop(prompt)
+            except Unsupported as reason:
+                if self.runs_own_generate:
+                    raise
+                return reason  # PEFT would not remove its hooks after an exception
+
+        if isinstance(result := intercept(self._stock, arguments, without_gate), Unsupported):
+            raise result
+        return result
+
+    def plan(self, prompt: Prompt) -> ExecutionPlan:
+        """How the engine runs the prepared call. Raises `Unsupported` if it cannot."""
+        for length in set(prompt.mask.sum(1).tolist()):
+            check_prompt(prompt.model, length)
+        plan = plan_execution(prompt, self.settings)
+        if plan.target != "chain" and is_compiled(prompt.model):
+            self._warn_once(_NOT_COMPILED)
+        return plan
+
+    def report(self, request: GenerateRequest) -> list[AHSDStats]:
+        """The statistics of each row of a request that has ended."""
+        rows = request.rows
+        # A gate from `enable` serves every call, so its record would grow without end.
+        if self._has_own_gate and self.settings.gate is not None and not self.is_bulk:
+            record_decisions(self.settings.gate, rows)
+        stats = [row.stats(self.settings.config.trace) for row in rows]
+        for each in stats:
+            each.draft_choice = request.plan.settings.draft_choice
+            each.core_forward = request.runs_in_core
+            each.core_unused = None if each.core_forward else self._why_not_core
+            each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
+        reason = stats[0].draft_unused or ""
+        if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]) and not self.settings.draft_choice:
+            advice = self._advice_on_costly_draft()
+            self._warn_once(f"AHSD did not use the draft, because {reason}. {advice}")
+        return stats
+
+    @functools.cached_property
+    def _uses_our_products(self) -> bool:
+        return uses_our_products(unwrap(self.model))
+
+    @functools.cached_property
+    def _why_not_core(self) -> str:
+        return why_not_core(unwrap(self.model)) or _NOT_IN_SLOTS
+
+    def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
+        arguments = self._with_schema({**self.arguments, **inputs})
+        if self.is_bulk and (processors := arguments.get("logits_processor")):
+            arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
+        if self.is_served:
+            criteria = [*(arguments.get("stopping_criteria") or ()), self._stop_if_aborted]
+            arguments["stopping_criteria"] = criteria
+        run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
+        message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
+        self._warn_once(message, topic=reason)
+        draws = (seeds or self._seed is not None) and generation_setting(
+            self.model, arguments, "do_sample"
+        )
+        stream = OwnRandomStream(seeds[0] if seeds else self.first_seed()) if draws else None
+        with self._driver.turn(), stream or contextlib.nullcontext():
+            return run()
+
+    def _stop_if_aborted(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return input_ids.new_full((len(input_ids),), self.is_aborted, dtype=torch.bool)
+
+    def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self._schema is None:
+            return arguments
+        tokenizer = self.settings.tokenizer
+        end = generation_setting(self.model, arguments, "eos_token_id")
+        end = getattr(tokenizer, "eos_token_id", None) if end is None else end
+        grammar = schema_processor(self._schema, unwrap(self.model), tokenizer, end)
+        processors = [*(arguments.get("logits_processor") or ()), grammar]
+        return arguments | {"logits_processor": processors, "eos_token_id": end}
+
+    def _advice_on_costly_draft(self) -> str:
+        if self.settings.profile is not None:
+            return "Those are the profile's costs. Calibrate again if it is for other models."
+        if has_disturbed_timings():
+            return "The machine was busy when it was timed, and is timed again once it is quiet."
+        if self.settings.self_draft:
+            return "Int8 gains too little on this CPU, so pass a small draft model, or none."
+        return "Use a smaller draft, and check that target and draft are not swapped."
+
+    def _warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            warnings.warn(message, stacklevel=2)

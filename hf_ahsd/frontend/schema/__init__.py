@@ -1,0 +1,1 @@
+"""Holds answers to a JSON schema."""

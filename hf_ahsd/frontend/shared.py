@@ -1,0 +1,57 @@
+"""What `enable` keeps from call to call."""
+
+import os
+from typing import Any
+
+from hf_ahsd.engine.driver import Driver
+from hf_ahsd.engine.engine import Engine
+from hf_ahsd.engine.sequence.ngrams import LONGEST_NGRAM, Archive
+from hf_ahsd.executor.kv.prefixes import PrefixCache
+from hf_ahsd.executor.model.stock_code import behaviour_of
+
+
+class Shared:
+    """One engine, and with a prefix cache the states and the answers of earlier calls."""
+
+    driver: Driver
+    prefix_cache: PrefixCache | None
+    archive: Archive | None
+
+    def __init__(
+        self, slots: int | None, prefix_memory: int | None, max_kv_memory: int | None
+    ) -> None:
+        """With `slots`, calls from all threads share passes."""
+        self.slots, self.max_kv_memory = slots, max_kv_memory
+        self._prefix_memory = prefix_memory
+        self._behaviours: dict[Any, object] | None = None
+        self._start()
+
+    def for_this_process(self) -> "Shared":
+        """A forked child has neither the engine's thread nor the threads of its calls."""
+        if self._process != os.getpid():
+            self._start()
+        return self
+
+    def freeze(self) -> None:
+        """Promise that the models will not change, so that no call has to check their weights."""
+        self._behaviours = {}
+
+    def behaviour_of(self, model: Any, reads_matrices: bool) -> object:
+        if self._behaviours is None:
+            return behaviour_of(model, reads_matrices)
+        return self._behaviours.setdefault(model, object())
+
+    def close(self) -> None:
+        """Calls that are under way keep the engine until they end."""
+        for kept in (self.prefix_cache, self.archive):
+            if kept is not None:
+                kept.clear()
+        self.prefix_cache = self.archive = None
+        self.driver = Driver(Engine(self.max_kv_memory))
+
+    def _start(self) -> None:
+        self._process, memory = os.getpid(), self._prefix_memory
+        self.prefix_cache = None if memory is None else PrefixCache(memory)
+        self.archive = None if memory is None else Archive(LONGEST_NGRAM)
+        engine = Engine(self.max_kv_memory, self.prefix_cache)
+        self.driver = Driver(engine, in_background=self.slots is not None)

@@ -1,1 +1,0 @@
-"""Turns a call of transformers' `generate` into a request for the engine, and back."""

@@ -1,1 +1,0 @@
-"""Runs logits processors and stopping criteria as plain decoding would."""

@@ -1,1 +1,0 @@
-"""Reads what a model is made of, and makes copies of it, without changing it."""

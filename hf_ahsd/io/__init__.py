@@ -1,0 +1,1 @@
+"""Loads models, reads data, and stores runs."""

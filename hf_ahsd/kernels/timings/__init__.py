@@ -1,0 +1,1 @@
+"""What a product costs on this machine, from timings that are taken once and stored."""
