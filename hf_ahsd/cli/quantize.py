@@ -11,7 +11,7 @@ import transformers
 from tqdm.auto import tqdm
 
 from hf_ahsd.cli.export.quantized_folder import check_writable, save_folder
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.recount import recount
 from hf_ahsd.frontend.bulk.generate_batch import generate_batch
 from hf_ahsd.io.loading.pair import Pair, plain_settings, tokenizer_of
@@ -111,7 +111,7 @@ def _calibration(pair: Pair, options: argparse.Namespace) -> list[list[int]]:
 
 def _describe_loss(pair: Pair) -> str:
     prompts = [pair.encode(prompt) for prompt in _PROMPTS]
-    limit = min(_TOKENS_PER_ANSWER, read_traits(pair.model).context - max(map(len, prompts)))
+    limit = min(_TOKENS_PER_ANSWER, model_info(pair.model).context - max(map(len, prompts)))
     # The model's own penalties would make it leave its best token on purpose.
     with plain_settings(pair):
         answers = generate_batch(pair.model, prompts, max_new_tokens=limit)

@@ -35,7 +35,7 @@ from hf_ahsd.evaluation.results.verdict import (
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.evaluation.timing import measure_costs
 from hf_ahsd.evaluation.trial import Trial
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.profile import Profile
 from hf_ahsd.executor.recount import recount
 from hf_ahsd.io.data.examples import Example
@@ -112,8 +112,8 @@ def _tune(
         regrets = [
             regret
             for prompt, output in texts
-            if len(prompt) + len(output) <= read_traits(draft).context
-            and max(prompt + output) < read_traits(draft).vocabulary
+            if len(prompt) + len(output) <= model_info(draft).context
+            and max(prompt + output) < model_info(draft).vocabulary
             for regret in recount(draft, prompt, [output])[0].regrets
         ]
         if regrets:

@@ -12,7 +12,7 @@ import torch
 
 from hf_ahsd import __version__
 from hf_ahsd.drafts.heads.runner import is_head
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.kernels.timings.timing import device_name
 from hf_ahsd.quantize.layers import precision_of
@@ -46,7 +46,7 @@ def described_models(pair: Pair) -> dict[str, Any]:
         "draft_has_own_tokenizer": pair.draft_tokenizer is not None,
         "chosen_draft": pair.chosen_draft,
         "has_adapter": hasattr(pair.model, "peft_config"),
-        "adapter_vocabulary": read_traits(target).vocabulary if has_own_tokenizer else None,
+        "adapter_vocabulary": model_info(target).vocabulary if has_own_tokenizer else None,
     }
 
 

@@ -14,7 +14,7 @@ from hf_ahsd.drafts.auto.chooser import available_drafts
 from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.executor.abilities import Unsupported
 from hf_ahsd.executor.forward.selection import best_forward
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -142,7 +142,7 @@ def _replay(pair: Pair, text: Text, cost: PassCost) -> tuple[AHSDStats, float]:
 
     def loop(prepared: Prompt) -> Any:
         plan = call.plan(prepared)
-        target: ModelRunner = _Replay(output, read_traits(pair.model).vocabulary, meter)
+        target: ModelRunner = _Replay(output, model_info(pair.model).vocabulary, meter)
         if is_head(pair.draft):
             target = _MeteredTarget(plan, meter)
         return call.decode(dataclasses.replace(plan, stand_in=target))[1]

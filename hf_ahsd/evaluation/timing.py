@@ -13,7 +13,7 @@ from hf_ahsd.drafts.heads.runner import head_cost, head_method, is_head
 from hf_ahsd.executor.abilities import unsupported_runner
 from hf_ahsd.executor.costs import Method, estimate_cost
 from hf_ahsd.executor.forward.selection import best_forward, core_forward
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.executor.tree import DraftTree
@@ -38,7 +38,7 @@ def measure_costs(pair: Pair) -> Costs:
     method = draft_method(source, AHSDConfig(), is_self=pair.draft == SELF_DRAFT)
     if any(hears_encoder(each) or unsupported_runner(each, "slots") for each in (model, source)):
         return Costs(estimate_cost(model, own), estimate_cost(source, method))
-    target, draft = read_traits(model), read_traits(source)
+    target, draft = model_info(model), model_info(source)
     forwards = [best_forward(model), *([DraftForward(source, method)] if pair.draft else [])]
     long = min(_LONG_TEXT, target.context - 2, draft.context - 2)
     curves = _measure(forwards, long, min(target.vocabulary, draft.vocabulary))

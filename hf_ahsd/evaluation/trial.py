@@ -15,7 +15,7 @@ from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.executor.costs import STOCK
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import input_device
 from hf_ahsd.executor.recount import recount
 from hf_ahsd.io.data.examples import Example
@@ -68,7 +68,7 @@ class Trial:
     ) -> tuple[list[list[Case]], list[Entry]]:
         """Batches of one category and like length, and entries for examples that cannot run."""
         by_category, failures = defaultdict(list), []
-        room = read_traits(self._pair.model).context
+        room = model_info(self._pair.model).context
         room -= 0 if self._pair.model.config.is_encoder_decoder else self._max_new_tokens
         for number, example in numbered:
             try:

@@ -7,7 +7,7 @@ from transformers import GenerationMixin
 
 from hf_ahsd.executor.forward.selection import why_not_core
 from hf_ahsd.executor.forward.stock import stock_forward
-from hf_ahsd.executor.model.traits import is_tested
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.base import RunnerKind
 from hf_ahsd.executor.trial import passes_on_replica, probe_failure
 from hf_ahsd.support.compat import (
@@ -52,7 +52,9 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
     if kind != "chain" and not _takes_masks_and_positions(model):
         return "cannot run in KV slots"
     attention = attention_back_end(model.config.get_text_config(decoder=True))
-    is_known = is_tested(model) and _has_stock_inputs(model) and attention in _MASKED_ATTENTION
+    is_known = (
+        model_info(model).is_tested and _has_stock_inputs(model) and attention in _MASKED_ATTENTION
+    )
     if is_known and passes_on_replica(model, kind, stock_forward):
         return None
     if failure := probe_failure(model, kind, stock_forward):
@@ -63,7 +65,7 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
 
 def runs_in_slots(model: Any, kind: RunnerKind) -> bool:
     """On the core, or else on its own forward. A tested architecture's is quicker to ask."""
-    is_candidate = not is_tested(model) and _has_stock_inputs(model)
+    is_candidate = not model_info(model).is_tested and _has_stock_inputs(model)
     return (is_candidate and not why_not_core(model)) or not unsupported_runner(model, kind)
 
 
@@ -90,11 +92,11 @@ def _takes_masks_and_positions(model: Any) -> bool:
     if not set(getattr(config, "layer_types", None) or ()) <= _MASKED_LAYERS:
         return False
     # The slot runner calls `forward` itself, which is all that a multimodal class does with text.
-    is_known = (is_tested(model) or is_multimodal(model)) and _has_stock_inputs(model)
+    is_known = (model_info(model).is_tested or is_multimodal(model)) and _has_stock_inputs(model)
     if not (is_known or _inherits(model, "prepare_inputs_for_generation")):
         return False
     parameters = inspect.signature(type(model).forward).parameters
-    return is_tested(model) or (
+    return model_info(model).is_tested or (
         {"position_ids", "cache"} <= set(parameters)
         and takes_attention_back_end(model)
         and _inherits(model, NEXT_INPUTS)

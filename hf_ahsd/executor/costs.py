@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from hf_ahsd.executor.model.traits import read_cache_specs, read_recurrent_specs
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.float_products import FloatProducts, own_cost, takes_our_products
 from hf_ahsd.kernels.timings.timing import (
@@ -57,14 +57,14 @@ STOCK = Method()
 
 def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> PassCost:
     in_core = method.forward == "core"
-    config = model.config.get_text_config(decoder=True)
-    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    info = model_info(model)
+    config, layers = info.config, info.layers
     workload = Workload.of(model, borrowed)
     groups = _grouped(workload)
     itemsize = model.dtype.itemsize
     if method.int8_copy or any(each.storage in ("int8", "int4") for each in groups):
         itemsize = 2 if in_core else 4
-    specs = read_cache_specs(model)
+    specs = info.key_values
     cached_bytes = itemsize * sum(layer.numbers_per_token for layer in specs)
     # A query meets a key and its value, each about as wide as the model. Windows stay cheap.
     attention_products = 2 * config.hidden_size * sum(layer.window is None for layer in specs)
@@ -81,7 +81,7 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
         attention = cached_bytes / speeds.bytes, attention_products / speeds.products
         return PassCost(_WIDTHS, tuple(curve), *attention).rising()
 
-    if in_core and (states := sum(each.numbers_per_row for each in read_recurrent_specs(model))):
+    if in_core and (states := sum(each.numbers_per_row for each in info.recurrent)):
         groups.append(Matrices(_WEIGHTS_PER_STATE * states, 4 * states, "int8"))
     kernels = {each: _cpu_kernel(model, method, each, workload.size) for each in groups}
     curve = [

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
+from hf_ahsd.executor.embedded import Embedded, stopping_at_tower
 from hf_ahsd.executor.kv.padded import self_attention
-from hf_ahsd.executor.model.traits import without_router_loss
-from hf_ahsd.executor.runners.embedded import Embedded, stopping_at_tower
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.timings.float_products import faster_products
 from hf_ahsd.support.compat import (
     dropped_mask_length,
@@ -126,7 +126,7 @@ class Prompt:
             # A lone Whisper decoder's config would give it as many layers as the encoder had.
             own = self.cache if self.past_length else DynamicCache()
             self.inputs["cache"] = EncoderDecoderCache(own, DynamicCache())
-        self.inputs |= {"use_cache": True, **without_router_loss(self.model)}
+        self.inputs |= {"use_cache": True, **model_info(self.model).without_router_loss}
         model = stopping_at_tower(self.model, self.mask.shape[1]) if stops_at_tower else self.model
         with self.writing_cache(), faster_products(self.model)(self.mask.numel()):
             try:

@@ -1,6 +1,5 @@
 """Tries a way of running a model, once, against plain decoding's own passes."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.model.replica import replica_of
 from hf_ahsd.executor.model.stock_code import adapter_name_hooks, code_of
-from hf_ahsd.executor.model.traits import read_traits
 from hf_ahsd.executor.prompt import Prompt, padded_inputs, prepare_prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, RunnerKind
 from hf_ahsd.executor.runners.chain import ChainRunner
@@ -19,12 +18,13 @@ from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.support.compat import attention_back_end, forward_hooks, next_inputs
+from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.model_kinds import hears_encoder
 from hf_ahsd.support.twins import twin_of
 
 _INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
 
-_results: weakref.WeakKeyDictionary[nn.Module, dict[Any, str | None]] = weakref.WeakKeyDictionary()
+_FAILURES = Memo[dict[object, str | None]]()
 _replica_results: dict[object, tuple[bool, object]] = {}
 
 Build = Callable[[Any], Forward]
@@ -32,7 +32,7 @@ Build = Callable[[Any], Forward]
 
 def probe_failure(model: Any, kind: RunnerKind, build: Build) -> str | None:
     """How the model fails under this runner, or None if it gives plain decoding's logits."""
-    known = _results.setdefault(model, {})
+    known = _FAILURES.get(model, dict)
     # Dropout fails any trial.
     case = kind, attention_back_end(model.config), model.training, *map(id, code_of(model))
     if case not in known:
@@ -51,7 +51,7 @@ def passes_on_replica(model: Any, kind: RunnerKind, build: Build) -> bool:
 
 
 def trial_tokens(model: Any, count: int) -> list[int]:
-    size = read_traits(model).vocabulary
+    size = model_info(model).vocabulary
     return [(size // 3 + 3 * step) % size for step in range(count)]
 
 

@@ -24,8 +24,8 @@ from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.costs import Method, estimate_cost
 from hf_ahsd.executor.kv.prefixes import Prefixes
+from hf_ahsd.executor.model.info import UNBOUNDED, ModelInfo, model_info
 from hf_ahsd.executor.model.stock_code import has_hidden_state
-from hf_ahsd.executor.model.traits import UNBOUNDED, Traits, read_traits
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ModelRunner
 from hf_ahsd.executor.runners.slots import SelfDraftRunner, SlotRunner
@@ -98,8 +98,8 @@ def build_speculator(
     model, settings, device = plan.model, plan.settings, plan.device
     if settings.drafts_from_states and settings.generator is None and plan.prompt is not None:
         settings = _with_shipped_generator(settings, plan.prompt)
-    config, traits = settings.config, read_traits(model)
-    horizon, (target_chunk, draft_chunk) = _horizon(traits, settings, plan), _chunk_sizes(plan)
+    config, info = settings.config, model_info(model)
+    horizon, (target_chunk, draft_chunk) = _horizon(info, settings, plan), _chunk_sizes(plan)
     prefixes = _prefixes(settings, (settings.features(model), weights.target))
     target = build_target(plan, slots, prefixes if weights.are_known else None)
     own_method = Method("core" if runs_in_core(target) else "stock")
@@ -110,7 +110,7 @@ def build_speculator(
     proposer: Proposer = LookupProposer(not config.adaptive_blocks, config.lookup)
     scheduler, draft_reader = Scheduler(target, cost, config, horizon), None
     if (generator := settings.generator) is not None:
-        proposer = GeneratorProposer(generator, has_many_rows, traits.vocabulary, device)
+        proposer = GeneratorProposer(generator, has_many_rows, info.vocabulary, device)
         if settings.drafts_from_states:
             proposer.draft_from_states_of(target)
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
@@ -126,7 +126,7 @@ def build_speculator(
         costs = settings.costs or Costs(cost, _draft_cost(source, method, model))
         # A draft that gets the text in its own tokens watches its own context.
         is_mapped = isinstance(draft, MappedRunner) and plan.draft != "chain"
-        context = UNBOUNDED if is_mapped or is_head(source) else read_traits(source).context
+        context = UNBOUNDED if is_mapped or is_head(source) else model_info(source).context
         scheduler = DraftScheduler(
             target,
             draft,
@@ -188,12 +188,12 @@ def _chunk_sizes(plan: ExecutionPlan) -> tuple[int, int]:
     return own, usual
 
 
-def _horizon(traits: Traits, settings: Settings, plan: ExecutionPlan) -> Horizon:
+def _horizon(info: ModelInfo, settings: Settings, plan: ExecutionPlan) -> Horizon:
     if plan.prompt is None or "chain" not in (plan.target, plan.draft):
-        return Horizon(settings.max_block, traits.context, prefills=not plan.admits_any_time)
+        return Horizon(settings.max_block, info.context, prefills=not plan.admits_any_time)
     width = plan.prompt.mask.shape[1]
     return Horizon(
-        settings.max_block, traits.context, True, width, traits.stepwise, plan.written_before
+        settings.max_block, info.context, True, width, info.stepwise, plan.written_before
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.bulk.job import BatchJob, Sample
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.quantizing import bare_twin
@@ -23,7 +23,7 @@ _LENGTHS = 4  # rows that lack about as many tokens are written together
 
 def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     """[rows, length] token ids, sampled from the model's whole distribution."""
-    length = min(_ROW_LENGTH, read_traits(model).context // 2)
+    length = min(_ROW_LENGTH, model_info(model).context // 2)
     texts = _beginnings(model, config, rows, length)
     by_lack = defaultdict(list)
     for number, text in enumerate(texts):
@@ -67,7 +67,7 @@ def _first_token(model: Any) -> int:
     """A model with no token for the start has seen texts start after the end of others."""
     configs = model.generation_config, model.config.get_text_config(decoder=True)
     known = (getattr(each, f"{kind}_token_id", None) for kind in ("bos", "eos") for each in configs)
-    vocabulary = read_traits(model).vocabulary
+    vocabulary = model_info(model).vocabulary
     return next(
         (token for each in known for token in sorted(as_token_set(each)) if token < vocabulary), 0
     )

@@ -6,7 +6,7 @@ from typing import Any
 from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.engine.memory import Footprint, Kept
 from hf_ahsd.executor.forward.selection import suits_core
-from hf_ahsd.executor.model.traits import read_cache_specs, read_recurrent_specs
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
 from hf_ahsd.quantize.layers import quantized_layers
@@ -40,7 +40,7 @@ def longest_whole_text(plan: ExecutionPlan, slots: int) -> int:
     room = cache.most_bytes
     if (limit := plan.settings.max_kv_memory) is not None:
         room = min(room, limit // (2 * slots))
-    numbers = sum(layer.numbers_per_token for layer in read_cache_specs(plan.model))
+    numbers = sum(layer.numbers_per_token for layer in model_info(plan.model).key_values)
     return int(room // max(numbers * plan.model.dtype.itemsize, 1))
 
 
@@ -49,14 +49,14 @@ def _recurrent_bytes(model: Any, plan: ExecutionPlan) -> int:
     states = 2 if plan.settings.prefix_cache is None else _STATES_WITH_PREFIX_CACHE
     return 4 * sum(
         states * layer.numbers_per_row + plan.settings.max_block * layer.numbers_per_guess
-        for layer in read_recurrent_specs(model)
+        for layer in model_info(model).recurrent
     )
 
 
 def _kept_by(model: Any, in_core: bool, is_int8: bool, chunk_size: int) -> list[Kept]:
     itemsize = 2 if in_core and is_int8 else model.dtype.itemsize
     by_window: Counter[int | None] = Counter()
-    for layer in read_cache_specs(model):
+    for layer in model_info(model).key_values:
         scales = layer.heads * SCALE_BYTES if in_core else 0
         by_window[layer.window] += layer.numbers_per_token * itemsize + scales
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.frontend.planning.settings import generation_setting
 
@@ -48,7 +48,7 @@ def source_rows(prompt: Prompt) -> list[list[int]]:
     source, rows = prompt.source, len(prompt.input_ids)
     if not prompt.model.config.is_encoder_decoder or source.is_floating_point():
         return [[]] * rows
-    vocabulary, copies = read_traits(prompt.model).vocabulary, rows // len(source)
+    vocabulary, copies = model_info(prompt.model).vocabulary, rows // len(source)
     texts = [[token for token in row if 0 <= token < vocabulary] for row in source.tolist()]
     return [text for text in texts for _ in range(copies)]
 
@@ -73,7 +73,7 @@ def check_not_empty(arguments: Mapping[str, Any]) -> None:
 def check_prompt(model: Any, length: int, name: str = "The prompt") -> None:
     if length == 0:
         raise ValueError(f"{name} is empty: `input_ids` needs at least one unmasked token.")
-    if length > (context := read_traits(model).context):
+    if length > (context := model_info(model).context):
         raise ValueError(
             f"{name} has {length} tokens in `input_ids`, past the model's context of {context}. "
             "Shorten it."

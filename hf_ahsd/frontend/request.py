@@ -18,7 +18,7 @@ from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.kv.cache import States
 from hf_ahsd.executor.kv.padded import extend_cache, read_cached_row
-from hf_ahsd.executor.model.traits import read_recurrent_specs
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import is_dynamic
 from hf_ahsd.executor.runners.base import ModelRunner
 from hf_ahsd.executor.runners.chain import ChainRunner
@@ -49,7 +49,7 @@ class GenerateRequest(Request):
         # Plain decoding reads on in padding after a row's end, which shows in scores and caches.
         is_seen = prompt.returns("scores", "logits") or is_callers_cache(prompt.cache)
         # A recurrent state cannot be cut back to the shortest row.
-        is_seen = is_seen or (prompt.shows_cache and bool(read_recurrent_specs(prompt.model)))
+        is_seen = is_seen or (prompt.shows_cache and bool(model_info(prompt.model).recurrent))
         self._reads_padding = is_seen or self.rows[0].cohort is not None
         self._shows_cache = prompt.shows_cache  # a runner may yet add a cache for its own use
         #: The keys and values of the rows that have left the engine, if they will be needed.

@@ -13,7 +13,7 @@ from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
 from hf_ahsd.engine.sequence.noise import GumbelNoise
 from hf_ahsd.engine.sequence.prediction import Prediction
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.frontend.inputs import source_rows, token_rows
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
@@ -73,7 +73,7 @@ def build_rows(
     max_new_tokens = max(stopping.max_length - padded.shape[1], 1)
     starts = zip(token_rows(prompt), seeds, strict=True)
     rows = [start_row(text, max_new_tokens, plan, seed) for text, seed in starts]
-    traces, vocabulary = [row.trace for row in rows], read_traits(plan.model).vocabulary
+    traces, vocabulary = [row.trace for row in rows], model_info(plan.model).vocabulary
     for at, (row, source) in enumerate(zip(rows, source_rows(prompt), strict=True)):
         row.cache_salt = settings.cache_salt
         row.lookup = NgramIndex(

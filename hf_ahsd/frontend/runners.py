@@ -5,13 +5,14 @@ import weakref
 from typing import Any
 
 from hf_ahsd.drafts.forward import DraftForward, kept_int8_copy
+from hf_ahsd.drafts.inputs import placeholders, prepare_for_draft, sees_media
 from hf_ahsd.drafts.mapping.runner import MappedRunner, VocabularyMapping
 from hf_ahsd.drafts.mapping.tokenizers import TokenizerMapping
 from hf_ahsd.executor.costs import Method
 from hf_ahsd.executor.forward.core import CoreForward
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.kv.prefixes import PrefixCache, Prefixes
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ModelRunner
 from hf_ahsd.executor.runners.chain import ChainRunner
@@ -19,7 +20,6 @@ from hf_ahsd.executor.runners.prefill import PrefillRunner
 from hf_ahsd.executor.runners.sharing import SharingRunner
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.frontend.footprint import longest_whole_text
-from hf_ahsd.frontend.planning.draft_inputs import placeholders, prepare_for_draft, sees_media
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
 from hf_ahsd.support.model_kinds import unwrap
 
@@ -55,7 +55,7 @@ def build_draft(
 ) -> ModelRunner:
     model, settings = plan.model, plan.settings
     draft = unwrap(settings.draft) or model
-    sizes = read_traits(model).vocabulary, read_traits(draft).vocabulary
+    sizes = model_info(model).vocabulary, model_info(draft).vocabulary
     prompt, forward = plan.prompt, DraftForward(draft, method)
     media = prompt is not None and sees_media(draft, prompt, settings)
     unseen = set() if media else placeholders(model)
@@ -76,7 +76,7 @@ def build_draft(
     mapping = VocabularyMapping(*sizes, unseen)
     if settings.tokenizers is not None:
         mapping = TokenizerMapping(settings.tokenizers, sizes, unseen, plan.draft != "chain")
-    return MappedRunner(runner, mapping, read_traits(draft).context)
+    return MappedRunner(runner, mapping, model_info(draft).context)
 
 
 def follows_chat(plan: ExecutionPlan) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.schema.grammar import grammar_compiler, grammar_processor, schema_grammar
 from hf_ahsd.io.data.records import as_message
 from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
@@ -45,12 +45,12 @@ class Planner:
 
     def __init__(self, pair: Pair, json_schema: str | None = None) -> None:
         self._pair, self._setup, self._json_schema = pair, pair.setup, json_schema
-        self._traits, own = read_traits(pair.model), pair.model.generation_config
+        self._info, own = model_info(pair.model), pair.model.generation_config
         self._is_seq2seq = bool(pair.model.config.is_encoder_decoder)
         self._end_tokens = pair.end_tokens
         self._added_tokens = added_tokens(pair.tokenizer)
         self._tools = [Tool.model_validate(each) for each in self._setup.tools or ()]
-        self.sampling = Sampling(self._setup, own, self._traits.vocabulary)
+        self.sampling = Sampling(self._setup, own, self._info.vocabulary)
         format = format_of(template := pair.prompting.template)
         self._dialect = Dialect(format, pair.tokenizer)
         self._history = History(pair.prompting, format, self._setup.system)
@@ -95,7 +95,7 @@ class Planner:
         processors = [choice.recorder] if choice.recorder else []
         processors += self.sampling.processors(body, start)
         processors += [grammar_processor(grammar)] if grammar else []
-        limit = min(self._limit(body), self._traits.context - start)
+        limit = min(self._limit(body), self._info.context - start)
         arguments = shared | {"logits_processor": processors, "max_new_tokens": limit}
         if (seed := self._setup.seed if body.seed is None else body.seed) is not None:
             arguments["seed"] = seed + sample * 2**64
@@ -161,9 +161,9 @@ class Planner:
             raise ValueError(
                 "A message that has been begun cannot get a format or an enforced tool."
             )
-        if len(body.messages) > self._traits.context:
+        if len(body.messages) > self._info.context:
             raise ValueError(
-                f"There are more messages than the context of {self._traits.context} tokens."
+                f"There are more messages than the context of {self._info.context} tokens."
             )
         return self._history.prompt(body, offered)
 
@@ -178,9 +178,9 @@ class Planner:
         return [self._pair.prompting.tokenize(p) if isinstance(p, str) else p for p in prompts]
 
     def _check_fits(self, tokens: list[int], field: str, needs_room: bool) -> None:
-        if not tokens or not 0 <= min(tokens) <= max(tokens) < self._traits.vocabulary:
+        if not tokens or not 0 <= min(tokens) <= max(tokens) < self._info.vocabulary:
             raise ValueError("The prompt is empty, or has a token outside the vocabulary.")
-        if len(tokens) + needs_room > (context := self._traits.context):
+        if len(tokens) + needs_room > (context := self._info.context):
             message = f"The prompt has {len(tokens)} tokens, and the model's context is {context}."
             raise ApiError(400, message, field, "context_length_exceeded")
 

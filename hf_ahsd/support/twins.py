@@ -3,20 +3,19 @@
 import copy
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_ahsd.support.compat import LORA_SWITCHES, edit_count, submodules
-from hf_ahsd.support.locks import fork_safe_lock
+from hf_ahsd.support.memo import Memo
 
 T = TypeVar("T")
 
 _NEVER_COPIED = nn.Module, PreTrainedTokenizerBase
-_copies: weakref.WeakKeyDictionary[nn.Module, tuple[object, Any]] = weakref.WeakKeyDictionary()
-_lock = fork_safe_lock()
+_COPY = Memo[object]()
 
 
 def twin_of(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
@@ -54,12 +53,7 @@ def parts_of(value: Any) -> list[Any]:
 
 def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
     """A model has one copy at a time. What `build` returns must not refer to the model."""
-    state = kind, weights_state(model)
-    with _lock:
-        if model not in _copies or _copies[model][0] != state:
-            _copies.pop(model, None)  # free the stale copy before building the next
-            _copies[model] = (state, build())
-        return _copies[model][1]
+    return cast(T, _COPY.get(model, build, state=(kind, weights_state(model))))
 
 
 def weights_state(model: Any, reads_matrices: bool = True) -> object:

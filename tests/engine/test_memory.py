@@ -10,7 +10,7 @@ import hf_ahsd
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.kv.dense import DenseCache
-from hf_ahsd.executor.model.traits import read_cache_specs
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.base import ForwardRequest, NewRow, PrefillChunk
 from hf_ahsd.executor.runners.sharing import SharingRunner
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -117,7 +117,7 @@ def test_layers_declare_what_they_keep(name, without_core):
     model, _ = families.pair(name)
     read(runner := SlotRunner(best_forward(model), slots=1), 0, [3, 4, 5])
     shapes = [(len(keys), keys.shape[2]) for keys, _ in runner.cache.export(0).layers]
-    assert shapes == [layer[:2] for layer in read_cache_specs(model)]
+    assert shapes == [layer[:2] for layer in model_info(model).key_values]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "seed": 3}])

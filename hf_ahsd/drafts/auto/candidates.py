@@ -13,7 +13,7 @@ from hf_ahsd.engine.schedule.pacing import Pace
 from hf_ahsd.executor.abilities import runs_in_slots
 from hf_ahsd.executor.costs import Method, typical_cost
 from hf_ahsd.executor.forward.selection import suits_core
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.support.devices import execution_device
@@ -50,8 +50,7 @@ class Candidate(NamedTuple):
 def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate]:
     """The most promising comes first. It goes by sizes alone, since timings can be disturbed."""
     device, workload = execution_device(model), Workload.of(model)
-    config = model.config.get_text_config(decoder=True)
-    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+    config, layers = model_info(model).config, model_info(model).layers
     own_method = Method("core" if suits_core(model) else "stock")
     target = typical_cost(workload.matrices, layers, own_method, device)
     on_cpu = device.type == "cpu"
@@ -102,4 +101,4 @@ def _is_named(model: Any, name: str) -> bool:
 
 def _belongs_to(model: Any, family: Family) -> bool:
     is_kin = model.config.get_text_config(decoder=True).model_type.startswith(family.model_type)
-    return is_kin and read_traits(model).vocabulary in family.vocabulary_sizes
+    return is_kin and model_info(model).vocabulary in family.vocabulary_sizes

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.locks import fork_safe_lock
+from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.memory import free_memory_beside
 from hf_ahsd.support.model_kinds import hears_encoder, unwrap
 
@@ -47,12 +47,11 @@ class Choice(NamedTuple):
 class _Kept:
     """For one model, as long as it stays on its device and in its precision."""
 
-    state: object
     choices: dict[tuple[Wish, bool], Choice] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
 
 
-_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+_KEPT = Memo[_Kept]()
 
 
 class Unavailable(Exception):
@@ -63,9 +62,8 @@ def choose_draft(model: Any, tokenizer: Any, wish: Wish) -> Choice:
     model = unwrap(model)
     state, key = (model.device, model.dtype, precision_of(model)), (wish, tokenizer is None)
     with _lock:
-        if model not in _kept or _kept[model].state != state:
-            _kept[model] = _Kept(state)
-        if key not in (kept := _kept[model]).choices:
+        kept = _KEPT.get(model, _Kept, state)
+        if key not in kept.choices:
             kept.choices[key] = _Chooser(model, tokenizer, wish, kept).choose()
         return kept.choices[key]
 
@@ -73,7 +71,7 @@ def choose_draft(model: Any, tokenizer: Any, wish: Wish) -> Choice:
 def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
     """All that could gain at all, for a race. Each is loaded when its turn comes."""
     model = unwrap(model)
-    chooser = _Chooser(model, tokenizer, Wish(), _Kept(None))
+    chooser = _Chooser(model, tokenizer, Wish(), _Kept())
     for candidate in list_candidates(model):
         if candidate.speedup > 1:
             try:

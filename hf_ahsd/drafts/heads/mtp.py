@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from hf_ahsd.drafts.heads.common import Attend, Head, turned
 from hf_ahsd.support.checkpoint_files import MTP_PREFIX, checkpoint_files, read_tensors
+from hf_ahsd.support.memo import Memo
 
 _FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
 _TARGET_NORMS = ("model.norm.weight", "model.language_model.norm.weight")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.0\.down_proj\.weight")
 
-_own_heads: weakref.WeakKeyDictionary[nn.Module, "MtpDraft"] = weakref.WeakKeyDictionary()
+_OWN_HEAD = Memo["MtpDraft"]()
 
 
 class MtpDraft(Head):
@@ -98,17 +98,21 @@ def own_head(model: Any) -> MtpDraft | None:
     """From the files that the model was loaded from."""
     if not comes_with_head(model):
         return None
-    if model not in _own_heads:
-        if not (files := checkpoint_files(model)):
-            raise ValueError(
-                "The files that this model was loaded from were not found. Load its head with "
-                "hf_ahsd.MtpDraft.from_pretrained, and pass that as `assistant_model`."
-            )
-        config = model.config.get_text_config(decoder=True)
-        _own_heads[model] = MtpDraft(config, _read_weights(model.name_or_path, files))
-        _own_heads[model].ready("auto", None)
+    head = _OWN_HEAD.get(model, lambda: _read_own_head(model))
     device = model.get_output_embeddings().weight.device
-    return _own_heads[model].to("cpu" if device.type == "meta" else device, model.dtype)
+    return head.to("cpu" if device.type == "meta" else device, model.dtype)
+
+
+def _read_own_head(model: Any) -> MtpDraft:
+    if not (files := checkpoint_files(model)):
+        raise ValueError(
+            "The files that this model was loaded from were not found. Load its head with "
+            "hf_ahsd.MtpDraft.from_pretrained, and pass that as `assistant_model`."
+        )
+    config = model.config.get_text_config(decoder=True)
+    head = MtpDraft(config, _read_weights(model.name_or_path, files))
+    head.ready("auto", None)
+    return head
 
 
 def _attention(module: Any, inputs: Tensor, angles: Any, attend: Attend) -> Tensor:

@@ -17,7 +17,7 @@ from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.cache import KVCache
 from hf_ahsd.executor.kv.dense import DenseCache, Part
 from hf_ahsd.executor.kv.layout import Line
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import input_device
 from hf_ahsd.executor.runners.base import ForwardRequest, PrefillChunk, Texts
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -92,7 +92,7 @@ class _HeadForward(PaddedForward):
     def __init__(self, head: Any, method: Method, model: Any, target: KVCache[Any]) -> None:
         self.device = head.device
         self._original, self._method, self._target = head, method, target
-        self._vocabulary = read_traits(model).vocabulary
+        self._vocabulary = model_info(model).vocabulary
         self._table = (head.embed_tokens or model.get_input_embeddings()).weight.detach()
         self._model = model
         kinds = getattr(head.config, "layer_types", None) or [None] * len(head.layers)

@@ -23,6 +23,7 @@ from torch import Tensor
 from hf_ahsd.drafts.mapping.runner import MappedRow, Prediction, Spot, VocabularyMapping
 from hf_ahsd.drafts.mapping.spelling import Speller, Tokens
 from hf_ahsd.kernels.products import best_few
+from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.tokens import added_tokens
 
 _LONGEST_TAIL = 8  # of the draft's tokens, which one longer token may replace
@@ -33,8 +34,8 @@ _RANK_OF_A_BYTE = 100  # vocabularies list lone bytes in no order of frequency
 _FEWEST_VOTES = 1e-30  # since the logarithm of 0 takes ten times as long
 _SPLIT_BY_MISTAKE = 0.02  # how often a model writes in two tokens what its tokenizer has as one
 
-_dictionaries: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, Any]]
-_dictionaries = weakref.WeakKeyDictionary()
+#: By the draft's tokenizer, for the target's that it was last used with.
+_DICTIONARY = Memo["Dictionary"]()
 
 
 class Dictionary:
@@ -71,11 +72,8 @@ class Dictionary:
     @staticmethod
     def of(tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> "Dictionary":
         target, draft = tokenizers
-        known = _dictionaries.setdefault(target, weakref.WeakKeyDictionary())
-        state = sizes, [added_tokens(each) for each in tokenizers]
-        if known.get(draft, (None,))[0] != state:
-            known[draft] = state, Dictionary(tokenizers, sizes)
-        return known[draft][1]
+        state = weakref.ref(target), sizes, [added_tokens(each) for each in tokenizers]
+        return _DICTIONARY.get(draft, lambda: Dictionary(tokenizers, sizes), state)
 
     def joined(self, start: bytes, rest: bytes) -> int | None:
         """The target's first token of the two texts, if it runs on into the second."""

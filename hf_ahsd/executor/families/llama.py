@@ -13,7 +13,7 @@ from hf_ahsd.executor.families.modules import (
     linears,
     require,
 )
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.specs import (
     ActivationSpec,
@@ -43,7 +43,7 @@ class LlamaReader:
         self.layers = list(self.tower.layers)[: self.config.num_hidden_layers]
         kinds = getattr(self.config, "layer_types", None) or [None] * len(self.layers)
         self.layer_types: list[str | None] = list(kinds)[: len(self.layers)]
-        self._windows = read_traits(model).windows
+        self._windows = model_info(model).windows
         has_rope_by_type = isinstance(self.tower.rotary_emb.rope_type, dict)
         self._ropes = list(dict.fromkeys(self.layer_types if has_rope_by_type else [None]))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.forward.lean import LeanForward
 from hf_ahsd.executor.kv.dense import DenseCache, Part, Placement
+from hf_ahsd.support.memo import Memo
 
 Step = Callable[[], Tensor]
 
@@ -42,14 +43,14 @@ class _Workspace:
 
 
 #: For each draft, the workspace of its latest call, unless another call has taken it.
-_idle: weakref.WeakKeyDictionary[LeanForward, list[_Workspace]] = weakref.WeakKeyDictionary()
+_IDLE = Memo[list[_Workspace]]()
 
 
 class GraphedForward(PaddedForward):
     def __init__(self, lean: LeanForward) -> None:
         self.device = lean.device
         self._lean = lean
-        idle = _idle.setdefault(lean, [])
+        idle = _IDLE.get(lean, list)
         try:
             self._held = [idle.pop()]
         except IndexError:  # tried, not asked first, since another thread may take it meanwhile

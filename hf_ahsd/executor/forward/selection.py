@@ -1,10 +1,8 @@
 """Chooses how a model's passes run. The core gets them only once it has matched the model."""
 
-import weakref
 from typing import Any
 
 import torch
-from torch import nn
 
 from hf_ahsd.executor.families.readers import has_reader
 from hf_ahsd.executor.forward.core import CoreForward
@@ -18,6 +16,7 @@ from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.timings.float_products import faster_products, float_products
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.support.compat import attention_back_end
+from hf_ahsd.support.memo import Memo
 
 # The passes of a usual call, by width: lone tokens, blocks, and a prompt.
 _USUAL_CALL = {1: 8, 8: 24, 128: 2}
@@ -26,7 +25,7 @@ _TRIAL_TOKENS = 6
 # Of the logits' length. One bit can tip an activation's rounding to 8 or 16 bits.
 _FP32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 
-_verdicts: weakref.WeakKeyDictionary[nn.Module, tuple[object, bool]] = weakref.WeakKeyDictionary()
+_PASSES_TRIAL = Memo[bool]()
 
 
 def best_forward(model: Any) -> Forward:
@@ -81,11 +80,13 @@ def _try_core(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward
     except (AttributeError, ValueError) as error:
         return f"the model could not be read for the core ({str(error).rstrip('.')})"
     state = load_core(), code_of(model), settings_of(model), repr(vars(model.config)), model.dtype
-    if _verdicts.get(model, (None,))[0] != state:
-        _verdicts[model] = state, passes_on_replica(model, "slots", CoreForward) and _matches(model)
-    return (
-        forward if _verdicts[model][1] else "the core's logits were not the model's own in a trial"
-    )
+    if _PASSES_TRIAL.get(model, lambda: _passes_trial(model), state):
+        return forward
+    return "the core's logits were not the model's own in a trial"
+
+
+def _passes_trial(model: Any) -> bool:
+    return passes_on_replica(model, "slots", CoreForward) and _matches(model)
 
 
 def _torch_is_faster(model: Any) -> bool:

@@ -15,12 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from hf_ahsd.executor.forward.attention import attention_twin
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.dense import FEATURES, DenseCache, Part
-from hf_ahsd.executor.model.traits import (
-    is_tested,
-    read_cache_specs,
-    read_traits,
-    without_router_loss,
-)
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import decoder_input, input_device
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.timings.float_products import faster_products
@@ -64,14 +59,18 @@ class StockForward(PaddedForward):
         self.device = input_device(model)
         self._model, self._configs = attention_twin(model)
         self._dtype = model.dtype
-        self._traits = read_traits(model)
-        self._trusted = is_tested(model)
+        self._info = model_info(model)
+        self._trusted = model_info(model).is_tested
         self._products = faster_products(model)
-        self._switches = {"use_cache": True, "return_dict": True, **without_router_loss(model)}
+        self._switches = {
+            "use_cache": True,
+            "return_dict": True,
+            **model_info(model).without_router_loss,
+        }
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
     def new_cache(self, slots: int, features: Features | None) -> DenseCache:
-        return DenseCache(slots, read_cache_specs(self._model), features)
+        return DenseCache(slots, model_info(self._model).key_values, features)
 
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
@@ -121,7 +120,7 @@ class StockForward(PaddedForward):
         )
 
     def _masks(self, batch: ForwardBatch) -> Tensor | dict[str | None, Tensor] | None:
-        windows = self._traits.windows
+        windows = self._info.windows
         if self._configs and not any(map(batch.needs_mask, windows.values())):
             return None
         masks = {size: batch.mask(self._dtype, size) for size in set(windows.values())}

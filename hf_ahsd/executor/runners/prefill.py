@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_ahsd.executor.embedded import Embedded
 from hf_ahsd.executor.kv.blocks import BlockCache
 from hf_ahsd.executor.kv.cache import EMBEDDINGS, POSITION_SHIFT, PROMPT_POSITIONS
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.executor.runners.chain import ChainRunner
-from hf_ahsd.executor.runners.embedded import Embedded
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.support.model_kinds import is_multimodal
 

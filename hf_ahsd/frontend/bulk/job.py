@@ -15,7 +15,7 @@ from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.sequence.ngrams import Archive
 from hf_ahsd.executor.abilities import Unsupported, shares_activation_scale
 from hf_ahsd.executor.kv.prefixes import PrefixCache
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.recount import recount
 from hf_ahsd.frontend.assembly import blueprint_for
@@ -112,7 +112,7 @@ class BatchJob:
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
         self._keeps_prefixes = keeps_prefixes
-        self._traits = read_traits(unwrap(model))
+        self._info = model_info(unwrap(model))
 
     def first_seed(self) -> int:
         """From the call's `seed`, or else from torch's global stream."""
@@ -134,7 +134,7 @@ class BatchJob:
 
     def _check(self, prompt: list[int]) -> None:
         check_prompt(unwrap(self._model), len(prompt))
-        if not 0 <= min(prompt) <= max(prompt) < (size := self._traits.vocabulary):
+        if not 0 <= min(prompt) <= max(prompt) < (size := self._info.vocabulary):
             raise ValueError(f"The prompt has an id outside the vocabulary of {size}.")
         if self._setting("max_new_tokens") is None and self._limit(prompt) < 1:
             raise ValueError(f"The prompt has {len(prompt)} tokens, which fill `max_length`.")
@@ -209,7 +209,7 @@ class BatchJob:
 
     def _runs_alone(self, longest: Sample) -> bool:
         """Whether a row's result would depend on the others in a padded batch."""
-        limit = min(self._traits.stepwise.start - 1, self._traits.context)
+        limit = min(self._info.stepwise.start - 1, self._info.context)
         is_seq2seq = self._model.config.is_encoder_decoder
         return bool(
             any(map(self._setting, _ROW_BY_ROW))
@@ -255,7 +255,7 @@ class BatchJob:
         most, whole = self._setting("max_new_tokens"), self._setting("max_length")
         if most is None:
             most = _USUAL_NEW_TOKENS if whole is None else whole - used
-        return int(min(most, self._traits.context - used + 1))
+        return int(min(most, self._info.context - used + 1))
 
     def _has_ended(self, sample: Sample, tokens: list[int]) -> bool:
         """Whether an answer that has reached its limit would have ended there anyway."""

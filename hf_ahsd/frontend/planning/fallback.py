@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK
 from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.drafts.inputs import MEDIA
 from hf_ahsd.drafts.proposers.generator import forget_text
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.executor.abilities import (
@@ -20,8 +21,7 @@ from hf_ahsd.executor.abilities import (
     unsupported_model,
     unsupported_runner,
 )
-from hf_ahsd.executor.model.traits import read_traits
-from hf_ahsd.frontend.planning.draft_inputs import MEDIA
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.planning.plan import is_sharded
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
@@ -109,7 +109,7 @@ def _stock_can_assist(
         return False
     # With another tokenizer it fails on some prompts, and under sampling it prunes the draft's
     # head. Whisper's `generate` drops `begin_suppress_tokens` for it.
-    sizes = {read_traits(each).vocabulary for each in (model, draft)}
+    sizes = {model_info(each).vocabulary for each in (model, draft)}
     if settings.tokenizers is not None or len(sizes) > 1 or has_own_generate(model):
         return False
     length = prompt.shape[-1] + (setting("max_new_tokens") or setting("max_length") or 20)
@@ -120,7 +120,7 @@ def _stock_can_assist(
 
 def _stock_can_crop(cache_kind: str | None, model: Any) -> bool:
     if cache_kind == "static":
-        return not any(read_traits(model).windows.values())
+        return not any(model_info(model).windows.values())
     return cache_kind in (None, "dynamic", "hybrid", "offloaded")
 
 
@@ -133,8 +133,8 @@ def _shares_media(model: Any, draft: Any, names: set[str]) -> bool:
 def _can_roll_back(wrapped: Any, length: int) -> bool:
     """Stock's loop works as the chain runner does."""
     model = unwrap(wrapped)
-    traits = read_traits(model)
-    fits = hears_encoder(model) or length <= min(traits.context, traits.stepwise.start - 1)
+    info = model_info(model)
+    fits = hears_encoder(model) or length <= min(info.context, info.stepwise.start - 1)
     return fits and not unsupported_model(wrapped) and not unsupported_runner(model, "chain")
 
 

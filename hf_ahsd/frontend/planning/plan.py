@@ -13,6 +13,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from hf_ahsd.drafts.forward import has_lean_form
 from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.drafts.inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.executor.abilities import (
     Unsupported,
@@ -24,11 +25,10 @@ from hf_ahsd.executor.abilities import (
 from hf_ahsd.executor.forward.attention import is_compiled
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.kv.padded import self_attention
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.model.stock_code import adapter_name_hooks
-from hf_ahsd.executor.model.traits import is_tested, read_recurrent_specs, read_traits
 from hf_ahsd.executor.prompt import Prompt, is_dynamic
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
-from hf_ahsd.frontend.planning.draft_inputs import MEDIA, check_encoder, sees_media
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.support.compat import is_parallel, would_compile
@@ -82,14 +82,14 @@ class ExecutionPlan:
         """Whether its rows can run beside those of other calls, in another thread."""
         if self.prompt is None or not self.admits_any_time or self.settings.generator is not None:
             return False
-        ids, traits = self.prompt.input_ids, read_traits(self.model)
+        ids, info = self.prompt.input_ids, model_info(self.model)
         return bool(
             len(ids) <= (1 if self.keeps_state else slots)
             and not torch.is_autocast_enabled(self.device.type)
             # These could break a pass, and with it every row in that pass.
             and not self.prompt.past_length
-            and (self.slots_until or longest_text(self.prompt)) <= traits.context + 1
-            and ((ids >= 0) & (ids < traits.vocabulary)).all()
+            and (self.slots_until or longest_text(self.prompt)) <= info.context + 1
+            and ((ids >= 0) & (ids < info.vocabulary)).all()
         )
 
 
@@ -158,7 +158,7 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     _check_text(prompt, settings)
     device, target = prompt.input_ids.device, _slots_for(prompt)
     slots_until = None
-    if longest_text(prompt) > (exact_length := read_traits(prompt.model).exact_length):
+    if longest_text(prompt) > (exact_length := model_info(prompt.model).exact_length):
         slots_until = exact_length - _HANDOVER_MARGIN
         is_lone_text = target == "slots" and len(prompt.mask) == 1 and prompt.mask.all()
         if not (is_lone_text and prompt.mask.shape[1] < slots_until and _can_run_as_chain(prompt)):
@@ -195,7 +195,7 @@ def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
     if not settings.self_draft and _is_tied_to_rows(draft, prompt):
         return "chain"
     is_ours = settings.config.draft_precision != "stock" and not settings.self_draft
-    if is_ours and is_tested(draft) and (suits_core(draft) or has_lean_form(draft)):
+    if is_ours and model_info(draft).is_tested and (suits_core(draft) or has_lean_form(draft)):
         return kind  # whatever attention it was loaded with
     if settings.config.draft_precision != "stock" and runs_in_slots(draft, kind):
         return kind
@@ -221,7 +221,7 @@ def is_sharded(model: Any) -> bool:
 def has_other_tokenizer(model: Any, settings: Settings) -> bool:
     if settings.tokenizers is not None:
         return True
-    sizes = [read_traits(each).vocabulary for each in (model, settings.draft)]
+    sizes = [model_info(each).vocabulary for each in (model, settings.draft)]
     return abs(sizes[0] - sizes[1]) > _MOST_VOCABULARY_PADDING
 
 
@@ -242,9 +242,9 @@ def _check_text(prompt: Prompt, settings: Settings) -> None:
 def _slots_for(prompt: Prompt) -> RunnerKind | None:
     """The kind of slot runner that the inputs call for, if any can run them."""
     model, mask, positions = prompt.model, prompt.mask, prompt.positions
-    traits = read_traits(model)
+    info = model_info(model)
     has_gaps = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    counts_gaps = any(traits.windows.values()) or read_recurrent_specs(model)
+    counts_gaps = any(info.windows.values()) or model_info(model).recurrent
     if not _slots_can_fill(prompt):
         return None
     if not mask[:, -1].all() or (has_gaps and counts_gaps):
@@ -302,12 +302,12 @@ def _check_chain(prompt: Prompt) -> None:
     if not _keeps_dynamic_cache(prompt):
         name = type(self_attention(prompt.cache)).__name__
         raise Unsupported(f"AHSD cannot roll this {name} back (use a DynamicCache)")
-    traits = read_traits(prompt.model)
-    switches = longest_text(prompt) >= traits.stepwise.start
-    if switches and len(prompt.input_ids) > 1 and prompt.mask.sum(1).max() < traits.stepwise.stop:
+    info = model_info(prompt.model)
+    switches = longest_text(prompt) >= info.stepwise.start
+    if switches and len(prompt.input_ids) > 1 and prompt.mask.sum(1).max() < info.stepwise.stop:
         raise Unsupported(
-            f"{traits.exact_length_cause} changes a batch's attention past "
-            f"{traits.stepwise.start - 1} tokens (pass one prompt at a time)"
+            f"{info.exact_length_cause} changes a batch's attention past "
+            f"{info.stepwise.start - 1} tokens (pass one prompt at a time)"
         )
     if cause := unsupported_runner(prompt.model, "chain"):
         raise Unsupported(f"the model {cause}")

@@ -26,7 +26,7 @@ from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.engine.accept.gate import ConfidenceGate, is_gate, is_inherited
 from hf_ahsd.engine.sequence.ngrams import LONGEST_NGRAM, Archive
 from hf_ahsd.executor.kv.prefixes import PrefixCache
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.profile import Profile
 from hf_ahsd.frontend.shared import Shared
 from hf_ahsd.kernels.cache_specs import Features
@@ -300,7 +300,7 @@ def _as_prediction(model: Any, given: Any, tokenizer: Any) -> list[int]:
         tokens = [operator.index(token) for token in (given[0] if is_one_row else given)]
     except TypeError as error:
         raise ValueError("`prediction` must be one text, or its token ids.") from error
-    if tokens and not 0 <= min(tokens) <= max(tokens) < read_traits(unwrap(model)).vocabulary:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < model_info(unwrap(model)).vocabulary:
         raise ValueError("`prediction` has an id outside the vocabulary.")
     return tokens
 

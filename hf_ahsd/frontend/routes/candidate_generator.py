@@ -14,7 +14,7 @@ from hf_ahsd.engine.sampling.processors import RowView, is_stateless, row_scorer
 from hf_ahsd.engine.sequence.proposal import DraftPrediction, Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.frontend.assembly import build_speculator
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
@@ -101,7 +101,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
         settings = for_tryout(self._model, settings)
         plan = ExecutionPlan(self._model, settings, config, input_ids.device)
         self._speculator = build_speculator(plan)
-        max_length = min(config.max_length or math.inf, read_traits(self._model).context + 1)
+        max_length = min(config.max_length or math.inf, model_info(self._model).context + 1)
         seed = draw_seed() if config.do_sample else 0
         row = start_row(list(text), int(max_length) - len(text), plan, seed)
         self._speculator.proposer.admit([row])

@@ -3,12 +3,12 @@
 import importlib
 import json
 import re
-import weakref
 from typing import Any
 
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.schema.check import Schema, all_schemas, check_schema, check_size
 from hf_ahsd.frontend.schema.strings import STRING_KEYWORDS, is_constrained, string_rule
+from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.tokens import as_token_set
 
 _COMPILED_BYTES = 2**26  # of recent grammars, for each tokenizer
@@ -21,7 +21,7 @@ _STRING_PLACEHOLDER = re.compile(rf'((?:\\")?){_PLACEHOLDER}(\d+)x')
 _OTHER_KEYS = re.compile(r"^\w+_addl_key(?:_\d+)+ ::= .*", re.MULTILINE)
 _ESCAPED_OR_SPECIAL = re.compile(r' \| \("\\(?:["\\0abfnrtve]|x[01]\w)" [\w ]+\)')
 
-_compilers: weakref.WeakKeyDictionary[Any, tuple[object, Any]] = weakref.WeakKeyDictionary()
+_COMPILER = Memo[Any]()
 
 
 def schema_text(schema: Any, limits_size: bool = False) -> str:
@@ -111,16 +111,15 @@ def grammar_compiler(model: Any, tokenizer: Any, end_tokens: Any) -> Any:
         raise ValueError("json_schema needs `tokenizer=`, in the call or in hf_ahsd.enable.")
     if not (stops := sorted(as_token_set(end_tokens))):
         raise ValueError("json_schema needs an `eos_token_id`, with which the answer can end.")
-    xgrammar, size = _xgrammar(), read_traits(model).vocabulary
-    if _compilers.get(tokenizer, (None,))[0] != (key := (len(tokenizer), size, stops)):
+    xgrammar, size = _xgrammar(), model_info(model).vocabulary
+
+    def build() -> Any:
         info = xgrammar.TokenizerInfo.from_huggingface(
             tokenizer, vocab_size=size, stop_token_ids=stops
         )
-        _compilers[tokenizer] = (
-            key,
-            xgrammar.GrammarCompiler(info, cache_limit_bytes=_COMPILED_BYTES),
-        )
-    return _compilers[tokenizer][1]
+        return xgrammar.GrammarCompiler(info, cache_limit_bytes=_COMPILED_BYTES)
+
+    return _COMPILER.get(tokenizer, build, state=(len(tokenizer), size, stops))
 
 
 def _xgrammar(name: str = "xgrammar") -> Any:

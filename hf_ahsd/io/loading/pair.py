@@ -14,7 +14,7 @@ from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.auto.chooser import Wish, choose_draft
 from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.drafts.loading import Draft, load_draft
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.bulk.collator import pad_prompts
 from hf_ahsd.frontend.inputs import check_prompt
 from hf_ahsd.frontend.stopping import AnswerStops
@@ -44,7 +44,7 @@ class Pair:
 
     def __post_init__(self) -> None:
         stops = self.model.generation_config.stop_strings or []
-        context, stops = read_traits(self.model).context, [stops] if type(stops) is str else stops
+        context, stops = model_info(self.model).context, [stops] if type(stops) is str else stops
         self.prompting = Prompting(self.tokenizer, self.setup, context, stops)
         #: Those of the model, of the tokenizer and of the chat template, which often disagree.
         self.end_tokens = self.prompting.end_tokens | as_token_set(

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import hf_ahsd
-from hf_ahsd.executor.model.traits import TESTED_ARCHITECTURES
+from hf_ahsd.executor.model.info import TESTED_ARCHITECTURES
 from tests import tiny
 
 SMALL = {"intermediate_size": 48, "num_key_value_heads": 2}

@@ -15,7 +15,7 @@ from hf_ahsd.drafts.forward import has_lean_form
 from hf_ahsd.executor.families.readers import READERS
 from hf_ahsd.executor.forward.core import CoreForward
 from hf_ahsd.executor.forward.selection import best_forward, core_forward, suits_core, why_not_core
-from hf_ahsd.executor.model.traits import read_traits
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.base import ForwardRequest, PrefillChunk
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.executor.tree import DraftTree
@@ -359,4 +359,4 @@ def test_a_context_is_scaled_only_once(kind, rope, context):
     rope = {"factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4} | rope
     if kind == "gemma3_text":
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default"}}
-    assert read_traits(tiny.build(kind, rope_parameters=rope)).context == context
+    assert model_info(tiny.build(kind, rope_parameters=rope)).context == context

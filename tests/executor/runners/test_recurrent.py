@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_ahsd.executor.forward.core import CoreForward
-from hf_ahsd.executor.model.traits import read_recurrent_specs
+from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.slots import SlotRunner
 from tests import families, tiny
 from tests.engine.test_continuous_batching import enabled, queued, text
@@ -26,7 +26,7 @@ def answer(model, prompt, **arguments):
 
 def test_the_configuration_tells_what_the_layers_keep(model):
     layout = CoreForward(model).new_cache(1, None).slot(0).blocks.layout
-    assert layout.recurrent.layers == read_recurrent_specs(model)
+    assert layout.recurrent.layers == model_info(model).recurrent
 
 
 def test_later_prompts_start_from_checkpoints_with_the_same_bits(model):

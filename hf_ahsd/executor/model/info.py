@@ -1,12 +1,14 @@
-"""What a model's configuration says about its attention and its positions."""
+"""What we know about a model without running it."""
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_ahsd.kernels.cache_specs import KeyValues, Recurrent
+from hf_ahsd.support.memo import Memo
 
 UNBOUNDED = sys.maxsize
 
@@ -22,7 +24,13 @@ _LIMITING_WORDS = ("window", "attention_chunk", "topk")
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelInfo:
+    """What a model's config says about its sizes, its attention and its positions."""
+
+    #: The config of the part that writes text.
+    config: PreTrainedConfig
+    #: Whether it runs transformers' own code for a tested architecture.
+    is_tested: bool
     vocabulary: int
     #: How many positions the model has.
     context: int
@@ -35,15 +43,60 @@ class Traits:
     #: Lengths of the text at which even the model's own cache needs a pass for each token.
     stepwise: range
 
+    @property
+    def layers(self) -> int:
+        return int(getattr(self.config, "decoder_layers", None) or self.config.num_hidden_layers)
 
-def is_tested(model: PreTrainedModel) -> bool:
-    """Whether the model runs transformers' own code for a tested architecture."""
-    module = type(model.base_model).__module__
-    return model.config.model_type in TESTED_ARCHITECTURES and module.startswith("transformers.")
+    @functools.cached_property
+    def key_values(self) -> list[KeyValues]:
+        """What each attention layer keeps."""
+        config, specs = self.config, []
+        kinds = getattr(config, "layer_types", None) or [None] * self.layers
+        # The last layers may use the keys of earlier ones.
+        with_own_keys = self.layers - (getattr(config, "num_kv_shared_layers", 0) or 0)
+        for index, kind in enumerate(kinds[:with_own_keys]):
+            own = config.per_layer_config[index] if config.is_heterogeneous else config
+            heads = getattr(own, "num_attention_heads", None)
+            if heads and kind not in _RECURRENT_LAYERS:
+                size = getattr(own, "head_dim", None) or own.hidden_size // heads
+                key_heads = getattr(own, "num_key_value_heads", None) or heads
+                specs.append(KeyValues(key_heads, size, self.windows.get(kind)))
+        return specs
+
+    @functools.cached_property
+    def recurrent(self) -> list[Recurrent]:
+        """What each layer with the delta rule or a short convolution keeps."""
+        config, specs = self.config, []
+        for kind in getattr(config, "layer_types", None) or ():
+            if kind == "conv" and hasattr(config, "conv_L_cache"):
+                specs.append(Recurrent(config.hidden_size, config.conv_L_cache))
+            elif kind == "linear_attention" and hasattr(config, "linear_num_value_heads"):
+                heads = config.linear_num_key_heads, config.linear_num_value_heads
+                sizes = config.linear_key_head_dim, config.linear_value_head_dim
+                channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
+                specs.append(Recurrent(channels, config.linear_conv_kernel_dim, *heads, *sizes))
+        return specs
+
+    @property
+    def without_router_loss(self) -> dict[str, bool]:
+        """Arguments for a pass. A config from training may ask for a loss that no pass has."""
+        asks = getattr(self.config, "output_router_logits", False)
+        return {"output_router_logits": False} if asks else {}
 
 
-def read_traits(model: PreTrainedModel) -> Traits:
+_INFO = Memo[ModelInfo]()
+
+
+def model_info(model: PreTrainedModel) -> ModelInfo:
+    """It is read again whenever the model's config has changed."""
     config = model.config.get_text_config(decoder=True)
+    is_stock = type(getattr(model, "base_model", model)).__module__.startswith("transformers.")
+    is_tested = is_stock and model.config.model_type in TESTED_ARCHITECTURES
+    state = is_tested, repr(vars(config))
+    return _INFO.get(model, lambda: _read(config, is_tested), state)
+
+
+def _read(config: PreTrainedConfig, is_tested: bool) -> ModelInfo:
     positions = next(filter(None, (getattr(config, n, None) for n in _CONTEXTS)), UNBOUNDED)
     context = positions
     limits = [(UNBOUNDED, "")]
@@ -83,46 +136,7 @@ def read_traits(model: PreTrainedModel) -> Traits:
             if any(word in name for word in _LIMITING_WORDS) and "group" not in name:
                 limits.append((value, f"`{name}`"))
 
-    return Traits(config.vocab_size, context, windows, *min(limits), stepwise)
-
-
-def read_cache_specs(model: PreTrainedModel) -> list[KeyValues]:
-    """What each attention layer keeps, as far as the configuration tells."""
-    config, windows = model.config.get_text_config(decoder=True), read_traits(model).windows
-    count = getattr(config, "decoder_layers", None) or config.num_hidden_layers
-    kinds = getattr(config, "layer_types", None) or [None] * count
-    specs = []
-    # The last layers may use the keys of earlier ones.
-    for index, kind in enumerate(
-        kinds[: count - (getattr(config, "num_kv_shared_layers", 0) or 0)]
-    ):
-        own = config.per_layer_config[index] if config.is_heterogeneous else config
-        heads = getattr(own, "num_attention_heads", None)
-        if heads and kind not in _RECURRENT_LAYERS:
-            size = getattr(own, "head_dim", None) or own.hidden_size // heads
-            key_heads = getattr(own, "num_key_value_heads", None) or heads
-            specs.append(KeyValues(key_heads, size, windows.get(kind)))
-    return specs
-
-
-def read_recurrent_specs(model: PreTrainedModel) -> list[Recurrent]:
-    """What each layer with the delta rule or a short convolution keeps."""
-    config, specs = model.config.get_text_config(decoder=True), []
-    for kind in getattr(config, "layer_types", None) or ():
-        if kind == "conv" and hasattr(config, "conv_L_cache"):
-            specs.append(Recurrent(config.hidden_size, config.conv_L_cache))
-        elif kind == "linear_attention" and hasattr(config, "linear_num_value_heads"):
-            heads = config.linear_num_key_heads, config.linear_num_value_heads
-            sizes = config.linear_key_head_dim, config.linear_value_head_dim
-            channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
-            specs.append(Recurrent(channels, config.linear_conv_kernel_dim, *heads, *sizes))
-    return specs
-
-
-def without_router_loss(model: Any) -> dict[str, bool]:
-    """Arguments for a pass. A config from training may ask for a loss that no cached pass has."""
-    config = model.config.get_text_config(decoder=True)
-    return {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
+    return ModelInfo(config, is_tested, config.vocab_size, context, windows, *min(limits), stepwise)
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:
