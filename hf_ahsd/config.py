@@ -145,7 +145,7 @@ def spread_seed(seed: int | None) -> int:
 
 
 def bytes_of(name: str, size: Any) -> int:
-    """From a number of bytes, or from text such as "500MB" or "1.5 GiB"."""
+    """A size in bytes, from a number or from text such as "500MB" or "1.5 GiB"."""
     if found := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(size).strip().upper()):
         number, unit, is_binary = found.groups()
         return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(unit or " "))

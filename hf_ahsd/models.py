@@ -22,7 +22,7 @@ def _refuse_saving(*args: Any, **kwargs: Any) -> None:
 
 
 def Int8Matrix(weight: Tensor, scales: Tensor, plan: Any, rotated: bool) -> QuantizedWeight:
-    """That format had one scale for each row, and rotated up to 32 inputs together."""
+    """Converts the format that had one scale for each row, and rotated up to 32 inputs together."""
     size = math.gcd(weight.shape[1], 32) if rotated else 1
     groups = (weight * scales[:, None]).unflatten(1, (-1, size))
     return QuantizedWeight.of(rotate(groups).flatten(1) / math.sqrt(size))

@@ -85,7 +85,7 @@ class AHSDStats:
 
     @property
     def acceptance_rate(self) -> float:
-        """Of the positions where the target judged a proposal, the share where one was kept."""
+        """The share of positions where the target kept a guess, among those where it judged one."""
         kept = self.bypassed + self.accepted + self.relaxed
         return kept / max(kept + self.corrected, 1)
 

@@ -12,7 +12,6 @@ from transformers import DynamicCache
 import hf_ahsd
 from hf_ahsd.cli.export.folder import export
 from hf_ahsd.executor.costs import Method, estimate_cost
-from hf_ahsd.frontend import assembly
 from tests import families, tiny
 from tests.frontend.test_exceptions import Interrupted, raising_at
 
@@ -194,9 +193,10 @@ def large_pair():
 @pytest.mark.parametrize("seed", range(CASES // 10))
 def test_with_an_int8_draft_measured_costs_and_the_core(seed, monkeypatch):
     rng, (model, draft), methods = random.Random(seed), large_pair(), []
-    monkeypatch.setattr(
-        assembly, "estimate_cost", lambda *a: methods.append(a[1]) or estimate_cost(*a)
-    )
+    for module in ("frontend.spec", "drafts.sources.models"):
+        monkeypatch.setattr(
+            f"hf_ahsd.{module}.estimate_cost", lambda *a: methods.append(a[1]) or estimate_cost(*a)
+        )
     inputs = tiny.batch(lengths := draw_lengths(rng), seed)
     arguments = draw_arguments(rng, max(lengths))
     # Whatever was measured, fixed blocks make the draft run.

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 import hf_ahsd
 from eval.common import load, parser
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.drafts.proposers.draft_model import ModelProposer
 from hf_ahsd.drafts.proposers.lookup import LookupProposer
+from hf_ahsd.engine.params import RowInput, SamplingParams, SpeculationParams
 from hf_ahsd.engine.prefill import Prefiller, Reader
+from hf_ahsd.engine.rows import build_rows
 from hf_ahsd.engine.schedule.draft_scheduler import DraftScheduler
 from hf_ahsd.engine.schedule.horizon import Horizon
 from hf_ahsd.engine.speculator import Speculator
@@ -27,9 +28,6 @@ from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.executor.tree import DraftTree
-from hf_ahsd.frontend.planning.plan import ExecutionPlan
-from hf_ahsd.frontend.planning.settings import Settings
-from hf_ahsd.frontend.rows import start_row
 from hf_ahsd.io.data.reader import Source
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 
@@ -111,8 +109,13 @@ def replay(
     )
     proposer, prefiller = ModelProposer(draft, False, cpu), Prefiller(Reader(target, 1))
     speculator = Speculator(scheduler, proposer, target, prefiller, horizon, cpu)
-    plan = ExecutionPlan(None, Settings(config, draft), GenerationConfig(), cpu)
-    row = start_row(list(PROMPT), len(chances), plan, seed=0)
+    sampling, speculation = (
+        SamplingParams(max_new_tokens=len(chances)),
+        SpeculationParams(config=config),
+    )
+    [row] = build_rows(
+        [RowInput(PROMPT)], sampling, speculation, torch.tensor([PROMPT]), VOCABULARY
+    )
     while not row.done:
         list(speculator.step([[row]]))
     stats = row.stats(keep_trace=False)

@@ -12,7 +12,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 
 class _Once(argparse.Action):
-    """For an option with one value, of which argparse would silently keep the last."""
+    """The action of an option with one value, of which argparse would silently keep the last."""
 
     def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
         if parser.values_given.setdefault(self.dest, value) != value:
@@ -21,7 +21,7 @@ class _Once(argparse.Action):
 
 
 class _Parser(argparse.ArgumentParser):
-    """It parses one command line."""
+    """A parser for one command line, which notes the values that it has been given."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -299,7 +299,7 @@ def _not_negative(text: str) -> float:
 
 
 def _origin(text: str) -> str:
-    """As a browser writes it."""
+    """An origin as a browser writes it."""
     origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
         raise argparse.ArgumentTypeError(f"must be like https://example.com:3000, not {text!r}")

@@ -28,7 +28,6 @@ _KV_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and oth
 def run(options: argparse.Namespace) -> int:
     # To a setup, no temperature means greedy. To a server it means that requests have the say.
     setup = Setup.from_options(vars(options) | {"temperature": 1})
-    vars(setup)["temperature"] = options.temperature
     memory = bytes_of("--prefix-cache", options.prefix_cache)
     limit = options.max_kv_memory and bytes_of("--max-kv-memory", options.max_kv_memory)
     if limit == 0:
@@ -53,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
         pair.model.generate(**pair.inputs([[0, 0]]), **ONE_ANSWER, max_new_tokens=_WARM_UP_TOKENS)
 
         service = Service(pair, handle, options.batch_size + options.max_queue)
-        planner = Planner(pair, schema)
+        planner = Planner(pair, schema, options.temperature)
         api = Api(options.served_name or options.model, planner, service, access)
         host, port = listener.getsockname()[:2]
         print(note_on_core(handle.last_stats), end="", file=sys.stderr)

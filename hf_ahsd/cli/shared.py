@@ -29,7 +29,7 @@ def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def budget_asked(options: argparse.Namespace) -> Divergence | None:
-    """None if no option bears on the budget."""
+    """The budget that the options ask for, or None if none of them bears on it."""
     if options.max_divergence is not None:
         return options.max_divergence
     if options.profile is not None:

@@ -87,7 +87,7 @@ def has_lean_form(draft: Any) -> bool:
 
 
 class DraftForward:
-    """Its set-up waits for the first pass, since a draft that is too costly never runs."""
+    """A draft's forward, set up at its first pass, since a draft that is too costly never runs."""
 
     def __init__(self, draft: PreTrainedModel, method: Method) -> None:
         self._draft, self._method = draft, method
@@ -102,7 +102,7 @@ class DraftForward:
             return self._forward(lines, cache)
 
     def _without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """It would only slow an int8 copy down."""
+        """Turns autocast off for an int8 copy, which it would only slow down."""
         if self._method.int8_copy and torch.is_autocast_enabled("cpu"):
             return torch.autocast("cpu", enabled=False)
         return contextlib.nullcontext()

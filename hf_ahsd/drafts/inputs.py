@@ -8,7 +8,6 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.executor.abilities import Unsupported
 from hf_ahsd.executor.prompt import Prompt, input_device, padded_inputs, prepare_prompt
-from hf_ahsd.frontend.planning.settings import Settings
 from hf_ahsd.support.model_kinds import hears_encoder, is_multimodal
 
 #: What processors make of images, video and audio.
@@ -33,24 +32,24 @@ def placeholders(model: Any) -> set[int]:
     return {token for token in ids if token is not None} if is_multimodal(model) else set()
 
 
-def sees_media(draft: Any, prompt: Prompt, settings: Settings) -> bool:
+def sees_media(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> bool:
     def geometry(model: Any) -> list[Any]:
         configs = model.config, getattr(model.config, "vision_config", None)
         return [getattr(config, name, None) for config in configs for name in _GEOMETRY]
 
     has_media = any(prompt.given.get(name) is not None for name in MEDIA)
-    is_same_text = settings.tokenizers is None and prompt.embeddings is None
+    is_same_text = not has_own_tokenizer and prompt.embeddings is None
     is_alike = is_multimodal(draft) and geometry(draft) == geometry(prompt.model)
     return has_media and is_same_text and is_alike and not prompt.past_length
 
 
-def check_encoder(draft: Any, prompt: Prompt, settings: Settings) -> None:
+def check_encoder(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> None:
     """Raises ValueError for a draft that cannot fit the target's encoder or its audio."""
     if not hears_encoder(draft):
         return
     if (encoded := prompt.inputs.get("encoder_outputs")) is None:
         raise Unsupported("the draft needs an encoder's output, and the model has none")
-    if settings.tokenizers is not None:
+    if has_own_tokenizer:
         raise Unsupported("the draft is an encoder-decoder with a different tokenizer")
     if _encodes_for_itself(draft, prompt.given):
         bins = [getattr(each.config, "num_mel_bins", None) for each in (prompt.model, draft)]

@@ -32,7 +32,7 @@ def load_draft(
     local_files_only: bool = False,
     trust_remote_code: bool = False,
 ) -> Draft:
-    """Without the target's `tokenizer`, the draft is taken to have the same."""
+    """Loads a draft by name. Without the target's `tokenizer`, it is taken to have the same."""
     if name in (NO_DRAFT, SELF_DRAFT):
         return Draft(name, None if name == NO_DRAFT else name)
     if name == MTP_DRAFT:

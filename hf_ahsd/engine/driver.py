@@ -5,7 +5,7 @@ import itertools
 import queue
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import torch
 
@@ -43,6 +43,20 @@ class Driver:
         """Whether this thread can join the running batch, and needs no turn of its own."""
         return self.in_background and threading.current_thread() not in self._users
 
+    def submit(self, request: Request, deliver: Callable[[RequestOutput], object]) -> None:
+        """Queues a request. In the background, the engine's thread calls `deliver` with each
+        output.
+
+        Raises ValueError if the request could never fit into memory.
+        """
+        request.deliver = deliver
+        if self.in_background:
+            request.isolate_errors()
+        if request.spec is not None:
+            self._device = request.spec.device
+        self.engine.add_request(request)
+        self._wake()
+
     def stream(self, requests: Iterable[Request], at_once: int = 1) -> Outputs:
         """The outputs of all the requests. Those that are left when it is closed are aborted."""
         outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
@@ -50,14 +64,8 @@ class Driver:
         try:
             while True:
                 for request in itertools.islice(waiting, at_once - len(live)):
-                    request.outputs = outputs
-                    for row in request.rows:
-                        row.fails_alone |= self.in_background
-                    if request.blueprint is not None:
-                        self._device = request.blueprint.device
-                    self.engine.add_request(request)
+                    self.submit(request, outputs.put)
                     live.add(request)
-                    self._wake()
                 if not live:
                     return
                 with contextlib.closing(self._next_outputs(outputs)) as step:
@@ -121,7 +129,7 @@ class Driver:
         while self.engine.has_work:
             with working_on(self._device):
                 for output in self.engine.step():
-                    output.request.outputs.put(output)
+                    output.request.deliver(output)
                     if output.is_last and next(self._finished) % _REQUESTS_BETWEEN_TRIMS == 0:
                         return_freed_memory()
 

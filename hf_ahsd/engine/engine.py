@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from hf_ahsd.engine.memory import Demand
-from hf_ahsd.engine.request import Blueprint, Request, RequestOutput
+from hf_ahsd.engine.request import Request, RequestOutput, Spec
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.kv.prefixes import PrefixCache
@@ -31,7 +31,7 @@ class Engine:
         self._waiting: deque[Request] = deque()
         #: With their rows that are not done, oldest first.
         self._running: dict[Request, list[Row]] = {}
-        self._blueprint: Blueprint | None = None
+        self._spec: Spec | None = None
         self._speculator: Speculator | None = None
 
     @property
@@ -51,8 +51,8 @@ class Engine:
 
     def check_fits(self, request: Request) -> None:
         """Raises ValueError if it could not fit even alone."""
-        if not self._fits({request: request.rows}, ahead=request.fewest_new_tokens - 1):
-            raise self._too_large(request, request.fewest_new_tokens - 1)
+        if not self._fits({request: request.rows}, ahead=request.sure_growth):
+            raise self._too_large(request, request.sure_growth)
 
     def add_request(self, request: Request) -> None:
         self.check_fits(request)
@@ -60,7 +60,7 @@ class Engine:
             self._waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        """It leaves at the start of the next step, with the tokens that it has."""
+        """Has a request leave at the start of the next step, with the tokens that it has."""
         request.is_aborted = True
 
     def step(self) -> Iterator[RequestOutput]:
@@ -79,9 +79,9 @@ class Engine:
         except BaseException as error:  # such as a lack of memory, which no single request caused
             with self._lock:
                 failed, self._running = list(self._running), {}
-            self._blueprint = self._speculator = None
+            self._spec = self._speculator = None
             for request in failed:
-                request.abandon()
+                request.observer.on_abandon()
             if isinstance(error, GeneratorExit) or not failed:
                 raise
             for request in failed:
@@ -89,8 +89,8 @@ class Engine:
 
     def rest(self) -> None:
         """Let go of a speculator that is bound to a call, once that call is over."""
-        if not self._running and self._blueprint is not None and self._blueprint.key is None:
-            self._blueprint = self._speculator = None
+        if not self._running and self._spec is not None and not self._spec.outlasts_call:
+            self._spec = self._speculator = None
 
     def _drop_aborted(self) -> Iterator[RequestOutput]:
         with self._lock:
@@ -118,10 +118,10 @@ class Engine:
         while self._waiting and self._has_room_for(request := self._waiting[0]):
             with self._lock:
                 self._running[self._waiting.popleft()] = rows = _unfinished(request)
-            if request.blueprint is None:
+            if request.spec is None:
                 yield RequestOutput(request)  # its turn has come
             else:
-                request.start(self._speculator_for(request.blueprint))
+                request.start(self._speculator_for(request.spec))
                 admitted += rows
         if admitted and self._speculator is not None:
             self._speculator.admit(admitted)
@@ -131,18 +131,18 @@ class Engine:
     def _has_room_for(self, request: Request) -> bool:
         if not self._running:
             return True
-        blueprint, rows = request.blueprint, _unfinished(request)
-        if blueprint is None or not all(self._running.values()):
+        spec, rows = request.spec, _unfinished(request)
+        if spec is None or not all(self._running.values()):
             return False
         taken = sum(map(len, self._running.values()))
-        if taken + len(rows) > blueprint.slots or not blueprint.matches(self._blueprint):
+        if taken + len(rows) > spec.slots or spec != self._spec:
             return False
         return self._fits(self._running | {request: rows}, ahead=_HEADROOM)
 
-    def _speculator_for(self, blueprint: Blueprint) -> Speculator:
-        if self._speculator is None or not blueprint.matches(self._blueprint):
+    def _speculator_for(self, spec: Spec) -> Speculator:
+        if self._speculator is None or spec != self._spec:
             self._speculator = None  # so that the two never take memory at once
-            self._blueprint, self._speculator = blueprint, blueprint.build()
+            self._spec, self._speculator = spec, spec.build()
         return self._speculator
 
     def _decode(self, speculator: Speculator, groups: list[list[Row]]) -> Iterator[RequestOutput]:
@@ -199,10 +199,10 @@ def _unfinished(request: Request) -> list[Row]:
 
 def _bytes(rows: Mapping[Request, Sequence[Row]], ahead: int = 0) -> int:
     """Requests that run together have one footprint."""
-    blueprint = next((request.blueprint for request in rows), None)
-    if blueprint is None or blueprint.footprint is None:
+    spec = next((request.spec for request in rows), None)
+    if spec is None or spec.footprint is None:
         return 0
-    return blueprint.footprint.bytes(
+    return spec.footprint.bytes(
         Demand(len(row.tokens) + min(ahead, row.remaining), row.keeps_all_states)
         for own in rows.values()
         for row in own

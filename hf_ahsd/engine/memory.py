@@ -1,8 +1,17 @@
 """How much memory the keys and values of some rows take."""
 
+import bisect
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from hf_ahsd.executor.model.info import model_info
+from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
+
+_STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and three to be cached
 
 
 class Kept(NamedTuple):
@@ -24,7 +33,7 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of a target and its draft."""
+    """Memory for the keys and values of a target and its draft."""
 
     layers: Sequence[Kept]
     #: Cells that a round may fill beyond a row's text.
@@ -43,7 +52,42 @@ class Footprint:
             total += used * layer.bytes_per_token
         return total
 
+    def new_tokens_within(self, limit: int, lengths: Sequence[int], most: int) -> int:
+        """How many tokens, up to `most`, rows of these lengths can write within `limit` bytes."""
+
+        def needed(ahead: int) -> int:
+            return self.bytes(Demand(length + ahead) for length in lengths)
+
+        return min(max(bisect.bisect(range(most), limit, key=needed), 1), most)
+
     def _cells(self, layer: Kept, demand: Demand) -> int:
         if layer.most_tokens is None or demand.keeps_all_states:
             return demand.tokens + self.lookahead
         return min(demand.tokens, layer.most_tokens + self.keeps_all_up_to) + self.lookahead
+
+
+def kept_by(model: PreTrainedModel, in_core: bool, is_int8: bool, chunk_size: int) -> list[Kept]:
+    """What a model's attention layers keep, with one entry for each size of window."""
+    itemsize = 2 if in_core and is_int8 else model.dtype.itemsize
+    by_window: Counter[int | None] = Counter()
+    for layer in model_info(model).key_values:
+        scales = layer.heads * SCALE_BYTES if in_core else 0
+        by_window[layer.window] += layer.numbers_per_token * itemsize + scales
+
+    def most_tokens(window: int) -> int:
+        """What has left the window is dropped between passes, and only in larger pieces."""
+        return window + chunk_size + max(window // 4, BLOCK_CELLS)
+
+    return [
+        Kept(size, window and most_tokens(window), is_padded=not in_core)
+        for window, size in by_window.items()
+    ]
+
+
+def recurrent_bytes(model: PreTrainedModel, max_block: int, has_prefix_cache: bool) -> int:
+    """A row's recurrent state, its usual checkpoints, and the traces of its guesses, in fp32."""
+    states = _STATES_WITH_PREFIX_CACHE if has_prefix_cache else 2
+    return 4 * sum(
+        states * layer.numbers_per_row + max_block * layer.numbers_per_guess
+        for layer in model_info(model).recurrent
+    )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hf_ahsd.engine.sequence.row import Row
+from hf_ahsd.executor.logprobs import Logprobs
 from hf_ahsd.executor.runners.base import ModelRunner, PrefillChunk
 
 #: Rows that join the rounds together.
@@ -12,6 +13,7 @@ Group = Sequence[Row]
 
 _STEPS_BETWEEN_OLDEST = 4  # or a stream of short prompts would keep a long one from being read
 _SMALLEST_SHARE = 4  # of a chunk. A pass for fewer tokens would mostly wait for the weights.
+_MOST_SCORED = 256  # tokens in a pass. Each gets a row of logits, so this bounds the memory.
 
 
 class Reader(NamedTuple):
@@ -43,7 +45,7 @@ class Prefiller:
         return rows
 
     def catch_up_draft(self, row: Row) -> None:
-        """For a loop that runs the target itself."""
+        """Has the draft read a row's text, for a loop that runs the target itself."""
         while self._draft is not None and not self._read(self._draft, {0: [row]}):
             pass
 
@@ -60,7 +62,9 @@ class Prefiller:
         waiting: list[Row] = []
         left = reader.chunk_size
         for at in totals if is_oldests_turn else sorted(totals, key=totals.__getitem__):
-            if totals[at] <= (0 if waiting else left):
+            # A round gives logits only after a text's last token, and so cannot score a prompt.
+            is_unscored = any(row.is_unscored for row in groups[at])
+            if totals[at] <= (0 if waiting or is_unscored else left):
                 ready.append(at)
                 left -= totals[at]
             else:
@@ -82,7 +86,23 @@ def _fill_pass(rows: list[Row], backlogs: dict[Row, int], room: int) -> dict[Row
 
 def _prefill(runner: ModelRunner, counts: dict[Row, int]) -> None:
     start = time.perf_counter()
-    runner.prefill([PrefillChunk(row, row.tokens, count) for row, count in counts.items()])
+    unscored = {row: count for row, count in counts.items() if row.is_unscored}
+    if others := [row for row in counts if row not in unscored]:
+        runner.prefill([PrefillChunk(row, row.tokens, counts[row]) for row in others])
+    if unscored:
+        _score(runner, unscored)
     share = (time.perf_counter() - start) / len(counts)
     for row in counts:
         row.seconds["prefill"] += share
+
+
+def _score(runner: ModelRunner, counts: dict[Row, int]) -> None:
+    most = max(_MOST_SCORED // len(counts), 1)
+    starts = [runner.length(row) for row in counts]
+    chunks = [PrefillChunk(row, row.tokens, min(count, most)) for row, count in counts.items()]
+    for row, start, logits in zip(counts, starts, runner.score(chunks), strict=True):
+        assert row.prompt_logprobs is not None
+        if start == 0:  # it may have been set aside, and is then read again
+            row.prompt_logprobs.clear()
+        following = row.tokens[start + 1 : start + 1 + len(logits)]
+        row.prompt_logprobs.append(Logprobs.of(logits, following, row.top_logprobs))

@@ -20,7 +20,7 @@ from hf_ahsd.executor.runners.base import ModelRunner
 
 @dataclass
 class Speculator:
-    """It serves any batch size, greedy or sampled."""
+    """The parts that run rounds, for any batch size, greedy or sampled."""
 
     scheduler: Scheduler
     proposer: Proposer
@@ -31,6 +31,11 @@ class Speculator:
     device: torch.device
     #: That of the thread which asked for it. Another thread may run it.
     in_inference_mode: bool = False
+
+    @property
+    def passes(self) -> tuple[int, int]:
+        """The target's and the draft's, so far."""
+        return self.target.passes, self.proposer.passes
 
     def admit(self, rows: Sequence[Row]) -> None:
         self.target.admit([row.as_new() for row in rows])

@@ -10,7 +10,7 @@ __all__ = ["evaluate"]
 
 
 def __getattr__(name: str) -> object:
-    """On first use, so that stored results can be read without the extra."""
+    """Imports `evaluate` on first use, so that stored results can be read without the extra."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("hf_ahsd.evaluation.harness"), name)

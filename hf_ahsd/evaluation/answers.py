@@ -67,7 +67,7 @@ def stated_labels(prediction: str, labels: Iterable[str]) -> set[str]:
 
 
 def plain_form(text: str) -> str:
-    """Without letter case, repeated spaces, quotes around it or a full stop."""
+    """The text without letter case, repeated spaces, quotes around it or a full stop."""
     return _FULL_STOP.sub("", " ".join(text.casefold().split()).strip(_QUOTES)).strip(_QUOTES)
 
 

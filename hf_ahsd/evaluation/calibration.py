@@ -17,8 +17,6 @@ from hf_ahsd.config import (
     divergence_text,
     looseness,
 )
-from hf_ahsd.drafts.forward import kept_int8_copy
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import choose_contenders
@@ -51,7 +49,7 @@ Figures = dict[Divergence, dict[str, Any]]
 
 
 def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Profile:
-    """With several `drafts`, or with `auto`, the best is found first."""
+    """Measures a profile. With several `drafts`, or with `auto`, the best is found first."""
     examples = [item for item in enumerate(plan.examples()) if not item[1].error]
     if len(examples) < _FEWEST_PROMPTS:
         raise ValueError(f"Calibration needs {_FEWEST_PROMPTS} prompts or more: {len(examples)}.")
@@ -79,7 +77,7 @@ def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Pro
 
 
 def _from_anywhere(draft: str) -> str:
-    """Its name, as it holds in any working directory."""
+    """The draft's name as it holds in any working directory."""
     is_path = draft not in (NO_DRAFT, SELF_DRAFT, MTP_DRAFT) and Path(draft).exists()
     return str(Path(draft).absolute()) if is_path else draft
 
@@ -105,9 +103,8 @@ def _tune(
     tuned, entries = run(tuning, sorted({0, *plan.max_divergence}, key=looseness))
     if reason := tuned[0]["fallback"]:
         raise ValueError(f"AHSD cannot run this pair, because {reason}.")
-    can_read = pair.draft is not None and pair.draft_tokenizer is None and not is_head(pair.draft)
-    if can_read and not plan.temperature:
-        draft = pair.second_model or kept_int8_copy(unwrap(pair.model))
+    draft = None if plan.temperature else pair.source.writer(unwrap(pair.model))
+    if draft is not None:
         texts = [(pair.encode(e["prompt"]), e["outputs"][PLAIN]["tokens"]) for e in entries]
         regrets = [
             regret

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.config import BALANCED, PRECISIONS, Divergence, divergence_text
-from hf_ahsd.drafts.heads.runner import is_head
+from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.evaluation.methods import Method
 from hf_ahsd.evaluation.results.file import PLAIN
 from hf_ahsd.frontend.routes.entry import generate_as_given, stock_generate
@@ -96,7 +96,10 @@ class Contender:
             )
         if self.mode in ("draft", "ensemble") and "assistant_tokenizer" in draft:
             raise ValueError(f"Comparing with {self.mode!r} needs a draft with the same tokenizer.")
-        if self.uses_draft and is_head(draft["assistant_model"]):
+        if (
+            self.uses_draft
+            and resolve_source(draft["assistant_model"]).stock_assistant(model) is None
+        ):
             raise ValueError(f"Comparing with {self.mode!r} needs a draft model, not a head.")
         if self.mode == "draft":
             return functools.partial(draft["assistant_model"].generate)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_ahsd import __version__
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.kernels.timings.timing import device_name
@@ -37,12 +37,15 @@ def described(model: Any) -> dict[str, Any]:
 
 def described_models(pair: Pair) -> dict[str, Any]:
     """What the options do not say about how to load the same models again."""
-    target, draft = unwrap(pair.model), unwrap(pair.second_model)
-    draft_class = draft and auto_class_of(draft).__name__
+    target, draft = unwrap(pair.model), unwrap(pair.source.module)
+    draft_class = None
+    if draft is not None:  # our own heads have no `Auto` class
+        is_ours = not isinstance(draft, PreTrainedModel)
+        draft_class = (type(draft) if is_ours else auto_class_of(draft)).__name__
     has_own_tokenizer = pair.setup.adapter and pair.setup.tokenizer_source[0] == pair.setup.adapter
     return {
         "target_class": auto_class_of(target).__name__,
-        "draft_class": type(pair.draft).__name__ if is_head(pair.draft) else draft_class,
+        "draft_class": draft_class,
         "draft_has_own_tokenizer": pair.draft_tokenizer is not None,
         "chosen_draft": pair.chosen_draft,
         "has_adapter": hasattr(pair.model, "peft_config"),

@@ -28,7 +28,7 @@ class Method:
 
     @classmethod
     def of(cls, given: Any) -> "Method":
-        """From a dict of `generate`'s arguments, or from one gate, generator or config."""
+        """A method from a dict of `generate`'s arguments, or from one gate, generator or config."""
         if isinstance(given, AHSDConfig):
             given = {"ahsd_config": given}
         elif not isinstance(given, Mapping):
@@ -47,7 +47,10 @@ class Method:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **settings))
 
     def arguments(self) -> dict[str, Any]:
-        """For one call. It gets copies, so that each example meets the same method."""
+        """The arguments of one call.
+
+        They are copies, so that each example meets the same method.
+        """
         arguments = {"ahsd_config": dataclasses.replace(self.config, trace=True)}
         if self.gate is not None:
             arguments["gate"] = _without_record(self.gate)
@@ -56,7 +59,7 @@ class Method:
         return arguments
 
     def fingerprint(self) -> dict[str, Any]:
-        """It changes with the settings, and with the code or the state of the user's objects."""
+        """A value that changes with the settings, and with the code or state of the user's objects."""
         usual = vars(AHSDConfig(max_divergence=self.config.max_divergence))
         found = {name: value for name, value in vars(self.config).items() if value != usual[name]}
         own = {"gate": self.gate, "generator": self.generator}

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from hf_ahsd.config import AUTO_DRAFT, NO_DRAFT
 from hf_ahsd.drafts.auto.chooser import available_drafts
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.executor.abilities import Unsupported
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.model.info import model_info
@@ -55,10 +54,10 @@ class _Meter:
 
 
 class _MeteredTarget(SlotRunner):
-    """For a head, which cannot draft without the target's real hidden states."""
+    """A real target whose passes count at their cost, since a head needs its hidden states."""
 
     def __init__(self, plan: ExecutionPlan, meter: _Meter) -> None:
-        super().__init__(best_forward(plan.model), 1, plan.settings.features(plan.model))
+        super().__init__(best_forward(plan.model), 1, plan.settings.source.features(plan.model))
         self._meter = meter
 
     def backlog(self, row: Hashable, text: Sequence[int]) -> int:
@@ -143,7 +142,7 @@ def _replay(pair: Pair, text: Text, cost: PassCost) -> tuple[AHSDStats, float]:
     def loop(prepared: Prompt) -> Any:
         plan = call.plan(prepared)
         target: ModelRunner = _Replay(output, model_info(pair.model).vocabulary, meter)
-        if is_head(pair.draft):
+        if plan.settings.source.features(plan.model) is not None:
             target = _MeteredTarget(plan, meter)
         return call.decode(dataclasses.replace(plan, stand_in=target))[1]
 

@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
 
 class StoredOutputs:
-    """Of an open journal. An entry keeps those that no contender wants under "unused_outputs"."""
+    """The outputs in an open journal. Those that no contender wants go under "unused_outputs"."""
 
     def __init__(
         self, journal: Journal, stored: StoredRun | None, examples: Sequence[Example]

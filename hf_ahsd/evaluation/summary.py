@@ -207,7 +207,9 @@ def _size_of_a_change(pairs: np.ndarray, measure: _Measure) -> float:
 
 
 def _spread(pairs: np.ndarray, measure: _Measure, scale: float) -> dict[str, float]:
-    """As shares of plain's value. They tell how the interval would shrink with more examples."""
+    """Deviations as shares of plain's value, which tell how the interval shrinks with more
+    examples.
+    """
     changes = pairs[:, 0] - pairs[:, 1]
     stays_rare = np.isin(pairs, (0, 1)).all() or not changes.any()
     unseen = _size_of_a_change(pairs, measure) if stays_rare else 0.0

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from hf_ahsd.config import SELF_DRAFT, AHSDConfig
-from hf_ahsd.drafts.forward import DraftForward, draft_method
-from hf_ahsd.drafts.heads.runner import head_cost, head_method, is_head
+from hf_ahsd.config import AHSDConfig
 from hf_ahsd.executor.abilities import unsupported_runner
 from hf_ahsd.executor.costs import Method, estimate_cost
 from hf_ahsd.executor.forward.selection import best_forward, core_forward
@@ -30,18 +28,19 @@ def measure_costs(pair: Pair) -> Costs:
     """Timed in KV slots. A model that needs another runner gets the estimate."""
     model = unwrap(pair.model)
     own = Method("core" if core_forward(model) else "stock")
-    if is_head(head := pair.draft):  # it cannot be timed without the target's passes
-        return Costs(
-            estimate_cost(model, own), head_cost(head, head_method(head, AHSDConfig()), model)
-        )
-    source = unwrap(pair.second_model) or model
-    method = draft_method(source, AHSDConfig(), is_self=pair.draft == SELF_DRAFT)
-    if any(hears_encoder(each) or unsupported_runner(each, "slots") for each in (model, source)):
-        return Costs(estimate_cost(model, own), estimate_cost(source, method))
-    target, draft = model_info(model), model_info(source)
-    forwards = [best_forward(model), *([DraftForward(source, method)] if pair.draft else [])]
-    long = min(_LONG_TEXT, target.context - 2, draft.context - 2)
-    curves = _measure(forwards, long, min(target.vocabulary, draft.vocabulary))
+    source, config, info = pair.source, AHSDConfig(), model_info(model)
+    estimate, drafts_estimate = estimate_cost(model, own), source.cost(model, config)
+    draft = source.forward(model, config)
+    if (
+        hears_encoder(model)
+        or unsupported_runner(model, "slots")
+        or (drafts_estimate and not draft)
+    ):
+        return Costs(estimate, drafts_estimate or estimate)
+    drafts_info = model_info(source.module or model)
+    long = min(_LONG_TEXT, info.context - 2, drafts_info.context - 2)
+    forwards = [best_forward(model), *filter(None, [draft])]
+    curves = _measure(forwards, long, min(info.vocabulary, drafts_info.vocabulary))
     return Costs(curves[0], curves[-1])
 
 

@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_ahsd.drafts.forward import draft_method
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.evaluation.contenders import Contender, build_twin
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.executor.costs import STOCK
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import input_device
 from hf_ahsd.executor.recount import recount
@@ -24,7 +21,7 @@ from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import shortened
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import up_to_end
-from hf_ahsd.support.workload import Workload
+from hf_ahsd.support.workload import resident_bytes
 
 _WARM_UP_TOKENS = 8
 
@@ -50,7 +47,7 @@ class _Stopwatch:
 
 
 class Trial:
-    """It runs under `plain_settings`."""
+    """Runs the contenders in turn and judges their outputs. It needs `plain_settings`."""
 
     def __init__(
         self, pair: Pair, scorer: TaskScorer, judge: Any = None, twins: Iterable[str | None] = ()
@@ -165,29 +162,15 @@ class Trial:
 
     def _resident_bytes(self, contender: Contender) -> int:
         """The weights that this contender needs. The process holds those of all contenders."""
-        model, draft = unwrap(self._targets[contender.twin]), unwrap(self._pair.second_model)
-        size = 0 if contender.mode == "draft" else _weight_bytes(model)
-        if not contender.uses_draft or self._pair.draft is None:
+        model = unwrap(self._targets[contender.twin])
+        size = 0 if contender.mode == "draft" else resident_bytes(model)
+        if not contender.uses_draft:
             return size
-        if is_head(head := self._pair.draft):
-            return size + sum(weight.nbytes for weight in head.parameters())
-        if draft is None:
-            return size + Workload.of(model).weights  # its own int8 copy
-        method = draft_method(draft, contender.method.config) if contender.method else STOCK
-        copied = Workload.of(draft).bytes * (method.forward == "lean")
-        return (
-            size
-            + _weight_bytes(draft)
-            + (Workload.of(draft).weights if method.int8_copy else copied)
-        )
+        config = contender.method.config if contender.method else None
+        return size + self._pair.source.weight_bytes(model, config)
 
     def _count_pass(self, *_: Any) -> None:
         self._target_passes += 1
-
-
-def _weight_bytes(model: Any) -> int:
-    packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "float")
-    return int(model.get_memory_footprint()) + sum(packed)
 
 
 def entry_for(number: int, example: Example) -> Entry:

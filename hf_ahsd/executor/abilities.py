@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 from hf_ahsd.executor.forward.selection import why_not_core
 from hf_ahsd.executor.forward.stock import stock_forward
 from hf_ahsd.executor.model.info import model_info
+from hf_ahsd.executor.model.stock_code import adapter_name_hooks
 from hf_ahsd.executor.runners.base import RunnerKind
 from hf_ahsd.executor.trial import passes_on_replica, probe_failure
 from hf_ahsd.support.compat import (
@@ -64,7 +65,7 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
 
 
 def runs_in_slots(model: Any, kind: RunnerKind) -> bool:
-    """On the core, or else on its own forward. A tested architecture's is quicker to ask."""
+    """Whether the core or its own forward can. A tested architecture's is quicker to ask."""
     is_candidate = not model_info(model).is_tested and _has_stock_inputs(model)
     return (is_candidate and not why_not_core(model)) or not unsupported_runner(model, kind)
 
@@ -121,3 +122,8 @@ def _adapter_changes_inputs(wrapped: Any, model: Any) -> bool:
         adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
         for adapter in getattr(wrapped, "peft_config", {}).values()
     )
+
+
+def is_tied_to_rows(model: Any, rows: int) -> bool:
+    """PEFT's `adapter_names` go by a row's place in the batch, which only a chain keeps."""
+    return rows > 1 and any(map(adapter_name_hooks, model.modules()))

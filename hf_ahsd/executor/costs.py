@@ -126,7 +126,7 @@ def _attention_rates(in_core: bool, size: Size) -> tuple[float, float]:
 
 
 def _offloaded_bytes(model: Any) -> tuple[int, int]:
-    """Those that accelerate keeps in the host's memory, and those that it keeps on disk."""
+    """The bytes that accelerate keeps in the host's memory, and those that it keeps on disk."""
     places = getattr(model, "hf_device_map", {}).items()
     disk = tuple(f"{name}.".lstrip(".") for name, place in places if place == "disk")
     # An embedding counts too, since the whole table is fetched.

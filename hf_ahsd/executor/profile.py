@@ -35,7 +35,7 @@ class Profile:
         return dataclasses.replace(self, about=about)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Of existing files, it replaces only a profile."""
+        """Writes the profile. Of existing files, it replaces only a profile."""
         content = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
         save_files({Path(path): [json.dumps(content, indent=1), "\n"]}, is_profile)
 

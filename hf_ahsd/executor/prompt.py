@@ -156,7 +156,7 @@ def intercept(
 
 
 def prepare_prompt(model: Any, **inputs: Any) -> Prompt:
-    """For a draft or a trial, which follow none of the model's own generation settings."""
+    """A prompt for a draft or a trial, which follow none of the model's generation settings."""
     twin = twin_of(model, lambda part: part is model.base_model)  # Qwen-VL notes positions there
     twin.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
     if (ids := inputs.get("decoder_input_ids")) is not None:

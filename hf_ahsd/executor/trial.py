@@ -56,7 +56,7 @@ def trial_tokens(model: Any, count: int) -> list[int]:
 
 
 def _for_any_batch(model: Any) -> Any:
-    """Without the call's `adapter_names`, which fit no batch but its own."""
+    """The model without the call's `adapter_names`, which fit no batch but its own."""
     if not any(map(adapter_name_hooks, model.modules())):
         return model
     twin = twin_of(model, adapter_name_hooks)

@@ -1,6 +1,7 @@
 """The dispatcher: sends a call to the engine if that can run it, and to transformers if not."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,15 +12,13 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from hf_ahsd.config import spread_seed
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.engine.accept.gate import is_gate, record_decisions
 from hf_ahsd.engine.driver import Driver
-from hf_ahsd.engine.request import Request
 from hf_ahsd.executor.abilities import Unsupported, hands_arguments_on, has_own_generate
 from hf_ahsd.executor.forward.attention import is_compiled
 from hf_ahsd.executor.forward.selection import uses_our_products, why_not_core
 from hf_ahsd.executor.prompt import Prompt, intercept
-from hf_ahsd.frontend.assembly import blueprint_for
+from hf_ahsd.frontend.client import GenerateClient
 from hf_ahsd.frontend.inputs import (
     check_not_empty,
     check_prompt,
@@ -27,18 +26,18 @@ from hf_ahsd.frontend.inputs import (
     with_stop_strings_built,
 )
 from hf_ahsd.frontend.planning.fallback import OwnRandomStream, plan_fallback
-from hf_ahsd.frontend.planning.plan import ExecutionPlan, check_call, plan_execution
+from hf_ahsd.frontend.planning.plan import ExecutionPlan, check_call, longest_text, plan_execution
 from hf_ahsd.frontend.planning.settings import (
     ENSEMBLE_WEIGHT,
     OWN_ARGUMENTS,
+    Settings,
     generation_setting,
     is_asked_for,
     read_settings,
 )
 from hf_ahsd.frontend.planning.tryout import for_tryout
-from hf_ahsd.frontend.request import GenerateRequest
-from hf_ahsd.frontend.rows import draw_seed
 from hf_ahsd.frontend.schema.grammar import schema_processor, schema_text
+from hf_ahsd.frontend.spec import SpeculatorSpec, spec_for
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.kernels.timings.machine import has_disturbed_timings
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
@@ -65,20 +64,22 @@ class Call:
         stock: Callable[..., Any],
         arguments: Mapping[str, Any],
         defaults: Mapping[str, Any] | None = None,
+        *,
+        is_bulk: bool = False,
+        keeps_logprobs: bool = False,
+        ends_with_memory: bool = False,
     ) -> None:
-        self.model = model
-        #: In a bulk run a gate keeps no record, which would grow with the data set.
-        self.is_bulk = False
-        #: A server's call can be aborted, and ends instead of failing if it fills `max_kv_memory`.
-        self.is_served = False
-        #: Whether the engine has taken the call up, so that its arguments were in order.
-        self.has_begun = False
-        self.is_aborted = False
-        self.settings = for_tryout(model, read_settings(model, arguments, defaults))
+        """In a bulk run, a gate keeps no record, and each text gets its own candidate generator.
+
+        If it `ends_with_memory`, an answer that fills `max_kv_memory` ends there and does not fail.
+        """
+        self.model, self._is_bulk, self._ends_with_memory = model, is_bulk, ends_with_memory
+        settings = for_tryout(model, read_settings(model, arguments, defaults))
+        self.settings = dataclasses.replace(settings, keeps_logprobs=keeps_logprobs)
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
-        if is_head(self.settings.draft) and generation_setting(model, arguments, "use_mtp"):
+        if settings.source.needs_slots and generation_setting(model, arguments, "use_mtp"):
             self.arguments["use_mtp"] = False  # transformers cannot read that head
         if generation_setting(model, arguments, ENSEMBLE_WEIGHT):
             if not is_asked_for(model, arguments, ENSEMBLE_WEIGHT):
@@ -86,7 +87,6 @@ class Call:
         self._has_own_gate = self.settings.gate is not (defaults or {}).get("gate")
         self._stock = stock
         self._driver = self.settings.shared.driver if self.settings.shared else Driver()
-        self._abort_latest: Callable[[], None] | None = None
         self._seed = arguments.get("seed")
         self._schema = (
             None if self.settings.json_schema is None else schema_text(self.settings.json_schema)
@@ -101,7 +101,7 @@ class Call:
 
     @functools.cached_property
     def built_arguments(self) -> dict[str, Any]:
-        """With criteria in place of stop strings. Building those indexes the whole vocabulary."""
+        """The arguments with criteria in place of stop strings, which takes a while to build."""
         built = with_stop_strings_built(self.model, self.arguments)
         built.pop("streamer", None)
         return built
@@ -148,61 +148,58 @@ class Call:
         ids = plan.prompt.input_ids
         first = self.first_seed() if plan.generation_config.do_sample and not seeds else 0
         slots = self.shared_slots(plan)
-        blueprint = blueprint_for(plan, slots or len(ids), has_many_rows=len(ids) > 1)
-        request = GenerateRequest(plan, blueprint, seeds or range(first, first + len(ids)))
-        if self.is_served and (limit := self.settings.max_kv_memory) is not None:
-            request.limit_to_memory(limit)
+        spec = spec_for(plan, slots or len(ids), has_many_rows=len(ids) > 1)
+        client = GenerateClient(
+            plan, spec, seeds or range(first, first + len(ids)), self._room(plan, spec)
+        )
         if (streamer := self.arguments.get("streamer")) is not None:
             streamer.put(ids.cpu())
-        [_] = self.run([request], shares_passes=slots is not None)
-        passes, rows = request.passes, request.rows
+        [_] = self.run([client], shares_passes=slots is not None)
+        passes, rows = client.request.passes, client.request.rows
         if slots is not None:  # where other calls have passes of their own
             passes = max(row.target_passes for row in rows), max(row.draft_passes for row in rows)
-        return request.output(), combine(self.report(request), *passes)
+        return client.output(), combine(self.report(client), *passes)
 
     def shared_slots(self, plan: ExecutionPlan) -> int | None:
-        """Those of the running batch, if there is one that the call can join."""
+        """The slots of the running batch, if there is one that the call can join."""
         shared = self.settings.shared
         if shared is None or shared.slots is None or not self._driver.takes_requests:
             return None
         return shared.slots if plan.can_share_passes(shared.slots) else None
 
     def run(
-        self, requests: Iterable[GenerateRequest], shares_passes: bool, at_once: int = 1
-    ) -> Iterator[GenerateRequest]:
-        """Yield each request when it is done. The streamer is served in this thread."""
+        self,
+        clients: Iterable[GenerateClient],
+        shares_passes: bool,
+        at_once: int = 1,
+        keeps_errors: bool = False,
+    ) -> Iterator[GenerateClient]:
+        """Yield each client when its request is done. The streamer is served in this thread.
+
+        If it `keeps_errors`, an exception that a row has caused stays there, and is not raised.
+        """
         streamer = self.arguments.get("streamer")
         with contextlib.ExitStack() as held:
             driver = self._driver if shares_passes else held.enter_context(self._driver.turn())
-            outputs = driver.stream(self._noted(requests, driver), at_once)
-            for output in held.enter_context(contextlib.closing(outputs)):
-                self.has_begun, request = True, cast(GenerateRequest, output.request)
+            outputs = driver.stream((client.request for client in clients), at_once)
+            for request, columns, is_last, error in held.enter_context(contextlib.closing(outputs)):
+                client = cast(GenerateClient, request.observer)
                 if streamer is not None:
-                    for column in output.columns:
+                    for column in columns:
                         streamer.put(torch.tensor(column, device="cpu"))
-                if output.error is not None and not request.keeps(output.error):
-                    raise output.error
-                if output.is_last and output.error is None and request.has_outgrown_slot:
-                    request.continue_as_chain()
-                    yield from self.run([request], shares_passes=False)
-                elif output.is_last:
-                    yield request
+                is_own = isinstance(error, Exception) and any(
+                    error is r.error for r in request.rows
+                )
+                if error is not None and not (is_own and keeps_errors):
+                    raise error
+                if is_last and error is None and client.has_outgrown_slot:
+                    client.continue_as_chain()
+                    yield from self.run([client], False, keeps_errors=keeps_errors)
+                elif is_last:
+                    yield client
 
-    def check_fits(self, request: GenerateRequest) -> None:
-        self._driver.engine.check_fits(request)
-
-    def abort(self) -> None:
-        """From any thread. The call soon returns with the tokens that it has."""
-        self.is_aborted = True
-        if self._abort_latest is not None:
-            self._abort_latest()
-
-    def _noted(self, requests: Iterable[GenerateRequest], driver: Driver) -> Iterator[Request]:
-        for request in requests:
-            self._abort_latest = functools.partial(driver.abort, request)
-            if self.is_aborted:
-                driver.abort(request)
-            yield request
+    def check_fits(self, client: GenerateClient) -> None:
+        self._driver.engine.check_fits(client.request)
 
     def first_seed(self) -> int:
         """The rows count up from it."""
@@ -232,21 +229,21 @@ class Call:
         """How the engine runs the prepared call. Raises `Unsupported` if it cannot."""
         for length in set(prompt.mask.sum(1).tolist()):
             check_prompt(prompt.model, length)
-        plan = plan_execution(prompt, self.settings)
+        plan = plan_execution(prompt, self._for_one_text())
         if plan.target != "chain" and is_compiled(prompt.model):
             self._warn_once(_NOT_COMPILED)
         return plan
 
-    def report(self, request: GenerateRequest) -> list[AHSDStats]:
+    def report(self, client: GenerateClient) -> list[AHSDStats]:
         """The statistics of each row of a request that has ended."""
-        rows = request.rows
+        rows = client.request.rows
         # A gate from `enable` serves every call, so its record would grow without end.
-        if self._has_own_gate and self.settings.gate is not None and not self.is_bulk:
+        if self._has_own_gate and self.settings.gate is not None and not self._is_bulk:
             record_decisions(self.settings.gate, rows)
         stats = [row.stats(self.settings.config.trace) for row in rows]
         for each in stats:
-            each.draft_choice = request.plan.settings.draft_choice
-            each.core_forward = request.runs_in_core
+            each.draft_choice = client.plan.settings.draft_choice
+            each.core_forward = client.request.runs_in_core
             each.core_unused = None if each.core_forward else self._why_not_core
             each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
         reason = stats[0].draft_unused or ""
@@ -265,12 +262,9 @@ class Call:
 
     def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
         arguments = self._with_schema({**self.arguments, **inputs})
-        if self.is_bulk and (processors := arguments.get("logits_processor")):
+        if self._is_bulk and (processors := arguments.get("logits_processor")):
             arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
-        if self.is_served:
-            criteria = [*(arguments.get("stopping_criteria") or ()), self._stop_if_aborted]
-            arguments["stopping_criteria"] = criteria
-        run, method = plan_fallback(self._stock, self.model, self.settings, arguments)
+        run, method = plan_fallback(self._stock, self.model, self._for_one_text(), arguments)
         message = f"AHSD cannot run this call because {reason}. Using transformers' own {method}."
         self._warn_once(message, topic=reason)
         draws = (seeds or self._seed is not None) and generation_setting(
@@ -280,8 +274,19 @@ class Call:
         with self._driver.turn(), stream or contextlib.nullcontext():
             return run()
 
-    def _stop_if_aborted(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return input_ids.new_full((len(input_ids),), self.is_aborted, dtype=torch.bool)
+    def _for_one_text(self) -> Settings:
+        source = self.settings.source
+        return dataclasses.replace(
+            self.settings, source=source.fresh() if self._is_bulk else source
+        )
+
+    def _room(self, plan: ExecutionPlan, spec: SpeculatorSpec) -> int | None:
+        """The most new tokens that the memory allows, if the answer is to end there."""
+        limit = self.settings.max_kv_memory
+        if not self._ends_with_memory or plan.prompt is None or limit is None or not spec.footprint:
+            return None
+        most = longest_text(plan.prompt) - plan.prompt.mask.shape[1]
+        return spec.footprint.new_tokens_within(limit, plan.prompt.mask.sum(1).tolist(), most)
 
     def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._schema is None:
@@ -298,11 +303,14 @@ class Call:
             return "Those are the profile's costs. Calibrate again if it is for other models."
         if has_disturbed_timings():
             return "The machine was busy when it was timed, and is timed again once it is quiet."
-        if self.settings.self_draft:
-            return "Int8 gains too little on this CPU, so pass a small draft model, or none."
-        return "Use a smaller draft, and check that target and draft are not swapped."
+        return self.settings.source.advice_if_costly
 
     def _warn_once(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             warnings.warn(message, stacklevel=2)
+
+
+def draw_seed() -> int:
+    """One draw from torch's global stream, from which each row's own stream is derived."""
+    return int(torch.randint(2**62, (), device="cpu"))

@@ -44,7 +44,7 @@ def token_rows(prompt: Prompt) -> list[list[int]]:
 
 
 def source_rows(prompt: Prompt) -> list[list[int]]:
-    """For each row, the tokens that the encoder has read, if it reads tokens."""
+    """The tokens that the encoder has read for each row, if it reads tokens."""
     source, rows = prompt.source, len(prompt.input_ids)
     if not prompt.model.config.is_encoder_decoder or source.is_floating_point():
         return [[]] * rows

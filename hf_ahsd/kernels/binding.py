@@ -13,7 +13,7 @@ _LARGEST_SIZE = 2**24  # of any dimension, so that the core's 32-bit arithmetic 
 
 
 class LoRA(NamedTuple):
-    """It adds `scale` * up @ down to a matrix."""
+    """An adapter that adds `scale` * up @ down to a matrix."""
 
     down: Tensor
     up: Tensor
@@ -110,7 +110,7 @@ class Binder:
         return matrix
 
     def stack(self, weights: Weights, count: int) -> Matrix:
-        """Of `count` experts, whose floats may be a transposed view."""
+        """The matrices of `count` experts, whose floats may be a transposed view."""
         data, outputs, inputs, bias, *_ = weights
         if is_transposed := not weights.format and not data.is_contiguous():
             start = self.address("experts' weights", data.mT, (count, inputs, outputs))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class KeyValues(NamedTuple):
-    """Of one attention layer."""
+    """The shape of what one attention layer keeps."""
 
     heads: int
     head_size: int
@@ -33,7 +33,7 @@ class Recurrent(NamedTuple):
 
     @property
     def numbers_per_guess(self) -> int:
-        """Its trace: the convolution's input, and the keys, deltas and decays of its step."""
+        """The size of a guess's trace: the convolution's input, and its keys, deltas and decays."""
         heads = self.key_heads * self.key_size + self.value_heads * (self.value_size + 1)
         return self.channels + heads
 

@@ -16,7 +16,7 @@ from hf_ahsd.kernels.structs import ROPE_AXES, Batch
 
 
 class Token(NamedTuple):
-    """It sees the cells before `trunk_end`, and those from there on that its `ancestry` flags."""
+    """A token of a pass. It sees the cells before `trunk_end`, and those that `ancestry` flags."""
 
     id: int
     position: int
@@ -99,7 +99,7 @@ class BoundDecoder:
 
 
 def _listed(tensor: Tensor | None, addresses: "array.array[int]") -> int:
-    """Its index among the addresses, to which it is added, or -1."""
+    """The index of an address, which is added to the list if it is new, or -1."""
     if tensor is None:
         return -1
     addresses.append(tensor.data_ptr())

@@ -17,7 +17,7 @@ from hf_ahsd.kernels.structs import INT4_TYPE, INT8_TYPE
 
 
 def _to_int8(weight: Tensor, panels: Tensor, tokens: Tensor | None) -> None:
-    """Its errors are too small to be worth any sample tokens."""
+    """Rounds to int8, whose errors are too small to be worth any sample tokens."""
     if core := load_core():
         binder = Binder()
         core.call("quantize", binder.matrix(Weights(weight, len(weight), weight.shape[1])), panels)

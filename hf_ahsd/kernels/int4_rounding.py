@@ -29,7 +29,7 @@ _TOKENS_AT_ONCE, _BAND = 1024, 512
 
 @torch.autocast("cpu", enabled=False)
 def quantize_int4(weight: Tensor, stored: Tensor, tokens: Tensor | None) -> None:
-    """Without sample `tokens`, each weight just goes to its nearest level."""
+    """Rounds a matrix to int4. Without sample `tokens`, each weight goes to its nearest level."""
     rotation = hadamard(size := group_size(weight.shape[1]))
     weight = _padded(weight.float(), PANEL)
     inputs = weight.shape[1]
@@ -72,7 +72,7 @@ class _Samples:
 
 
 def _padded(matrix: Tensor, rows: int = 1) -> Tensor:
-    """To whole blocks of inputs, and a multiple of these rows. Mostly it needs no copy."""
+    """The matrix in whole blocks of inputs and a multiple of these rows, mostly with no copy."""
     padding = 0, -matrix.shape[1] % BLOCK, 0, -len(matrix) % rows
     return functional.pad(matrix, padding) if any(padding) else matrix
 

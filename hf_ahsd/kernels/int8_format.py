@@ -69,7 +69,7 @@ def dequantize_int8(panels: Tensor, outputs: int, inputs: int) -> Tensor:
 
 
 def read_rows(panels: Tensor, rows: Tensor, inputs: int) -> Tensor:
-    """Those outputs' weights, as `dequantize_int8` gives them."""
+    """The weights of some outputs, as `dequantize_int8` gives them."""
     panel, channel = rows // PANEL, rows % PANEL
     steps = panels[..., : -2 * PANEL].unflatten(-1, (-1, PANEL, STEP))[panel, :, :, channel]
     values = rotate(steps.flatten(-2).float() - ZERO_POINT)

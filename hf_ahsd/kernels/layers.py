@@ -49,7 +49,7 @@ _LARGEST_INT = 2**31 - 1
 
 
 class DecoderBinder(Binder):
-    """It reads the matrices where they are, and notes what the layers keep in a cache."""
+    """Describes a decoder to the core. It reads the matrices where they are."""
 
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()

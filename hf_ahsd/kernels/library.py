@@ -51,7 +51,7 @@ def shares_torchs_threads() -> bool:
 
 
 def runnable_builds() -> list[str]:
-    """Those that are installed and that this CPU can run, fastest first."""
+    """The builds that are installed and that this CPU can run, fastest first."""
     supports = _open(REFERENCE).ahsd_supports
     names = targets(platform.machine())
     return [name for name in names if _path(name).exists() and supports(name.encode())]

@@ -35,7 +35,7 @@ def mapped_zeros(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = Fa
 
 
 def empty_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """In huge pages where Linux grants them, since a pass reads every weight."""
+    """Memory for weights, in huge pages where Linux grants them, since a pass reads them all."""
     return mapped_zeros(shape, dtype, huge_pages=True)
 
 
@@ -51,7 +51,7 @@ def quantize_weight(weight: Tensor, format: Format, tokens: Tensor | None = None
 
 
 def linear(inputs: Tensor, weights: Weights) -> Tensor:
-    """As `functional.linear`, with sums in fp32 and no gradient."""
+    """`functional.linear`, with sums in fp32 and no gradient."""
     tokens = inputs.detach().reshape(-1, inputs.shape[-1]).contiguous()
     tokens = tokens if tokens.dtype in FLOATS else tokens.float()
     check_tensor("a layer's input", tokens, (len(tokens), weights.inputs))

@@ -42,7 +42,7 @@ class RecurrentLayout:
             self.trace_size += channels + columns + round_up(keys_and_decays, _BAND)
 
     def new_state(self) -> Tensor:
-        """That of an empty text."""
+        """The state of an empty text."""
         return mapped_zeros([self.state_size // _BAND, _BAND], torch.float32)
 
     def check(self, state: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class RecurrentLayout:
         return state
 
     def _views(self, state: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each layer, [kernel size, channels] and [value heads, bands, key size, band]."""
+        """Each layer's state, as [kernel size, channels] and [value heads, bands, key size, band]."""
         views = []
         for layer, place in zip(self.layers, self.places, strict=True):
             own = state[place.state_offset // _BAND :]

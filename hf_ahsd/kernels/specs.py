@@ -25,7 +25,7 @@ class RopeSpec(NamedTuple):
 
 
 class AttentionSpec(NamedTuple):
-    """Its projection gives the queries, the keys and the values."""
+    """An attention layer, whose projection gives the queries, the keys and the values."""
 
     heads: int
     kv_heads: int
@@ -53,7 +53,7 @@ class AttentionSpec(NamedTuple):
 
 
 class ConvolutionSpec(NamedTuple):
-    """As a mixer of its own, its projection gives an input gate, an output gate and the values."""
+    """A short convolution. As a mixer, its projection gives two gates and the values."""
 
     #: [channels, kernel size]
     weights: Tensor
@@ -65,7 +65,7 @@ class ConvolutionSpec(NamedTuple):
 
 
 class DeltaRuleSpec(NamedTuple):
-    """Its projection gives queries, keys, values, output gates, strengths and decay steps."""
+    """A delta-rule layer. It projects queries, keys, values, gates, strengths and decay steps."""
 
     convolution: ConvolutionSpec
     key_heads: int

@@ -32,12 +32,12 @@ def targets(machine: str) -> dict[str, str]:
 def library_flags(
     name: str, system: str, machine: str, users_flags: Sequence[str] = ()
 ) -> list[str]:
-    """For g++ or clang++, to make one build. `system` is as `sys.platform` names it."""
+    """The flags with which g++ or clang++ makes one build. `system` is as in `sys.platform`."""
     kept = [flag for flag in users_flags if not flag.startswith(_INSTRUCTION_FLAGS)]
     own = targets(machine)[name], COMMON_FLAGS, "-O3 -g0", _BY_SYSTEM.get(system, _ON_OTHER_SYSTEMS)
     return [*kept, *" ".join(own).split()]
 
 
 def library_file(name: str, system: str) -> str:
-    """As setuptools names an extension that suits every version of Python."""
+    """A build's file name, as setuptools names an extension for every version of Python."""
     return f"{name}.pyd" if system == "win32" else f"{name}.abi3.so"

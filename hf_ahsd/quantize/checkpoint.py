@@ -225,7 +225,7 @@ def _restore_frequencies(model: Any, files: Sequence[Any]) -> None:
 
 
 def _stored_tensors(model: Any, files: Sequence[Any]) -> dict[str, _Stored]:
-    """By the model's names for them. A text model may be reading a multimodal model's files."""
+    """The files' tensors by the model's names. A text model may read a multimodal one's files."""
     renamings = [
         each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)
     ]

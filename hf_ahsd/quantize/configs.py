@@ -35,7 +35,7 @@ class _Config(QuantizationConfigMixin):
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the calibration text, which may be private."""
+        """The config as it is saved, without the calibration text, which may be private."""
         kept = ("quant_method", "format_version", "tensors", "shapes")
         return {name: getattr(self, name) for name in kept} | {"requires": _REQUIRES}
 
@@ -73,6 +73,6 @@ CONFIGS: dict[str, type[_Config]] = {"int8": Int8Config, "int4": Int4Config}
 
 
 def saved_precision(config: Any) -> str | None:
-    """Of the folder that a model's config comes from, if hf_ahsd quantized it."""
+    """The precision of the folder that a config comes from, if hf_ahsd quantized it."""
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "")
     return method.removeprefix(METHOD_PREFIX) if method.startswith(METHOD_PREFIX) else None

@@ -15,7 +15,10 @@ from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree
 
 
 class QuantizedLayer(nn.Module):
-    """In a state dict its `weight` is the stored bytes. Floats that it is given become int8."""
+    """A layer whose `weight` in a state dict is the stored bytes.
+
+    Floats given to it become int8.
+    """
 
     #: Every format is multiplied in int8. Exported folders look for this word.
     storage = "int8"
@@ -40,7 +43,7 @@ class QuantizedLayer(nn.Module):
 
 
 class _WithoutFloats(QuantizedLayer):
-    """It has no float weight. An empty parameter stays in that place, and follows the dtype."""
+    """A layer with no float weight. An empty parameter keeps that place, and follows the dtype."""
 
     is_transposed = False
 
@@ -174,7 +177,7 @@ class _Watched(nn.Parameter):
 
 
 class TiedHead(QuantizedLayer, nn.Linear):
-    """Its weight stays the embedding table itself. It is quantized again whenever that changes."""
+    """A head whose weight stays the embedding table, and is quantized again when that changes."""
 
     _table_state: object = None
 

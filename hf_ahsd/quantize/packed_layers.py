@@ -17,7 +17,7 @@ _products = functools.cache(lambda core, threads, size, dtype: FloatProducts(siz
 
 
 class PackedLayer(nn.Module):
-    """Its weight is the same parameter as before, laid out as the kernels read it best."""
+    """A layer whose weight is the same parameter, laid out as the kernels read it best."""
 
     #: Marks our layers. A class could not, since an exported folder has classes of its own.
     storage = "packed"

@@ -143,7 +143,7 @@ def int8_copy(model: Any) -> Any:
 
 
 def bare_twin(model: Any) -> Any:
-    """It has none of the user's hooks, and no change to it reaches the model."""
+    """A shallow copy that has none of the user's hooks. No change to it reaches the model."""
     twin = twin_of(model, lambda _: True).eval()
     for module in twin.modules():
         vars(module).pop("forward", None)  # left by other code, and bound to the original

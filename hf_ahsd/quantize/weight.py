@@ -34,7 +34,7 @@ def refuse(action: str) -> NoReturn:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """It never changes. Its shape is [outputs, inputs], or [experts, outputs, inputs]."""
+    """An immutable matrix of the shape [outputs, inputs], or [experts, outputs, inputs]."""
 
     panels: Tensor
     shape: torch.Size
@@ -54,7 +54,7 @@ class QuantizedWeight:
 
     @classmethod
     def stored_as(cls, panels: Tensor, shape: Sequence[int]) -> "QuantizedWeight":
-        """From bytes that stand for floats of this `shape`."""
+        """A weight from bytes that stand for floats of this `shape`."""
         return cls(panels.detach(), torch.Size(shape), format_of(panels.shape, shape))
 
     def weights(self, bias: Tensor | None = None, exact_rows: Tensor | None = None) -> Weights:
@@ -75,7 +75,7 @@ class QuantizedWeight:
         return torch.stack([self.expert(at).dequantize() for at in range(self.shape[0])])
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Of an int8 matrix, without dequantizing the others."""
+        """Some rows of an int8 matrix, without dequantizing the others."""
         if ids.numel() and not 0 <= ids.min() <= ids.max() < self.shape[0]:
             raise IndexError(f"An index is outside a table of {self.shape[0]} rows.")
         return read_rows(self.panels, ids, self.shape[1])

@@ -121,7 +121,10 @@ class Api:
         return Response(json.dumps(first), media_type="application/json")
 
     def _check_name(self, name: str | None) -> None:
-        """It is only ever compared, so a request cannot have anything loaded."""
+        """Refuses another model's name.
+
+        It is only compared, so no request can have anything loaded.
+        """
         if name not in (None, self._name):
             raise ApiError(404, f"This server has only {self._name!r}.", "model", "model_not_found")
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from hf_ahsd.server.chat.parsing import AnswerParser, Delta
-from hf_ahsd.server.logprobs import Entry, Recorder
+from hf_ahsd.server.logprobs import Entry
 from hf_ahsd.support.text_stream import TextStream
 
 
@@ -39,10 +39,9 @@ class Choice:
         parser: AnswerParser | PlainText,
         stops: Sequence[str],
         end_tokens: Collection[int],
-        recorder: Recorder | None = None,
         has_one_call: bool = False,
     ) -> None:
-        self.parser, self.recorder = parser, recorder
+        self.parser = parser
         self.has_stopped = False
         self.new_tokens = self.calls = 0
         self._stops, self._end_tokens, self._has_one_call = stops, end_tokens, has_one_call
@@ -56,14 +55,14 @@ class Choice:
     def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
         return "length" if not self.has_stopped else "tool_calls" if self.calls else "stop"
 
-    def add(self, token: int) -> list[Piece]:
+    def add(self, token: int, entry: Entry | None = None) -> list[Piece]:
         self.new_tokens += 1
         if token in self._end_tokens:
             pieces = self._finish(is_cut_off=False)
             self.has_stopped = True
             return pieces
-        if self.recorder is not None:
-            self._unsorted.append(self.recorder.entry(token))
+        if entry is not None:
+            self._unsorted.append(entry)
         return self._pieces(self.parser.add(token))
 
     def cut_off(self) -> list[Piece]:

@@ -1,18 +1,20 @@
-"""Turns a request into calls of `generate`. Whatever is wrong with it is found here, beforehand."""
+"""Turns an HTTP request into a job for each choice. Whatever is wrong with it is found here."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from hf_ahsd.config import Divergence
+from hf_ahsd.engine.params import SamplingParams
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.schema.grammar import grammar_compiler, grammar_processor, schema_grammar
 from hf_ahsd.io.data.records import as_message
-from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.server.chat.formats import format_of, spelled
 from hf_ahsd.server.chat.grammars import Demands, checked_schema, structural_tag, without_source
 from hf_ahsd.server.chat.history import History
 from hf_ahsd.server.chat.parsing import AnswerParser, Dialect
 from hf_ahsd.server.choice import Choice, PlainText
-from hf_ahsd.server.logprobs import Recorder
 from hf_ahsd.server.protocol import (
     MOST_CHOICES,
     ApiError,
@@ -28,14 +30,19 @@ from hf_ahsd.support.text_stream import TextStream
 from hf_ahsd.support.tokens import added_tokens
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     """One choice of a request."""
 
     prompt: list[int]
     choice: Choice
-    #: Those of `generate`.
-    arguments: dict[str, Any]
+    sampling: SamplingParams
+    #: With None, it is drawn at random.
+    seed: int | None
+    #: With None, the server's own applies.
+    max_divergence: Divergence | None
+    prediction: list[int]
+    cache_salt: str
     #: Whether the answer starts with the prompt.
     echoes: bool = False
 
@@ -43,14 +50,16 @@ class Job:
 class Planner:
     """The command's options are the defaults of each request."""
 
-    def __init__(self, pair: Pair, json_schema: str | None = None) -> None:
+    def __init__(
+        self, pair: Pair, json_schema: str | None = None, temperature: float | None = None
+    ) -> None:
         self._pair, self._setup, self._json_schema = pair, pair.setup, json_schema
         self._info, own = model_info(pair.model), pair.model.generation_config
         self._is_seq2seq = bool(pair.model.config.is_encoder_decoder)
         self._end_tokens = pair.end_tokens
         self._added_tokens = added_tokens(pair.tokenizer)
         self._tools = [Tool.model_validate(each) for each in self._setup.tools or ()]
-        self.sampling = Sampling(self._setup, own, self._info.vocabulary)
+        self.sampling = Sampling(self._setup, temperature, own, self._info.vocabulary)
         format = format_of(template := pair.prompting.template)
         self._dialect = Dialect(format, pair.tokenizer)
         self._history = History(pair.prompting, format, self._setup.system)
@@ -75,44 +84,45 @@ class Planner:
         if len(prompts) * body.n > MOST_CHOICES:
             raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices at most.", "prompt")
         grammar = self._grammar(body, prompts[0], demands) if demands.need_grammar else None
-        shared = self._arguments(body, cache_salt)
+        prediction = self._prediction(body)
+        seed = self._setup.seed if body.seed is None else body.seed
         return [
-            self._job(body, prompt, sample, shared, demands, grammar)
+            Job(
+                prompt,
+                self._choice(body, prompt, demands),
+                self._sampling(body, prompt, grammar),
+                None if seed is None else seed + sample * 2**64,
+                0 if _top_logprobs(body) is not None else body.max_divergence,
+                prediction,
+                cache_salt,
+                echoes=isinstance(body, CompletionRequest) and body.echo,
+            )
             for prompt in prompts
             for sample in range(body.n)
         ]
 
-    def _job(
-        self,
-        body: Body,
-        prompt: list[int],
-        sample: int,
-        shared: dict[str, Any],
-        demands: Demands,
-        grammar: Any,
-    ) -> Job:
-        choice, start = self._choice(body, prompt, demands), 1 if self._is_seq2seq else len(prompt)
-        processors = [choice.recorder] if choice.recorder else []
-        processors += self.sampling.processors(body, start)
+    def _sampling(self, body: Body, prompt: list[int], grammar: Any) -> SamplingParams:
+        start, top = 1 if self._is_seq2seq else len(prompt), _top_logprobs(body)
+        processors = self.sampling.processors(body, start)
         processors += [grammar_processor(grammar)] if grammar else []
-        limit = min(self._limit(body), self._info.context - start)
-        arguments = shared | {"logits_processor": processors, "max_new_tokens": limit}
-        if (seed := self._setup.seed if body.seed is None else body.seed) is not None:
-            arguments["seed"] = seed + sample * 2**64
-        return Job(prompt, choice, arguments, isinstance(body, CompletionRequest) and body.echo)
+        return dataclasses.replace(
+            self.sampling.params(body),
+            max_new_tokens=min(self._limit(body), self._info.context - start),
+            end_tokens=self._ends(body),
+            processors=processors,
+            logprobs=top is not None,
+            prompt_logprobs=top is not None and isinstance(body, CompletionRequest) and body.echo,
+            top_logprobs=top or 0,
+        )
 
-    def _arguments(self, body: Body, cache_salt: str) -> dict[str, Any]:
-        arguments = {**ONE_ANSWER, "return_dict_in_generate": False, "use_cache": True}
-        arguments |= {"eos_token_id": sorted(self._ends(body)) or None, "cache_salt": cache_salt}
-        if body.max_divergence is not None:
-            arguments["max_divergence"] = body.max_divergence
-        if body.prediction is not None:
-            try:
-                text = as_message({"role": "user", "content": body.prediction.content})["content"]
-                arguments["prediction"] = self._pair.prompting.tokenize(text, special_tokens=False)
-            except ValueError as error:
-                raise ApiError(400, str(error), "prediction") from error
-        return arguments | self.sampling.arguments(body)
+    def _prediction(self, body: Body) -> list[int]:
+        if body.prediction is None:
+            return []
+        try:
+            text = as_message({"role": "user", "content": body.prediction.content})["content"]
+            return self._pair.prompting.tokenize(text, special_tokens=False)
+        except ValueError as error:
+            raise ApiError(400, str(error), "prediction") from error
 
     def _choice(self, body: Body, prompt: list[int], demands: Demands) -> Choice:
         tokenizer = self._pair.tokenizer
@@ -129,9 +139,8 @@ class Planner:
             parser = AnswerParser(self._dialect, demands.functions, is_reasoning)
         else:
             parser = PlainText(TextStream(tokenizer, () if self._is_seq2seq else prompt))
-        recorder = None if (top := _top_logprobs(body)) is None else Recorder(tokenizer, top)
         ends = self._ends(body) | whole
-        return Choice(parser, stops, ends, recorder, has_one_call=not demands.calls_in_parallel)
+        return Choice(parser, stops, ends, has_one_call=not demands.calls_in_parallel)
 
     def _ends(self, body: Body) -> frozenset[int]:
         return frozenset() if body.ignore_eos else self._end_tokens

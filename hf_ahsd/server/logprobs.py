@@ -1,14 +1,14 @@
-"""The target's own log-probabilities, before any bias, penalty, grammar or temperature."""
+"""Log-probabilities in the protocol's terms, which give each token as its bytes."""
 
 import functools
-import math
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import xgrammar
-from torch import Tensor
+
+from hf_ahsd.executor.logprobs import TokenLogprob
+
+_LOWEST = -9999.0  # JSON has no infinity
 
 
 class Logprob(NamedTuple):
@@ -35,39 +35,17 @@ class Entry(NamedTuple):
     offset: int = 0
 
 
-class Recorder:
-    """A logits processor that has to come first. Its records wait for their tokens."""
+def entry_for(tokenizer: Any, token: int, logprob: TokenLogprob | None) -> Entry:
+    """A token's entry. With no `logprob`, it is a prompt's first token."""
+    spellings = _bytes_of_tokens(tokenizer)
 
-    def __init__(self, tokenizer: Any, top: int) -> None:
-        self._bytes, self._top = _bytes_of_tokens(tokenizer), top
-        self._waiting: deque[Tensor] = deque()
+    def described(id: int, value: float | None) -> Logprob:
+        spelling = spellings[id] if id < len(spellings) else b""
+        return Logprob(spelling, None if value is None else max(value, _LOWEST))
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        # Off the device, since the caller's thread reads it while the engine's goes on.
-        self._waiting.append(scores[0].float().log_softmax(-1).cpu())
-        return scores
-
-    def entry(self, token: int) -> Entry:
-        scores = self._waiting.popleft()
-        tokens = [token, *scores.topk(min(self._top, len(scores))).indices.tolist()]
-        values = scores[tokens].clamp(min=-9999).tolist()  # JSON has no infinity
-        own, *best = map(self.logprob, tokens, values)
-        return Entry(own, best)
-
-    def logprob(self, token: int, value: float | None) -> Logprob:
-        return Logprob(self._bytes[token] if token < len(self._bytes) else b"", value)
-
-
-class Dictation:
-    """A logits processor that has the model write a given text, so that it can be scored."""
-
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._tokens = tokens
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        forced = torch.full_like(scores, -math.inf)
-        forced[:, self._tokens[input_ids.shape[1]]] = 0
-        return forced
+    if logprob is None:
+        return Entry(described(token, None))
+    return Entry(described(token, logprob.value), [described(*each) for each in logprob.best])
 
 
 @functools.lru_cache(maxsize=1)

@@ -19,7 +19,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class ApiError(Exception):
-    """It reaches the client in OpenAI's error form."""
+    """An error that reaches the client in OpenAI's form."""
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -42,7 +42,7 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        """To OpenAI's clients, null means the default. One unknown field is enough to refuse."""
+        """Drops null fields, which mean the default. One unknown field is enough to refuse."""
         if not isinstance(fields, dict):
             return fields
         known = {field.alias or name for name, field in cls.model_fields.items()}

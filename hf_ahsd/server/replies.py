@@ -64,7 +64,7 @@ class Reply:
 
     def _choice(self, index: int, pieces: list[Piece], reason: str | None) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": reason}
-        if self._run.jobs[index].choice.recorder is not None:
+        if self._run.jobs[index].sampling.logprobs:
             entries = [entry for piece in pieces for entry in piece.logprobs]
             choice["logprobs"] = (
                 {"content": chat_logprobs(entries)} if self._is_chat else _text_logprobs(entries)
@@ -83,7 +83,7 @@ def usage_of(run: Run, body: Body) -> Json:
     # A prompt counts once. Its later choices find it cached, because its first has read it.
     cached = [endings[at].cached_tokens if at in endings else 0 for at in range(len(jobs))]
     accepted = sum(ending.predicted for ending in endings.values())
-    predicted = sum(len(job.arguments.get("prediction", ())) for job in jobs)
+    predicted = sum(len(job.prediction) for job in jobs)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": written,

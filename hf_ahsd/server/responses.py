@@ -140,6 +140,6 @@ class ResponseReply:
         return self._event(kind, **place, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        """With copies, since the items go on growing."""
+        """An event with copies of its items, since those go on growing."""
         event = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
         return event | copy.deepcopy(fields)

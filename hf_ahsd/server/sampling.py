@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, SequenceBiasLogitsProcessor
 
+from hf_ahsd.engine.params import SamplingParams
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.protocol import ApiError, Body
 
@@ -14,35 +15,35 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 
 class Sampling:
-    def __init__(self, setup: Setup, generation_config: Any, vocabulary: int) -> None:
+    def __init__(
+        self, setup: Setup, temperature: float | None, generation_config: Any, vocabulary: int
+    ) -> None:
         self._vocabulary = vocabulary
+        options = {name: getattr(setup, name) for name in _NEUTRAL} | {"temperature": temperature}
+        given = {name: value for name, value in options.items() if value is not None}
         #: Those of the model's settings that apply to a request that names none.
         self.from_model = {
             name: value
             for name, neutral in _NEUTRAL.items()
             if (value := getattr(generation_config, name)) not in (None, neutral)
-            and getattr(setup, name) is None
-        }
-        given = {
-            name: getattr(setup, name) for name in _NEUTRAL if getattr(setup, name) is not None
+            and name not in given
         }
         self._defaults = _NEUTRAL | self.from_model | given
 
-    def arguments(self, body: Body) -> dict[str, Any]:
-        """Those of `generate`. The penalty is left to `processors`."""
+    def params(self, body: Body) -> SamplingParams:
+        """The temperature and truncation. The penalty is left to `processors`."""
         temperature, top_p, top_k, min_p, _ = (self._setting(body, name) for name in _NEUTRAL)
         if temperature < _COLDEST or top_p == 0:
-            return {"do_sample": False, "repetition_penalty": 1.0}
-        truncation = {"top_p": float(top_p), "top_k": max(top_k, 0), "min_p": min_p or None}
-        return {
-            "do_sample": True,
-            "temperature": float(temperature),
-            "repetition_penalty": 1.0,
-            **truncation,
-        }
+            return SamplingParams()
+        return SamplingParams(
+            do_sample=True,
+            temperature=float(temperature),
+            top_p=float(top_p),
+            top_k=max(top_k, 0),
+            min_p=min_p,
+        )
 
     def processors(self, body: Body, answer_start: int) -> list[Any]:
-        """As arguments of `generate`, they would come before the one that records logprobs."""
         processors: list[Any] = []
         if body.logit_bias:
             processors.append(SequenceBiasLogitsProcessor(self._biases(body)))

@@ -1,27 +1,22 @@
-"""Hands jobs to the engine, and passes on what they write."""
+"""Starts the jobs of each request, and turns their tokens into pieces of its reply."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
-import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
 
-from torch import Tensor
-
-from hf_ahsd.frontend.call import Call
+from hf_ahsd.executor.logprobs import TokenLogprob
 from hf_ahsd.frontend.routes.enable import Enabled
-from hf_ahsd.frontend.routes.entry import stock_generate
-from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.server.choice import Piece
+from hf_ahsd.server.decoders import Abort, EngineDecoder, GenerateDecoder, Progress
 from hf_ahsd.server.jobs import Job
-from hf_ahsd.server.logprobs import Dictation, Entry
+from hf_ahsd.server.logprobs import Entry, entry_for
 from hf_ahsd.server.metrics import Metrics
 from hf_ahsd.server.protocol import ApiError
 from hf_ahsd.stats import AHSDStats
-from hf_ahsd.support.devices import execution_device, working_on
 from hf_ahsd.support.text_stream import token_texts
 
 
@@ -32,9 +27,8 @@ class Ending(NamedTuple):
     predicted: int = 0
 
 
-#: A job's index, with more of its text, its end, or what went wrong.
-Event = tuple[int, Piece | Ending | Exception]
-Send = Callable[[Piece | Ending | Exception], object]
+#: More of a job's text, its end, or what went wrong.
+Content = Piece | Ending | Exception
 
 
 class Service:
@@ -42,10 +36,9 @@ class Service:
 
     def __init__(self, pair: Pair, handle: Enabled, most_jobs: int) -> None:
         self.metrics = Metrics(handle.shared.driver.engine)
-        self._pair, self._handle = pair, handle
-        self._most_jobs, self._jobs = most_jobs, 0
-        # Each job's thread prepares its call, and then sleeps between its tokens.
-        self._threads = ThreadPoolExecutor(most_jobs, "hf_ahsd call")
+        self._pair, self._most_jobs, self._jobs = pair, most_jobs, 0
+        self._engine = EngineDecoder.for_model(pair, handle)
+        self._generate = GenerateDecoder(pair, handle)
 
     def check_room(self, jobs: int = 1) -> None:
         if self._jobs + jobs > self._most_jobs:
@@ -54,119 +47,102 @@ class Service:
     def start(self, jobs: Sequence[Job], arrival: float) -> "Run":
         self.check_room(len(jobs))
         run, loop = Run(jobs), asyncio.get_running_loop()
-        self._jobs += len(jobs)
-
-        def report(index: int, content: Piece | Ending | Exception) -> None:
-            self._jobs -= not isinstance(content, Piece)
-            run.events.put_nowait((index, content))
-
-        def send(index: int, content: Piece | Ending | Exception) -> None:
-            loop.call_soon_threadsafe(report, index, content)
-
         for index, job in enumerate(jobs):
-            self._threads.submit(self._work, job, run, functools.partial(send, index), arrival)
+            answer = _Answer(
+                job, self._pair, self.metrics, arrival, functools.partial(run.add, index)
+            )
+            report = functools.partial(
+                _in_loop, loop, functools.partial(self._take, run, index, answer)
+            )
+            reads_anything = job.sampling.max_new_tokens or (
+                job.sampling.prompt_logprobs and job.prompt[1:]
+            )
+            if not reads_anything:
+                report(Progress(stats=AHSDStats()))
+                run.aborts.append(lambda: None)
+            elif self._engine is not None and self._engine.takes(job):
+                run.aborts.append(self._engine.start(job, report))
+            else:
+                run.aborts.append(self._generate.start(job, report))
+            self._jobs += 1
         return run
 
-    def _work(self, job: Job, run: "Run", send: Send, arrival: float) -> None:
+    def _take(self, run: "Run", index: int, answer: "_Answer", progress: Progress) -> None:
+        is_last = progress.stats is not None or progress.error is not None
+        self._jobs -= is_last
         try:
-            with working_on(execution_device(self._pair.model)):
-                ending = self._generate(job, run, send, arrival)
+            answer.take(progress)
         except Exception as error:
-            send(error)
-        else:
-            send(ending)
+            run.add(index, error)
+        if run.jobs[index].choice.has_stopped and not is_last:
+            run.aborts[index]()
 
-    def _generate(self, job: Job, run: "Run", send: Send, arrival: float) -> Ending:
-        choice, echoed = job.choice, self._echo(job, run, send) if job.echoes else 0
-        if not job.arguments["max_new_tokens"]:
-            self.metrics.record(AHSDStats(), len(job.prompt), 0)
-            return Ending("length")
 
-        def send_all(pieces: list[Piece]) -> None:
-            for piece in pieces:
-                entries = [each._replace(offset=each.offset + echoed) for each in piece.logprobs]
-                send(piece._replace(logprobs=entries))
+def _in_loop(
+    loop: asyncio.AbstractEventLoop, take: Callable[[Progress], None], progress: Progress
+) -> None:
+    with contextlib.suppress(RuntimeError):  # the server has shut down, and nobody listens
+        loop.call_soon_threadsafe(take, progress)
 
-        def take(token: int) -> bool:
+
+class _Answer:
+    """One job's reply, while it is put together in the event loop."""
+
+    def __init__(
+        self,
+        job: Job,
+        pair: Pair,
+        metrics: Metrics,
+        arrival: float,
+        send: Callable[[Content], None],
+    ) -> None:
+        self._job, self._pair, self._metrics = job, pair, metrics
+        self._arrival, self._send = arrival, send
+        #: The characters of the prompt that stand before the answer. None until they are sent.
+        self._echoed: int | None = None if job.echoes else 0
+
+    def take(self, progress: Progress) -> None:
+        if progress.error is not None:
+            is_usual = isinstance(progress.error, Exception)
+            raise progress.error if is_usual else RuntimeError("The engine was interrupted.")
+        if self._echoed is None:
+            self._echoed = self._echo(progress.prompt_logprobs or ())
+        choice = self._job.choice
+        for token, logprob in itertools.zip_longest(progress.tokens, progress.logprobs):
+            if choice.has_stopped:  # the engine may have been a few tokens ahead
+                break
             if not choice.new_tokens:
-                self.metrics.note_first_token(arrival)
-            send_all(choice.add(token))
-            return not choice.has_stopped
+                self._metrics.note_first_token(self._arrival)
+            entry = logprob and entry_for(self._pair.tokenizer, token, logprob)
+            self._send_all(choice.add(token, entry))
+        if progress.stats is not None:
+            self._send_all(choice.cut_off() if choice.new_tokens else [])
+            self._send(self._ending(progress.stats))
 
-        stats = self._call(job.prompt, job.arguments, run, take)
-        send_all(choice.cut_off())
-        reads_all = stats.fallback or self._pair.model.config.is_encoder_decoder or job.echoes
-        cached = 0 if reads_all or not stats.new_tokens else len(job.prompt) - stats.prompt_tokens
-        self.metrics.record(stats, len(job.prompt), cached)
-        return Ending(choice.finish_reason, cached, stats.predicted)
-
-    def _echo(self, job: Job, run: "Run", send: Send) -> int:
-        """Send the prompt, and return its length in characters.
-
-        To score it, the model is made to write it, and so it shares passes as any answer does.
-        """
-        prompt, entries = job.prompt, []
-        if (recorder := job.choice.recorder) is not None:
-            entries.append(Entry(recorder.logprob(prompt[0], None)))
-            arguments = {
-                name: job.arguments[name] for name in (*ONE_ANSWER, "use_cache", "cache_salt")
-            }
-            arguments |= {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
-            arguments |= {
-                "logits_processor": [recorder, Dictation(prompt)],
-                "prediction": prompt[1:],
-            }
-            arguments |= {"max_new_tokens": len(prompt) - 1, "return_dict_in_generate": False}
-
-            def take(token: int) -> bool:
-                entries.append(recorder.entry(token))
-                return True
-
-            if prompt[1:]:
-                self._call(prompt[:1], arguments, run, take)
-            if len(entries) < len(prompt):
-                raise ApiError(400, "The prompt does not fit into --max-kv-memory.", "prompt")
-        texts = list(token_texts(self._pair.tokenizer, prompt, skips_special=True))
-        offsets = itertools.accumulate(map(len, texts), initial=0)
-        entries = [entry._replace(offset=at) for entry, at in zip(entries, offsets, strict=False)]
-        send(Piece("content", text := "".join(texts), entries))
+    def _echo(self, logprobs: Sequence[TokenLogprob]) -> int:
+        """Sends the prompt, and returns its length in characters."""
+        prompt, tokenizer = self._job.prompt, self._pair.tokenizer
+        texts = list(token_texts(tokenizer, prompt, skips_special=True))
+        entries: list[Entry] = []
+        if self._job.sampling.prompt_logprobs:
+            offsets = itertools.accumulate(map(len, texts), initial=0)
+            for token, logprob, offset in zip(prompt, [None, *logprobs], offsets, strict=False):
+                entries.append(entry_for(tokenizer, token, logprob)._replace(offset=offset))
+        self._send(Piece("content", text := "".join(texts), entries))
         return len(text)
 
-    def _call(
-        self, prompt: list[int], arguments: dict[str, Any], run: "Run", take: Callable[[int], bool]
-    ) -> AHSDStats:
-        """`take` gets each new token, and says whether to go on."""
-        model, streamer = self._pair.model, _Streamer(take)
-        arguments = {**self._pair.inputs([prompt]), **arguments, "streamer": streamer}
-        call = None
-        try:
-            call = Call(model, stock_generate(model), arguments, self._handle.defaults)
-            call.is_served, streamer.call = True, weakref.proxy(call)
-            with run.running(call):
-                return call.execute({})[1]
-        except ValueError as error:  # as `generate` names an argument that it cannot take
-            if streamer.tokens or (call and call.has_begun):
-                raise
-            raise ApiError(400, str(error)) from error
+    def _send_all(self, pieces: list[Piece]) -> None:
+        shift = self._echoed or 0
+        for piece in pieces:
+            entries = [each._replace(offset=each.offset + shift) for each in piece.logprobs]
+            self._send(piece._replace(logprobs=entries))
 
-
-class _Streamer:
-    call: Call
-
-    def __init__(self, take: Callable[[int], bool]) -> None:
-        self.tokens = 0
-        self._take, self._has_prompt, self._goes_on = take, False, True
-
-    def put(self, tokens: Tensor) -> None:
-        for token in tokens.view(-1).tolist() if self._has_prompt else ():
-            self.tokens += 1
-            self._goes_on = self._goes_on and self._take(token)
-        self._has_prompt = True
-        if not self._goes_on:
-            self.call.abort()
-
-    def end(self) -> None:
-        pass
+    def _ending(self, stats: AHSDStats) -> Ending:
+        job = self._job
+        reads_all = stats.fallback or self._pair.model.config.is_encoder_decoder or job.echoes
+        cached = 0 if reads_all or not stats.new_tokens else len(job.prompt) - stats.prompt_tokens
+        self._metrics.record(stats, len(job.prompt), cached)
+        return Ending(job.choice.finish_reason, cached, stats.predicted)
 
 
 class Run:
@@ -174,29 +150,23 @@ class Run:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
-        self.events: asyncio.Queue[Event | None] = asyncio.Queue()
+        #: For each job that has been started.
+        self.aborts: list[Abort] = []
         self.endings: dict[int, Ending] = {}
-        self._calls: set[Call] = set()
-        self._is_cancelled = False
+        self._events: asyncio.Queue[tuple[int, Content] | None] = asyncio.Queue()
 
-    @contextlib.contextmanager
-    def running(self, call: Call) -> Iterator[None]:
-        self._calls.add(call)
-        if self._is_cancelled:
-            call.abort()
-        try:
-            yield
-        finally:
-            self._calls.remove(call)
+    def add(self, index: int, content: Content) -> None:
+        self._events.put_nowait((index, content))
 
     def cancel(self) -> None:
-        self._is_cancelled = True
-        for call in list(self._calls):
-            call.abort()
-        self.events.put_nowait(None)
+        for abort in self.aborts:
+            abort()
+        self._events.put_nowait(None)
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Piece | Ending]]:
-        while len(self.endings) < len(self.jobs) and (event := await self.events.get()) is not None:
+        while (
+            len(self.endings) < len(self.jobs) and (event := await self._events.get()) is not None
+        ):
             index, content = event
             if isinstance(content, Exception):
                 raise content

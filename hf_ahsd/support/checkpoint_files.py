@@ -19,7 +19,7 @@ _SCALES = re.compile(r"[._](weight_scale\w*|scale_inv|scales|scale_weight|absmax
 
 
 def checkpoint_files(model: Any) -> list[Path]:
-    """Its safetensors files, or none if they are not found. Nothing is downloaded.
+    """The model's safetensors files, or none if they are not found. Nothing is downloaded.
 
     A model does not remember its `revision` or its `cache_dir`, so its weights have to tell.
     """

@@ -55,7 +55,7 @@ LORA_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "sca
 
 
 def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Those that an ATen operation changes in place."""
+    """The arguments that an ATen operation changes in place."""
     declared = operation._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     return [
@@ -64,7 +64,7 @@ def written_arguments(operation: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def module_with_contents_of(module: torch.nn.Module) -> torch.nn.Module:
-    """It always has the same children and tensors, and does not refer to `module`."""
+    """A module that always has the same children and tensors, and does not refer to `module`."""
     other = torch.nn.Module()
     vars(other).update({key: vars(module)[key] for key in ("_modules", "_parameters", "_buffers")})
     return other
@@ -80,7 +80,7 @@ def mark_as_parameter(tensor: Any) -> None:
 
 
 def keep_own_names_when_saving(model: Any) -> None:
-    """By default transformers goes back to the original checkpoint's layout, which floats had."""
+    """Keeps transformers from going back to the layout that the original floats had."""
     model._weight_conversions = []
 
 
@@ -115,7 +115,7 @@ def is_callers_cache(cache: Any) -> bool:
 
 
 def set_attention_back_end(config: Any, name: str) -> None:
-    """For this config alone. The setter would also reach the sub-configs, which copies share."""
+    """Sets it for this config alone. The setter would reach sub-configs, which copies share."""
     config._attn_implementation_internal = name
 
 

@@ -44,7 +44,7 @@ def fitting_threads() -> int:
 
 @contextlib.contextmanager
 def threads_that_fit() -> Iterator[None]:
-    """For torch as well as the core, since they share one pool."""
+    """Limits the threads of torch as well as the core, since they share one pool."""
     asked, fitting = torch.get_num_threads(), fitting_threads()
     if fitting == asked:
         yield

@@ -18,7 +18,7 @@ _line_has_moved = threading.Condition()
 
 
 def execution_device(model: Any) -> torch.device:
-    """With a `device_map`, the model's first weight may lie somewhere that runs nothing."""
+    """Where the model runs. With a `device_map`, its first weight may lie somewhere else."""
     places = getattr(model, "hf_device_map", {}).values()
     accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))
     return next(accelerators, torch.device("cpu") if model.device.type == "meta" else model.device)

@@ -8,7 +8,7 @@ from hf_ahsd.support.control_groups import memory_rooms
 
 
 def free_memory(device: torch.device) -> int:
-    """It asks no other device, since asking a GPU takes some of its memory for good."""
+    """The device's free bytes. No other is asked, since that takes some of a GPU's for good."""
     module = torch.get_device_module(device)
     if device.type == "cpu" or not hasattr(module, "mem_get_info"):  # MPS shares the host's
         return _free_on_host()

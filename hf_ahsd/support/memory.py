@@ -36,7 +36,7 @@ def drop_mapped_pages(tensor: Tensor, files: Collection[str] = ()) -> None:
 
 
 def drop_unedited_pages(tensor: Tensor) -> None:
-    """For a tensor that is still as its file has it. The system keeps that file cached."""
+    """Frees a tensor that is still as its file has it. The system keeps that file cached."""
     first = round_up(tensor.data_ptr(), mmap.PAGESIZE)
     last = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     for _, start, end in _mapped_files() if first < last else ():
@@ -44,7 +44,7 @@ def drop_unedited_pages(tensor: Tensor) -> None:
 
 
 def free_memory_beside(model: Any) -> int:
-    """On its device. The system counts weights that are still mapped from a file as free."""
+    """The free bytes on the model's device, less its mapped weights, which count as free."""
     device = execution_device(model)
     mapped = mapped_bytes(model).total() if device.type == "cpu" else 0
     return max(free_memory(device) - mapped, 0)

@@ -21,7 +21,7 @@ _JSON_FILES = (
 
 
 def load_model(name: str, config: Any, kind: Any = None, **options: Any) -> Any:
-    """As `kind`, or else with the class that suits its `config`. GGUF weights become floats."""
+    """Loads a model as `kind`, or by its `config`. GGUF weights become floats."""
     if located(name)[1] is not None:
         options["quantization_config"] = transformers.GgufConfig(dequantize=True)
     # transformers would go on without a damaged one, and so without the model's end tokens.
@@ -40,7 +40,7 @@ def load_model(name: str, config: Any, kind: Any = None, **options: Any) -> Any:
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
-    """With the model's chat template, in whichever file that is."""
+    """Loads a tokenizer with the model's chat template, in whichever file that is."""
     # Mistral's own back end has no template, and none of the methods that a server needs.
     tokenizer = load_pretrained(transformers.AutoTokenizer, name, mistral_format=False, **options)
     if tokenizer.chat_template or located(name)[1]:
@@ -69,7 +69,7 @@ def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 
 def find_file(source: str, name: str, revision: str | None = None, **options: Any) -> Path | None:
-    """In a folder or a Hub repository. What is wrong with `source` shows when it is loaded."""
+    """A file in a folder or a Hub repository. What is wrong with `source` shows when it loads."""
     with contextlib.suppress(OSError, ValueError):
         if path := cached_file(source, name, revision=revision, **options):
             return Path(path)

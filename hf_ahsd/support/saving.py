@@ -18,7 +18,7 @@ Content = Iterable[str] | Callable[[Path], object]
 
 
 def cache_folder() -> Path:
-    """For what can be worked out again."""
+    """The folder for what can be worked out again."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(os.environ.get("HF_AHSD_CACHE") or Path(home, "hf_ahsd"))
 

@@ -57,7 +57,7 @@ def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
 
 
 def weights_state(model: Any, reads_matrices: bool = True) -> object:
-    """It equals an earlier one only if weights, adapters and config are as they were.
+    """A value that equals an earlier one only if weights, adapters and config are as they were.
 
     Unless it `reads_matrices`, it notes only where those lie, which is enough to read them there.
     """

@@ -69,7 +69,7 @@ def size_of(weights_per_matrix: float) -> Size:
 
 
 def _decoding_parts(model: Any) -> list[nn.Module]:
-    """Without the encoders, which read only the prompt."""
+    """The modules that a pass runs, without the encoders, which read only the prompt."""
     if not (model.config.is_encoder_decoder or is_multimodal(model)):
         return [model]
     decoder, head = model.get_decoder(), model.get_output_embeddings()
@@ -112,3 +112,9 @@ def _stored_bytes(tensor: Any) -> int:
         parts: list[Tensor] = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return sum(map(_stored_bytes, parts))
     return int(tensor.numel() * tensor.element_size())
+
+
+def resident_bytes(model: Any) -> int:
+    """The memory of a model's weights, with those that are quantized."""
+    packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "float")
+    return int(model.get_memory_footprint()) + sum(packed)

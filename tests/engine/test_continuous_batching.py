@@ -16,10 +16,12 @@ import pytest
 import torch
 
 import hf_ahsd
+from hf_ahsd.engine.params import RowInput
+from hf_ahsd.engine.request import Request
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.frontend import assembly
 from hf_ahsd.frontend.call import Call
 from hf_ahsd.frontend.routes.entry import stock_generate
+from hf_ahsd.frontend.spec import SpeculatorSpec, spec_for
 from tests import families, tiny
 from tests.frontend.test_exceptions import Interrupted, raising_at
 
@@ -195,11 +197,12 @@ def test_the_draft_reads_a_long_prompt_in_chunks_too():
 def test_an_abort_ends_the_reading_at_the_next_chunk(model, steps):
     with enabled(model, continuous_batching=True) as handle:
         arguments = {**tiny.batch([400]), "max_new_tokens": 5, "prefill_chunk_size": 50}
-        aborted = Call(model, stock_generate(model), arguments, handle.defaults)
-        hook = model.register_forward_hook(lambda *_: aborted.abort() if len(steps) == 2 else None)
-        with hook:
-            output, stats = aborted.execute({})
-    assert (len(steps), stats.new_tokens, output.shape[1]) == (2, 0, 400)
+        prepared = Call(model, stock_generate(model), arguments, handle.defaults)
+        spec = spec_for(prepared.plan(prepared.intercept({}, lambda prompt: prompt)))
+        request, driver = Request(spec, [RowInput(text(400))]), handle.shared.driver
+        with model.register_forward_hook(lambda *_: driver.abort(request) if steps[1:] else None):
+            [output] = driver.stream([request])
+    assert (len(steps), output.is_last, request.rows[0].new_tokens) == (2, True, 0)
 
 
 def test_another_models_cache_fails_only_its_own_call(model):
@@ -218,8 +221,8 @@ def test_another_models_cache_fails_only_its_own_call(model):
 def test_one_speculator_serves_call_after_call_until_a_model_changes(
     model, draft, batching, monkeypatch
 ):
-    built, build = [], assembly.build_speculator
-    monkeypatch.setattr(assembly, "build_speculator", lambda *a: built.append(1) or build(*a))
+    built, build = [], SpeculatorSpec.build
+    monkeypatch.setattr(SpeculatorSpec, "build", lambda spec: built.append(1) or build(spec))
     arguments = {"max_new_tokens": 40, "use_cache": False, "max_divergence": 0.2}
     with enabled(model, draft, continuous_batching=batching):
         first, again = (call(model, text(9), **arguments).ahsd_stats for _ in range(2))

@@ -111,7 +111,7 @@ def _draft_arguments(recipe: Recipe) -> list[str]:
 
 
 def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the smallest budget that was measured."""
+    """The example's call, with the smallest budget that was measured."""
     arguments = {}
     if budget := min(settings["max_divergence"], key=looseness):
         arguments = {"max_divergence": budget, "max_regret": settings.get("max_regret")}

@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 @dataclass
 class _Kept:
-    """For one model, as long as it stays on its device and in its precision."""
+    """The choices for one model, as long as it stays on its device and in its precision."""
 
     choices: dict[tuple[Wish, bool], Choice] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
@@ -117,7 +117,10 @@ class _Chooser:
         return Choice(Draft(NO_DRAFT, None), None, explanation)
 
     def load(self, candidate: Candidate, announcement: str) -> Draft:
-        """It makes the announcement before any download, and raises only `Unavailable`."""
+        """Loads a candidate, with the announcement before any download.
+
+        Raises only `Unavailable`.
+        """
         if candidate.kind is STRANGER and self._tokenizer is None:
             raise Unavailable("needs the model's tokenizer (pass `tokenizer`)")
         draft = self._loaded_before(candidate) or self._read(candidate, announcement)

@@ -13,8 +13,8 @@ _HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "
 
 
 class Head(nn.Module):
-    """At each position it reads hidden states of the target and the *next* token, and predicts the
-    token after that. Further ahead, its own output takes the place of the target's states.
+    """A draft that reads the target's hidden states with the *next* token, and predicts the token
+    after that. Further ahead, its own output takes the place of the target's states.
     """
 
     norm: nn.Module
@@ -34,7 +34,7 @@ class Head(nn.Module):
         return self.lm_head
 
     def ready(self, dtype: torch.dtype | str, device: torch.device | str | int | None) -> None:
-        """For inference, where and as `from_pretrained` was asked."""
+        """Sets the head up for inference, where and as `from_pretrained` was asked."""
         self.eval().requires_grad_(False)
         if device == "auto":
             device = torch.accelerator.current_accelerator(check_available=True)

@@ -60,7 +60,10 @@ class Eagle3Draft(Head):
         device_map: torch.device | str | int | None = None,
         **hub_options: Any,
     ) -> "Eagle3Draft":
-        """From a folder or the Hub. `hub_options` are `revision`, `token` and the like."""
+        """Loads a head from a folder or the Hub.
+
+        `hub_options` are `revision`, `token` and the like.
+        """
         cls.check_hub_options(hub_options)
         head = cls(*read_checkpoint(name, **hub_options))
         head.ready(head.fc.weight.dtype if dtype == "auto" else dtype, device_map)
@@ -101,7 +104,7 @@ class Eagle3Draft(Head):
         return self.norm(hidden) if self.config.norm_output else hidden
 
     def normed(self, hidden: Tensor) -> Tensor:
-        """As `lm_head` reads it."""
+        """The hidden states as `lm_head` reads them."""
         return hidden if self.config.norm_output else self.norm(hidden)
 
 

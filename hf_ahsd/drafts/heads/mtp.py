@@ -65,7 +65,7 @@ class MtpDraft(Head):
         return head
 
     def feature_layers(self, target: Any) -> list[int]:
-        """It reads the last layer's output. Raises ValueError if the two do not fit."""
+        """The last layer, whose output it reads. Raises ValueError if the two do not fit."""
         theirs = target.config.get_text_config(decoder=True)
         for name in ("model_type", "hidden_size", "vocab_size"):
             if (own := getattr(self.config, name)) != (found := getattr(theirs, name)):
@@ -95,7 +95,7 @@ def comes_with_head(model: Any) -> bool:
 
 
 def own_head(model: Any) -> MtpDraft | None:
-    """From the files that the model was loaded from."""
+    """The head in the files that the model was loaded from."""
     if not comes_with_head(model):
         return None
     head = _OWN_HEAD.get(model, lambda: _read_own_head(model))

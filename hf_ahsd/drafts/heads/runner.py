@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_ahsd.config import AHSDConfig
 from hf_ahsd.drafts.forward import kept_int8_copy
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import Method
 from hf_ahsd.executor.forward.attention import attend
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.cache import KVCache
@@ -21,31 +20,9 @@ from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import input_device
 from hf_ahsd.executor.runners.base import ForwardRequest, PrefillChunk, Texts
 from hf_ahsd.executor.runners.slots import SlotRunner
-from hf_ahsd.kernels.library import load_core
-from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.float_products import faster_products
-from hf_ahsd.quantize.quantizing import quantizable_weights
 
 _OUTPUTS = Part("outputs")  # which a node's children read
-
-
-def is_head(draft: Any) -> bool:
-    # Not by class, since an exported folder runs the installed package's heads.
-    return hasattr(type(draft), "feature_layers")
-
-
-def head_method(head: Any, config: AHSDConfig) -> Method:
-    if config.cuda_graphs:
-        raise ValueError("cuda_graphs=True is not available for a draft head.")
-    if (wanted := config.draft_precision) == "int8" and head.device.type != "cpu":
-        raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
-    gains = wanted == "auto" and head.device.type == "cpu" and load_core() is not None
-    return Method("lean", int8_copy=(wanted == "int8" or gains) and bool(quantizable_weights(head)))
-
-
-def head_cost(head: Any, method: Method, model: Any) -> PassCost:
-    borrowed = model.get_output_embeddings() if head.lm_head is None else None
-    return estimate_cost(head, method, borrowed)
 
 
 class HeadRunner(SlotRunner):
@@ -75,7 +52,7 @@ class HeadRunner(SlotRunner):
         return super().forward(own)
 
     def commit_accepted(self, texts: Texts) -> None:
-        """It keeps no guess. Accepted tokens are read again, now with the target's own features."""
+        """Drops every guess. Accepted tokens are read again, now with the target's own features."""
         for row, text in texts:
             if self._cached_length(row):
                 self.cache.slot(row).guesses.clear()

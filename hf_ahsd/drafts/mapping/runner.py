@@ -129,7 +129,7 @@ class MappedRunner(ModelRunner):
                 self._rows[row] = MappedRow(own, Spot(ROOT, tail, text[-1]), len(text))
 
     def _spots(self, request: ForwardRequest) -> list[Spot]:
-        """Those after which the request wants logits."""
+        """The places after which the request wants logits."""
         mapped, tree = self._rows[request.row], request.tree
         wanted = [] if mapped.spots else [ROOT]
         mapped.spots[ROOT] = mapped.end

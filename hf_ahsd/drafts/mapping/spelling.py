@@ -85,7 +85,10 @@ class Speller:
                 yield text, tuple(tokens[start:end])
 
     def _longest_matches(self, text: bytes) -> Tokens:
-        """For a part of a character, which no tokenizer takes. Unknown bytes are left out."""
+        """Tokens for a part of a character, which no tokenizer takes.
+
+        Unknown bytes are left out.
+        """
         tokens = []
         while text:
             lengths = range(min(len(text), self._longest), 0, -1)
@@ -97,7 +100,7 @@ class Speller:
 
 
 def _token_bytes(tokenizer: Any) -> Iterator[tuple[int, bytes]]:
-    """Of two tokens with the same bytes, the one that the tokenizer writes comes last."""
+    """Each token's bytes. Of two with the same, the one that the tokenizer writes comes last."""
     names = dict(sorted((token, name) for name, token in tokenizer.get_vocab().items()))
     added = {token: names.pop(token) for token in added_tokens(tokenizer).values()}
     decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)

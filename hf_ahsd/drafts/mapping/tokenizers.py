@@ -89,7 +89,7 @@ class Dictionary:
 
 
 def _frequencies(texts: list[bytes]) -> list[float]:
-    """By Zipf's law, since vocabularies list their longer tokens from common to rare."""
+    """Each token's frequency by Zipf's law, since vocabularies go from common to rare."""
     ranks = itertools.count(_FIRST_RANK)
     return [1 / (next(ranks) if len(text) > 1 else _RANK_OF_A_BYTE) for text in texts]
 

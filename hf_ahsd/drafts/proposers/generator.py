@@ -126,7 +126,7 @@ def forget_text(generator: Any) -> None:
 
 
 def copy_generator(generator: Any) -> Any:
-    """With state of its own, but the same models and tokenizers."""
+    """A copy with state of its own, but the same models and tokenizers."""
     try:
         return copy_beside_models(generator)
     except (TypeError, RuntimeError, copy.Error) as error:

@@ -49,7 +49,7 @@ def free_guesses(proposal: Proposal, node: int, ngrams: bool) -> Iterator[tuple[
 def _copied(
     row: Row, text: list[int], path: list[int], ngrams: bool
 ) -> Iterator[tuple[int, float]]:
-    """From the source whose first guess is likelier."""
+    """Guesses from the prediction or from lookup, whichever has the likelier first one."""
     sources = [row.prediction.guess(text, path)] if row.prediction else []
     sources += [row.lookup.guess(text, path)] if ngrams else []
     started = [(first, source) for source in sources if (first := next(source, None))]

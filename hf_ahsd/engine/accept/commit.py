@@ -11,6 +11,7 @@ from hf_ahsd.engine.accept.rules import rules_of
 from hf_ahsd.engine.sequence.budget import Loss
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Cohort
+from hf_ahsd.executor.logprobs import Logprobs
 from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.stats import TokenTrace
 
@@ -37,7 +38,7 @@ def commit(outcome: Outcome) -> None:
     else:
         _commit_verdict(proposal, verdict)
         if row.logprobs is not None:
-            row.logprobs.append(logits[verdict.token] - logits.logsumexp(0))
+            row.logprobs.append(Logprobs.of(logits[None], [verdict.token], row.top_logprobs))
     if row.outputs is not None:
         row.outputs.append((logits.clone(), scores.clone()))
 
@@ -88,7 +89,7 @@ def judge_at_once(proposals: Sequence[Proposal]) -> Iterator[Outcome]:
 
 
 def judge_in_order(cohort: Cohort, proposals: Sequence[Proposal]) -> Iterator[list[Outcome]]:
-    """For processors that keep state: a column is scored only once the one before is committed.
+    """Scores a column only once the one before is committed, for processors that keep state.
 
     They then get exactly plain decoding's calls, and never see a guess. It goes on for as long as
     every row stays within its tree.

@@ -73,15 +73,12 @@ def checked_confidence(gate: ConfidenceGate, input_ids: Tensor, scores: Tensor) 
     return values.reshape(-1).float()
 
 
-def is_inherited(instance: Any, qualified_name: str) -> bool:
-    """Whether the instance runs this very method. By name: an exported folder has own classes."""
-    method = getattr(instance, qualified_name.partition(".")[2], None)
-    return getattr(method, "__qualname__", None) == qualified_name
-
-
 def is_gate(processor: Any) -> bool:
     """A subclass with a `__call__` of its own may change scores, so it stays a processor."""
-    return is_inherited(processor, "ConfidenceGate.__call__") and hasattr(processor, "adaptive")
+    return (
+        isinstance(processor, ConfidenceGate)
+        and type(processor).__call__ is ConfidenceGate.__call__
+    )
 
 
 class Gatekeeper:
@@ -94,7 +91,8 @@ class Gatekeeper:
     @property
     def own_confidence(self) -> Callable[[Sequence[int], Tensor], float] | None:
         """The gate's measure, unless it is the top probability, which proposers have anyway."""
-        return None if is_inherited(self._gate, "ConfidenceGate.confidence") else self._measure
+        is_usual = getattr(self._gate.confidence, "__func__", None) is ConfidenceGate.confidence
+        return None if is_usual else self._measure
 
     def threshold(self, row: Row) -> float:
         """The confidence that the row's next token needs in order to bypass."""

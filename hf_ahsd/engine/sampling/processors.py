@@ -102,7 +102,9 @@ class RowView:
     def _all_at_once(
         self, processor: Processor, ignored: int, positions: Positions, scores: Tensor
     ) -> Tensor:
-        """For a processor that goes by the set of tokens so far, and so is blind to repeats."""
+        """One call of a processor that goes by the set of tokens so far, and so is blind to
+        repeats.
+        """
         if len(positions.text) > self._prompt_length or ignored < self.prompts.shape[1]:
             return processor(self._ids(positions)[:, ignored:], scores)
         # The token that fills paths up is not itself among those that count.

@@ -20,7 +20,7 @@ _LOOKUP_ACCEPTANCE = 0.3  # over all positions, most of which have no match
 
 
 class Scheduler:
-    """For a proposer that answers in one step, at no cost that the plan can change."""
+    """Plans rounds for a proposer that answers in one step, at a cost that no plan can change."""
 
     def __init__(
         self, target: ModelRunner, cost: PassCost, config: AHSDConfig, horizon: Horizon

@@ -78,5 +78,5 @@ class Budget:
 
     @property
     def _leeway(self) -> float:
-        """From 0 to 1: how freely the latest text could have been worded."""
+        """How freely the latest text could have been worded, from 0 to 1."""
         return min(self._doubt / _DOUBT_OF_PROSE, 1) ** 2

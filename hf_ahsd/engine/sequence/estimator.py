@@ -30,7 +30,7 @@ class AcceptanceEstimator:
 
     @classmethod
     def for_copy(cls) -> "AcceptanceEstimator":
-        """For the target's own int8 copy, whose record counts as good from the start."""
+        """An estimator for the target's int8 copy, whose record counts as good from the start."""
         return cls(wrong=_FLOOR, right=0.3, acceptance=0.96, verdicts=1)
 
     def expect_near_ties(self, margin: float) -> None:

@@ -104,7 +104,7 @@ def find_guides(processors: Sequence[Any], prompt_lengths: Sequence[int]) -> lis
 
 
 def kind_of(value: Any) -> str:
-    """Its library and class, by name, so that neither library has to be imported."""
+    """An object's library and class, by name, so that neither library has to be imported."""
     kind = type(value)
     library = "llguidance" if kind.__name__ in ("LLMatcher", "LLTokenizer") else kind.__module__
     return f"{library.partition('.')[0]}.{kind.__name__}"

@@ -47,7 +47,7 @@ class Archive:
         self._lock = threading.Lock()
 
     def add(self, tokens: Sequence[int], new_tokens: int, salt: str | None = None) -> None:
-        """With the end of the prompt, so that the first words of an answer can be found too."""
+        """Keeps an answer with the end of its prompt, so that its first words can be found too."""
         answer = [*tokens[-new_tokens - _LONGEST_MATCH :], _END_OF_ROW]
         with self._lock:
             text, ngrams = self._answers.pop(salt, ([], _Ngrams(self._longest)))
@@ -71,7 +71,7 @@ class Archive:
             self._answers, self._size = {}, 0
 
     def _halve_oldest(self) -> None:
-        """Its index has to be built again, so it gives up much at once."""
+        """Drops much at once, since the index has to be built again."""
         salt, (text, _) = next(iter(self._answers.items()))
         kept = text[len(text) // 2 + 1 :]
         self._size -= len(text) - len(kept)

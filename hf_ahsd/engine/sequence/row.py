@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from hf_ahsd.engine.sequence.budget import Budget
@@ -15,6 +14,7 @@ from hf_ahsd.engine.sequence.grammar import Guide
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
 from hf_ahsd.engine.sequence.noise import GumbelNoise
 from hf_ahsd.engine.sequence.prediction import Prediction
+from hf_ahsd.executor.logprobs import Logprobs, listed
 from hf_ahsd.executor.runners.base import NewRow
 from hf_ahsd.stats import AHSDStats, TokenTrace
 
@@ -71,8 +71,11 @@ class Row:
     noise: GumbelNoise | None = None
     #: If a list, it collects the target's logits and scores for each new token.
     outputs: list[tuple[Tensor, Tensor]] | None = None
-    #: If a list, it collects each new token's log-probability, which stays on the device.
-    logprobs: list[Tensor] | None = None
+    #: If they are lists, they collect those of each new token, and of the prompt's after its first.
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    #: How many of the likeliest tokens those have for each place.
+    top_logprobs: int = 0
 
     trace: list[TokenTrace] = field(default_factory=list)
     finished: bool = False
@@ -97,6 +100,8 @@ class Row:
     def __post_init__(self) -> None:
         #: What is expected of a draft before any verdict.
         self.usual_acceptance = self.estimator.acceptance
+        self.estimator.expect_near_ties(self.budget.widest_margin)
+        self.finished = self.max_new_tokens == 0
 
     @property
     def new_tokens(self) -> int:
@@ -114,14 +119,21 @@ class Row:
     @property
     def needs_pass(self) -> bool:
         is_padding = self.padding < self.padding_due or (self.is_held and self.cohort is not None)
-        return not self.finished or self.budget.unaudited > 0 or is_padding
+        return not self.finished or self.budget.unaudited > 0 or is_padding or self.is_unscored
+
+    @property
+    def is_unscored(self) -> bool:
+        """Whether some of its prompt still lacks the log-probabilities that were asked for."""
+        if self.prompt_logprobs is None or self.trace:
+            return False
+        return sum(len(each.values) for each in self.prompt_logprobs) < len(self.tokens) - 1
 
     @property
     def follows_prediction(self) -> bool:
         return self.prediction is not None and self.prediction.is_sure(self.tokens)
 
     def as_new(self) -> NewRow:
-        return NewRow(self, self.tokens, self.cache_salt, self.keeps_all_states)
+        return NewRow(self, self.tokens, self.cache_salt, self.keeps_all_states, self.is_unscored)
 
     def commit(self, entry: TokenTrace) -> None:
         self.tokens.append(entry.token)
@@ -138,7 +150,7 @@ class Row:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """For the user's code, and for whatever its results can break."""
+        """A block for the user's code, and for whatever its results can break."""
         try:
             yield
         except BaseException as error:
@@ -182,7 +194,7 @@ class Row:
             diverged=sum(token.divergence for token in self.trace),
             regret=sum(token.regret for token in self.trace),
             trace=list(self.trace) if keep_trace else None,
-            logprobs=torch.stack(self.logprobs).tolist() if self.logprobs else None,
+            logprobs=[each.value for each in listed(self.logprobs or ())] or None,
             prompt_tokens=self.prompt_tokens,
             predicted=self.prediction.used(self.tokens) if self.prediction else 0,
             draft_unused=None if self.draft_passes else self._rest_reason,

@@ -74,7 +74,7 @@ def examples_needed(figures: Figures, limit: float) -> int | None:
 
 
 def why_unproven(figures: Figures, limit: float) -> str:
-    """For a setting whose loss the sample does not bound."""
+    """A sentence on a setting whose loss the sample does not bound."""
     text = f"{figures['examples']} examples cannot bound its loss at {100 * limit:g}%."
     needed = examples_needed(figures, limit)
     return text if needed is None else f"{text} That would take about {needed:,}."

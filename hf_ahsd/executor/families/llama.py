@@ -32,7 +32,7 @@ from hf_ahsd.quantize.layers import is_quantized
 
 
 class LlamaReader:
-    """It takes numbers from the modules, since their forwards do not look at the config again.
+    """Describes a Llama by its modules, since their forwards do not look at the config again.
 
     A method raises ValueError or AttributeError at a part that the core has no kernel for.
     """
@@ -84,7 +84,7 @@ class LlamaReader:
         return MixerSpec(self.attention(index, module), projection, output, before)
 
     def attention_weights(self, module: Any) -> list[Weights]:
-        """Those of the projection, and then that of the output."""
+        """The weights of the projection, and then that of the output."""
         return linears(module, "q_proj", "k_proj", "v_proj", "o_proj")
 
     def attention(self, index: int, module: Any) -> AttentionSpec:
@@ -120,7 +120,7 @@ class LlamaReader:
         )
 
     def router(self, module: Any) -> tuple[Weights, int]:
-        """Its matrix, and how many experts it picks."""
+        """The router's matrix, and how many experts it picks."""
         return bare_matrix(module), module.top_k
 
     def experts_activation(self, module: Any) -> ActivationSpec:

@@ -36,7 +36,7 @@ def linears(module: nn.Module, *names: str) -> list[Weights]:
 
 
 def bare_matrix(module: Any) -> Weights:
-    """Of a module that multiplies by its own `weight`, as routers do."""
+    """The matrix of a module that multiplies by its own `weight`, as routers do."""
     outputs, inputs = module.weight.shape
     return Weights(module.weight, outputs, inputs, getattr(module, "bias", None))
 

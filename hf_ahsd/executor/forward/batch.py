@@ -62,7 +62,7 @@ class ForwardBatch:
         return (self.positions + shifts[..., None]).clamp_(min=0)
 
     def needs_mask(self, window: int | None) -> bool:
-        """Without one, attention can use the fastest kernels."""
+        """Whether the pass needs a mask. Without one, attention can use the fastest kernels."""
         return not self.is_causal or (window is not None and window < self.placement.span)
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:

@@ -68,7 +68,7 @@ def _tokens(line: Line, slot: BlockSlot, index: int, cache: BlockCache) -> list[
 
 
 def _shifts(slot: BlockSlot) -> list[int]:
-    """For each of RoPE's axes. A model may number its text on one more, in front of those."""
+    """The shift on each of RoPE's axes. A model may number its text on one more, before those."""
     if POSITION_SHIFT not in slot.attached:
         return [0] * ROPE_AXES
     return slot.attached[POSITION_SHIFT].flatten()[-ROPE_AXES:].expand(ROPE_AXES).tolist()

@@ -149,7 +149,7 @@ class LeanForward(PaddedForward):
         )
 
     def _linear(self, weight: Tensor, bias: Tensor | None, norm: NormSpec | None = None) -> Linear:
-        """With a `norm`, its gain is folded into the weight, in place."""
+        """One matrix for some layers. The gain of a `norm` is folded into it, in place."""
         weight = weight if norm is None else weight.mul_(norm.gain)
         return functools.partial(self._product, weight=weight, bias=bias)
 

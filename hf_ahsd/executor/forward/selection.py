@@ -8,7 +8,8 @@ from hf_ahsd.executor.families.readers import has_reader
 from hf_ahsd.executor.forward.core import CoreForward
 from hf_ahsd.executor.forward.stock import stock_forward
 from hf_ahsd.executor.model.stock_code import code_of, modification_of, settings_of
-from hf_ahsd.executor.runners.base import ForwardRequest
+from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner
+from hf_ahsd.executor.runners.prefill import holder_of_cache
 from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.executor.trial import passes_on_replica, trial_tokens
@@ -33,7 +34,7 @@ def best_forward(model: Any) -> Forward:
 
 
 def core_forward(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | None:
-    """For one call, since it reads the model as it is now. None if the core must not run it."""
+    """The core's forward for one call, as the model is now, or None if the core must not run it."""
     found = _try_core(model, cache_dtype)
     return found if isinstance(found, CoreForward) else None
 
@@ -45,7 +46,7 @@ def why_not_core(model: Any) -> str | None:
 
 
 def suits_core(model: Any) -> bool:
-    """As far as can be seen without a pass."""
+    """Whether the core can run it, as far as can be seen without a pass."""
     return _obstacle(model) is None
 
 
@@ -110,3 +111,7 @@ def _matches(model: Any) -> bool:
     errors = (ours - own).norm(dim=-1) / own.norm(dim=-1).clamp(min=1e-30)
     # The median, since a real model's prediction at an attention sink is noise.
     return bool(errors.median() <= (_ROUNDED_TOLERANCE if is_rounded else _FP32_TOLERANCE))
+
+
+def runs_in_core(runner: ModelRunner) -> bool:
+    return isinstance(getattr(holder_of_cache(runner), "model", None), CoreForward)

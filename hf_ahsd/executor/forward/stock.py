@@ -129,7 +129,7 @@ class StockForward(PaddedForward):
 
 
 class WhisperForward(StockForward):
-    """For the whole model, or a decoder alone. The slots hold the audio's keys and values."""
+    """Whisper's forward, whole or its decoder alone. The slots hold the audio's keys and values."""
 
     def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
         own = super().arguments(batch, cache, outputs)

@@ -66,7 +66,7 @@ class BlockCache(KVCache[BlockSlot]):
                 slot.features[: len(old)] = old
 
     def new_checkpoints(self, slot: BlockSlot, start: int) -> dict[int, Tensor]:
-        """For the pass that reads the slot's committed tokens from `start` on to fill."""
+        """Checkpoints to be filled by the pass that reads the slot's tokens from `start` on."""
         if slot.blocks.recurrent is None:
             return {}
         due = (length for length in slot.restart_points if start < length <= slot.length)
@@ -74,7 +74,7 @@ class BlockCache(KVCache[BlockSlot]):
         return new
 
     def store_features(self, slot: BlockSlot, features: Tensor) -> None:
-        """Of the slot's latest cells."""
+        """Stores the features of the slot's latest cells."""
         if slot.features is not None:
             slot.features[slot.end - len(features) : slot.end] = features
 

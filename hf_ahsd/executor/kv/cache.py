@@ -145,7 +145,9 @@ class KVCache(Generic[Slot]):
         raise NotImplementedError
 
     def snapshot(self, row: Hashable, length: int) -> Snapshot | None:
-        """Of up to `length` of the row's first tokens. None if its layers have moved on."""
+        """The states of up to `length` of a row's first tokens, or None if its layers have moved
+        on.
+        """
         raise NotImplementedError
 
     def restore(self, row: Hashable, snapshot: Snapshot, length: int) -> None:
@@ -179,5 +181,5 @@ def first_kept_cell(length: int, window: int | None) -> int:
 
 
 def shortest_start(first_cells: Iterable[tuple[int | None, int]]) -> int:
-    """Of a text that goes on from states whose layers, by window, begin at these cells."""
+    """The shortest text that can go on from states whose windows begin at these cells."""
     return max((first + window - 1 for window, first in first_cells if window and first), default=0)

@@ -141,7 +141,7 @@ class DenseCache(KVCache[DenseSlot]):
         return bool(self.buffers)
 
     def take_moves(self) -> list[int]:
-        """For each window, the slot, source and target of the kept guesses that have yet to move.
+        """The slot, source and target of each window's kept guesses that have yet to move.
 
         They wait for the next pass, so that they reach the device with its inputs.
         """
@@ -289,7 +289,7 @@ class DenseCache(KVCache[DenseSlot]):
                 self._resize(part, buffer, span=0)
 
     def _size_for(self, part: Part, span: int) -> tuple[int, int]:
-        """By use, since a limit on new tokens is often far above what a call reaches."""
+        """A size by use, since a limit on new tokens is often far above what a call reaches."""
         window = self.window_of(part.layer)
         span = max(span, *(slot.used(window) for slot in self._slots.values()))
         span = span if window else max(span, self._expected_cells)

@@ -13,6 +13,8 @@ class Entry(NamedTuple):
     slot: KVSlot
     committed: Sequence[int]
     nodes: Sequence[int]
+    #: How many of the last of those need logits.
+    outputs: int = 0
 
 
 class Place(NamedTuple):
@@ -33,9 +35,9 @@ class Line(NamedTuple):
     outputs: int
 
 
-def place_tokens(entry: Entry, wants_logits: bool) -> Line:
+def place_tokens(entry: Entry) -> Line:
     """Give each new token a cell in its slot."""
-    slot, committed, nodes = entry
+    slot, committed, nodes, outputs = entry
     places = [Place(token, at, at, at + 1) for at, token in enumerate(committed, slot.length)]
     slot.length += len(committed)
     for node in nodes:
@@ -44,4 +46,4 @@ def place_tokens(entry: Entry, wants_logits: bool) -> Line:
         ancestry = above.ljust(len(slot.guesses), b"\0") + b"\1"
         places.append(Place(slot.tree.tokens[node], position, slot.end, slot.length, ancestry))
         slot.guesses[node] = Guess(slot.end, position, ancestry)
-    return Line(slot, places, bool(committed) + len(nodes) if wants_logits else 0)
+    return Line(slot, places, outputs)

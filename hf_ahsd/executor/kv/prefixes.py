@@ -49,7 +49,7 @@ class PrefixCache:
 
     @classmethod
     def for_one_job(cls, rows: int) -> "PrefixCache":
-        """For the prompts of a bulk run, or the turns of a chat."""
+        """A cache for the prompts of a bulk run, or the turns of a chat."""
         return cls(_BYTES_FOR_ONE_JOB, rows + _SPARE_TEXTS, is_strict=False)
 
     def for_weights(self, weights: object) -> "Prefixes":

@@ -88,7 +88,7 @@ _INFO = Memo[ModelInfo]()
 
 
 def model_info(model: PreTrainedModel) -> ModelInfo:
-    """It is read again whenever the model's config has changed."""
+    """The model's record, which is read again whenever its config has changed."""
     config = model.config.get_text_config(decoder=True)
     is_stock = type(getattr(model, "base_model", model)).__module__.startswith("transformers.")
     is_tested = is_stock and model.config.model_type in TESTED_ARCHITECTURES

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.quantize.quantizing import upcast_embedding
 from hf_ahsd.support.compat import (
     ACCELERATE_HOOK,
     COMPILED_FROM,
@@ -117,7 +118,7 @@ def _foreign_hooks(module: nn.Module) -> list[Any]:
         for hooks in forward_hooks(module)
         for hook in hooks.values()
         if not getattr(hook, "__module__", "").startswith("transformers.utils.")
-        and getattr(hook, "__name__", None) != "upcast_embedding"
+        and hook is not upcast_embedding
     ]
 
 

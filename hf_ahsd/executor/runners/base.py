@@ -21,6 +21,8 @@ class NewRow(NamedTuple):
     cache_salt: str | None = None
     #: Whether layers with a window have to keep all its states nonetheless.
     keeps_all_states: bool = False
+    #: Whether it needs the logits of its whole prompt, and so can start from no other's states.
+    scores_prompt: bool = False
 
 
 class PrefillChunk(NamedTuple):
@@ -70,6 +72,10 @@ class ModelRunner:
 
     def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
         """One pass that gives no logits."""
+        raise NotImplementedError
+
+    def score(self, chunks: Sequence[PrefillChunk]) -> list[Tensor]:
+        """A pass like `prefill`'s, which gives the logits after every token of each chunk."""
         raise NotImplementedError
 
     def commit_accepted(self, texts: Texts) -> None:

@@ -84,3 +84,7 @@ class PrefillRunner(ModelRunner):
             self.inner.cache.attach(row, PROMPT_POSITIONS, positions)
             self.inner.cache.attach(row, POSITION_SHIFT, positions[-1] + 1 - len(tokens))
         return self.inner.forward([ForwardRequest(*each) for each in self._prompts.items()])
+
+
+def holder_of_cache(runner: ModelRunner) -> ModelRunner:
+    return runner.inner if isinstance(runner, PrefillRunner) else runner

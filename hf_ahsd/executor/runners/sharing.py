@@ -24,7 +24,7 @@ _TEMPLATE_TAIL = 8
 
 @dataclass(eq=False)
 class _Text:
-    """Of a row whose states all come from its tokens, and not from an image or a caller."""
+    """The text of a row whose states all come from its tokens, and not from an image or a caller."""
 
     row: Hashable
     salt: str | None
@@ -35,7 +35,7 @@ class _Text:
 
     @functools.cached_property
     def shareable(self) -> list[int]:
-        """With any other prompt. The last token has to be read, since logits have to follow it."""
+        """The tokens that another prompt can share. The last has to be read, for its logits."""
         return self.prompt[:-1]
 
 
@@ -47,7 +47,7 @@ class _Fork(NamedTuple):
 
 
 class SharingRunner(SlotRunner):
-    """Its new rows start from what a running or a finished row with their salt has read."""
+    """A runner whose new rows start from what a running or finished row of their salt has read."""
 
     def __init__(
         self,
@@ -72,8 +72,8 @@ class SharingRunner(SlotRunner):
 
     def admit(self, rows: Sequence[NewRow]) -> None:
         super().admit(rows)
-        for row, prompt, salt, _ in rows:
-            if not self._cached_length(row):
+        for row, prompt, salt, _, scores_prompt in rows:
+            if not (self._cached_length(row) or scores_prompt):
                 self._texts[row] = _Text(row, salt, list(prompt), list(prompt))
                 self._start(self._texts[row])
         self._fork_ready_rows()

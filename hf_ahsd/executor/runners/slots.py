@@ -46,7 +46,7 @@ class SlotRunner(ModelRunner):
 
     @functools.cached_property
     def cache(self) -> KVCache[Any]:
-        """It is made on first use, since a draft that is too costly is never set up."""
+        """The cache, made on first use, since a draft that is too costly is never set up."""
         cache = self.model.new_cache(self._slots, self._features)
         cache.expect(*self._expected)
         return cache
@@ -78,21 +78,20 @@ class SlotRunner(ModelRunner):
         return max(len(text) - 1 - self.length(row), 0)
 
     def prefill(self, chunks: Sequence[PrefillChunk]) -> None:
-        entries = []
-        for row, text, size in chunks:
-            slot = self.cache.slot(row)
-            if tokens := text[slot.length : min(slot.length + size, len(text) - 1)]:
-                entries.append(Entry(slot, tokens, ()))
-        if entries:
-            self._run(entries, wants_logits=False)
+        if entries := [each for each in map(self._entry_for, chunks) if each.committed]:
+            self._run(entries)
+
+    def score(self, chunks: Sequence[PrefillChunk]) -> list[Tensor]:
+        entries = map(self._entry_for, chunks)
+        return self._run([each._replace(outputs=len(each.committed)) for each in entries])
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         entries = []
         for row, text, tree, nodes in requests:
             slot = self.cache.slot(row)
-            slot.tree = tree
-            entries.append(Entry(slot, text[slot.length :], nodes))
-        return self._run(entries, wants_logits=True)
+            slot.tree, unread = tree, text[slot.length :]
+            entries.append(Entry(slot, unread, nodes, outputs=bool(unread) + len(nodes)))
+        return self._run(entries)
 
     def commit_accepted(self, texts: Texts) -> None:
         if self._has_cache:
@@ -118,15 +117,20 @@ class SlotRunner(ModelRunner):
     def _cached_length(self, row: Hashable) -> int:
         return self.cache.length(row) if self._has_cache else 0
 
-    def _run(self, entries: Sequence[Entry], wants_logits: bool) -> list[Tensor]:
-        for slot, _, _ in entries:
+    def _entry_for(self, chunk: PrefillChunk) -> Entry:
+        slot = self.cache.slot(chunk.row)
+        end = min(slot.length + chunk.size, len(chunk.text) - 1)
+        return Entry(slot, chunk.text[slot.length : end], ())
+
+    def _run(self, entries: Sequence[Entry]) -> list[Tensor]:
+        for slot, *_ in entries:
             slot.restart_points = self._restart_points[slot.row]
             if slot.length > self.keeps_all_up_to and slot.row not in self._keeping_all:
                 self.cache.slide(slot.row)
         idle = self.cache.between([each.slot for each in entries]) if self._fills_gaps else []
         members = [*entries, *(Entry(slot, (), ()) for slot in idle)]
         ordered = sorted(members, key=lambda entry: entry.slot.index)
-        lines = [place_tokens(entry, wants_logits) for entry in ordered]
+        lines = [place_tokens(entry) for entry in ordered]
         self.passes += 1
         logits = self.model(lines, self.cache)
         by_slot = {line.slot: each for line, each in zip(lines, logits, strict=True)}
@@ -134,7 +138,7 @@ class SlotRunner(ModelRunner):
 
 
 class SelfDraftRunner(SlotRunner):
-    """For a copy whose states are the target's but for rounding, so that it reads no prompt."""
+    """Runs a copy of the target, which starts from the target's states and reads no prompt."""
 
     follows_target = True
 

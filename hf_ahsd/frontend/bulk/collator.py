@@ -26,7 +26,7 @@ def pad_prompts(model: Any, prompts: Sequence[Sequence[int]], pad_token: int) ->
 
 
 class Batch(dict[str, Any]):
-    """Its keys are what `generate` takes. The rows' other columns can be looked up by name too."""
+    """The inputs of `generate`. The rows' other columns can be looked up by name too."""
 
     def __init__(self, *inputs: Any, columns: dict[str, list[Any]] | None = None) -> None:
         super().__init__(*inputs)

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from hf_ahsd.config import check_count
-from hf_ahsd.drafts.proposers.generator import copy_generator
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.sequence.ngrams import Archive
 from hf_ahsd.executor.abilities import Unsupported, shares_activation_scale
@@ -18,15 +17,15 @@ from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.recount import recount
-from hf_ahsd.frontend.assembly import blueprint_for
 from hf_ahsd.frontend.bulk.collator import pad_prompts
+from hf_ahsd.frontend.bulk.processors import processor_factory
 from hf_ahsd.frontend.call import Call
+from hf_ahsd.frontend.client import GenerateClient
 from hf_ahsd.frontend.inputs import check_prompt
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
-from hf_ahsd.frontend.planning.settings import Settings, generation_setting
-from hf_ahsd.frontend.request import GenerateRequest
+from hf_ahsd.frontend.planning.settings import generation_setting
 from hf_ahsd.frontend.routes.entry import stock_generate
-from hf_ahsd.frontend.stateful import processor_factory
+from hf_ahsd.frontend.spec import spec_for
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.model_kinds import unwrap
@@ -105,9 +104,9 @@ class BatchJob:
             arguments = arguments | {"logits_processor": self._new_processors()}
         self._model = model
         self._stopping = stopping
-        self._call = Call(model, stock_generate(model), arguments, defaults)
-        self._call.is_bulk = True
-        self._settings = dataclasses.replace(self._call.settings, keeps_logprobs=logprobs)
+        stock = stock_generate(model)
+        self._call = Call(model, stock, arguments, defaults, is_bulk=True, keeps_logprobs=logprobs)
+        self._settings = self._call.settings
         self._archive = Archive(self._settings.longest_ngram)
         self._batch_size = batch_size
         self._sort_by_length = sort_by_length
@@ -115,7 +114,7 @@ class BatchJob:
         self._info = model_info(unwrap(model))
 
     def first_seed(self) -> int:
-        """From the call's `seed`, or else from torch's global stream."""
+        """The first sample's seed, from the call's `seed` or else from torch's global stream."""
         return self._call.first_seed() if self._setting("do_sample") else 0
 
     def run(self, samples: Iterable[Sample]) -> Results:
@@ -166,7 +165,7 @@ class BatchJob:
 
     def _run_in_slots(self, window: list[Sample], plan: ExecutionPlan) -> Results:
         """A request for each sample."""
-        settings = dataclasses.replace(self._fresh_settings(), archive=self._archive)
+        settings = dataclasses.replace(plan.settings, archive=self._archive)
         shared_slots = self._call.shared_slots(plan)
         slots, own_cache = shared_slots or min(self._batch_size, len(window)), None
         has_room = self._keeps_prefixes and settings.max_kv_memory is None
@@ -176,33 +175,33 @@ class BatchJob:
                 settings, prefix_cache=settings.prefix_cache or own_cache
             )
         plan = dataclasses.replace(plan, settings=settings)
-        blueprint = blueprint_for(plan, slots, has_many_rows=len(window) > 1)
-        running: dict[GenerateRequest, Sample] = {}
+        spec = spec_for(plan, slots, has_many_rows=len(window) > 1)
+        running: dict[GenerateClient, Sample] = {}
         too_large = []
 
-        def requests() -> Iterator[GenerateRequest]:
+        def clients() -> Iterator[GenerateClient]:
             for sample in window:
                 prompt = self._prepare(sample)
                 prompt.config.return_dict_in_generate = False
                 own = dataclasses.replace(plan, prompt=prompt)
-                request = GenerateRequest(own, blueprint, [sample.seed])
-                request.limit(self._limit(sample.prompt))
-                request.fail_quietly()
+                client = GenerateClient(own, spec, [sample.seed], self._limit(sample.prompt))
+                client.request.isolate_errors()
                 try:
-                    self._call.check_fits(request)
+                    self._call.check_fits(client)
                 except ValueError as error:
                     too_large.append((sample, _failure(error)))
                 else:
-                    running[request] = sample
-                    yield request
+                    running[client] = sample
+                    yield client
 
-        for request in self._call.run(requests(), shared_slots is not None, self._batch_size):
-            sample, [row] = running.pop(request), request.rows
+        shares_passes = shared_slots is not None
+        for client in self._call.run(clients(), shares_passes, self._batch_size, keeps_errors=True):
+            sample, [row] = running.pop(client), client.request.rows
             if row.error is not None:
                 yield sample, _failure(row.error)
             else:
                 tokens = [entry.token for entry in row.trace]
-                yield sample, self._result(sample, tokens, *self._call.report(request))
+                yield sample, self._result(sample, tokens, *self._call.report(client))
         yield from too_large
         if own_cache is not None:
             own_cache.clear()
@@ -217,7 +216,7 @@ class BatchJob:
             or any(self._setting(name) not in (None, 1) for name in _ROW_BY_ROW_FACTORS)
             or (self._setting("forced_bos_token_id") is not None and not is_seq2seq)
             or shares_activation_scale(self._model)
-            or self._settings.drafts_from_states
+            or self._settings.source.reads_target_outputs
             or self._settings.json_schema is not None
             or self._setting("max_new_tokens") is None
             or len(longest.prompt) + self._setting("max_new_tokens") > limit
@@ -227,7 +226,6 @@ class BatchJob:
         """One `generate` call, which AHSD or transformers decodes."""
         inputs = self._inputs(batch)
         inputs["return_dict_in_generate"] = True
-        self._call.settings = self._fresh_settings()
         try:
             output, stats = self._call.execute(inputs, [sample.seed for sample in batch])
         except (ValueError, IndexError, RuntimeError) as error:
@@ -245,7 +243,9 @@ class BatchJob:
     def _result(self, sample: Sample, tokens: list[int], stats: AHSDStats) -> BatchResult:
         logprobs = stats.logprobs
         if self._settings.keeps_logprobs and logprobs is None:  # transformers has decoded it
-            logprobs = recount(self._model, sample.prompt, [tokens])[0].logprobs
+            logprobs = [
+                each.value for each in recount(self._model, sample.prompt, [tokens])[0].logprobs
+            ]
         is_cut = len(tokens) >= self._limit(sample.prompt) and not self._has_ended(sample, tokens)
         return BatchResult(tokens, stats, "length" if is_cut else "stop", logprobs)
 
@@ -266,12 +266,6 @@ class BatchJob:
         start = [0] if self._model.config.is_encoder_decoder else sample.prompt
         should_stop = Stopping.sort(criteria, 1).for_row(torch.tensor(start), 0)
         return should_stop is not None and should_stop(tokens)
-
-    def _fresh_settings(self) -> Settings:
-        """A candidate generator follows one text, so the user's own is never used up."""
-        if (generator := self._settings.generator) is None:
-            return self._settings
-        return dataclasses.replace(self._settings, generator=copy_generator(generator))
 
     def _inputs(self, batch: list[Sample]) -> dict[str, Any]:
         prompts, pad = [sample.prompt for sample in batch], self._setting("pad_token_id") or 0

@@ -72,7 +72,7 @@ def _without_padding(rows: list[list[int]], special: SpecialTokens) -> list[list
 
 
 def _padding_lengths(rows: list[list[int]], special: SpecialTokens) -> list[int]:
-    """At the start of each row."""
+    """The length of the padding at the start of each row."""
     lengths = [0] * len(rows)
     for token in special.pads | special.marks:
         runs = [common_length(row, itertools.repeat(token)) for row in rows]

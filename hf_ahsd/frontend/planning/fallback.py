@@ -1,19 +1,15 @@
 """Hands a call to transformers' own decoding, with the draft wherever that changes no result."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hf_ahsd.config import DEFAULT_MAX_BLOCK
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.drafts.inputs import MEDIA
-from hf_ahsd.drafts.proposers.generator import forget_text
+from hf_ahsd.drafts.sources.base import DraftSource
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.executor.abilities import (
     has_own_generate,
@@ -24,9 +20,7 @@ from hf_ahsd.executor.abilities import (
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.planning.plan import is_sharded
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
-from hf_ahsd.support.compat import CANDIDATE_FACTORY
 from hf_ahsd.support.model_kinds import hears_encoder, unwrap
-from hf_ahsd.support.twins import twin_of
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
 _NEED_PLAIN_DECODING = (
@@ -44,47 +38,29 @@ def plan_fallback(
     stock: Callable[..., Any], model: Any, settings: Settings, arguments: Mapping[str, Any]
 ) -> tuple[Callable[[], Any], str]:
     """The call to make, and the name of its method."""
-    arguments, draft, generator = dict(arguments), settings.draft, settings.generator
-    assisted = draft is not None and _stock_can_assist(model, draft, settings, arguments)
-    if assisted:
-        arguments["assistant_model"] = _with_own_generation_config(draft, settings.max_block)
-    if generator is not None and isinstance(stock, functools.partial) and unwrap(model) is model:
-        if assisted := _stock_can_assist(model, model, settings, arguments):
-            stock = functools.partial(stock.func, _drafting_with(model, generator))
-            arguments["prompt_lookup_num_tokens"] = settings.max_block  # selects the assisted loop
+    arguments, source, assisting = dict(arguments), settings.source, stock
+    draft = source.stock_assistant(model)
+    if draft is not None and _stock_can_assist(model, draft, source, arguments):
+        assisting = source.assisting(stock, model, settings.max_block)
+    assisted = assisting is not stock
     if assisted and generation_setting(model, arguments, "cache_implementation") == "hybrid":
         arguments["cache_implementation"] = None  # which is what transformers takes it for
     method = "assisted generation" if assisted else "decoding"
-    if not assisted and (settings.has_draft_model or generator is not None):
-        method += f", without the {'draft' if generator is None else 'candidate generator'}"
+    if not assisted and source.noun:
+        method += f", without the {source.noun}"
     method += ", and ignoring `prediction`" * bool(settings.prediction)
-    return functools.partial(stock, **arguments), method
-
-
-def _drafting_with(model: Any, generator: Any) -> Any:
-    """The same weights behind a model whose assisted loop takes this generator."""
-    forget_text(generator)
-    if not hasattr(generator, "num_drafting_tokens"):  # the loop asks, but the base class has none
-        generator = SimpleNamespace(
-            get_candidates=generator.get_candidates,
-            update_candidate_strategy=generator.update_candidate_strategy,
-            requires_model_outputs=getattr(generator, "requires_model_outputs", False),
-            model_kwargs_overrides=getattr(generator, "model_kwargs_overrides", {}),
-            num_drafting_tokens=DEFAULT_MAX_BLOCK,
-        )
-    setattr(twin := twin_of(model), CANDIDATE_FACTORY, lambda **_: generator)
-    return twin
+    return functools.partial(assisting, **arguments), method
 
 
 def _stock_can_assist(
-    model: Any, draft: Any, settings: Settings, arguments: Mapping[str, Any]
+    model: Any, draft: Any, source: DraftSource, arguments: Mapping[str, Any]
 ) -> bool:
     """Whether stock assisted generation would run the call, and give plain decoding's result."""
 
     def setting(name: str) -> Any:
         return generation_setting(model, arguments, name)
 
-    if is_sharded(model) or is_sharded(draft) or is_head(draft):
+    if is_sharded(model) or is_sharded(draft):
         return False
     if shares_activation_scale(model):
         return False
@@ -105,15 +81,15 @@ def _stock_can_assist(
         return False
     # Stock gives the draft all the target's inputs, and the target's view of any image.
     others = set(tensors) - {*_PROMPT_ARGUMENTS, *_TEXT_ARGUMENTS}
-    if others and not (settings.drafts_from_states or _shares_media(model, draft, others)):
+    if others and not (source.reads_target_outputs or _shares_media(model, draft, others)):
         return False
     # With another tokenizer it fails on some prompts, and under sampling it prunes the draft's
     # head. Whisper's `generate` drops `begin_suppress_tokens` for it.
     sizes = {model_info(each).vocabulary for each in (model, draft)}
-    if settings.tokenizers is not None or len(sizes) > 1 or has_own_generate(model):
+    if source.tokenizers_differ or len(sizes) > 1 or has_own_generate(model):
         return False
     length = prompt.shape[-1] + (setting("max_new_tokens") or setting("max_length") or 20)
-    models = (model,) if settings.drafts_from_states else (model, draft)
+    models = (model,) if source.reads_target_outputs else (model, draft)
     is_alike = hears_encoder(model) == hears_encoder(draft)
     return is_alike and all(_can_roll_back(each, length) for each in models)
 
@@ -136,16 +112,6 @@ def _can_roll_back(wrapped: Any, length: int) -> bool:
     info = model_info(model)
     fits = hears_encoder(model) or length <= min(info.context, info.stepwise.start - 1)
     return fits and not unsupported_model(wrapped) and not unsupported_runner(model, "chain")
-
-
-def _with_own_generation_config(draft: Any, max_block: int) -> Any:
-    """The same weights behind another config, since stock assisted generation writes to it."""
-    twin = twin_of(unwrap(draft))
-    twin.generation_config = copy.deepcopy(twin.generation_config)
-    if max_block != DEFAULT_MAX_BLOCK:  # stock takes the cap from here alone
-        twin.generation_config.num_assistant_tokens = max_block
-        twin.generation_config.num_assistant_tokens_schedule = "constant"
-    return twin
 
 
 class OwnRandomStream(TorchFunctionMode):

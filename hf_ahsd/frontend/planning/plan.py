@@ -11,22 +11,21 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-from hf_ahsd.drafts.forward import has_lean_form
-from hf_ahsd.drafts.heads.runner import is_head
-from hf_ahsd.drafts.inputs import MEDIA, check_encoder, sees_media
+from hf_ahsd.drafts.inputs import MEDIA
+from hf_ahsd.drafts.sources.base import DraftSource
+from hf_ahsd.engine.params import SpeculationParams
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.executor.abilities import (
     Unsupported,
+    is_tied_to_rows,
     runs_in_slots,
     shares_activation_scale,
     unsupported_model,
     unsupported_runner,
 )
 from hf_ahsd.executor.forward.attention import is_compiled
-from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.kv.padded import self_attention
 from hf_ahsd.executor.model.info import model_info
-from hf_ahsd.executor.model.stock_code import adapter_name_hooks
 from hf_ahsd.executor.prompt import Prompt, is_dynamic
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
@@ -45,7 +44,6 @@ _PLAIN_INPUTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache"
 _TOKEN_TYPES = frozenset({"token_type_ids", "mm_token_type_ids"})
 _WHISPER_INPUTS = frozenset({"encoder_outputs", "decoder_attention_mask", "decoder_position_ids"})
 _HANDOVER_MARGIN = 2  # so that the chain's first pass still lies below the limit
-_MOST_VOCABULARY_PADDING = 1024  # models of one family pad their embeddings by a few hundred rows
 
 
 @dataclass(frozen=True)
@@ -78,9 +76,31 @@ class ExecutionPlan:
         """Whether a new row can take a finished one's place."""
         return self.target == self.draft == "slots"
 
+    @property
+    def takes_trees(self) -> bool:
+        return "chain" not in (self.target, self.draft)
+
+    @property
+    def speculation(self) -> SpeculationParams:
+        settings, source = self.settings, self.settings.source
+        prior = source.prior()
+        if settings.profile is not None:
+            prior.acceptance = settings.profile.acceptance
+        return SpeculationParams(
+            config=settings.config,
+            gate=settings.gate,
+            prior=prior,
+            takes_trees=self.takes_trees and source.branches,
+            draft_temperature=source.temperature,
+            longest_ngram=settings.longest_ngram,
+            archive=settings.archive,
+            cache_salt=settings.cache_salt,
+            prediction=settings.prediction,
+        )
+
     def can_share_passes(self, slots: int) -> bool:
         """Whether its rows can run beside those of other calls, in another thread."""
-        if self.prompt is None or not self.admits_any_time or self.settings.generator is not None:
+        if self.prompt is None or not self.admits_any_time or self.settings.source.follows_one_text:
             return False
         ids, info = self.prompt.input_ids, model_info(self.model)
         return bool(
@@ -97,7 +117,7 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     """Raises `Unsupported` for what can be seen before `generate` has prepared the call."""
     if cause := unsupported_model(model):
         raise Unsupported(f"the model {cause}")
-    if any(map(is_sharded, filter(None, (model, settings.draft)))):
+    if any(map(is_sharded, filter(None, (model, settings.source.module)))):
         raise Unsupported(
             "the weights are sharded (FSDP, ZeRO-3, or tensor or pipeline parallelism), so all "
             "processes have to run the same passes"
@@ -110,7 +130,7 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     if (generation_setting(model, arguments, "num_beams") or 1) > 1:
         raise Unsupported("`num_beams` asks for beam search (pass `num_beams=1`)")
     for name in (*_OTHER_METHODS, *_OTHER_OUTPUTS):
-        is_native = name == "speculation_type" and settings.drafts_from_states
+        is_native = name == "speculation_type" and settings.source.reads_target_outputs
         if generation_setting(model, arguments, name) and not is_native:
             raise Unsupported(f"`{name}` is set (leave it out)")
     for name in _OTHER_ARGUMENTS:
@@ -119,14 +139,7 @@ def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> 
     cache_kind = generation_setting(model, arguments, "cache_implementation")
     if cache_kind not in (None, "dynamic", "static", "hybrid", "sliding_window"):
         raise Unsupported(f"`cache_implementation` is {cache_kind!r} (leave it out)")
-    if settings.draft is None or settings.drafts_from_states or is_head(settings.draft):
-        return
-    if has_other_tokenizer(model, settings) and None in (settings.tokenizers or [None]):
-        raise Unsupported(
-            "the draft has a different tokenizer (pass `tokenizer` and `assistant_tokenizer`)"
-        )
-    if cause := unsupported_model(settings.draft):
-        raise Unsupported(f"the draft {cause}")
+    settings.source.check_call(model)
 
 
 def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
@@ -134,11 +147,11 @@ def plan_execution(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     try:
         return _plan(prompt, settings)
     except Unsupported as reason:
-        if not (settings.draft_choice and settings.has_draft_model):
+        if not (settings.draft_choice and settings.source.noun):
             raise
         # The user did not ask for this draft, so it must not cost the call its speed.
         explanation = f"{settings.draft_choice} This call goes without it, because {reason}."
-        alone = replace(settings, draft=None, self_draft=False, tokenizers=None)
+        alone = replace(settings, source=DraftSource())
         return _plan(prompt, replace(alone, draft_choice=explanation))
 
 
@@ -163,16 +176,16 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
         is_lone_text = target == "slots" and len(prompt.mask) == 1 and prompt.mask.all()
         if not (is_lone_text and prompt.mask.shape[1] < slots_until and _can_run_as_chain(prompt)):
             target = slots_until = None
-    if settings.drafts_from_states or _is_tied_to_rows(prompt.model, prompt):
+    if settings.source.reads_target_outputs or is_tied_to_rows(prompt.model, len(prompt.input_ids)):
         target = None
     if target is None or not runs_in_slots(prompt.model, target):
-        if is_head(settings.draft):
+        if settings.source.needs_slots:
             raise Unsupported(
                 "a draft head needs a model that runs in KV slots, with SDPA or eager attention"
             )
         target, slots_until = "chain", None
         _check_chain(prompt)
-    draft = _draft_runner(prompt, settings)
+    draft = settings.source.runner_for(prompt, settings.config)
     return ExecutionPlan(
         prompt.model,
         settings,
@@ -185,30 +198,6 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     )
 
 
-def _draft_runner(prompt: Prompt, settings: Settings) -> RunnerKind:
-    if settings.drafts_from_states or is_head(settings.draft) or not settings.has_draft_model:
-        return "slots"
-    draft = unwrap(settings.draft) or prompt.model
-    check_encoder(draft, prompt, settings)
-    reads_more = hears_encoder(draft) or sees_media(draft, prompt, settings)
-    kind: RunnerKind = "prefilled slots" if reads_more else "slots"
-    if not settings.self_draft and _is_tied_to_rows(draft, prompt):
-        return "chain"
-    is_ours = settings.config.draft_precision != "stock" and not settings.self_draft
-    if is_ours and model_info(draft).is_tested and (suits_core(draft) or has_lean_form(draft)):
-        return kind  # whatever attention it was loaded with
-    if settings.config.draft_precision != "stock" and runs_in_slots(draft, kind):
-        return kind
-    if unsupported_runner(draft, kind) and (cause := unsupported_runner(draft, kind := "chain")):
-        raise Unsupported(f"the draft {cause}")
-    return kind
-
-
-def _is_tied_to_rows(model: Any, prompt: Prompt) -> bool:
-    """PEFT's `adapter_names` go by a row's place in the batch, which only a chain keeps."""
-    return len(prompt.input_ids) > 1 and any(map(adapter_name_hooks, model.modules()))
-
-
 def is_sharded(model: Any) -> bool:
     """Whether several processes hold a part of the model each, and so have to work in step."""
     if is_parallel(unwrap(model)):
@@ -216,13 +205,6 @@ def is_sharded(model: Any) -> bool:
     is_grouped = distributed.is_available() and distributed.is_initialized()
     several = is_grouped and distributed.get_world_size() > 1
     return several and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(unwrap(model)))
-
-
-def has_other_tokenizer(model: Any, settings: Settings) -> bool:
-    if settings.tokenizers is not None:
-        return True
-    sizes = [model_info(each).vocabulary for each in (model, settings.draft)]
-    return abs(sizes[0] - sizes[1]) > _MOST_VOCABULARY_PADDING
 
 
 def _check_text(prompt: Prompt, settings: Settings) -> None:
@@ -235,7 +217,7 @@ def _check_text(prompt: Prompt, settings: Settings) -> None:
         )
     if prompt.past_length >= mask.shape[1]:
         raise Unsupported("the cache is not shorter than `input_ids`")
-    if settings.drafts_from_states and not (len(mask) == 1 and mask.all()):
+    if settings.source.reads_target_outputs and not (len(mask) == 1 and mask.all()):
         raise Unsupported("this kind of draft takes one prompt at a time, with no padding")
 
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import difflib
+import functools
 import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -20,16 +21,15 @@ from hf_ahsd.config import (
     check_count,
 )
 from hf_ahsd.drafts.auto.chooser import Choice, Wish, choose_draft
-from hf_ahsd.drafts.forward import check_self_draft
 from hf_ahsd.drafts.heads.mtp import own_head
-from hf_ahsd.drafts.heads.runner import is_head
-from hf_ahsd.engine.accept.gate import ConfidenceGate, is_gate, is_inherited
+from hf_ahsd.drafts.sources.base import DraftSource
+from hf_ahsd.drafts.sources.resolve import resolve_source
+from hf_ahsd.engine.accept.gate import ConfidenceGate, is_gate
 from hf_ahsd.engine.sequence.ngrams import LONGEST_NGRAM, Archive
 from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.profile import Profile
 from hf_ahsd.frontend.shared import Shared
-from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.timings.curves import Costs
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
 from hf_ahsd.support.model_kinds import unwrap
@@ -55,28 +55,19 @@ _BLOCK_SETTINGS = ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matc
 #: With this one, transformers' own assisted generation is lossy.
 ENSEMBLE_WEIGHT = "assistant_ensemble_weight"
 _ONLY_FROM_THE_CALLER = (*OWN_ARGUMENTS, "assistant_model", ENSEMBLE_WEIGHT)
-_FINER_SETTINGS = [field.name for field in dataclasses.fields(AHSDConfig)]
+_FINER_SETTINGS = [each.name for each in dataclasses.fields(AHSDConfig)]
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
-_DRAFTS_FROM_STATES = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
 
 
 @dataclass(frozen=True)
 class Settings:
     config: AHSDConfig
-    draft: Any = None
+    source: DraftSource = field(default_factory=DraftSource)
     profile: Profile | None = None
     max_block: int = DEFAULT_MAX_BLOCK
     longest_ngram: int = LONGEST_NGRAM
-    #: A `CandidateGenerator` that drafts in place of a draft model.
-    generator: Any = None
     #: The user's own, which may have come among the logits processors.
     gate: ConfidenceGate | None = None
-    #: Whether the target's own int8 copy drafts. There is then no `draft`.
-    self_draft: bool = False
-    #: The target's and the draft's, if they differ. The target's is None if it was not given.
-    tokenizers: tuple[Any, Any] | None = None
-    #: Whether the drafts come from the target's hidden states, as with `use_mtp`.
-    drafts_from_states: bool = False
     #: What `auto` or a profile chose as the draft, and why.
     draft_choice: str | None = None
     #: What passes cost, if that is not to be estimated from this machine's timings.
@@ -94,13 +85,6 @@ class Settings:
     prediction: Sequence[int] = ()
     keeps_logprobs: bool = False
 
-    def features(self, model: Any) -> Features | None:
-        """The inputs of the target's layers that the draft reads."""
-        if not is_head(self.draft):
-            return None
-        size = model.config.get_text_config(decoder=True).hidden_size
-        return Features(self.draft.feature_layers(model), size)
-
     @property
     def max_kv_memory(self) -> int | None:
         return None if self.shared is None else self.shared.max_kv_memory
@@ -108,10 +92,6 @@ class Settings:
     @property
     def batches_calls(self) -> bool:
         return self.shared is not None and self.shared.slots is not None
-
-    @property
-    def has_draft_model(self) -> bool:
-        return self.draft is not None or self.self_draft
 
 
 def read_settings(
@@ -128,32 +108,9 @@ def read_settings(
             message = f"AHSD does not use `{name}`: it sizes blocks by confidence and cost."
             warnings.warn(message, stacklevel=2)
 
-    def first(name: str) -> Any:
-        return next((layer[name] for layer in layers if layer.get(name) is not None), None)
-
-    draft, generator = _source_of_drafts(layers)
-    uses_mtp = bool(generation_setting(model, arguments, "use_mtp"))
-    if uses_mtp and (head := own_head(unwrap(model))) is not None:
-        draft, generator, uses_mtp = head, None, False
-    # A tokenizer that `enable` was given belongs to the draft that it was given.
-    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
-    theirs = next(filter(None, (each.get("assistant_tokenizer") for each in own_layers)), None)
+    first = functools.partial(_first, layers)
     profile = _as_profile(first("profile"))
-    is_unnamed = draft is generator is None and "assistant_model" not in arguments
-    choice = None
-    if draft == AUTO_DRAFT or (is_unnamed and profile and profile.winner):
-        if theirs is not None:
-            raise ValueError("`assistant_tokenizer` needs its own `assistant_model`, a loaded one.")
-        choice = None if uses_mtp else _choose(model, first, profile, draft == AUTO_DRAFT)
-        draft = choice and choice.draft.model
-    own_cap = _drafts_own_cap(draft)
-    if is_inherited(generator, "AHSDCandidateGenerator.get_candidates"):
-        own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
-        draft, generator = generator.assistant_model, None
-    elif CANDIDATE_FACTORY in vars(model) and generator is None:
-        message = f"AHSD does not call `{CANDIDATE_FACTORY}`. Pass `candidate_generator=`."
-        warnings.warn(message, stacklevel=2)
-
+    source, draft_choice, own_cap = _find_source(model, layers, profile)
     limits = {name: _first_limit(layers, name) for name in ("max_divergence", "max_regret")}
     config = dataclasses.replace(as_config(first("ahsd_config")), **limits)
 
@@ -166,7 +123,7 @@ def read_settings(
     max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
     gate = _find_gate(arguments, first("gate"))
     if gate is not None:
-        _warn_of_idle_settings(config, has_drafts=draft is not None or generator is not None)
+        _warn_of_idle_settings(config, has_drafts=source.noun is not None)
         if config.max_divergence is None:  # to pass a gate is to ask for loss
             config = dataclasses.replace(config, max_divergence=IMPLIED_BUDGET)
     if (
@@ -180,31 +137,20 @@ def read_settings(
         raise ValueError(f"cache_salt must be text, not {cache_salt!r}.")
     if arguments.get("seed") is not None:
         check_count("seed", arguments["seed"], least=-(2**63))
-    if self_draft := isinstance(draft, str):
-        check_self_draft(model, config.draft_precision)
-        draft = None
-    if is_head(draft):
-        draft.feature_layers(unwrap(model))  # which raises if it does not fit
-    tokenizers = choice.tokenizers if choice else _if_different(first("tokenizer"), theirs)
-    from_states = (
-        type(draft).__name__.startswith(_DRAFTS_FROM_STATES)
-        or getattr(generator, "requires_model_outputs", False)
-        or uses_mtp
-        or (
-            draft is not None
-            and generation_setting(model, arguments, "speculation_type") == "dflash"
-        )
-    )
+    source.check(model, config)
     prediction = _as_prediction(model, arguments.get("prediction"), first("tokenizer"))
-    if prediction and (generator is not None or from_states):
+    if prediction and not source.branches:
         raise ValueError("`prediction` cannot go with a candidate generator, which drafts alone.")
     if (shared := (defaults or {}).get("shared")) is not None:
         shared = shared.for_this_process()
     return Settings(
-        *(config, draft, profile, max_block, ngram, generator, gate, self_draft),
-        tokenizers=None if draft is None else tokenizers,
-        draft_choice=choice.explanation if choice else None,
-        drafts_from_states=bool(from_states),
+        config,
+        source,
+        profile,
+        max_block,
+        ngram,
+        gate,
+        draft_choice=draft_choice,
         costs=profile.costs if profile else None,
         json_schema=arguments["json_schema"]
         if "json_schema" in arguments
@@ -216,6 +162,44 @@ def read_settings(
         prefix_cache=shared and shared.prefix_cache,
         archive=shared and shared.archive,
     )
+
+
+def _first(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
+    return next((layer[name] for layer in layers if layer.get(name) is not None), None)
+
+
+def _find_source(
+    model: Any, layers: Sequence[Mapping[str, Any]], profile: Profile | None
+) -> tuple[DraftSource, str | None, int]:
+    """What drafts, why it was chosen if the user left that to us, and its own cap on a block."""
+    arguments, (draft, generator) = layers[0], _named_draft(layers)
+    uses_mtp = bool(generation_setting(model, arguments, "use_mtp"))
+    if uses_mtp and (head := own_head(unwrap(model))) is not None:
+        return resolve_source(head), None, 0
+    # A tokenizer that `enable` was given belongs to the draft that it was given.
+    own_layers = [each for each in layers if each.get("assistant_model") in (None, draft)]
+    theirs = _first(own_layers, "assistant_tokenizer")
+    is_unnamed = draft is generator is None and "assistant_model" not in arguments
+    choice = None
+    if draft == AUTO_DRAFT or (is_unnamed and profile and profile.winner):
+        if theirs is not None:
+            raise ValueError("`assistant_tokenizer` needs its own `assistant_model`, a loaded one.")
+        first = functools.partial(_first, layers)
+        choice = None if uses_mtp else _choose(model, first, profile, draft == AUTO_DRAFT)
+        draft = choice and choice.draft.model
+    own_cap = _drafts_own_cap(draft)
+    if getattr(generator, "is_engines_own", False):
+        own_cap = _drafts_own_cap(generator) or _drafts_own_cap(generator.assistant_model)
+        draft, generator = generator.assistant_model, None
+    elif CANDIDATE_FACTORY in vars(model) and generator is None:
+        message = f"AHSD does not call `{CANDIDATE_FACTORY}`. Pass `candidate_generator=`."
+        warnings.warn(message, stacklevel=2)
+    tokenizers = choice.tokenizers if choice else _if_different(_first(layers, "tokenizer"), theirs)
+    is_dflash = generation_setting(model, arguments, "speculation_type") == "dflash"
+    source = resolve_source(
+        draft, tokenizers, generator, uses_mtp or (is_dflash and draft is not None)
+    )
+    return source, choice.explanation if choice else None, own_cap
 
 
 def check_draft(draft: Any) -> None:
@@ -254,7 +238,7 @@ def is_asked_for(model: Any, arguments: Mapping[str, Any], name: str) -> bool:
 
 
 def _callers_generation_config(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what it has from the model's own, which pipelines and trainers copy and pass on."""
+    """The call's config, less what pipelines and trainers have copied from the model's own."""
     if not (config := arguments.get("generation_config")):
         return {}
     own = vars(model.generation_config)
@@ -310,7 +294,7 @@ def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
     return None if is_same else (ours, theirs)
 
 
-def _source_of_drafts(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+def _named_draft(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     """The draft model and the candidate generator of the first layer that has either."""
     names = ("assistant_model", "candidate_generator")
     # In the call itself, an explicit None switches off what `enable` gave.
@@ -369,8 +353,6 @@ def _first_limit(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
 def as_config(value: Any) -> AHSDConfig:
     if value is None or isinstance(value, AHSDConfig):
         return value or AHSDConfig()
-    if type(value).__name__ == AHSDConfig.__name__:  # an exported folder has its own class
-        value = vars(value)
     if not isinstance(value, Mapping):
         raise ValueError(f"ahsd_config must be an hf_ahsd.AHSDConfig or a dict, not {value!r}.")
     for name in value:

@@ -20,7 +20,7 @@ _TOY_WEIGHTS = 4_000_000  # below this, Python and not the model sets the speed
 
 def for_tryout(model: Any, settings: Settings) -> Settings:
     """The settings as they are, for any real pair."""
-    model, draft, config = unwrap(model), unwrap(settings.draft), settings.config
+    model, draft, config = unwrap(model), unwrap(settings.source.module), settings.config
     if draft is not model and not all(map(is_toy, filter(None, (model, draft)))):
         return settings
     if draft is not None and config.draft_precision == "auto" and not config.cuda_graphs:

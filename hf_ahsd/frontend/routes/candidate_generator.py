@@ -10,17 +10,20 @@ from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
-from hf_ahsd.engine.sampling.processors import RowView, is_stateless, row_scorer
+from hf_ahsd.drafts.sources.resolve import resolve_source
+from hf_ahsd.engine.params import RowInput, SamplingParams
+from hf_ahsd.engine.rows import build_rows
+from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.sequence.proposal import DraftPrediction, Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.tree import ROOT
-from hf_ahsd.frontend.assembly import build_speculator
+from hf_ahsd.frontend.call import draw_seed
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
 from hf_ahsd.frontend.planning.settings import Settings, check_draft
 from hf_ahsd.frontend.planning.tryout import for_tryout
-from hf_ahsd.frontend.rows import draw_seed, start_row
+from hf_ahsd.frontend.spec import spec_for
 from hf_ahsd.stats import TokenTrace
 from hf_ahsd.support.tokens import as_token_set
 
@@ -49,6 +52,13 @@ class AHSDCandidateGenerator(CandidateGenerator):
         self._processors = [processor for processor in logits_processor if is_stateless(processor)]
         self._proposal: Proposal | None = None
         self._speculator: Speculator
+
+    @property
+    def is_engines_own(self) -> bool:
+        """Whether the engine can run the draft in its place, since no subclass drafts otherwise."""
+        return (
+            getattr(self.get_candidates, "__func__", None) is AHSDCandidateGenerator.get_candidates
+        )
 
     @torch.no_grad()
     def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Any, Any]:
@@ -97,17 +107,19 @@ class AHSDCandidateGenerator(CandidateGenerator):
             return last.row
 
         config = self.generation_config
-        settings = Settings(AHSDConfig(max_divergence=0, siblings=False), self.assistant_model)
-        settings = for_tryout(self._model, settings)
+        exact = AHSDConfig(max_divergence=0, siblings=False)
+        settings = for_tryout(self._model, Settings(exact, resolve_source(self.assistant_model)))
         plan = ExecutionPlan(self._model, settings, config, input_ids.device)
-        self._speculator = build_speculator(plan)
-        max_length = min(config.max_length or math.inf, model_info(self._model).context + 1)
-        seed = draw_seed() if config.do_sample else 0
-        row = start_row(list(text), int(max_length) - len(text), plan, seed)
+        info, self._speculator = model_info(self._model), spec_for(plan).build()
+        sampling = SamplingParams(
+            max_new_tokens=int(min(config.max_length or math.inf, info.context + 1)) - len(text),
+            end_tokens=as_token_set(config.eos_token_id),
+            do_sample=bool(config.do_sample),
+            processors=self._processors,
+        )
+        inputs = [RowInput(text, draw_seed() if config.do_sample else 0)]
+        [row] = build_rows(inputs, sampling, plan.speculation, input_ids, info.vocabulary)
         self._speculator.proposer.admit([row])
-        row.end_tokens = as_token_set(config.eos_token_id)
-        if self._processors:
-            row.scorer = row_scorer(self._processors, RowView(input_ids, 0, len(text), [row.trace]))
         return row
 
 

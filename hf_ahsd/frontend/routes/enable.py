@@ -114,9 +114,23 @@ def enable(
     says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls
     with the same `cache_salt`. `max_kv_memory` limits the keys and values of all calls together.
     """
-    defaults = dict(locals())
-    stock_generate(model := uncompiled(defaults.pop("model")))  # refuses what is not a model
-    defaults["shared"] = _shared(continuous_batching, prefix_cache, max_kv_memory)
+    stock_generate(model := uncompiled(model))  # refuses what is not a model
+    defaults: dict[str, Any] = {
+        "assistant_model": assistant_model,
+        "max_divergence": max_divergence,
+        "max_regret": max_regret,
+        "ahsd_config": ahsd_config,
+        "profile": profile,
+        "num_assistant_tokens": num_assistant_tokens,
+        "candidate_generator": candidate_generator,
+        "gate": gate,
+        "tokenizer": tokenizer,
+        "assistant_tokenizer": assistant_tokenizer,
+        "json_schema": json_schema,
+        "cache_salt": cache_salt,
+        "local_files_only": local_files_only,
+        "shared": _shared(continuous_batching, prefix_cache, max_kv_memory),
+    }
     defaults["profile"] = read_settings(model, {}, defaults).profile
     if json_schema is not None:
         defaults["json_schema"] = schema_text(json_schema)

@@ -27,7 +27,7 @@ stock_is_wanted_of = contextvars.ContextVar[Any]("stock_is_wanted_of", default=N
 
 
 def generate_as_given(model: Any, **arguments: Any) -> Any:
-    """For measurements, which must not take on what `enable` has set."""
+    """`generate` for measurements, which must not take on what `enable` has set."""
     return run(model, stock_generate(model), arguments)[0]
 
 

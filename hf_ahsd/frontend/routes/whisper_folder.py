@@ -24,7 +24,7 @@ class WhisperOutput(GenerateEncoderDecoderOutput):
 
 
 def undo_assisted_set_up(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """On seeing a draft, Whisper marks its config, and drops a rule that plain decoding follows."""
+    """Undoes what Whisper does on seeing a draft: it marks its config, and drops a rule."""
     if (config := getattr(arguments.get("assistant_model"), "generation_config", None)) is not None:
         vars(config).pop("force_unique_generate_call", None)
     if "assistant_model" not in arguments:

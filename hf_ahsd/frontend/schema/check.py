@@ -182,7 +182,7 @@ def _check_range(schema: Schema) -> None:
 
 
 def _is_const_of_its_enum(schema: Schema, present: list[str]) -> bool:
-    """As some releases of pydantic write a literal."""
+    """Whether it is a literal as some releases of pydantic write one."""
     return present == ["enum", "const"] and schema["const"] in schema["enum"]
 
 
@@ -256,7 +256,7 @@ def _types(schema: Schema) -> set[str]:
 
 
 def _are_disjoint(first: Schema, second: Schema) -> bool:
-    """By their types, by their values, or by those of a property that tells them apart."""
+    """Whether no value fits both, by their types, their values or a property that tags them."""
 
     def differ(one: Any, other: Any) -> bool:
         ours, theirs = _values(one), _values(other)

@@ -25,7 +25,7 @@ _COMPILER = Memo[Any]()
 
 
 def schema_text(schema: Any, limits_size: bool = False) -> str:
-    """From a dict, JSON text or a pydantic model. Raises ValueError if it cannot be followed."""
+    """A dict, JSON text or a pydantic model as checked JSON. It may raise ValueError."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     try:

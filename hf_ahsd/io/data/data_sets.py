@@ -27,7 +27,7 @@ def read_data_set(name: str, subset: str | None, split: str | None) -> Iterator[
 
 
 def rows_in_memory(data: Any, split: str | None) -> Iterator[Record]:
-    """Of a data set, a data frame, a list, a dict of splits or a dict of columns."""
+    """The rows of a data set, a data frame, a list, a dict of splits or a dict of columns."""
     if not isinstance(data, Iterable):
         raise ValueError("data must be a path, a Hub id, a data set, a data frame or a list.")
     if isinstance(data, pandas.DataFrame):
@@ -52,7 +52,7 @@ def select(
 
 
 def files_by_split(folder: Path, subset: str | None) -> dict[str, list[Path]] | None:
-    """None if only `datasets` can read the folder, or if its card gives the columns their types."""
+    """A folder's files, or None if only `datasets` can read them or its card types the columns."""
     if _is_saved_data_set(folder):
         return None
     with _loading(str(folder)):
@@ -155,7 +155,7 @@ def _unformatted(rows: Any) -> Any:
 
 
 def _plain(value: Any, feature: Any) -> Any:
-    """With a class label's name in place of its number. -1 stands for a label that is withheld."""
+    """A value with a class label's name for its number. -1 stands for a label that is withheld."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_plain(each, feature.feature) for each in value]

@@ -107,7 +107,7 @@ def _parse_lines(text: str) -> Iterator[Record]:
 
 
 def _loads(text: str) -> Any:
-    """From bytes, which may have a byte order mark, as the lines of joined files do."""
+    """JSON from bytes, which may have a byte order mark, as the lines of joined files do."""
     try:
         return json.loads(text.encode(), parse_int=Number, parse_float=Number)
     except RecursionError as error:

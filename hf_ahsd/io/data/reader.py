@@ -59,7 +59,7 @@ class Source:
         return self.data if isinstance(self.data, str) else "The data"
 
     def files(self) -> list[Path]:
-        """Those of a list or a pattern. A name that exists is no pattern."""
+        """The files of a list or a pattern. A name that exists is no pattern."""
         names = []
         if isinstance(self.data, str) and _is_pattern(self.data):
             names = [self.data]

@@ -30,7 +30,7 @@ class SheetError(str):
 
 
 class DamagedRow(dict[str, Any]):
-    """It cannot be run, though its cells still tell which row it is."""
+    """A row that cannot be run, though its cells still tell which row it is."""
 
     def __init__(self, cells: Mapping[str, Any], cause: str) -> None:
         super().__init__(cells)

@@ -27,7 +27,7 @@ _BLANK: list[str] = []  # one for all, since a sheet may have a million
 
 
 def parse_workbook(raw: bytes, kind: str, wanted: Sequence[str], name: str | None) -> list[Record]:
-    """Without a `name`, it takes the visible sheet that has the prompts' column."""
+    """Reads a sheet. Without a `name`, it takes the visible one that has the prompts' column."""
     read = _excel_sheets if kind in (".xlsx", ".xlsm") else _other_sheets
     try:
         sheets = {title: _from_first_row(rows) for title, rows in read(io.BytesIO(raw), name)}
@@ -84,7 +84,7 @@ def _excel_text(cell: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """As a cell with no format of its own shows it."""
+    """A value as a cell with no format of its own shows it."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):

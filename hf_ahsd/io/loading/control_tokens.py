@@ -7,7 +7,7 @@ from typing import Any
 
 
 class ControlTokens:
-    """It puts a secret break into each one that a text spells out, and tokenizes around the breaks.
+    """Keeps spelled-out control tokens text, by a secret break in each, around which it tokenizes.
 
     transformers' `sanitize_control_tokens` skips a dict's keys, and loses its marks where a
     template prints a dict, as many do with tools.

@@ -12,8 +12,9 @@ from transformers import GenerationConfig
 
 from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.auto.chooser import Wish, choose_draft
-from hf_ahsd.drafts.heads.runner import is_head
 from hf_ahsd.drafts.loading import Draft, load_draft
+from hf_ahsd.drafts.sources.base import DraftSource
+from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.bulk.collator import pad_prompts
 from hf_ahsd.frontend.inputs import check_prompt
@@ -74,7 +75,7 @@ class Pair:
         return Pair(self.model, draft, self.tokenizer, setup)
 
     def with_choice_made(self, winner: str | None) -> "Pair":
-        """With the draft that a call would choose, for contenders that cannot choose their own."""
+        """The pair with the draft that a call would choose, for contenders that cannot choose."""
         is_auto = self.draft == AUTO_DRAFT
         if not (is_auto or (winner and self.draft is None)):
             return self
@@ -108,9 +109,12 @@ class Pair:
         return {"stopping_criteria": [AnswerStops(criteria, self._answer_start(inputs))]}
 
     @property
-    def second_model(self) -> Any:
-        """The draft, if it is a model of its own, and so can write without the target."""
-        return None if isinstance(self.draft, str) or is_head(self.draft) else self.draft
+    def source(self) -> DraftSource:
+        """What drafts. While `auto` has not chosen, that is lookup."""
+        tokenizers = (
+            None if self.draft_tokenizer is None else (self.tokenizer, self.draft_tokenizer)
+        )
+        return resolve_source(self.draft, tokenizers)
 
     def encode(self, prompt: str | Chat) -> list[int]:
         """Raises ValueError for a prompt that the model cannot take."""
@@ -183,7 +187,7 @@ def plain_settings(pair: Pair) -> Iterator[None]:
         "decoder_start_token_id": own.decoder_start_token_id,
     }
     with contextlib.ExitStack() as undo:
-        for model in filter(None, (pair.model, pair.second_model)):
+        for model in filter(None, (pair.model, pair.source.language_model)):
             for module in model.modules():
                 undo.callback(setattr, module, "training", module.training)
             bare = unwrap(model.eval())

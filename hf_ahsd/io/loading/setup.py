@@ -94,7 +94,7 @@ class Setup:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """As `generate` takes it."""
+        """The sampling options as `generate` takes them."""
         shares = ("temperature", "top_p", "min_p", "repetition_penalty")
         given = {
             name: float(value) for name in shares if (value := getattr(self, name)) is not None

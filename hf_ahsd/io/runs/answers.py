@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 class Answers:
-    """Of an open journal."""
+    """The answers in an open journal."""
 
     def __init__(
         self, journal: Journal, stored: StoredRun | None, examples: Sequence[Example]
@@ -67,7 +67,7 @@ class Answers:
         return line | {k: v for k, v in self._answer_in(entry).items() if k not in line}
 
     def _answer_in(self, entry: Entry) -> Entry:
-        """Its outcome, and what the user has added after that.
+        """An entry's outcome, and what the user has added after that.
 
         All that stands before came from a row, which may have been another with the same prompt.
         """

@@ -49,7 +49,7 @@ def join_processes(device: str | None) -> PartialState:
 
 
 def shortened(prompt: Any) -> Any:
-    """For the entry of a row that failed, perhaps through its size."""
+    """A prompt cut down for the entry of a row that failed, perhaps through its size."""
     text = prompt if isinstance(prompt, str) else repr(prompt)
     return f"{text[:_LONGEST_FAILED_PROMPT]} ..." if len(text) > _LONGEST_FAILED_PROMPT else prompt
 
@@ -119,7 +119,7 @@ class Journal:
             return list(share)
 
     def add(self, entry: Entry) -> None:
-        """It replaces an earlier entry with the same key."""
+        """Stores an entry, in place of an earlier one with the same key."""
         is_appendable = self._state.is_main_process and self.run.file_format == JSON_LINES
         if not (path := self._path if is_appendable else self._own_part).exists():
             self._save(path, [])
@@ -252,7 +252,10 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def _is_part_of_version_1(path: Path) -> bool:
-    """Those had names that users give to files too, so only their content tells."""
+    """Whether it is a part of such a run.
+
+    Users give files those names too, so the content tells.
+    """
     if not path.is_file() or path.with_name(f"{path.name}.run.json").exists():
         return False
     try:

@@ -52,14 +52,14 @@ def _implied_by_version_1(
 
 
 def own_setting(setup: Setup, name: str) -> Any:
-    """From the model's generation config, before the model is loaded."""
+    """A setting of the model's generation config, read before the model is loaded."""
     path = find_file(setup.model, "generation_config.json", setup.revision)
     return None if path is None else json.loads(path.read_bytes()).get(name)
 
 
 @torch.no_grad()
 def _weights_of_version_1(setup: Setup) -> str | None:
-    """Those runs kept this sample of loaded models, and nothing of models given by name."""
+    """The sample of a loaded model's weights that runs of version 1 kept."""
     models = [each for each in (setup.model, setup.draft) if isinstance(each, torch.nn.Module)]
     weights = (each for model in models for each in model.parameters())
     plain = (each.data for each in weights if type(each.data) is torch.Tensor and not each.is_meta)

@@ -63,7 +63,7 @@ def takes_our_products(model: Any) -> bool:
 
 
 def float_products(model: Any) -> FloatProducts | None:
-    """For the model's own forward, unless it has no float matrices that are worth the trouble."""
+    """The products for a model's own forward, if it has float matrices that are worth it."""
     if not takes_our_products(model):
         return None
     workload = Workload.of(model)

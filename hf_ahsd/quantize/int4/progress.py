@@ -58,7 +58,7 @@ class Progress:
         return write() if self._has_users_text else self.step("text", write)
 
     def read(self, step: str) -> Tensor | None:
-        """None if the step has not been done, or a crash has damaged its file."""
+        """A step's result, or None if it has not been done or a crash has damaged its file."""
         try:
             return load((self._folder / step).read_bytes())[step]
         except (FileNotFoundError, SafetensorError):

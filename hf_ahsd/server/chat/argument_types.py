@@ -43,7 +43,7 @@ class Parameters:
         return {name for option in options for name in _part(option, "properties", dict)}
 
     def typed(self, arguments: Any) -> dict[str, Any] | None:
-        """None if some value cannot be read as any type that it may have."""
+        """The arguments with their types, or None if a value fits none that it may have."""
         try:
             value = self._fit(arguments, self._root).value
         except RecursionError:
@@ -190,7 +190,7 @@ def _listed(schema: Schema) -> list[Any]:
 
 
 def _breaks_a_rule(value: Any, schema: Schema) -> bool:
-    """Of those that tell a union's branches apart. It is for the tool to refuse such a value."""
+    """Whether it breaks a rule that tells a union's branches apart. The tool may then refuse it."""
     if listed := _listed(schema):
         plain = json.loads(as_json(value), parse_int=float)
         return not any(each == plain and _types_of(each) == _types_of(plain) for each in listed)

@@ -40,7 +40,7 @@ class CallReader:
         ]
 
     def read_cut_off(self, text: str) -> Calls:
-        """With the call that was being written, as far as it got."""
+        """The whole calls, and the one that was being written as far as it got."""
         whole, rest, begun = self.read(text, is_closed=False)
         if begun is not None:
             return Calls([*whole, begun], "")

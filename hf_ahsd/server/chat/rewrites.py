@@ -95,7 +95,7 @@ def with_plain_parameters(tool: Json, is_taken: Callable[[Json], bool]) -> Json:
 
 
 def one_call_a_turn(chat: Chat) -> Chat:
-    """With each result straight after its call."""
+    """The chat with a turn for each call, and each result straight after its call."""
     messages, left = [], chat[::-1]
     while left:
         message, results = left.pop(), {}

@@ -1,19 +1,13 @@
-"""Logits processors that keep state: a batch calls them in order, and a bulk run copies them."""
+"""Gives each prompt of a bulk run its own copy of the logits processors that keep state."""
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import Tensor
-from transformers import LogitsProcessorList
 
 from hf_ahsd.engine.accept.gate import is_gate
 from hf_ahsd.engine.sampling.processors import is_stateless
-from hf_ahsd.engine.sequence.grammar import find_guides, kind_of
-from hf_ahsd.engine.sequence.row import Row
-from hf_ahsd.executor.prompt import Prompt
+from hf_ahsd.engine.sequence.grammar import kind_of
 from hf_ahsd.support.twins import copy_beside_models, parts_of
 
 _NEVER_CHANGE = (
@@ -26,34 +20,8 @@ _COPY_THEMSELVES = {"xgrammar.GrammarMatcher": "fork", "llguidance.LLMatcher": "
 _ADVICE = "Pass `logits_processor=` a function with no arguments that returns a new list."
 
 
-class BatchCohort:
-    """A `Cohort` of all the rows of one `generate` call."""
-
-    def __init__(self, prompt: Prompt, rows: Sequence[Row]) -> None:
-        self.rows = rows
-        self._processors = LogitsProcessorList(prompt.processors)
-        self._ids = prompt.input_ids
-        self._prompt_lengths = [len(row.tokens) for row in rows]
-        self._look_for_grammar()
-
-    def process(self, logits: Tensor) -> Tensor:
-        if self.rows[0].new_tokens:
-            column = self._ids.new_tensor([row.tokens[-1:] for row in self.rows])
-            self._ids = torch.cat([self._ids, column], 1)
-        scores: Tensor = self._processors(self._ids, logits)
-        if not self.rows[0].new_tokens:  # many make their matchers in their first call
-            self._look_for_grammar()
-        return scores
-
-    def _look_for_grammar(self) -> None:
-        if self.rows[0].guide is None:
-            guides = find_guides(self._processors, self._prompt_lengths)
-            for row, guide in zip(self.rows, guides, strict=False):
-                row.guide = guide
-
-
 def processor_factory(given: Any) -> Callable[[], list[Any]]:
-    """From a list of processors, or from a function that makes one."""
+    """A function that makes fresh processors, from a list or from a function that makes one."""
     if isinstance(given, list | tuple):
         return lambda: [p if is_stateless(p) or is_gate(p) else _fresh(p) for p in given]
     try:

@@ -1,0 +1,1 @@
+"""A class for each kind of draft. `resolve` is the only code that tells them apart."""
