@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 import hf_ahsd
 from hf_ahsd.cli.export.folder import export
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from tests import families, tiny
 from tests.frontend.test_exceptions import Interrupted, raising_at
 
@@ -204,7 +204,7 @@ def test_with_an_int8_draft_measured_costs_and_the_core(seed, monkeypatch):
     ours = tiny.ahsd(model, draft, inputs, 0, config, profile=None, **arguments)
     assert ours.sequences.tolist() == model.generate(**inputs, **arguments).tolist()
     stats = ours.ahsd_stats
-    assert methods == [Method("core"), Method("core", int8_copy=True)]
+    assert methods == [PassMethod("core"), PassMethod("core", int8_copy=True)]
     if not config["adaptive_blocks"]:
         assert stats.accepted or stats.new_tokens < 8 * len(lengths)
 

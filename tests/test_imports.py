@@ -11,6 +11,8 @@ import pytest
 import hf_ahsd
 
 PACKAGE = Path(hf_ahsd.__file__).parent
+# Each may import only those before it.
+ORDER = "support kernels quantize executor engine drafts frontend io evaluation server cli".split()
 
 
 def imported_by(source, package=("hf_ahsd",)):
@@ -50,6 +52,13 @@ def later():
     importlib.import_module(f"hf_ahsd.f.{name}")
 """
     assert {name[0] for name in imported_by(source, ("hf_ahsd", "x"))} == set("abcef")
+
+
+def test_the_packages_keep_their_order():
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(ORDER)
+    graph = import_graph(1)
+    for rank, name in enumerate(ORDER):
+        assert not graph[(name,)] & {(above,) for above in ORDER[rank + 1 :]}, name
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])

@@ -7,8 +7,8 @@ from transformers import pipeline
 
 import hf_ahsd
 from hf_ahsd.frontend import call
-from hf_ahsd.frontend.planning import tryout
-from hf_ahsd.frontend.planning.tryout import NOMINAL_COSTS
+from hf_ahsd.frontend.planning import toy_models as toy_models
+from hf_ahsd.frontend.planning.toy_models import NOMINAL_COSTS
 from hf_ahsd.kernels.timings.curves import Costs
 from tests import tiny
 
@@ -69,7 +69,7 @@ def test_a_swapped_pair_is_explained_and_warned_of_once(model, bulk, monkeypatch
 )
 def test_the_advice_on_a_costly_copy_fits_the_case(model, was_busy, advice, monkeypatch):
     monkeypatch.setattr(call, "has_disturbed_timings", lambda: was_busy)
-    monkeypatch.setattr(tryout, "NOMINAL_COSTS", Costs(*[NOMINAL_COSTS.target] * 2))
+    monkeypatch.setattr(toy_models, "NOMINAL_COSTS", Costs(*[NOMINAL_COSTS.target] * 2))
     with pytest.warns(UserWarning, match=f"did not use the draft.*{advice}"):
         tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=12, profile=None)
 

@@ -17,7 +17,7 @@ from eval.gpu.random_pair import random_pair
 from hf_ahsd.drafts import forward as drafts
 from hf_ahsd.drafts.forward import DraftForward
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.forward import graphs
 from hf_ahsd.executor.forward.stock import StockForward
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -40,7 +40,7 @@ def report(**figures: Any) -> None:
 def passes(model: Any, draft: Any) -> None:
     """The median milliseconds of a pass by its width, beside the cost model's estimate."""
     vocabulary = model.config.vocab_size
-    methods = [Method("stock"), Method("lean"), *[Method("graphed")] * HAS_GRAPHS]
+    methods = [PassMethod("stock"), PassMethod("lean"), *[PassMethod("graphed")] * HAS_GRAPHS]
     runners: dict[str, Any] = {"target": (StockForward(model), estimate_cost(model))}
     for each in methods:
         runners[f"{each.forward} draft"] = DraftForward(draft, each), estimate_cost(draft, each)

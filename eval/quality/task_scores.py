@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import hf_ahsd
 from eval.common import Tally, load, parser
 from hf_ahsd.config import BALANCED, Divergence
-from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.evaluation.contenders import build_variant
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.suites import SUITES, read_suite
 from hf_ahsd.evaluation.summary import compare_task
@@ -58,7 +58,9 @@ Columns = dict[str, list[float]]
 def quickened(model: Any) -> Any:
     """The same bf16 weights and fp32 sums, on faster kernels."""
     return (
-        build_twin(build_twin(model, "packed"), "widened") if takes_our_products(model) else model
+        build_variant(build_variant(model, "packed"), "widened")
+        if takes_our_products(model)
+        else model
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, spec_bench
 from eval.runtimes.contenders import Release
-from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.evaluation.contenders import build_variant
 from hf_ahsd.support.tokens import as_token_set, left_pad, up_to_end
 
 Prompts = list[list[int]]
@@ -38,10 +38,10 @@ def single(
     ways = {"plain": type(model).generate, "exact": functools.partial(hf_ahsd.generate, **exact)}
     targets = {"": model}
     if model.device.type == "cpu":
-        targets[":int8"] = build_twin(model, "int8")
+        targets[":int8"] = build_variant(model, "int8")
     contenders = {
-        way + twin: functools.partial(one_batch, generate, target)
-        for twin, target in targets.items()
+        way + variant: functools.partial(one_batch, generate, target)
+        for variant, target in targets.items()
         for way, generate in ways.items()
     }
     contenders = {name: contenders[name] for name in options.contenders or contenders}

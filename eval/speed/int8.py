@@ -13,7 +13,7 @@ import hf_ahsd
 from eval.common import Tally, load, parser, spec_bench
 from hf_ahsd.drafts.forward import kept_int8_copy
 from hf_ahsd.evaluation.timing import time_passes
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import core_forward
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.kernels.products import empty_weights
@@ -33,7 +33,7 @@ def resident_mib() -> float:
 
 
 def passes(model: Any) -> dict[str, dict[str, float]]:
-    estimate = estimate_cost(model, Method("core")).over(CACHED_TOKENS)
+    estimate = estimate_cost(model, PassMethod("core")).over(CACHED_TOKENS)
     runner, cases = SlotRunner(core_forward(model), 1), [(CACHED_TOKENS, n) for n in WIDTHS]
     times = time_passes([runner], cases, model.config.vocab_size, ROUNDS)
     return {

@@ -24,10 +24,10 @@ from eval.runtimes.contenders import (
     timed,
     tokens_written,
 )
-from hf_ahsd.evaluation.contenders import build_twin
+from hf_ahsd.evaluation.contenders import build_variant
 
 MODES = ("plain", "assisted", "lookup", "exact", "balanced", "self", "auto", "no-draft")
-TWINS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4")
+VARIANTS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -37,24 +37,28 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
     if options.random_draft:
         torch.manual_seed(0)
         draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
-    twins = {name.partition(":")[2] for name in options.contenders}
-    targets = {twin: build_twin(model, twin or None) for twin in twins - {"int4", "fp32"}}
-    if "fp32" in twins:  # which torch runs faster than bf16, on a CPU with no instructions for that
+    variants = {name.partition(":")[2] for name in options.contenders}
+    targets = {
+        variant: build_variant(model, variant or None) for variant in variants - {"int4", "fp32"}
+    }
+    if (
+        "fp32" in variants
+    ):  # which torch runs faster than bf16, on a CPU with no instructions for that
         targets["fp32"], fp32_draft, _ = load(
             argparse.Namespace(**vars(options) | {"dtype": "float32"})
         )
-    if "int4" in twins:
+    if "int4" in variants:
         targets["int4"] = AutoModelForCausalLM.from_pretrained(options.int4)
 
     def bind(name: str) -> Callable[..., Any]:
-        mode, _, twin = name.partition(":")
-        stock = targets[twin].generate
+        mode, _, variant = name.partition(":")
+        stock = targets[variant].generate
         # The dict is wanted for its statistics alone, so no cache is built to be returned in it.
-        ours = functools.partial(hf_ahsd.generate, targets[twin], use_cache=False)
+        ours = functools.partial(hf_ahsd.generate, targets[variant], use_cache=False)
         return {
             "plain": stock,
             "assisted": functools.partial(
-                stock, assistant_model=fp32_draft if twin == "fp32" else draft
+                stock, assistant_model=fp32_draft if variant == "fp32" else draft
             ),
             "lookup": functools.partial(stock, prompt_lookup_num_tokens=10),
             "exact": functools.partial(ours, assistant_model=draft, max_divergence=0),
@@ -109,7 +113,7 @@ def report(cases: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    names = [mode + twin for mode in MODES for twin in TWINS]
+    names = [mode + variant for mode in MODES for variant in VARIANTS]
     arguments.add_argument("--contenders", nargs="+", choices=names, required=True)
     arguments.add_argument("--openvino", type=Path, help="its environment, with model/ and draft/")
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")

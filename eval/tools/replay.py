@@ -20,8 +20,8 @@ from hf_ahsd.drafts.proposers.lookup import LookupProposer
 from hf_ahsd.engine.params import RowInput, SamplingParams, SpeculationParams
 from hf_ahsd.engine.prefill import Prefiller, Reader
 from hf_ahsd.engine.rows import build_rows
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.schedule.draft_scheduler import DraftScheduler
-from hf_ahsd.engine.schedule.horizon import Horizon
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.executor.forward.selection import best_forward
@@ -103,12 +103,12 @@ def replay(
     unnamed = (doubts.exp() - targets.exp().sum(1)).clamp(min=1e-9) / (VOCABULARY - CHOICES - 1)
     targets[:, CHOICES:-1] = unnamed.log()[:, None]
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
-    horizon, cpu = Horizon(32, 2**20), torch.device("cpu")
+    depth_limit, cpu = DepthLimit(32, 2**20), torch.device("cpu")
     scheduler = DraftScheduler(
-        target, draft, LookupProposer(False, config.lookup), costs, config, horizon, 2**20
+        target, draft, LookupProposer(False, config.lookup), costs, config, depth_limit, 2**20
     )
     proposer, prefiller = ModelProposer(draft, False, cpu), Prefiller(Reader(target, 1))
-    speculator = Speculator(scheduler, proposer, target, prefiller, horizon, cpu)
+    speculator = Speculator(scheduler, proposer, target, prefiller, depth_limit, cpu)
     sampling, speculation = (
         SamplingParams(max_new_tokens=len(chances)),
         SpeculationParams(config=config),

@@ -16,7 +16,7 @@ from hf_ahsd.io.data.examples import Example, Examples
 from hf_ahsd.io.data.reader import Source, read_examples
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.io.loading.setup import Setup
-from hf_ahsd.io.runs.answers import Answers, Place
+from hf_ahsd.io.runs.answers import Answers, OutputLine
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import Journal, StoredRun, join_processes
 from hf_ahsd.io.runs.keys import digest
@@ -29,7 +29,7 @@ _SHOWN_CHARACTERS = 400
 _FREE = ("device", "n", "keep_columns")
 
 #: Takes a place, and its answer or its error.
-Record = Callable[[Place, dict[str, Any]], None]
+Record = Callable[[OutputLine, dict[str, Any]], None]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
         todo = journal.share_of(answers.missing())
         with tqdm(total=len(todo), disable=not (todo and state.is_local_main_process)) as progress:
 
-            def record(place: Place, outcome: dict[str, Any]) -> None:
+            def record(place: OutputLine, outcome: dict[str, Any]) -> None:
                 answers.add(place, state.process_index, outcome)
                 progress.update()
 
@@ -131,7 +131,7 @@ def _generate(
     pair: Pair,
     arguments: dict[str, Any],
     examples: list[Example],
-    todo: list[Place],
+    todo: list[OutputLine],
     record: Record,
 ) -> None:
     given = {name: value for name, value in arguments.items() if value is not None}

@@ -25,7 +25,7 @@ from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.support.checkpoint_files import checkpoint_files
 from hf_ahsd.support.memory import drop_unedited_pages
 from hf_ahsd.support.model_kinds import is_multimodal
-from hf_ahsd.support.pretrained import hears_speech, load_pretrained, located
+from hf_ahsd.support.pretrained import is_speech_model, load_pretrained, located
 
 _CPU = torch.device("cpu")
 _PROMPTS = (
@@ -63,7 +63,7 @@ def _quantize(options: argparse.Namespace) -> None:
     if setup.adapter is not None:  # its chat template may end a turn with a token of its own
         model.generation_config.eos_token_id = sorted(pair.end_tokens) or None
     companions = [tokenizer]
-    if (is_multimodal(model) or hears_speech(config)) and not located(setup.model)[1]:
+    if (is_multimodal(model) or is_speech_model(config)) and not located(setup.model)[1]:
         companions.insert(0, transformers.AutoProcessor.from_pretrained(setup.model, **loading))
 
     progress = None
@@ -79,7 +79,7 @@ def _quantize(options: argparse.Namespace) -> None:
     print(f"Wrote {folder}, with {size / 1e6:,.1f} MB of weights.", flush=True)
     print(
         "Its loss is not measured, for lack of audio."
-        if hears_speech(config)
+        if is_speech_model(config)
         else _describe_loss(pair)
     )
 

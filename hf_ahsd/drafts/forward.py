@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.forward.graphs import GraphedForward
 from hf_ahsd.executor.forward.lean import LeanForward, suits_lean
 from hf_ahsd.executor.forward.selection import core_forward, suits_core
@@ -24,7 +24,7 @@ from hf_ahsd.executor.trial import passes_on_replica
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.quantize.quantizing import check_quantizable, int8_copy, quantizable_weights
-from hf_ahsd.support.twins import kept_copy
+from hf_ahsd.support.model_copies import kept_copy
 
 # A draft's passes in a usual call, by width: lone tokens, branches, and a prompt.
 _USUAL_DRAFTING = {1: 50, 4: 50, 128: 2}
@@ -49,14 +49,14 @@ def kept_int8_copy(model: PreTrainedModel) -> Any:
     return kept_copy(model, "copy", lambda: int8_copy(model))
 
 
-def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = False) -> Method:
+def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = False) -> PassMethod:
     """What the settings `draft_precision` and `cuda_graphs` come to for this draft."""
     wanted, in_core = config.draft_precision, suits_core(draft)
     if config.cuda_graphs:
         check_graphs(draft, wanted)
-        return Method("graphed")
+        return PassMethod("graphed")
     if wanted == "stock":
-        return Method("stock")
+        return PassMethod("stock")
     if wanted == "int8" and draft.device.type != "cpu":
         raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
     if wanted != "auto" and not (is_self or in_core or _is_plain(draft)):
@@ -65,12 +65,12 @@ def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = Fal
             "or hooks. Use 'auto'."
         )
     if is_self or (wanted == "int8" and quantizable_weights(draft)):
-        return Method("core" if in_core else "stock", int8_copy=True)
+        return PassMethod("core" if in_core else "stock", int8_copy=True)
     if in_core:
-        return Method("core", int8_copy=wanted == "auto" and bool(quantizable_weights(draft)))
+        return PassMethod("core", int8_copy=wanted == "auto" and bool(quantizable_weights(draft)))
     if has_lean_form(draft):
-        return Method("lean")
-    return Method("stock", int8_copy=wanted == "auto" and _copy_pays(draft))
+        return PassMethod("lean")
+    return PassMethod("stock", int8_copy=wanted == "auto" and _copy_pays(draft))
 
 
 def check_graphs(draft: PreTrainedModel, precision: str) -> None:
@@ -89,7 +89,7 @@ def has_lean_form(draft: Any) -> bool:
 class DraftForward:
     """A draft's forward, set up at its first pass, since a draft that is too costly never runs."""
 
-    def __init__(self, draft: PreTrainedModel, method: Method) -> None:
+    def __init__(self, draft: PreTrainedModel, method: PassMethod) -> None:
         self._draft, self._method = draft, method
         self.device = input_device(draft)
 
@@ -122,7 +122,7 @@ class DraftForward:
 def _copy_pays(draft: Any) -> bool:
     if draft.device.type != "cpu" or not (_is_plain(draft) and quantizable_weights(draft)):
         return False
-    own, copied = estimate_cost(draft), estimate_cost(draft, Method(int8_copy=True))
+    own, copied = estimate_cost(draft), estimate_cost(draft, PassMethod(int8_copy=True))
     return _WORTH_A_COPY * copied.total(_USUAL_DRAFTING) < own.total(_USUAL_DRAFTING)
 
 

@@ -8,7 +8,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.executor.abilities import Unsupported
 from hf_ahsd.executor.prompt import Prompt, input_device, padded_inputs, prepare_prompt
-from hf_ahsd.support.model_kinds import hears_encoder, is_multimodal
+from hf_ahsd.support.model_kinds import has_cross_attention, is_multimodal
 
 #: What processors make of images, video and audio.
 MEDIA = frozenset(
@@ -45,7 +45,7 @@ def sees_media(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> bool:
 
 def check_encoder(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> None:
     """Raises ValueError for a draft that cannot fit the target's encoder or its audio."""
-    if not hears_encoder(draft):
+    if not has_cross_attention(draft):
         return
     if (encoded := prompt.inputs.get("encoder_outputs")) is None:
         raise Unsupported("the draft needs an encoder's output, and the model has none")
@@ -75,7 +75,7 @@ def prepare_for_draft(draft: Any, prompt: Prompt, media: bool, texts: list[list[
         inputs = {name: prompt.given.get(name) for name in (*MEDIA, *_TOKEN_TYPES)}
         inputs |= {"input_ids": prompt.source, "attention_mask": prompt.mask[::copies].long()}
         inputs |= {"num_return_sequences": copies, "do_sample": True}
-    elif hears_encoder(draft):
+    elif has_cross_attention(draft):
         if _encodes_for_itself(draft, prompt.given):
             inputs["inputs"] = prompt.source.repeat_interleave(copies, 0)
         else:

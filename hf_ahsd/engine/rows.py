@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_ahsd.engine.accept.gate import ConfidenceGate, Gatekeeper
 from hf_ahsd.engine.accept.rules import RuledRow, Rules
 from hf_ahsd.engine.params import RowInput, SamplingParams, SpeculationParams
-from hf_ahsd.engine.sampling.cohort import BatchCohort
+from hf_ahsd.engine.sampling.lockstep import RequestLockstep
 from hf_ahsd.engine.sampling.processors import RowView, is_stateless, row_scorer
 from hf_ahsd.engine.sequence.budget import Budget
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
@@ -66,7 +66,7 @@ def build_rows(
         )
         rows.append(row)
     if keeps_state:
-        BatchCohort(processors, padded, rows)
+        RequestLockstep(processors, padded, rows)
     return rows
 
 

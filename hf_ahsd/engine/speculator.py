@@ -11,7 +11,7 @@ from hf_ahsd.engine.accept.commit import commit, judge_at_once, judge_in_order, 
 from hf_ahsd.engine.accept.rules import rules_of
 from hf_ahsd.engine.prefill import Group, Prefiller
 from hf_ahsd.engine.proposer import Proposer
-from hf_ahsd.engine.schedule.horizon import Horizon
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Row
@@ -26,7 +26,7 @@ class Speculator:
     proposer: Proposer
     target: ModelRunner
     prefiller: Prefiller
-    horizon: Horizon
+    depth_limit: DepthLimit
     #: Where scores are processed.
     device: torch.device
     #: That of the thread which asked for it. Another thread may run it.
@@ -60,7 +60,7 @@ class Speculator:
 
     def _round(self, rows: Sequence[Row]) -> Iterator[None]:
         """Schedule, propose, gate, forward, accept, commit."""
-        depths = self.horizon.depths(rows)
+        depths = self.depth_limit.depths(rows)
         proposals = [Proposal(row, list(row.tokens), depth) for row, depth in depths.items()]
 
         for _ in self.draft(proposals):
@@ -94,12 +94,14 @@ class Speculator:
         for proposal, logits in zip(bucket, read, strict=True):
             proposal.logits = proposal.scores = logits.to(self.device, torch.float32)
             proposal.row.target_passes += not proposal.is_padding
-        for cohort in dict.fromkeys(proposal.row.cohort for proposal in bucket):
-            own = [proposal for proposal in bucket if proposal.row.cohort is cohort]
-            for outcomes in [judge_at_once(own)] if cohort is None else judge_in_order(cohort, own):
+        for lockstep in dict.fromkeys(proposal.row.lockstep for proposal in bucket):
+            own = [proposal for proposal in bucket if proposal.row.lockstep is lockstep]
+            for outcomes in (
+                [judge_at_once(own)] if lockstep is None else judge_in_order(lockstep, own)
+            ):
                 for outcome in outcomes:
                     commit(outcome)
-                if cohort is not None:  # whose next column depends on what its criteria say
+                if lockstep is not None:  # whose next column depends on what its criteria say
                     yield
 
 

@@ -19,7 +19,7 @@ from hf_ahsd.kernels.timings.float_products import takes_our_products
 from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizing import int8_copy
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
 
 _PEERS: dict[str, dict[str, Any]] = {
     "assisted": {},
@@ -40,7 +40,7 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "stock-draft": {"draft_precision": "stock"},
 }
 #: Gains that are not AHSD's own, each with the contenders that are run again with it, and its name.
-_TWINS = {
+_VARIANTS = {
     "packed": ((PLAIN, "ahsd"), "packed weights"),
     "int8": ((PLAIN, "ahsd"), "an int8 target"),
     "int4": ((PLAIN, "ahsd"), "an int4 target"),
@@ -54,8 +54,8 @@ class Contender:
     #: Set for AHSD, and None for the modes that transformers ships.
     method: Method | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    #: Which twin of the target it runs on, if not on the target itself.
-    twin: str | None = None
+    #: Which variant of the target it runs on, if not on the target itself.
+    variant: str | None = None
     #: How to ask for it, if it may be recommended. Ablations are there to be looked at.
     setting: str | None = None
     #: The mode that does the same with no budget.
@@ -63,7 +63,7 @@ class Contender:
 
     @property
     def name(self) -> str:
-        return self.on_twin(self.mode)
+        return self.on_variant(self.mode)
 
     @functools.cached_property
     def key(self) -> str:
@@ -84,8 +84,8 @@ class Contender:
     def takes_batches(self) -> bool:
         return self.method is not None or self.mode in (PLAIN, "draft")
 
-    def on_twin(self, mode: str) -> str:
-        return f"{mode} {self.twin}" if self.twin else mode
+    def on_variant(self, mode: str) -> str:
+        return f"{mode} {self.variant}" if self.variant else mode
 
     def bind(self, model: Any, draft: dict[str, Any]) -> Callable[..., Any]:
         """A function that takes the arguments of `generate`. `draft` holds those for the draft."""
@@ -116,9 +116,9 @@ def choose_contenders(
 ) -> list[Contender]:
     """Plain decoding, the peers in `compare`, `base` at each budget, and the user's `methods`."""
     for name in compare:
-        if name not in (known := [*_PEERS, *_ABLATIONS, *_TWINS]):
+        if name not in (known := [*_PEERS, *_ABLATIONS, *_VARIANTS]):
             raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")
-        if name not in ("lookup", *_TWINS) and not has_draft:
+        if name not in ("lookup", *_VARIANTS) and not has_draft:
             raise ValueError(f"Comparing with {name!r} needs a draft.")
         if name in _SPENDING_ABLATIONS and not any(budgets):
             raise ValueError(f"Comparing with {name!r} needs a max_divergence above 0.")
@@ -137,10 +137,10 @@ def choose_contenders(
     for name, method in (methods or {}).items():
         contenders.append(ours(name, method, setting=f"your method {name!r}"))
     contenders += [
-        dataclasses.replace(each, twin=twin, setting=_with_twin(each.setting, flag))
-        for twin, (modes, flag) in _TWINS.items()
+        dataclasses.replace(each, variant=variant, setting=_with_variant(each.setting, flag))
+        for variant, (modes, flag) in _VARIANTS.items()
         for each in contenders
-        if twin in compare and ("ahsd" if each.method else each.mode) in modes
+        if variant in compare and ("ahsd" if each.method else each.mode) in modes
     ]
     names = [each.name for each in contenders]
     if taken := [name for name in names if names.count(name) > 1]:
@@ -148,23 +148,23 @@ def choose_contenders(
     return contenders
 
 
-def _with_twin(setting: str | None, flag: str) -> str | None:
+def _with_variant(setting: str | None, flag: str) -> str | None:
     return setting and f"{setting} with {flag}"
 
 
-def build_twin(model: Any, kind: str | None) -> Any:
+def build_variant(model: Any, kind: str | None) -> Any:
     """The target with packed or quantized weights, or with the float products of AHSD's passes."""
     if kind is None:
         return model
     if kind in PRECISIONS:
-        pack_weights(twin := int8_copy(model), kind)
-        return twin
+        pack_weights(variant := int8_copy(model), kind)
+        return variant
     if kind == "packed":
-        pack_weights(twin := copy.deepcopy(model))
-        return twin
+        pack_weights(variant := copy.deepcopy(model))
+        return variant
     if not takes_our_products(model):
         raise ValueError("'widened' is for a model in fp32, bf16 or fp16 on a CPU.")
-    twin = twin_of(model, lambda _: True)
-    for layer in float_layers(twin):
+    variant = shallow_copy(model, lambda _: True)
+    for layer in float_layers(variant):
         swap_class(layer, PackedLinear, Conv1D)
-    return twin
+    return variant

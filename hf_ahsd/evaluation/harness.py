@@ -116,9 +116,9 @@ def _run(
     where = environment.described(pair.model) | {"models": environment.described_models(pair)}
     stored.check_comparable(work, where)
     by_name = {each.name: each for each in contenders}
-    twins = {by_name[name].twin for each in work for name in each.contenders}
+    variants = {by_name[name].variant for each in work for name in each.contenders}
     with plain_settings(pair):
-        trial, todo = Trial(pair, scorer, plan.load_judge(pair.model), twins), []
+        trial, todo = Trial(pair, scorer, plan.load_judge(pair.model), variants), []
         for names, examples in work:
             batches, unfit = trial.prepare(examples, plan.batch_size)
             todo += [([by_name[name] for name in names], batch) for batch in batches]

@@ -14,7 +14,7 @@ from hf_ahsd.config import IMPLIED_BUDGET, AHSDConfig
 from hf_ahsd.drafts.proposers.generator import copy_generator
 from hf_ahsd.engine.accept.gate import is_gate
 from hf_ahsd.frontend.planning.settings import as_config, check_gate, check_generator
-from hf_ahsd.support.twins import copy_beside_models
+from hf_ahsd.support.model_copies import copy_beside_models
 
 _PARTS = ("gate", "candidate_generator", "ahsd_config", "max_divergence", "max_regret")
 _NOT_THE_USERS = ("__main__", "abc", "builtins", "hf_ahsd", "torch", "transformers")
@@ -59,7 +59,7 @@ class Method:
         return arguments
 
     def fingerprint(self) -> dict[str, Any]:
-        """A value that changes with the settings, and with the code or state of the user's objects."""
+        """A value that changes with the settings, and with the user's code and its state."""
         usual = vars(AHSDConfig(max_divergence=self.config.max_divergence))
         found = {name: value for name, value in vars(self.config).items() if value != usual[name]}
         own = {"gate": self.gate, "generator": self.generator}

@@ -82,9 +82,9 @@ class Plan(Setup):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         if self.target_precision and (
-            twins := {*PRECISIONS, "packed", "widened"} & set(self.compare)
+            variants := {*PRECISIONS, "packed", "widened"} & set(self.compare)
         ):
-            raise ValueError(f"Comparing with {min(twins)!r} needs the target's own precision.")
+            raise ValueError(f"Comparing with {min(variants)!r} needs the target's own precision.")
         if self.draft == SELF_DRAFT and (names := _NEED_A_SECOND_MODEL & set(self.compare)):
             raise ValueError(f"Comparing with {min(names)!r} needs a draft other than `self`.")
         if self.suite is not None and self.suite not in SUITES:

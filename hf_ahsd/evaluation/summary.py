@@ -72,7 +72,7 @@ def _pool(
 ) -> dict[str, Any]:
     name, measures = contender.name, dict(_MEASURES)
     outputs = [entry["outputs"][name] for entry in entries]
-    is_lossy = bool(contender.budget) or contender.twin in PRECISIONS
+    is_lossy = bool(contender.budget) or contender.variant in PRECISIONS
     if is_lossy:
         measures["perplexity"] = replace(measures["perplexity"], may_change_rarely=True)
     figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in measures.items()}
@@ -132,7 +132,7 @@ def compare_task(
 
 def _against_exact(contender: Contender, entries: Sequence[Entry]) -> dict[str, Any] | None:
     """A lossy setting's speed beside that of the same contender at budget 0."""
-    name, exact = contender.name, contender.on_twin(contender.exact_mode)
+    name, exact = contender.name, contender.on_variant(contender.exact_mode)
     if not contender.budget or exact not in entries[0]["outputs"]:
         return None
     ours, theirs = (

@@ -9,7 +9,7 @@ import torch
 
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.executor.abilities import unsupported_runner
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import best_forward, core_forward
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.runners.base import ForwardRequest
@@ -17,7 +17,7 @@ from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
-from hf_ahsd.support.model_kinds import hears_encoder, unwrap
+from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
 
 _SIZES = (1, 4, 8, 16, 32, 64)
 _SHORT_TEXT, _LONG_TEXT = 16, 768
@@ -27,12 +27,12 @@ _REPEATS = 7
 def measure_costs(pair: Pair) -> Costs:
     """Timed in KV slots. A model that needs another runner gets the estimate."""
     model = unwrap(pair.model)
-    own = Method("core" if core_forward(model) else "stock")
+    own = PassMethod("core" if core_forward(model) else "stock")
     source, config, info = pair.source, AHSDConfig(), model_info(model)
     estimate, drafts_estimate = estimate_cost(model, own), source.cost(model, config)
     draft = source.forward(model, config)
     if (
-        hears_encoder(model)
+        has_cross_attention(model)
         or unsupported_runner(model, "slots")
         or (drafts_estimate and not draft)
     ):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_ahsd.evaluation.contenders import Contender, build_twin
+from hf_ahsd.evaluation.contenders import Contender, build_variant
 from hf_ahsd.evaluation.environment import PeakMemory
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.executor.model.info import model_info
@@ -50,7 +50,7 @@ class Trial:
     """Runs the contenders in turn and judges their outputs. It needs `plain_settings`."""
 
     def __init__(
-        self, pair: Pair, scorer: TaskScorer, judge: Any = None, twins: Iterable[str | None] = ()
+        self, pair: Pair, scorer: TaskScorer, judge: Any = None, variants: Iterable[str | None] = ()
     ) -> None:
         self._pair = pair
         self._scorer = scorer
@@ -58,7 +58,9 @@ class Trial:
         self._judge = judge or pair.model
         self._warm: set[str] = set()
         self._turn = self._target_passes = 0
-        self._targets = {twin: build_twin(pair.model, twin) for twin in {None, *twins}}
+        self._targets = {
+            variant: build_variant(pair.model, variant) for variant in {None, *variants}
+        }
 
     def prepare(
         self, numbered: Sequence[tuple[int, Example]], batch_size: int
@@ -114,7 +116,7 @@ class Trial:
         return [output | {"peak_bytes": peak, "contender_key": contender.key} for output in outputs]
 
     def _generate(self, contender: Contender, prompts: list[list[int]], limit: int) -> list[Entry]:
-        pair, target = self._pair, self._targets[contender.twin]
+        pair, target = self._pair, self._targets[contender.variant]
         inputs = pair.inputs(prompts, pair.model.generation_config.pad_token_id)
         arguments = {**inputs, **pair.decoding_arguments, **pair.stopping(inputs)}
         arguments["max_new_tokens"] = limit
@@ -162,7 +164,7 @@ class Trial:
 
     def _resident_bytes(self, contender: Contender) -> int:
         """The weights that this contender needs. The process holds those of all contenders."""
-        model = unwrap(self._targets[contender.twin])
+        model = unwrap(self._targets[contender.variant])
         size = 0 if contender.mode == "draft" else resident_bytes(model)
         if not contender.uses_draft:
             return size

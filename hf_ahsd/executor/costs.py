@@ -20,7 +20,7 @@ from hf_ahsd.kernels.timings.timing import (
     stock_cost,
 )
 from hf_ahsd.support.devices import execution_device
-from hf_ahsd.support.model_kinds import hears_encoder
+from hf_ahsd.support.model_kinds import has_cross_attention
 from hf_ahsd.support.workload import Matrices, Size, Workload
 
 _WIDTHS = (*WIDTHS, 512)
@@ -44,7 +44,7 @@ _TYPICAL_CPU_IN_INT8 = _TYPICAL_CPU._replace(products=2e8)
 _TYPICAL_GPU = Speeds(bytes=8e8, products=5e10, launches=150, uploads=2e7)
 
 
-class Method(NamedTuple):
+class PassMethod(NamedTuple):
     """How a model's passes are computed."""
 
     forward: Literal["stock", "core", "lean", "graphed"] = "stock"
@@ -52,10 +52,10 @@ class Method(NamedTuple):
     int8_copy: bool = False
 
 
-STOCK = Method()
+STOCK = PassMethod()
 
 
-def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> PassCost:
+def estimate_cost(model: Any, method: PassMethod = STOCK, borrowed: Any = None) -> PassCost:
     in_core = method.forward == "core"
     info = model_info(model)
     config, layers = info.config, info.layers
@@ -98,7 +98,7 @@ def estimate_cost(model: Any, method: Method = STOCK, borrowed: Any = None) -> P
 
 
 def typical_cost(
-    matrices: Sequence[Matrices], layers: int, method: Method, device: torch.device
+    matrices: Sequence[Matrices], layers: int, method: PassMethod, device: torch.device
 ) -> PassCost:
     """A pass on a usual device of this kind. Nothing is timed, so it is the same at any load."""
     on_cpu = device.type == "cpu"
@@ -135,18 +135,18 @@ def _offloaded_bytes(model: Any) -> tuple[int, int]:
     return sum(sizes.values()) - on_disk, on_disk
 
 
-def _overhead(model: Any, method: Method, layers: int, tokens: int) -> float:
+def _overhead(model: Any, method: PassMethod, layers: int, tokens: int) -> float:
     """All but the products, in small torch operations."""
     channels = (tokens - 1) * model.config.get_text_config(decoder=True).hidden_size
     if method.forward == "core":
         return _fixed_operations(method, layers) + layers * channels / _CORE_ACTIVATIONS_PER_OP
     fixed = _fixed_operations(method, layers) * (
-        _WITH_CROSS_ATTENTION if hears_encoder(model) else 1
+        _WITH_CROSS_ATTENTION if has_cross_attention(model) else 1
     )
     return fixed + (layers + _LAYERS_AROUND) * channels / _ACTIVATIONS_PER_OP
 
 
-def _fixed_operations(method: Method, layers: int) -> int:
+def _fixed_operations(method: PassMethod, layers: int) -> int:
     if method.forward == "core":
         return _AROUND_CORE_OPS + layers * _CORE_OPS
     return (layers + _LAYERS_AROUND) * (_STOCK_OPS if method.forward == "stock" else _LEAN_OPS)
@@ -177,7 +177,7 @@ def _roofline(groups: Sequence[Matrices], launches: float, tokens: int, speeds: 
     return math.hypot(launches / speeds.launches, streaming, arithmetic)
 
 
-def _cpu_kernel(model: Any, method: Method, matrices: Matrices, size: Size) -> PassCost:
+def _cpu_kernel(model: Any, method: PassMethod, matrices: Matrices, size: Size) -> PassCost:
     """Milliseconds for a billion of these weights."""
     dtype, in_core = model.dtype, method.forward == "core"
     size = "huge" if in_core else size

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.kernels.structs import ROPE_AXES
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
 
 #: The core looks Gemma 4's inputs for each layer up by itself.
 _KNOWN_TENSORS = {"inputs_embeds", "position_ids", "attention_mask", "per_layer_inputs"}
@@ -24,7 +24,7 @@ class Embedded(Exception):
 
 
 def stopping_at_tower(model: Any, columns: int) -> Any:
-    """A twin whose tower raises `Embedded`, unless it is asked for more than the core can do."""
+    """A shallow copy whose tower raises `Embedded`, unless asked for more than the core can do."""
     tower = model.get_decoder()
 
     def forward(**inputs: Any) -> Any:
@@ -39,9 +39,9 @@ def stopping_at_tower(model: Any, columns: int) -> Any:
             return tower(**inputs)
         raise Embedded(embeddings, positions)
 
-    twin = twin_of(model, lambda part: part is tower)
-    twin.get_decoder().forward = forward
-    return twin
+    copied = shallow_copy(model, lambda part: part is tower)
+    copied.get_decoder().forward = forward
+    return copied
 
 
 def _has_tensors(value: Any) -> bool:

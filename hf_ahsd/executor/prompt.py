@@ -20,8 +20,8 @@ from hf_ahsd.support.compat import (
     prefill,
     prepared_pad_token,
 )
+from hf_ahsd.support.model_copies import shallow_copy
 from hf_ahsd.support.tokens import left_pad
-from hf_ahsd.support.twins import twin_of
 
 T = TypeVar("T")
 
@@ -157,11 +157,13 @@ def intercept(
 
 def prepare_prompt(model: Any, **inputs: Any) -> Prompt:
     """A prompt for a draft or a trial, which follow none of the model's generation settings."""
-    twin = twin_of(model, lambda part: part is model.base_model)  # Qwen-VL notes positions there
-    twin.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
+    copied = shallow_copy(
+        model, lambda part: part is model.base_model
+    )  # Qwen-VL notes positions there
+    copied.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
     if (ids := inputs.get("decoder_input_ids")) is not None:
-        twin.generation_config.decoder_start_token_id = int(ids[0, 0])  # so that none is added
-    prompt: Prompt = intercept(GenerationMixin.generate.__get__(twin), inputs, lambda each: each)
+        copied.generation_config.decoder_start_token_id = int(ids[0, 0])  # so that none is added
+    prompt: Prompt = intercept(GenerationMixin.generate.__get__(copied), inputs, lambda each: each)
     prompt.model = model
     return prompt
 

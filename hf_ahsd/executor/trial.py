@@ -19,8 +19,8 @@ from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.support.compat import attention_back_end, forward_hooks, next_inputs
 from hf_ahsd.support.memo import Memo
-from hf_ahsd.support.model_kinds import hears_encoder
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
+from hf_ahsd.support.model_kinds import has_cross_attention
 
 _INT8_TOLERANCE = 0.1  # the last bit of an activation can tip its rounding
 
@@ -59,11 +59,11 @@ def _for_any_batch(model: Any) -> Any:
     """The model without the call's `adapter_names`, which fit no batch but its own."""
     if not any(map(adapter_name_hooks, model.modules())):
         return model
-    twin = twin_of(model, adapter_name_hooks)
-    for module in twin.modules():
+    copied = shallow_copy(model, adapter_name_hooks)
+    for module in copied.modules():
         for key in adapter_name_hooks(module):
             del forward_hooks(module)[1][key]
-    return twin
+    return copied
 
 
 def _failure(trial: Callable[[], str | None]) -> str | None:
@@ -113,7 +113,7 @@ def _compare(model: Any, kind: RunnerKind, build: Build) -> str | None:
 
 def _prepare(model: Any, prompts: list[list[int]]) -> Prompt:
     inputs: dict[str, Any] = padded_inputs(model, prompts)
-    if hears_encoder(model):
+    if has_cross_attention(model):
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         width = getattr(encoder, "config", model.config).hidden_size
         states = torch.arange(len(prompts) * 3 * width, device=model.device).sin()

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.bulk.job import BatchJob, Sample
 from hf_ahsd.quantize.configs import Int4Config
-from hf_ahsd.quantize.quantizing import bare_twin
+from hf_ahsd.quantize.quantizing import bare_copy
 from hf_ahsd.support.arithmetic import round_up
 from hf_ahsd.support.tokens import as_token_set
 
@@ -29,7 +29,7 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     for number, text in enumerate(texts):
         if lack := round_up(length - len(text), max(length // _LENGTHS, 1)):
             by_lack[lack].append(Sample(number, text, config.seed + number))
-    writer = bare_twin(model)
+    writer = bare_copy(model)
     writer.generation_config = GenerationConfig()  # with no end token, and no penalties
     sampling = {
         "do_sample": True,

@@ -35,7 +35,7 @@ from hf_ahsd.frontend.planning.settings import (
     is_asked_for,
     read_settings,
 )
-from hf_ahsd.frontend.planning.tryout import for_tryout
+from hf_ahsd.frontend.planning.toy_models import with_toy_defaults
 from hf_ahsd.frontend.schema.grammar import schema_processor, schema_text
 from hf_ahsd.frontend.spec import SpeculatorSpec, spec_for
 from hf_ahsd.kernels.library import NO_CORE, core_name
@@ -74,7 +74,7 @@ class Call:
         If it `ends_with_memory`, an answer that fills `max_kv_memory` ends there and does not fail.
         """
         self.model, self._is_bulk, self._ends_with_memory = model, is_bulk, ends_with_memory
-        settings = for_tryout(model, read_settings(model, arguments, defaults))
+        settings = with_toy_defaults(model, read_settings(model, arguments, defaults))
         self.settings = dataclasses.replace(settings, keeps_logprobs=keeps_logprobs)
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.

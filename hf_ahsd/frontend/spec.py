@@ -11,9 +11,9 @@ from hf_ahsd.config import AHSDConfig
 from hf_ahsd.drafts.sources.base import Assembly, DraftSource
 from hf_ahsd.engine.memory import Footprint, Kept, kept_by, recurrent_bytes
 from hf_ahsd.engine.prefill import Prefiller, Reader
-from hf_ahsd.engine.schedule.horizon import Horizon
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.speculator import Speculator
-from hf_ahsd.executor.costs import Method, estimate_cost
+from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import best_forward, runs_in_core, suits_core
 from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
@@ -74,7 +74,7 @@ class SpeculatorSpec:
     slots: int
     #: Only the switches that shape blocks and drafts. A budget belongs to a request.
     config: AHSDConfig
-    horizon: Horizon
+    depth_limit: DepthLimit
     #: With None, they are estimated from this machine's timings.
     costs: Costs | None
     #: The most tokens that the target and the draft read in one step.
@@ -100,14 +100,14 @@ class SpeculatorSpec:
     def build(self) -> Speculator:
         binding = self.binding or Binding(None, False, False, None)
         target = binding.stand_in or self._target(binding.prompt)
-        own_method = Method("core" if runs_in_core(target) else "stock")
+        own_method = PassMethod("core" if runs_in_core(target) else "stock")
         assembly = Assembly(
             model=self.model,
             target=target,
             target_cost=self.costs.target if self.costs else estimate_cost(self.model, own_method),
             draft_cost=self.costs.draft if self.costs else None,
             config=self.config,
-            horizon=self.horizon,
+            depth_limit=self.depth_limit,
             device=self.device,
             slots=self.slots,
             has_many_rows=binding.has_many_rows,
@@ -126,7 +126,7 @@ class SpeculatorSpec:
             proposer,
             target,
             prefiller,
-            self.horizon,
+            self.depth_limit,
             self.device,
             self.in_inference_mode,
         )
@@ -173,7 +173,7 @@ def spec_for(plan: ExecutionPlan, slots: int = 1, has_many_rows: bool = False) -
             draft_precision=config.draft_precision,
             cuda_graphs=config.cuda_graphs,
         ),
-        horizon=_horizon(plan),
+        depth_limit=_depth_limit(plan),
         costs=settings.costs,
         chunk_sizes=chunk_sizes,
         prefix_cache=settings.prefix_cache,
@@ -218,12 +218,12 @@ def _chunk_sizes(plan: ExecutionPlan) -> tuple[int, int]:
     return own, usual
 
 
-def _horizon(plan: ExecutionPlan) -> Horizon:
+def _depth_limit(plan: ExecutionPlan) -> DepthLimit:
     info, max_block = model_info(plan.model), plan.settings.max_block
     if plan.prompt is None or plan.takes_trees:
-        return Horizon(max_block, info.context, prefills=not plan.admits_any_time)
+        return DepthLimit(max_block, info.context, prefills=not plan.admits_any_time)
     width = plan.prompt.mask.shape[1]
-    return Horizon(max_block, info.context, True, width, info.stepwise, plan.written_before)
+    return DepthLimit(max_block, info.context, True, width, info.stepwise, plan.written_before)
 
 
 def _longest_whole_text(plan: ExecutionPlan, slots: int) -> int:

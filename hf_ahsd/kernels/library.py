@@ -81,7 +81,7 @@ def _choose(wanted: str) -> Core | None:
 
 
 def _path(name: str) -> Path:
-    # By the package's name, since this module may be a copy in an exported folder.
+    # The copy of this module in an exported folder has no `__file__`, and no core beside it.
     package = importlib.util.find_spec("hf_ahsd")
     if package is None or package.origin is None:
         raise OSError("Install the hf_ahsd package, which brings it.")

@@ -74,7 +74,7 @@ class RecurrentLayout:
         return state
 
     def _views(self, state: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's state, as [kernel size, channels] and [value heads, bands, key size, band]."""
+        """Each layer's state: [kernel size, channels] and [value heads, bands, key size, band]."""
         views = []
         for layer, place in zip(self.layers, self.places, strict=True):
             own = state[place.state_offset // _BAND :]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hf_ahsd.kernels.int8_format import group_size
 from hf_ahsd.quantize.layers import is_quantized
 from hf_ahsd.quantize.quantizing import head_of
-from hf_ahsd.quantize.watching import Place, watched_twin
+from hf_ahsd.quantize.watching import MatrixPath, watched_copy
 from hf_ahsd.quantize.weight import QuantizedWeight
 
 _CHECKED_TOKENS = 12
@@ -54,7 +54,7 @@ def estimate_int8_divergence(model: Any) -> float:
         return 0.0
     generator = torch.Generator().manual_seed(0)
 
-    def dithered(place: Place, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def dithered(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
         width, size = inputs.shape[-1], group_size(inputs.shape[-1])
         groups = functional.pad(inputs.float(), (0, -width % size)).unflatten(-1, (-1, size))
         spread = _ROUNDING_NOISE * groups.square().mean(-1, keepdim=True).sqrt()
@@ -65,8 +65,8 @@ def estimate_int8_divergence(model: Any) -> float:
     layers = [
         name for name, each in model.named_modules() if is_quantized(each) and each is not head
     ]
-    first = _sample_predictions(watched_twin(model, (), dithered))
-    second = _sample_predictions(watched_twin(model, layers, dithered))
+    first = _sample_predictions(watched_copy(model, (), dithered))
+    second = _sample_predictions(watched_copy(model, layers, dithered))
     if first.isnan().any() or second.isnan().any():
         return float("nan")
     divergence = (first.exp() * (first - second)).nansum(-1).mean().item()

@@ -22,7 +22,7 @@ from hf_ahsd.quantize.layers import (
 )
 from hf_ahsd.quantize.packed_layers import float_layers, matrix_of, swap_class
 from hf_ahsd.support.compat import forward_hooks, own_parameters, submodules, with_eager_experts
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
 
 # A layer with this many inputs to an output is small and sensitive, as routers and adapters are.
 _NARROW_LAYER = 16
@@ -135,22 +135,22 @@ def stop_upcasting(table: nn.Module) -> None:
 
 def int8_copy(model: Any) -> Any:
     check_quantizable(model)
-    twin = bare_twin(model)
-    for name in quantizable_weights(twin):
-        quantize_weight_of(twin, name)
-    finish_quantizing(twin)
-    return twin
+    copied = bare_copy(model)
+    for name in quantizable_weights(copied):
+        quantize_weight_of(copied, name)
+    finish_quantizing(copied)
+    return copied
 
 
-def bare_twin(model: Any) -> Any:
+def bare_copy(model: Any) -> Any:
     """A shallow copy that has none of the user's hooks. No change to it reaches the model."""
-    twin = twin_of(model, lambda _: True).eval()
-    for module in twin.modules():
+    copied = shallow_copy(model, lambda _: True).eval()
+    for module in copied.modules():
         vars(module).pop("forward", None)  # left by other code, and bound to the original
         for hooks in forward_hooks(module):
             for key in [key for key, hook in hooks.items() if hook is not upcast_embedding]:
                 del hooks[key]
-    return twin
+    return copied
 
 
 def head_of(model: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hf_ahsd.quantize.quantizing import bare_twin
+from hf_ahsd.quantize.quantizing import bare_copy
 from hf_ahsd.quantize.weight import QuantizedWeight
 
 
-class Place(NamedTuple):
+class MatrixPath(NamedTuple):
     """Where a matrix is: a layer's name, and for a stack of experts the number of one."""
 
     layer: str
@@ -21,25 +21,25 @@ class Place(NamedTuple):
 
 
 #: Gets a matrix with its place, the inputs and the bias, and returns the outputs.
-Product = Callable[[Place, QuantizedWeight, Tensor, Tensor | None], Tensor]
+Product = Callable[[MatrixPath, QuantizedWeight, Tensor, Tensor | None], Tensor]
 
 
-def watched_twin(model: Any, layers: Collection[str], product: Product) -> Any:
-    twin = bare_twin(model)
+def watched_copy(model: Any, layers: Collection[str], product: Product) -> Any:
+    copied = bare_copy(model)
     for name in layers:
-        layer = twin.get_submodule(name)
+        layer = copied.get_submodule(name)
         own = layer.quantized
-        layer.quantized = _Watched(own.panels, own.shape, place=Place(name), product=product)
-    return twin
+        layer.quantized = _Watched(own.panels, own.shape, place=MatrixPath(name), product=product)
+    return copied
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Watched(QuantizedWeight):
-    place: Place
+    place: MatrixPath
     product: Product
 
     def expert(self, index: int) -> QuantizedWeight:
-        place = Place(self.place.layer, index)
+        place = MatrixPath(self.place.layer, index)
         return _Watched(self.panels[index], self.shape[1:], place=place, product=self.product)
 
     def multiply(

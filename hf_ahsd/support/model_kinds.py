@@ -16,6 +16,6 @@ def is_multimodal(model: Any) -> bool:
     return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
 
 
-def hears_encoder(model: Any) -> bool:
+def has_cross_attention(model: Any) -> bool:
     """True of encoder-decoders, and of a Whisper decoder that is loaded alone."""
     return bool(model.config.is_encoder_decoder or model.config.model_type == "whisper")

@@ -109,7 +109,7 @@ def located(name: str) -> tuple[str, str | None]:
 
 
 def auto_class(config: Any) -> Any:
-    if hears_speech(config):
+    if is_speech_model(config):
         return transformers.AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -128,7 +128,7 @@ def auto_class_of(model: Any) -> Any:
     return auto_class(model.config)
 
 
-def hears_speech(config: Any) -> bool:
+def is_speech_model(config: Any) -> bool:
     """Whether it takes audio in place of a prompt."""
     reads_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return not reads_text and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING

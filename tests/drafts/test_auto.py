@@ -162,7 +162,7 @@ def test_it_chooses_again_when_the_model_is_quantized(hub, model, monkeypatch):
 def test_the_choice_does_not_keep_its_model_alive(hub):
     model = AutoModelForCausalLM.from_pretrained("target")
     auto(model)
-    draft = weakref.ref(choice.choose_draft(model, None, choice.Wish()).draft.model)
+    draft = weakref.ref(choice.choose_draft(model, None, choice.DraftPreferences()).draft.model)
     del model
     gc.collect()
     assert draft() is None

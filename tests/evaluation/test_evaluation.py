@@ -8,7 +8,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
-from hf_ahsd.evaluation.contenders import Contender, build_twin, choose_contenders
+from hf_ahsd.evaluation.contenders import Contender, build_variant, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.report import render_plot, render_report
 from hf_ahsd.evaluation.results.tables import build_notes
@@ -372,4 +372,4 @@ def test_gains_that_plain_decoding_can_have_get_their_own_lines(finished, tmp_pa
     assert figures["plain widened"]["tokens_per_target_pass"] == 1
     assert figures["assisted widened"]["tokens_per_target_pass"] > 1
     with pytest.raises(ValueError, match="bf16"):
-        build_twin(tiny.build().double(), "widened")
+        build_variant(tiny.build().double(), "widened")

@@ -94,9 +94,9 @@ def test_disabling_leaves_a_later_wrapper_in_place(model, draft):
 
 def test_a_deep_copy_of_an_enabled_model_drives_itself(model, draft):
     hf_ahsd.enable(model, draft)
-    twin = copy.deepcopy(model)
-    with tiny.passes_of(model) as original, tiny.passes_of(twin) as copied:
-        twin.generate(**tiny.batch([5]), max_new_tokens=5)
+    clone = copy.deepcopy(model)
+    with tiny.passes_of(model) as original, tiny.passes_of(clone) as copied:
+        clone.generate(**tiny.batch([5]), max_new_tokens=5)
     assert copied
     assert not original
 
@@ -249,9 +249,9 @@ def test_a_copy_made_while_enabled_decodes_plainly(model, copier):
         max_divergence=0.5,
         ahsd_config={"fixed_threshold": 0},
     ):
-        twin, lossy = copier(model), model.generate(**arguments)
+        clone, lossy = copier(model), model.generate(**arguments)
     assert (
-        twin.generate(**arguments).tolist()
+        clone.generate(**arguments).tolist()
         == model.generate(**arguments).tolist()
         != lossy.tolist()
     )

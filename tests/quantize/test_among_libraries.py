@@ -63,8 +63,8 @@ def test_other_weights_can_be_loaded_as_floats_or_as_int8(model, floats):
     other = tiny.noised(floats, 0.5)
     state, expected = copy.deepcopy(other.state_dict()), logits(packed(other))
     for each in (state, other.state_dict()):
-        (twin := copy.deepcopy(model)).load_state_dict(each)
-        assert torch.equal(logits(twin), expected)
+        (clone := copy.deepcopy(model)).load_state_dict(each)
+        assert torch.equal(logits(clone), expected)
 
 
 def test_what_is_refused_changes_nothing(model):

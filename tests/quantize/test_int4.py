@@ -179,8 +179,8 @@ def test_it_can_be_copied_tied_resized_and_adapted(floats):
     model.tie_weights()
     loaded = in_int4(tiny.noised(copy.deepcopy(model).dequantize(torch.bfloat16)))
     loaded.load_state_dict(model.state_dict())
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
-        assert torch.equal(logits(twin), expected)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
+        assert torch.equal(logits(clone), expected)
     model.resize_token_embeddings(60)
     assert error(logits(model)[..., : tiny.VOCABULARY], expected) < 0.05
     tuned = peft.get_peft_model(loaded, config).eval()

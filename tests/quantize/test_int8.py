@@ -90,8 +90,8 @@ def test_an_int8_model_can_be_copied_and_packed_weights_can_become_int8(model):
     hf_ahsd.pack_weights(model.bfloat16())
     inputs = tiny.batch([5])
     expected = packed(packed(model))(**inputs).logits
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(twin(**inputs).logits, expected)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(clone(**inputs).logits, expected)
 
 
 def test_the_self_check_warns_only_of_a_model_that_takes_int8_badly(model, tmp_path):

@@ -82,12 +82,12 @@ def test_a_packed_model_can_be_saved_copied_and_loaded(kind, tmp_path):
     state = copy.deepcopy(model.state_dict())
     hf_ahsd.pack_weights(model)
     model.save_pretrained(tmp_path)
-    for twin in (
+    for clone in (
         AutoModelForCausalLM.from_pretrained(tmp_path),
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
     ):
-        assert_same_weights(twin, state)
+        assert_same_weights(clone, state)
     assert layers_of(model.to("cpu"), "packed")
     model.load_state_dict(draft.state_dict())
     assert_same_weights(model, draft.state_dict())

@@ -80,4 +80,4 @@ def bundled_source() -> str:
         f"SOURCES[{name!r}] = r'''\n{sources[name]}'''\n\n" for name in sorted(sources)
     )
     loader = package.joinpath("cli/export/loader.py").read_text(encoding="utf-8")
-    return f"{loader}\n\n{listed}generate = load({_ENTRY!r}).generate\n"
+    return f"{loader}\n\n{listed}generate = find_generate({_ENTRY!r})\n"

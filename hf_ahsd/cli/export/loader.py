@@ -1,11 +1,15 @@
 """Adaptive Hybrid Speculative Decoding, for `custom_generate=`.
 
-The modules of the hf_ahsd package follow this loader as text, so that there is one file to fetch.
-They import one another from here, whether or not the package is installed too.
+Where the hf_ahsd package is installed, that does the work. For other places, its modules follow
+this loader as text, so that there is one file to fetch.
 """
 
 import builtins
+import importlib.util
+import runpy
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +17,19 @@ SOURCES: dict[str, str] = {}
 _loaded: dict[str, ModuleType] = {}
 
 
-def load(name: str) -> Any:
+def find_generate(entry: str) -> Callable[..., Any]:
+    """The `generate` of the installed package, or else that of the module `entry` in this file."""
+    package = importlib.util.find_spec("hf_ahsd")
+    if (
+        package is None or package.origin is None
+    ):  # any folder of that name is found, with no origin
+        return load(entry).generate
+    # `STRATEGY` is public, so this holds for whichever release is installed.
+    strategy = Path(importlib.import_module("hf_ahsd").STRATEGY)
+    return runpy.run_path(str(strategy / "custom_generate" / "generate.py"))["generate"]
+
+
+def load(name: str) -> ModuleType:
     if name not in _loaded:
         module = ModuleType(f"{__name__}.{name}")
         sys.modules[module.__name__] = module  # where dataclasses and pickles look for it

@@ -11,13 +11,13 @@ from hf_ahsd.drafts.forward import check_self_draft
 from hf_ahsd.drafts.heads.mtp import comes_with_head
 from hf_ahsd.engine.schedule.pacing import Pace
 from hf_ahsd.executor.abilities import runs_in_slots
-from hf_ahsd.executor.costs import Method, typical_cost
+from hf_ahsd.executor.costs import PassMethod, typical_cost
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.support.devices import execution_device
-from hf_ahsd.support.model_kinds import hears_encoder
+from hf_ahsd.support.model_kinds import has_cross_attention
 from hf_ahsd.support.workload import Matrices, Workload
 
 
@@ -51,7 +51,7 @@ def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate
     """The most promising comes first. It goes by sizes alone, since timings can be disturbed."""
     device, workload = execution_device(model), Workload.of(model)
     config, layers = model_info(model).config, model_info(model).layers
-    own_method = Method("core" if suits_core(model) else "stock")
+    own_method = PassMethod("core" if suits_core(model) else "stock")
     target = typical_cost(workload.matrices, layers, own_method, device)
     on_cpu = device.type == "cpu"
     bytes_per_weight = 3 if on_cpu else 4  # 16 bits, and its int8 or lean copy
@@ -60,7 +60,7 @@ def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate
         return Pace.best(Costs(target, draft), 1, kind.acceptance).rate * target(1)
 
     def dense_cost(weights: int, depth: int) -> PassCost:
-        method = Method("core" if on_cpu and load_core() else "lean", int8_copy=on_cpu)
+        method = PassMethod("core" if on_cpu and load_core() else "lean", int8_copy=on_cpu)
         return typical_cost([Matrices(weights, 2 * weights)], depth, method, device)
 
     found = []
@@ -90,7 +90,7 @@ def _published(model: Any) -> Iterator[tuple[Kind, Known]]:
                 yield EAGLE_HEAD, known
         elif _belongs_to(model, known.serves):
             yield SIBLING, known
-        elif known is GENERAL and not hears_encoder(model):
+        elif known is GENERAL and not has_cross_attention(model):
             yield STRANGER, known
 
 

@@ -18,7 +18,7 @@ from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.locks import fork_safe_lock
 from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.memory import free_memory_beside
-from hf_ahsd.support.model_kinds import hears_encoder, unwrap
+from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
 
 _WORTH_A_DRAFT = 1.15  # it costs memory and reads every prompt, and the gain is only an estimate
 _SHARE_OF_FREE = 0.7  # the rest is for keys, values and activations
@@ -27,7 +27,7 @@ _logger = logging.getLogger("hf_ahsd")
 _lock = fork_safe_lock()
 
 
-class Wish(NamedTuple):
+class DraftPreferences(NamedTuple):
     """What a caller has said that bears on the choice."""
 
     may_download: bool = True
@@ -47,7 +47,7 @@ class Choice(NamedTuple):
 class _Kept:
     """The choices for one model, as long as it stays on its device and in its precision."""
 
-    choices: dict[tuple[Wish, bool], Choice] = field(default_factory=dict)
+    choices: dict[tuple[DraftPreferences, bool], Choice] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
 
 
@@ -58,20 +58,20 @@ class Unavailable(Exception):
     """Says why a candidate cannot be used, in words that follow its name."""
 
 
-def choose_draft(model: Any, tokenizer: Any, wish: Wish) -> Choice:
+def choose_draft(model: Any, tokenizer: Any, preferences: DraftPreferences) -> Choice:
     model = unwrap(model)
-    state, key = (model.device, model.dtype, precision_of(model)), (wish, tokenizer is None)
+    state, key = (model.device, model.dtype, precision_of(model)), (preferences, tokenizer is None)
     with _lock:
         kept = _KEPT.get(model, _Kept, state)
         if key not in kept.choices:
-            kept.choices[key] = _Chooser(model, tokenizer, wish, kept).choose()
+            kept.choices[key] = _Chooser(model, tokenizer, preferences, kept).choose()
         return kept.choices[key]
 
 
 def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
     """All that could gain at all, for a race. Each is loaded when its turn comes."""
     model = unwrap(model)
-    chooser = _Chooser(model, tokenizer, Wish(), _Kept())
+    chooser = _Chooser(model, tokenizer, DraftPreferences(), _Kept())
     for candidate in list_candidates(model):
         if candidate.speedup > 1:
             try:
@@ -81,15 +81,17 @@ def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
 
 
 class _Chooser:
-    def __init__(self, model: Any, tokenizer: Any, wish: Wish, kept: _Kept) -> None:
-        self._model, self._wish, self._kept = model, wish, kept
-        self._may_download = wish.may_download and not constants.HF_HUB_OFFLINE
+    def __init__(
+        self, model: Any, tokenizer: Any, preferences: DraftPreferences, kept: _Kept
+    ) -> None:
+        self._model, self._preferences, self._kept = model, preferences, kept
+        self._may_download = preferences.may_download and not constants.HF_HUB_OFFLINE
         self._given_tokenizer = tokenizer
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
         """The target's. It is read only once a draft is to be loaded."""
-        if hears_encoder(self._model):  # which takes only a draft with its own tokenizer
+        if has_cross_attention(self._model):  # which takes only a draft with its own tokenizer
             return None
         return self._given_tokenizer or _find_tokenizer(self._model)
 
@@ -109,7 +111,7 @@ class _Chooser:
                 return Choice(draft, tokenizers, explanation)
         if passed_over:
             explanation = f"{passed_over}It drafts by lookup alone."
-        elif self._wish.winner:
+        elif self._preferences.winner:
             explanation = f"AHSD drafts by lookup alone, {WINNER.description}."
         else:
             explanation = "AHSD drafts by lookup alone, since no draft is expected to pay here."
@@ -128,8 +130,8 @@ class _Chooser:
         return draft
 
     def _candidates(self) -> list[Candidate]:
-        found = list_candidates(self._model, self._wish.draft_precision)
-        if (winner := self._wish.winner) is None:
+        found = list_candidates(self._model, self._preferences.draft_precision)
+        if (winner := self._preferences.winner) is None:
             return [each for each in found if each.speedup >= _WORTH_A_DRAFT]
         listed = next((each for each in found if each.name == winner), Candidate(winner, WINNER))
         return [] if winner == NO_DRAFT else [listed._replace(kind=WINNER)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_ahsd.drafts.forward import kept_int8_copy
-from hf_ahsd.executor.costs import Method
+from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.attention import attend
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.cache import KVCache
@@ -32,7 +32,7 @@ class HeadRunner(SlotRunner):
     reads_chains = False
 
     def __init__(
-        self, head: Any, method: Method, model: Any, target: SlotRunner, slots: int
+        self, head: Any, method: PassMethod, model: Any, target: SlotRunner, slots: int
     ) -> None:
         self._target = target.cache
         super().__init__(_HeadForward(head, method, model, self._target), slots)
@@ -66,7 +66,7 @@ class HeadRunner(SlotRunner):
 
 
 class _HeadForward(PaddedForward):
-    def __init__(self, head: Any, method: Method, model: Any, target: KVCache[Any]) -> None:
+    def __init__(self, head: Any, method: PassMethod, model: Any, target: KVCache[Any]) -> None:
         self.device = head.device
         self._original, self._method, self._target = head, method, target
         self._vocabulary = model_info(model).vocabulary

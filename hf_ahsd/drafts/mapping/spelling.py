@@ -65,7 +65,7 @@ class Speller:
     def _spell_between(
         self, before: str, texts: list[bytes], after: str = ""
     ) -> Iterator[tuple[bytes, Tokens]]:
-        """Those of the texts that the tokenizer keeps apart from what stands around them."""
+        """Each text that the tokenizer keeps apart from what stands around it, with its tokens."""
         whole = {}
         for text in texts:
             with contextlib.suppress(UnicodeDecodeError):

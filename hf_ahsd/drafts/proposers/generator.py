@@ -16,7 +16,7 @@ from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.executor.runners.chain import ChainRunner
 from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.support.compat import GENERATOR_STATE
-from hf_ahsd.support.twins import copy_beside_models
+from hf_ahsd.support.model_copies import copy_beside_models
 
 # What transformers' own generators remember of the text that they last served.
 _TEXT_INPUTS = ("attention_mask", "position_ids", "token_type_ids", "cache", "past_key_values")

@@ -12,7 +12,7 @@ from hf_ahsd.drafts.proposers.lookup import LookupProposer
 from hf_ahsd.engine.memory import Kept
 from hf_ahsd.engine.prefill import Reader
 from hf_ahsd.engine.proposer import Proposer
-from hf_ahsd.engine.schedule.horizon import Horizon
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.executor.kv.prefixes import PrefixCache
@@ -36,7 +36,7 @@ class Assembly:
     #: From a profile. With None, it is estimated.
     draft_cost: PassCost | None
     config: AHSDConfig
-    horizon: Horizon
+    depth_limit: DepthLimit
     device: torch.device
     slots: int
     has_many_rows: bool
@@ -125,7 +125,7 @@ class DraftSource:
 
     def build(self, assembly: Assembly) -> Drafting:
         refuse_cuda_graphs(config := assembly.config)
-        scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.horizon)
+        scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.depth_limit)
         return Drafting(LookupProposer(not config.adaptive_blocks, config.lookup), scheduler)
 
     def cost(self, target: PreTrainedModel, config: AHSDConfig) -> PassCost | None:

@@ -22,8 +22,8 @@ from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
+from hf_ahsd.support.model_copies import shallow_copy
 from hf_ahsd.support.model_kinds import unwrap
-from hf_ahsd.support.twins import twin_of
 from hf_ahsd.support.workload import resident_bytes
 
 _SHIPPED_BLOCK = 6  # tokens a round, for a head whose config names no number
@@ -57,7 +57,7 @@ class GeneratorDraft(DraftSource):
             proposer.draft_from_states_of(assembly.target)
         # The generator sizes its own blocks, so it is asked every round and they are kept whole.
         config = dataclasses.replace(assembly.config, adaptive_blocks=False, lookup=True)
-        scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.horizon)
+        scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.depth_limit)
         return Drafting(proposer, scheduler)
 
     def fresh(self) -> DraftSource:
@@ -80,9 +80,9 @@ class GeneratorDraft(DraftSource):
                 model_kwargs_overrides=getattr(generator, "model_kwargs_overrides", {}),
                 num_drafting_tokens=DEFAULT_MAX_BLOCK,
             )
-        setattr(twin := twin_of(target), CANDIDATE_FACTORY, lambda **_: generator)
+        setattr(copied := shallow_copy(target), CANDIDATE_FACTORY, lambda **_: generator)
         # That number selects the assisted loop.
-        return functools.partial(stock.func, twin, prompt_lookup_num_tokens=max_block)
+        return functools.partial(stock.func, copied, prompt_lookup_num_tokens=max_block)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class ShippedDraft(DraftSource):
             assistant_model=self.model,
         )
         if getattr(generator, "num_assistant_tokens", 0) is None:
-            generator.num_assistant_tokens = min(assembly.horizon.max_block, _SHIPPED_BLOCK)
+            generator.num_assistant_tokens = min(assembly.depth_limit.max_block, _SHIPPED_BLOCK)
         return GeneratorDraft(generator, needs_outputs=True).build(assembly)
 
     def weight_bytes(self, target: PreTrainedModel, config: AHSDConfig | None) -> int:

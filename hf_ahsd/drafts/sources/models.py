@@ -40,7 +40,7 @@ from hf_ahsd.executor.abilities import (
     unsupported_model,
     unsupported_runner,
 )
-from hf_ahsd.executor.costs import STOCK, Method, estimate_cost
+from hf_ahsd.executor.costs import STOCK, PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.kv.prefixes import PrefixCache, Prefixes
 from hf_ahsd.executor.model.info import UNBOUNDED, model_info
@@ -56,8 +56,8 @@ from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.quantize.quantizing import quantizable_weights
 from hf_ahsd.support.memo import Memo
-from hf_ahsd.support.model_kinds import hears_encoder, unwrap
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
+from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
 from hf_ahsd.support.workload import Workload, resident_bytes
 
 #: The target's and the draft's. The target's is None if it was not given.
@@ -78,10 +78,10 @@ class _SteppedDraft(DraftSource):
         """The model whose passes these are, or of which they run a copy."""
         return unwrap(self.module) or target
 
-    def _method(self, target: PreTrainedModel, config: AHSDConfig) -> Method:
+    def _method(self, target: PreTrainedModel, config: AHSDConfig) -> PassMethod:
         return draft_method(self._network(target), config, self.copies_target)
 
-    def _runner(self, assembly: Assembly, method: Method) -> ModelRunner:
+    def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         target, prompt, slots = assembly.model, assembly.prompt, assembly.slots
         draft = self._network(target)
         media = prompt is not None and sees_media(draft, prompt, self.tokenizers_differ)
@@ -115,7 +115,7 @@ class _SteppedDraft(DraftSource):
     def runner_for(self, prompt: Prompt, config: AHSDConfig) -> RunnerKind:
         draft = self._network(prompt.model)
         check_encoder(draft, prompt, self.tokenizers_differ)
-        reads_more = hears_encoder(draft) or sees_media(draft, prompt, self.tokenizers_differ)
+        reads_more = has_cross_attention(draft) or sees_media(draft, prompt, self.tokenizers_differ)
         kind: RunnerKind = "prefilled slots" if reads_more else "slots"
         if not self.copies_target and is_tied_to_rows(draft, len(prompt.input_ids)):
             return "chain"
@@ -144,7 +144,7 @@ class _SteppedDraft(DraftSource):
             LookupProposer(fixed_blocks=False, ngrams=config.lookup),
             costs,
             config,
-            assembly.horizon,
+            assembly.depth_limit,
             self._context(assembly, runner),
             assembly.chunk_size,
         )
@@ -154,12 +154,12 @@ class _SteppedDraft(DraftSource):
     def cost(self, target: PreTrainedModel, config: AHSDConfig) -> PassCost:
         return self._cost(target, self._method(target, config))
 
-    def _cost(self, target: PreTrainedModel, method: Method) -> PassCost:
+    def _cost(self, target: PreTrainedModel, method: PassMethod) -> PassCost:
         return estimate_cost(self._network(target), method)
 
     def forward(self, target: PreTrainedModel, config: AHSDConfig) -> Forward | None:
         draft = self._network(target)
-        if hears_encoder(draft) or unsupported_runner(draft, "slots"):
+        if has_cross_attention(draft) or unsupported_runner(draft, "slots"):
             return None
         return DraftForward(draft, self._method(target, config))
 
@@ -258,7 +258,7 @@ class SelfDraft(_SteppedDraft):
         refuse_cuda_graphs(assembly.config)
         return super().build(assembly)
 
-    def _runner(self, assembly: Assembly, method: Method) -> ModelRunner:
+    def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         if assembly.runner == "slots" and isinstance(assembly.target, SlotRunner):
             forward = DraftForward(assembly.model, method)
             return SelfDraftRunner(forward, assembly.slots, assembly.target)
@@ -292,23 +292,23 @@ class HeadDraft(_SteppedDraft):
     def runner_for(self, prompt: Prompt, config: AHSDConfig) -> RunnerKind:
         return "slots"
 
-    def _method(self, target: PreTrainedModel, config: AHSDConfig) -> Method:
+    def _method(self, target: PreTrainedModel, config: AHSDConfig) -> PassMethod:
         wanted, on_cpu = config.draft_precision, self.head.device.type == "cpu"
         if config.cuda_graphs:
             raise ValueError("cuda_graphs=True is not available for a draft head.")
         if wanted == "int8" and not on_cpu:
             raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
         takes_int8 = wanted == "int8" or (wanted == "auto" and on_cpu and load_core() is not None)
-        return Method("lean", int8_copy=takes_int8 and bool(quantizable_weights(self.head)))
+        return PassMethod("lean", int8_copy=takes_int8 and bool(quantizable_weights(self.head)))
 
-    def _runner(self, assembly: Assembly, method: Method) -> ModelRunner:
+    def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         holder = cast(SlotRunner, holder_of_cache(assembly.target))
         return HeadRunner(self.head, method, assembly.model, holder, assembly.slots)
 
     def _context(self, assembly: Assembly, runner: ModelRunner) -> int:
         return UNBOUNDED
 
-    def _cost(self, target: PreTrainedModel, method: Method) -> PassCost:
+    def _cost(self, target: PreTrainedModel, method: PassMethod) -> PassCost:
         borrowed = target.get_output_embeddings() if self.head.lm_head is None else None
         return estimate_cost(self.head, method, borrowed)
 
@@ -321,15 +321,15 @@ class HeadDraft(_SteppedDraft):
 
 def assisted_by(stock: Generate, draft: PreTrainedModel, max_block: int) -> Generate:
     """The draft goes behind another config, since stock assisted generation writes to it."""
-    twin = twin_of(unwrap(draft))
-    twin.generation_config = copy.deepcopy(twin.generation_config)
+    copied = shallow_copy(unwrap(draft))
+    copied.generation_config = copy.deepcopy(copied.generation_config)
     if max_block != DEFAULT_MAX_BLOCK:  # stock takes the cap from here alone
-        twin.generation_config.num_assistant_tokens = max_block
-        twin.generation_config.num_assistant_tokens_schedule = "constant"
-    return functools.partial(stock, assistant_model=twin)
+        copied.generation_config.num_assistant_tokens = max_block
+        copied.generation_config.num_assistant_tokens_schedule = "constant"
+    return functools.partial(stock, assistant_model=copied)
 
 
-def _prefixes(assembly: Assembly, draft: PreTrainedModel, method: Method) -> Prefixes | None:
+def _prefixes(assembly: Assembly, draft: PreTrainedModel, method: PassMethod) -> Prefixes | None:
     if assembly.follows_chat and assembly.prompt is not None:
         build = functools.partial(PrefixCache.for_one_job, assembly.slots)
         weights = weakref.ref(draft), method, draft.device

@@ -10,7 +10,7 @@ from hf_ahsd.engine.accept.judge import Verdict, choose, exact_verdict, judge
 from hf_ahsd.engine.accept.rules import rules_of
 from hf_ahsd.engine.sequence.budget import Loss
 from hf_ahsd.engine.sequence.proposal import Proposal
-from hf_ahsd.engine.sequence.row import Cohort
+from hf_ahsd.engine.sequence.row import LockstepGroup
 from hf_ahsd.executor.logprobs import Logprobs
 from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.stats import TokenTrace
@@ -65,10 +65,10 @@ def _commit_verdict(proposal: Proposal, verdict: Verdict) -> None:
 
 
 def propose_padding(bucket: Sequence[Proposal]) -> None:
-    """Give each row that has ended its padding: what is due, or as far as its cohort may get."""
+    """Give each row that has ended its padding: what is due, or as far as its group may get."""
     for each in bucket:
         if (row := each.row).finished and not row.budget.unaudited:
-            mates = [mate for mate in bucket if row.cohort and mate.row.cohort is row.cohort]
+            mates = [mate for mate in bucket if row.lockstep and mate.row.lockstep is row.lockstep]
             depths = [mate.depth for mate in mates if not mate.row.finished]
             each.pad(min(min(depths) + 1 if depths else row.padding_due - row.padding, _MOST_PADS))
 
@@ -88,7 +88,9 @@ def judge_at_once(proposals: Sequence[Proposal]) -> Iterator[Outcome]:
             yield Outcome(proposal, None, *pair)
 
 
-def judge_in_order(cohort: Cohort, proposals: Sequence[Proposal]) -> Iterator[list[Outcome]]:
+def judge_in_order(
+    lockstep: LockstepGroup, proposals: Sequence[Proposal]
+) -> Iterator[list[Outcome]]:
     """Scores a column only once the one before is committed, for processors that keep state.
 
     They then get exactly plain decoding's calls, and never see a guess. It goes on for as long as
@@ -96,12 +98,12 @@ def judge_in_order(cohort: Cohort, proposals: Sequence[Proposal]) -> Iterator[li
     """
     by_row = {each.row: each for each in proposals}
     after = {each: dict(zip([ROOT, *each.block], each.logits, strict=True)) for each in proposals}
-    places = [(by_row[row], ROOT) for row in cohort.rows]
-    while len(places) == len(cohort.rows) and not all(row.finished for row in cohort.rows):
+    places = [(by_row[row], ROOT) for row in lockstep.rows]
+    while len(places) == len(lockstep.rows) and not all(row.finished for row in lockstep.rows):
         column = torch.stack([after[proposal][node] for proposal, node in places])
         scores = column
-        with cohort.rows[0].guarded():
-            scores = cohort.process(column.clone())
+        with lockstep.rows[0].guarded():
+            scores = lockstep.process(column.clone())
         tokens = choose(places, scores)
         outcomes = []
         for at, (proposal, node) in enumerate(places):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.engine.proposer import DraftPass, Proposer
 from hf_ahsd.engine.schedule.buckets import TokenDemand, plan_buckets
-from hf_ahsd.engine.schedule.horizon import Horizon
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.schedule.pacing import Backoff, Pace, ThroughputTracker
 from hf_ahsd.engine.schedule.scheduler import Scheduler, Step
 from hf_ahsd.engine.sequence.proposal import Proposal
@@ -57,7 +57,7 @@ class DraftScheduler(Scheduler):
         lookup: Proposer,
         costs: Costs,
         config: AHSDConfig,
-        horizon: Horizon,
+        depth_limit: DepthLimit,
         draft_context: int,
         chunk_size: int = sys.maxsize,
     ) -> None:
@@ -65,7 +65,7 @@ class DraftScheduler(Scheduler):
 
         In one round, the draft reads at most `chunk_size` tokens of the rows' texts.
         """
-        super().__init__(target, costs.target, config, horizon)
+        super().__init__(target, costs.target, config, depth_limit)
         self._costs = costs
         self._draft = draft
         self._draft_context = draft_context
@@ -123,8 +123,8 @@ class DraftScheduler(Scheduler):
         return [each._replace(proposer=self._lookup) for each in super().start_round(proposals)]
 
     def _has_room(self, proposal: Proposal) -> bool:
-        room = self._draft_context - self._horizon.columns(row := proposal.row) + 1
-        is_prefill = self._horizon.is_prefill(row)
+        room = self._draft_context - self._depth_limit.columns(row := proposal.row) + 1
+        is_prefill = self._depth_limit.is_prefill(row)
         if room <= 0:
             proposal.row.note_rest("the prompt is longer than the draft's context")
         elif proposal.max_depth <= 0 and (row.remaining == 1 or not is_prefill):
@@ -235,7 +235,7 @@ class DraftScheduler(Scheduler):
         """A row with a prompt to read must not pad the others to its length."""
         proposals = list(frontiers)
         demands = [TokenDemand(self._unread(proposal) + 1) for proposal in proposals]
-        split = self._horizon.lockstep_width is None
+        split = self._depth_limit.lockstep_width is None
         return [
             DraftPass({proposals[at]: frontiers[proposals[at]] for at in rows}, width)
             for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0, split=split)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hf_ahsd.config import AHSDConfig
 from hf_ahsd.engine.proposer import DraftPass
 from hf_ahsd.engine.schedule.buckets import TokenDemand, plan_buckets
-from hf_ahsd.engine.schedule.horizon import Horizon, share_a_cohort
+from hf_ahsd.engine.schedule.depth_limit import DepthLimit, are_in_lockstep
 from hf_ahsd.engine.schedule.pacing import Pace
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.executor.runners.base import ModelRunner
@@ -23,12 +23,12 @@ class Scheduler:
     """Plans rounds for a proposer that answers in one step, at a cost that no plan can change."""
 
     def __init__(
-        self, target: ModelRunner, cost: PassCost, config: AHSDConfig, horizon: Horizon
+        self, target: ModelRunner, cost: PassCost, config: AHSDConfig, depth_limit: DepthLimit
     ) -> None:
         self._target = target
         self._costs = Costs(cost, _FREE)
         self._config = config
-        self._horizon = horizon
+        self._depth_limit = depth_limit
         self._pace = Pace.best(self._costs, 1, _LOOKUP_ACCEPTANCE)
 
     def reset(self) -> None:
@@ -53,7 +53,9 @@ class Scheduler:
                 del proposal.bypassed_prefix[len(proposal.row.tokens) - len(proposal.text) :]
                 proposal.pending.clear()
         waiting = [proposal for proposal in proposals if proposal.row.needs_pass]
-        if self._horizon.lockstep_width is not None or share_a_cohort([p.row for p in waiting]):
+        if self._depth_limit.lockstep_width is not None or are_in_lockstep(
+            [p.row for p in waiting]
+        ):
             return self._plan(waiting, split=False)
         if self._config.block_buckets:
             return self._plan(waiting, split=True)
@@ -87,7 +89,7 @@ class Scheduler:
         return [[proposals[at] for at in bucket.rows] for bucket in buckets]
 
     def _demand(self, proposal: Proposal) -> TokenDemand:
-        proposal.keep_best(self._horizon.max_block - len(proposal.bypassed_prefix))
+        proposal.keep_best(self._depth_limit.max_block - len(proposal.bypassed_prefix))
         unread = max(len(proposal.text) - self._target.length(proposal.row), 1)
         required = unread + len(proposal.bypassed_prefix)
         if not self._config.adaptive_blocks:

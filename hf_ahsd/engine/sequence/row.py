@@ -34,7 +34,7 @@ class Positions(NamedTuple):
 Scorer = Callable[[Positions, Tensor], Tensor]
 
 
-class Cohort(Protocol):
+class LockstepGroup(Protocol):
     """Rows whose logits processors keep state, and so see them together, a column at a time."""
 
     rows: Sequence["Row"]
@@ -61,9 +61,9 @@ class Row:
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.
     should_stop: Callable[[Sequence[int]], bool] | None = None
-    #: In a cohort it has only the stateless processors, and like the guide serves only the draft.
+    #: In lockstep it has only the stateless processors, and like the guide serves only the draft.
     scorer: Scorer | None = None
-    cohort: Cohort | None = None
+    lockstep: LockstepGroup | None = None
     guide: Guide | None = None
     #: Whether layers with a window must keep all its states, since the caller will get them.
     keeps_all_states: bool = False
@@ -118,7 +118,7 @@ class Row:
 
     @property
     def needs_pass(self) -> bool:
-        is_padding = self.padding < self.padding_due or (self.is_held and self.cohort is not None)
+        is_padding = self.padding < self.padding_due or (self.is_held and self.lockstep is not None)
         return not self.finished or self.budget.unaudited > 0 or is_padding or self.is_unscored
 
     @property

@@ -17,9 +17,9 @@ from hf_ahsd.support.compat import (
     compiled_call,
     set_attention_back_end,
 )
-from hf_ahsd.support.twins import twin_of
+from hf_ahsd.support.model_copies import shallow_copy
 
-# One name for each copy of this module, since an exported folder may be loaded beside the package.
+# One name for each copy of this module, since two exported folders may be loaded at once.
 _IMPLEMENTATION = f"slots {id(Run)}"
 _WIDEST_FOLDED = 64  # past this, repeating the mask costs more than repeating the keys
 
@@ -53,18 +53,18 @@ def attend(
     return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
-def attention_twin(model: Any) -> tuple[Any, list[Any]]:
-    """A twin that is not compiled and has `attend` for SDPA, and its attention layers' configs."""
+def with_our_attention(model: Any) -> tuple[Any, list[Any]]:
+    """An uncompiled shallow copy with `attend` for SDPA, and its attention layers' configs."""
     wrapped = [each for each in model.modules() if "forward" in vars(each)]
     if wrapped and not (wrapped == [model] and _has_compiled_forward(model)):
-        return model, []  # such a `forward` is bound to the original, so a twin would not run
-    twin = twin_of(model, lambda part: _uses_sdpa(part) or compiled_call(part))
-    vars(twin).pop("forward", None)
+        return model, []  # such a `forward` is bound to the original, so a copy would not run
+    copied = shallow_copy(model, lambda part: _uses_sdpa(part) or compiled_call(part))
+    vars(copied).pop("forward", None)
     configs: dict[int, Any] = {}
-    for layer in list(filter(_uses_sdpa, twin.modules())):
+    for layer in list(filter(_uses_sdpa, copied.modules())):
         layer.config = configs.setdefault(id(layer.config), copy.copy(layer.config))
         set_attention_back_end(layer.config, _IMPLEMENTATION)
-    return twin, list(configs.values())
+    return copied, list(configs.values())
 
 
 def _uses_sdpa(module: Any) -> bool:

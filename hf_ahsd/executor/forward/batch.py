@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_ahsd.executor.kv.cache import POSITION_SHIFT
 from hf_ahsd.executor.kv.dense import DenseCache, Placement
-from hf_ahsd.executor.kv.layout import Line, Place
+from hf_ahsd.executor.kv.layout import Line, TokenPlace
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.support.arithmetic import round_up
 
@@ -20,7 +20,7 @@ _CPU_SPAN_STEP, _ACCELERATOR_SPAN_STEP = 16, 64
 
 
 # Padding attends to the first cell: a fully masked row would give NaN.
-_PADDING = Place(token=0, position=0, cell=-1, trunk_end=1)
+_PADDING = TokenPlace(token=0, position=0, cell=-1, trunk_end=1)
 
 
 class _Guesses(NamedTuple):

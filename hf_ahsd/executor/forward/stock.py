@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from hf_ahsd.executor.forward.attention import attention_twin
+from hf_ahsd.executor.forward.attention import with_our_attention
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.dense import FEATURES, DenseCache, Part
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import decoder_input, input_device
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.timings.float_products import faster_products
-from hf_ahsd.support.model_kinds import hears_encoder
+from hf_ahsd.support.model_kinds import has_cross_attention
 
 
 class _CacheView(Cache):
@@ -57,7 +57,7 @@ class _CacheView(Cache):
 class StockForward(PaddedForward):
     def __init__(self, model: PreTrainedModel) -> None:
         self.device = input_device(model)
-        self._model, self._configs = attention_twin(model)
+        self._model, self._configs = with_our_attention(model)
         self._dtype = model.dtype
         self._info = model_info(model)
         self._trusted = model_info(model).is_tested
@@ -80,7 +80,7 @@ class StockForward(PaddedForward):
 
     def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
         # An unknown model may work on its keys before it attends, so it gets only its own rows'.
-        gathers = not (self._trusted and self._configs) or hears_encoder(self._model)
+        gathers = not (self._trusted and self._configs) or has_cross_attention(self._model)
         for config in self._configs:
             config.slot_runs = () if gathers else batch.placement.runs
         return {

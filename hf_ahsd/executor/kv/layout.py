@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     outputs: int = 0
 
 
-class Place(NamedTuple):
+class TokenPlace(NamedTuple):
     token: int
     position: int
     cell: int
@@ -31,19 +31,19 @@ class Line(NamedTuple):
     """One row's tokens in a pass. The last `outputs` of them need logits."""
 
     slot: KVSlot
-    places: Sequence[Place]
+    places: Sequence[TokenPlace]
     outputs: int
 
 
 def place_tokens(entry: Entry) -> Line:
     """Give each new token a cell in its slot."""
     slot, committed, nodes, outputs = entry
-    places = [Place(token, at, at, at + 1) for at, token in enumerate(committed, slot.length)]
+    places = [TokenPlace(token, at, at, at + 1) for at, token in enumerate(committed, slot.length)]
     slot.length += len(committed)
     for node in nodes:
         parent, position = slot.tree.parents[node], slot.length + slot.tree.depths[node] - 1
         above = b"" if parent == ROOT else slot.guesses[parent].ancestry
         ancestry = above.ljust(len(slot.guesses), b"\0") + b"\1"
-        places.append(Place(slot.tree.tokens[node], position, slot.end, slot.length, ancestry))
+        places.append(TokenPlace(slot.tree.tokens[node], position, slot.end, slot.length, ancestry))
         slot.guesses[node] = Guess(slot.end, position, ancestry)
     return Line(slot, places, outputs)

@@ -18,7 +18,7 @@ from hf_ahsd.support.compat import (
     attention_back_end,
     forward_hooks,
 )
-from hf_ahsd.support.twins import weights_state
+from hf_ahsd.support.model_copies import weights_state
 
 _STOCK_CLASSES = (
     "torch.nn.modules.",

@@ -24,7 +24,7 @@ _TEMPLATE_TAIL = 8
 
 @dataclass(eq=False)
 class _Text:
-    """The text of a row whose states all come from its tokens, and not from an image or a caller."""
+    """The text of a row whose states all come from its tokens, not from an image or a caller."""
 
     row: Hashable
     salt: str | None

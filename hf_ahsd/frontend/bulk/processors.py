@@ -8,7 +8,7 @@ from typing import Any
 from hf_ahsd.engine.accept.gate import is_gate
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.sequence.grammar import kind_of
-from hf_ahsd.support.twins import copy_beside_models, parts_of
+from hf_ahsd.support.model_copies import copy_beside_models, parts_of
 
 _NEVER_CHANGE = (
     "xgrammar.CompiledGrammar",

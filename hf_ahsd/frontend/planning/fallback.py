@@ -20,7 +20,7 @@ from hf_ahsd.executor.abilities import (
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.planning.plan import is_sharded
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
-from hf_ahsd.support.model_kinds import hears_encoder, unwrap
+from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
 _NEED_PLAIN_DECODING = (
@@ -90,7 +90,7 @@ def _stock_can_assist(
         return False
     length = prompt.shape[-1] + (setting("max_new_tokens") or setting("max_length") or 20)
     models = (model,) if source.reads_target_outputs else (model, draft)
-    is_alike = hears_encoder(model) == hears_encoder(draft)
+    is_alike = has_cross_attention(model) == has_cross_attention(draft)
     return is_alike and all(_can_roll_back(each, length) for each in models)
 
 
@@ -110,7 +110,7 @@ def _can_roll_back(wrapped: Any, length: int) -> bool:
     """Stock's loop works as the chain runner does."""
     model = unwrap(wrapped)
     info = model_info(model)
-    fits = hears_encoder(model) or length <= min(info.context, info.stepwise.start - 1)
+    fits = has_cross_attention(model) or length <= min(info.context, info.stepwise.start - 1)
     return fits and not unsupported_model(wrapped) and not unsupported_runner(model, "chain")
 
 

@@ -31,7 +31,7 @@ from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.support.compat import is_parallel, would_compile
-from hf_ahsd.support.model_kinds import hears_encoder, is_multimodal, unwrap
+from hf_ahsd.support.model_kinds import has_cross_attention, is_multimodal, unwrap
 
 # Settings that select another way of decoding as soon as they are set.
 _OTHER_METHODS = (
@@ -234,7 +234,7 @@ def _slots_for(prompt: Prompt) -> RunnerKind | None:
 
     others = {name for name, value in prompt.inputs.items() if not _is_blank(model, name, value)}
     others -= _PLAIN_INPUTS
-    if hears_encoder(model):
+    if has_cross_attention(model):
         is_complete = "encoder_outputs" in others and others <= _WHISPER_INPUTS
         return "prefilled slots" if is_complete and _keeps_dynamic_cache(prompt) else None
     counts = positions is None or not ((positions.cpu() != mask.cumsum(1) - 1) & mask).any()

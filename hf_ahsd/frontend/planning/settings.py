@@ -20,7 +20,7 @@ from hf_ahsd.config import (
     AHSDConfig,
     check_count,
 )
-from hf_ahsd.drafts.auto.chooser import Choice, Wish, choose_draft
+from hf_ahsd.drafts.auto.chooser import Choice, DraftPreferences, choose_draft
 from hf_ahsd.drafts.heads.mtp import own_head
 from hf_ahsd.drafts.sources.base import DraftSource
 from hf_ahsd.drafts.sources.resolve import resolve_source
@@ -267,9 +267,13 @@ def _choose(
     if not isinstance(local := first("local_files_only"), bool | None):
         raise ValueError(f"local_files_only must be True or False, not {local!r}.")
     precision = as_config(first("ahsd_config")).draft_precision
-    wish = Wish(is_auto and not local, profile.winner if profile else None, precision)
+    preferences = DraftPreferences(
+        is_auto and not local, profile.winner if profile else None, precision
+    )
     tokenizer = first("tokenizer")
-    return choose_draft(model, getattr(tokenizer, "tokenizer", tokenizer), wish)  # of a processor
+    return choose_draft(
+        model, getattr(tokenizer, "tokenizer", tokenizer), preferences
+    )  # of a processor
 
 
 def _as_prediction(model: Any, given: Any, tokenizer: Any) -> list[int]:

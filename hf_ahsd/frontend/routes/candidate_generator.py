@@ -22,7 +22,7 @@ from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.frontend.call import draw_seed
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
 from hf_ahsd.frontend.planning.settings import Settings, check_draft
-from hf_ahsd.frontend.planning.tryout import for_tryout
+from hf_ahsd.frontend.planning.toy_models import with_toy_defaults
 from hf_ahsd.frontend.spec import spec_for
 from hf_ahsd.stats import TokenTrace
 from hf_ahsd.support.tokens import as_token_set
@@ -108,7 +108,9 @@ class AHSDCandidateGenerator(CandidateGenerator):
 
         config = self.generation_config
         exact = AHSDConfig(max_divergence=0, siblings=False)
-        settings = for_tryout(self._model, Settings(exact, resolve_source(self.assistant_model)))
+        settings = with_toy_defaults(
+            self._model, Settings(exact, resolve_source(self.assistant_model))
+        )
         plan = ExecutionPlan(self._model, settings, config, input_ids.device)
         info, self._speculator = model_info(self._model), spec_for(plan).build()
         sampling = SamplingParams(

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
-from hf_ahsd.drafts.auto.chooser import Wish, choose_draft
+from hf_ahsd.drafts.auto.chooser import DraftPreferences, choose_draft
 from hf_ahsd.drafts.loading import Draft, load_draft
 from hf_ahsd.drafts.sources.base import DraftSource
 from hf_ahsd.drafts.sources.resolve import resolve_source
@@ -24,7 +24,7 @@ from hf_ahsd.io.loading.prompting import Prompting
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.io.loading.target import load_target
 from hf_ahsd.support.model_kinds import unwrap
-from hf_ahsd.support.pretrained import find_file, hears_speech, load_tokenizer
+from hf_ahsd.support.pretrained import find_file, is_speech_model, load_tokenizer
 from hf_ahsd.support.tokens import as_token_set
 
 #: These override a model's generation config. Its stop strings apply as those of --stop do.
@@ -58,7 +58,7 @@ class Pair:
         if isinstance(model, str):
             device = choose_device(setup, default_device)
             model = load_target(setup, setup.dtype, device, setup.target_precision)
-            if hears_speech(model.config):
+            if is_speech_model(model.config):
                 raise ValueError(f"{setup.model} takes audio, and the commands give only text.")
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)
 
@@ -79,7 +79,7 @@ class Pair:
         is_auto = self.draft == AUTO_DRAFT
         if not (is_auto or (winner and self.draft is None)):
             return self
-        draft = choose_draft(self.model, self.tokenizer, Wish(is_auto, winner)).draft
+        draft = choose_draft(self.model, self.tokenizer, DraftPreferences(is_auto, winner)).draft
         return dataclasses.replace(self.with_draft(draft), chosen_draft=draft.name)
 
     @property

@@ -11,7 +11,7 @@ from hf_ahsd.io.runs.keys import KEY, content_keys
 _OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")
 
 
-class Place(NamedTuple):
+class OutputLine(NamedTuple):
     """One line of the output."""
 
     row: int
@@ -32,14 +32,14 @@ class Answers:
         self._check_fields(settings["keep_columns"] or ())
         places = [(row, sample) for row in range(len(examples)) for sample in range(self._samples)]
         contents = content_keys([examples[row].prompt, sample] for row, sample in places)
-        self.places = [Place(*place, key) for place, key in zip(places, contents, strict=True)]
+        self.places = [OutputLine(*place, key) for place, key in zip(places, contents, strict=True)]
         if stored is not None:
             _give_keys(journal, stored)
 
-    def missing(self) -> list[Place]:
+    def missing(self) -> list[OutputLine]:
         return [place for place in self.places if self._stored(place) is None]
 
-    def add(self, place: Place, process: int, outcome: dict[str, Any]) -> None:
+    def add(self, place: OutputLine, process: int, outcome: dict[str, Any]) -> None:
         key = _key(self._journal.run, place.content, outcome.get("finish_reason") == "length")
         entry = {"process": process, **dict.fromkeys(self._outcome), **outcome, KEY: key}
         self._journal.add(self._line(place, entry))
@@ -51,14 +51,14 @@ class Answers:
         self._journal.arrange(lines)
         return lines
 
-    def _stored(self, place: Place) -> Entry | None:
+    def _stored(self, place: OutputLine) -> Entry | None:
         run, entries = self._journal.run, self._journal.entries
         ended = entries.get(_key(run, place.content, is_cut=False))
         if ended is not None and len(ended.get("tokens") or ()) <= run.settings["max_new_tokens"]:
             return ended
         return entries.get(_key(run, place.content, is_cut=True))
 
-    def _line(self, place: Place, entry: Entry) -> Entry:
+    def _line(self, place: OutputLine, entry: Entry) -> Entry:
         """What the data says comes from the data as it is now."""
         example = self._examples[place.row]
         line: Entry = {"index": place.row} | ({"sample": place.sample} if self._samples > 1 else {})

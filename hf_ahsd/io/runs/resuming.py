@@ -41,7 +41,7 @@ def resume(
 def _implied_by_version_1(
     setup: Setup, settings: dict[str, Any], reads_generation_config: bool
 ) -> dict[str, Any]:
-    """Those runs sampled with transformers' own top-k, and read with the base model's tokenizer."""
+    """The settings that version 1 left unsaid: transformers' top-k, and the base's tokenizer."""
     implied: dict[str, Any] = {}
     if settings.get("temperature") and settings.get("top_k") is None:
         own = own_setting(setup, "top_k") if reads_generation_config else None

@@ -15,7 +15,7 @@ from hf_ahsd.quantize.int4.sensitivity import sensitivities
 from hf_ahsd.quantize.layers import is_quantized
 from hf_ahsd.quantize.quantizing import embedding_tables, head_of
 from hf_ahsd.quantize.text_writer import text_writer
-from hf_ahsd.quantize.watching import Place, watched_twin
+from hf_ahsd.quantize.watching import MatrixPath, watched_copy
 from hf_ahsd.quantize.weight import QuantizedWeight, stored_shape
 from hf_ahsd.support.memory import drop_mapped_pages, return_freed_memory
 from hf_ahsd.support.model_kinds import unwrap
@@ -58,7 +58,7 @@ def _convert_layers(model: Any, config: Int4Config, progress: Progress) -> None:
         if is_quantized(layer) and layer is not head_of(model)
     }
 
-    def in_int4(place: Place, weight: QuantizedWeight, tokens: Tensor | None = None) -> Any:
+    def in_int4(place: MatrixPath, weight: QuantizedWeight, tokens: Tensor | None = None) -> Any:
         """An expert that the text never reached has no `tokens`."""
         stored = progress.step(
             str(place), lambda: QuantizedWeight.of(weight.dequantize(), "int4", tokens).panels
@@ -86,7 +86,7 @@ def _fit(model: Any, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list
     """Rounds each matrix as one pass over the text reaches it. Returns the layers reached."""
     reached = set()
 
-    def product(place: Place, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def product(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
         in_int4(place, weight, inputs.flatten(0, -2))
         return_freed_memory()
         reached.add(place.layer)
@@ -95,7 +95,7 @@ def _fit(model: Any, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list
 
     total = sum(layer.quantized.shape.numel() for layer in layers.values())
     with tqdm(desc="Rounding to int4", total=total, unit=" weights", unit_scale=True) as bar:
-        watched_twin(model, layers, product).base_model(input_ids=text, use_cache=False)
+        watched_copy(model, layers, product).base_model(input_ids=text, use_cache=False)
     return [name for name in layers if name in reached]
 
 
@@ -112,8 +112,8 @@ def _least_harmful(layers: Sequence[str], harms: Tensor, sizes: Sequence[int]) -
 def _gathered(name: str, weight: QuantizedWeight, in_int4: Any) -> QuantizedWeight:
     stored = empty_weights(stored_shape(weight.shape, "int4"), torch.uint8)
     if len(weight.shape) == 2:
-        stored.copy_(in_int4(Place(name), weight).panels)
+        stored.copy_(in_int4(MatrixPath(name), weight).panels)
     else:
         for expert, own in enumerate(stored):
-            own.copy_(in_int4(Place(name, expert), weight.expert(expert)).panels)
+            own.copy_(in_int4(MatrixPath(name, expert), weight.expert(expert)).panels)
     return QuantizedWeight(stored, weight.shape, "int4")

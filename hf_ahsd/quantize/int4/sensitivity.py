@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.kernels.int8_format import PANEL, dequantize_int8
 from hf_ahsd.quantize.layers import is_quantized
-from hf_ahsd.quantize.watching import Place, watched_twin
+from hf_ahsd.quantize.watching import MatrixPath, watched_copy
 from hf_ahsd.quantize.weight import QuantizedWeight
 
 _ROW_LENGTH = 96  # a row's activations of all layers are held at once
@@ -25,14 +25,14 @@ _PANELS_AT_ONCE = 32
 def sensitivities(
     model: Any,
     layers: Sequence[str],
-    in_int4: Callable[[Place, QuantizedWeight], QuantizedWeight],
+    in_int4: Callable[[MatrixPath, QuantizedWeight], QuantizedWeight],
     text: Tensor,
     seed: int,
 ) -> Tensor:
     """In nats a token, for each of the `layers`. They must not have been fitted to this `text`."""
     totals: dict[str, float] = defaultdict(float)
 
-    def product(place: Place, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def product(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
         outputs: Tensor = _Int8Product.apply(inputs, weight, bias)
         if place.layer in layers and outputs.requires_grad:
             with torch.no_grad():
@@ -45,18 +45,18 @@ def sensitivities(
         return outputs
 
     everywhere = [name for name, layer in model.named_modules() if is_quantized(layer)]
-    twin, rows = watched_twin(model, everywhere, product), text[:, :_ROW_LENGTH]
+    copied, rows = watched_copy(model, everywhere, product), text[:, :_ROW_LENGTH]
     embedded: list[Tensor] = []
 
     def start_gradients(table: Any, ids: Any, embeddings: Tensor) -> Tensor:
         embedded.append(embeddings.detach().requires_grad_())
         return embedded[-1].clone()  # which the model may edit in place
 
-    twin.get_input_embeddings().register_forward_hook(start_gradients)
+    copied.get_input_embeddings().register_forward_hook(start_gradients)
     generator = torch.Generator().manual_seed(seed)
     for row in tqdm(rows, desc="Finding the sensitive matrices", unit="row"):
         with torch.enable_grad():
-            logits = twin(input_ids=row[None], use_cache=False).logits[0].float()
+            logits = copied(input_ids=row[None], use_cache=False).logits[0].float()
             drawn = logits.detach().softmax(-1).multinomial(1, generator=generator)[:, 0]
             loss = functional.cross_entropy(logits, drawn, reduction="sum")
             torch.autograd.grad(loss, embedded, allow_unused=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -85,6 +86,14 @@ def test_the_folder_takes_settings_and_samples_like_the_package(exported, model,
     assert torch.equal(ours.sequences, theirs.sequences)
     assert len(theirs.ahsd_stats.trace) == 36
     assert theirs.ahsd_stats.core_forward
+
+
+def test_the_folder_runs_the_installed_package(exported, model):
+    folder = {"custom_generate": str(exported), "trust_remote_code": True}
+    output = model.generate(
+        **tiny.batch([5]), **folder, max_new_tokens=3, return_dict_in_generate=True
+    )
+    assert type(output.ahsd_stats) is hf_ahsd.AHSDStats
 
 
 def test_the_code_is_one_file_that_needs_only_torch_and_transformers(exported):
@@ -178,9 +187,11 @@ def test_bad_results_write_nothing(content, cause, tmp_path, capsys):
     assert not (tmp_path / "hub").exists()
 
 
-def test_the_folder_chooses_a_draft(exported, model, inputs):
+def test_the_folders_own_copy_chooses_a_draft(exported, model, inputs):
     arguments = {**inputs, "max_new_tokens": 6, "return_dict_in_generate": True}
-    folder = {"custom_generate": str(exported), "trust_remote_code": True}
-    output = model.generate(**arguments, **folder, assistant_model="auto", local_files_only=True)
+    loader = runpy.run_path(exported / "custom_generate" / "generate.py")
+    generate = loader["load"]("frontend.strategy.custom_generate.generate").generate
+    output = generate(model, **arguments, assistant_model="auto", local_files_only=True)
+    assert type(output.ahsd_stats) is not hf_ahsd.AHSDStats
     assert output.sequences.equal(model.generate(**arguments).sequences)
     assert "drafts" in output.ahsd_stats.draft_choice

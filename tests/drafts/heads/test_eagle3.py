@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import hf_ahsd
 from hf_ahsd.drafts.heads.runner import HeadRunner
-from hf_ahsd.executor.costs import Method
+from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -72,7 +72,11 @@ def test_three_steps_give_the_packages_logits(samples, model, expected, name, co
             best_forward(model), 1, Features(head.feature_layers(model), model.config.hidden_size)
         )
         target.forward([ForwardRequest(0, text[: end - 1], DraftTree(), [])])
-        runner, tree, node = HeadRunner(head, Method("lean"), model, target, 1), DraftTree(), ROOT
+        runner, tree, node = (
+            HeadRunner(head, PassMethod("lean"), model, target, 1),
+            DraftTree(),
+            ROOT,
+        )
         for step in range(3):
             nodes = [node := tree.add(node, text[end + step - 1])] if step else []
             [logits] = runner.forward([ForwardRequest(0, text[:end], tree, nodes)])

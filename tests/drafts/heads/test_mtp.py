@@ -13,7 +13,7 @@ import hf_ahsd
 from hf_ahsd.drafts.auto import candidates
 from hf_ahsd.drafts.auto import chooser as choice
 from hf_ahsd.drafts.heads.runner import HeadRunner
-from hf_ahsd.executor.costs import Method
+from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -68,7 +68,7 @@ def test_three_steps_give_transformers_logits(model):
     )
     target = SlotRunner(best_forward(model), 1, Features(head.feature_layers(model), 32))
     target.forward([ForwardRequest(0, text[:-1])])
-    runner, tree = HeadRunner(head, Method("lean"), model, target, 1), DraftTree()
+    runner, tree = HeadRunner(head, PassMethod("lean"), model, target, 1), DraftTree()
     steps = [[], *([node] for node in tree.add_chain([7, 8]))]
     ours = torch.cat([runner.forward([ForwardRequest(0, text, tree, nodes)])[0] for nodes in steps])
     torch.testing.assert_close(ours, transformers_logits(model, text, [7, 8]), atol=1e-4, rtol=1e-4)

@@ -11,7 +11,7 @@ from accelerate import dispatch_model
 
 import hf_ahsd
 from hf_ahsd.drafts.forward import DraftForward, draft_method
-from hf_ahsd.executor.costs import STOCK, Method
+from hf_ahsd.executor.costs import STOCK, PassMethod
 from hf_ahsd.executor.forward.lean import LeanForward
 from hf_ahsd.executor.forward.stock import StockForward
 from hf_ahsd.executor.runners.base import ForwardRequest
@@ -53,14 +53,14 @@ def test_a_drafts_fast_forward_matches_the_stock_one(kind, settings, quantize, e
             weight.data += 0.2 * torch.randn_like(weight)
     before = copy.deepcopy(model.state_dict())
     expected = read_a_tree(StockForward(model))
-    forward = DraftForward(model, Method("core", True)) if quantize else LeanForward(model)
+    forward = DraftForward(model, PassMethod("core", True)) if quantize else LeanForward(model)
     assert (read_a_tree(forward) - expected).norm() < error * expected.norm()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_hooks_dora_and_other_families_use_the_stock_forward(model):
     config = hf_ahsd.AHSDConfig()
-    assert draft_method(model, config) == Method("core", int8_copy=True)
+    assert draft_method(model, config) == PassMethod("core", int8_copy=True)
     assert draft_method(tiny.build("gpt2"), config).forward == "stock"
     with model.register_forward_pre_hook(lambda *_: None):
         assert draft_method(model, config) == STOCK
@@ -80,9 +80,9 @@ def test_hooks_dora_and_other_families_use_the_stock_forward(model):
     ],
 )
 def test_changed_weights_leave_no_stale_copy(model, edit, without_core):
-    read_a_tree(DraftForward(model, Method("lean")))
+    read_a_tree(DraftForward(model, PassMethod("lean")))
     edit(model)
-    fresh = read_a_tree(DraftForward(model, Method("lean")))
+    fresh = read_a_tree(DraftForward(model, PassMethod("lean")))
     torch.testing.assert_close(fresh, read_a_tree(StockForward(model)), atol=1e-4, rtol=1e-4)
 
 

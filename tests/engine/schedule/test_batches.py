@@ -8,7 +8,7 @@ import pytest
 from hf_ahsd.engine.schedule.buckets import TokenDemand, plan_buckets
 from hf_ahsd.executor.kv.dense import DenseCache
 from hf_ahsd.executor.profile import Profile
-from hf_ahsd.frontend.planning.tryout import NOMINAL_COSTS
+from hf_ahsd.frontend.planning.toy_models import NOMINAL_COSTS
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from tests import tiny
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hf_ahsd.executor import costs as estimate
-from hf_ahsd.frontend.planning.tryout import is_toy
+from hf_ahsd.frontend.planning.toy_models import is_toy
 from hf_ahsd.kernels.timings import machine, timing
 from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.timing import WIDTHS

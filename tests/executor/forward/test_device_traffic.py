@@ -17,7 +17,7 @@ from hf_ahsd.drafts.forward import DraftForward
 from hf_ahsd.drafts.proposers.draft_model import ModelProposer
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor import costs as estimate
-from hf_ahsd.executor.costs import Method
+from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.stock import StockForward
 from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.runners.slots import SlotRunner
@@ -122,7 +122,7 @@ def test_what_reaches_attention(model, draft):
 @torch.no_grad()
 def test_rows_that_are_no_neighbours_read_their_lanes_in_place(kind, lean):
     model = tiny.build(kind)
-    forward = DraftForward(model, Method("lean")) if lean else StockForward(model)
+    forward = DraftForward(model, PassMethod("lean")) if lean else StockForward(model)
     runner, texts = SlotRunner(forward, slots=4), tiny.unpadded(tiny.batch([9, 4, 6, 5]))
     runner.forward([ForwardRequest(row, text[:-2]) for row, text in enumerate(texts)])
     with Calls() as calls:

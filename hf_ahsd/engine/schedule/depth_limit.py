@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from hf_ahsd.engine.sequence.row import Row
 
 _LONGEST_LEAD = 4  # tokens; in lockstep each of them is read again in every pass
-_WORTHWHILE_CHANCE = 0.15  # that every row of a cohort keeps its guess at some depth
-_TOKENS_BETWEEN_TRIES = 8  # a cohort that stopped guessing tries again, as the text may be easier
+_WORTHWHILE_CHANCE = 0.15  # that every row of a lockstep group keeps its guess at some depth
+_TOKENS_BETWEEN_TRIES = (
+    8  # a lockstep group that stopped guessing tries again, as the text may be easier
+)
 
 
 @dataclass(frozen=True)
-class Horizon:
+class DepthLimit:
     max_block: int
     #: How many positions the target has.
     context: int
@@ -32,7 +34,7 @@ class Horizon:
         if self.lockstep_width is not None:
             last = min(map(self.columns, rows))
             rows = [row for row in rows if self.columns(row) <= last + _LONGEST_LEAD]
-        reach = _reach_together(rows) if share_a_cohort(rows) else self.max_block
+        reach = _reach_together(rows) if are_in_lockstep(rows) else self.max_block
         return {row: min(self._depth(row), reach) for row in rows}
 
     def columns(self, row: Row) -> int:
@@ -57,12 +59,12 @@ class Horizon:
         return depth
 
 
-def share_a_cohort(rows: Sequence[Row]) -> bool:
-    return bool(rows) and rows[0].cohort is not None and len(rows[0].cohort.rows) > 1
+def are_in_lockstep(rows: Sequence[Row]) -> bool:
+    return bool(rows) and rows[0].lockstep is not None and len(rows[0].lockstep.rows) > 1
 
 
 def _reach_together(rows: Sequence[Row]) -> int:
-    """A cohort advances only as far as its least lucky row."""
+    """A lockstep group advances only as far as its least lucky row."""
     writing = [row for row in rows if not row.finished]
     chance = math.prod(row.estimator.acceptance for row in writing)
     reach = math.log(_WORTHWHILE_CHANCE) / math.log(min(max(chance, 1e-9), 0.99))

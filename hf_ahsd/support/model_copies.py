@@ -1,4 +1,4 @@
-"""Copies made from a model: twins that share its tensors, and copies kept between calls."""
+"""Copies made from a model: shallow ones that share its tensors, and copies kept between calls."""
 
 import copy
 import weakref
@@ -18,25 +18,27 @@ _NEVER_COPIED = nn.Module, PreTrainedTokenizerBase
 _COPY = Memo[object]()
 
 
-def twin_of(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
+def shallow_copy(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
     """A model with the same tensors, whose attributes can be changed without touching `model`.
 
-    The modules that `parts` picks are twins too, as are those above them. All others are shared.
+    The modules that `parts` picks are copied too, as are those above them. All others are shared.
     """
-    return _twin(model, lambda module: module is model or parts(module), {})
+    return _copy_picked(model, lambda module: module is model or parts(module), {})
 
 
-def _twin(module: Any, is_picked: Callable[[Any], object], twins: dict[Any, Any]) -> Any:
-    if module is None or module in twins:  # a module that stands in two places gets one twin
-        return twins.get(module)
-    children = {name: _twin(child, is_picked, twins) for name, child in submodules(module).items()}
+def _copy_picked(module: Any, is_picked: Callable[[Any], object], copies: dict[Any, Any]) -> Any:
+    if module is None or module in copies:  # a module that stands in two places gets one copy
+        return copies.get(module)
+    children = {
+        name: _copy_picked(child, is_picked, copies) for name, child in submodules(module).items()
+    }
     if not is_picked(module) and children == submodules(module):
         return module
-    twin = twins[module] = copy.copy(module)  # which leaves out what `module.compile()` has set
-    vars(twin).update({k: v.copy() for k, v in vars(twin).items() if isinstance(v, dict | set)})
-    vars(twin).pop("generate", None)  # left by `enable`, and bound to the original
-    submodules(twin).update(children)
-    return twin
+    copied = copies[module] = copy.copy(module)  # which leaves out what `module.compile()` has set
+    vars(copied).update({k: v.copy() for k, v in vars(copied).items() if isinstance(v, dict | set)})
+    vars(copied).pop("generate", None)  # left by `enable`, and bound to the original
+    submodules(copied).update(children)
+    return copied
 
 
 def copy_beside_models(value: Any, ready: Mapping[int, Any] | None = None) -> Any:

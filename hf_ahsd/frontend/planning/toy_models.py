@@ -18,7 +18,7 @@ NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 
 _TOY_WEIGHTS = 4_000_000  # below this, Python and not the model sets the speed
 
 
-def for_tryout(model: Any, settings: Settings) -> Settings:
+def with_toy_defaults(model: Any, settings: Settings) -> Settings:
     """The settings as they are, for any real pair."""
     model, draft, config = unwrap(model), unwrap(settings.source.module), settings.config
     if draft is not model and not all(map(is_toy, filter(None, (model, draft)))):

@@ -11,8 +11,8 @@ from hf_ahsd.engine.sequence.grammar import find_guides
 from hf_ahsd.engine.sequence.row import Row
 
 
-class BatchCohort:
-    """A `Cohort` of all the rows of one request."""
+class RequestLockstep:
+    """A `LockstepGroup` of all the rows of one request."""
 
     def __init__(
         self, processors: Sequence[Processor], prompts: Tensor, rows: Sequence[Row]
@@ -20,7 +20,7 @@ class BatchCohort:
         """`prompts` is the padded batch."""
         self.rows = rows
         for row in rows:
-            row.cohort = self
+            row.lockstep = self
         self._processors = LogitsProcessorList(processors)
         self._ids = prompts
         self._prompt_lengths = [len(row.tokens) for row in rows]
