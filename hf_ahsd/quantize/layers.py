@@ -9,7 +9,6 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.kernels.binding import Weights
-from hf_ahsd.quantize.packed_layers import layers_of
 from hf_ahsd.quantize.weight import QuantizedWeight, ReadOnlyWeight, refuse
 from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree_map_only
 
@@ -20,7 +19,7 @@ class QuantizedLayer(nn.Module):
     Floats given to it become int8.
     """
 
-    #: Every format is multiplied in int8. Exported folders look for this word.
+    #: Folders that 0.3.0 exported know our layers by this word, whatever their format.
     storage = "int8"
     quantized: QuantizedWeight
     bias: Any
@@ -219,11 +218,11 @@ def empty_parameter(dtype: torch.dtype) -> nn.Parameter:
 
 
 def is_quantized(layer: object) -> bool:
-    return getattr(type(layer), "storage", None) == QuantizedLayer.storage
+    return isinstance(layer, QuantizedLayer)
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
-    return layers_of(model, QuantizedLayer.storage)
+    return [layer for layer in model.modules() if is_quantized(layer)]
 
 
 def precision_of(model: nn.Module) -> str | None:

@@ -19,7 +19,7 @@ _products = functools.cache(lambda core, threads, size, dtype: FloatProducts(siz
 class PackedLayer(nn.Module):
     """A layer whose weight is the same parameter, laid out as the kernels read it best."""
 
-    #: Marks our layers. A class could not, since an exported folder has classes of its own.
+    #: Folders that 0.3.0 exported know our layers by this word.
     storage = "packed"
     bias: Tensor | None
 
@@ -63,9 +63,8 @@ def matrix_of(layer: Any) -> Any:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def layers_of(model: nn.Module, storage: str) -> list[Any]:
-    """The layers that are "packed", or those that are "int8"."""
-    return [layer for layer in model.modules() if getattr(type(layer), "storage", "") == storage]
+def packed_layers(model: nn.Module) -> list[PackedLayer]:
+    return [layer for layer in model.modules() if isinstance(layer, PackedLayer)]
 
 
 def float_layers(model: nn.Module) -> list[Any]:
@@ -73,7 +72,7 @@ def float_layers(model: nn.Module) -> list[Any]:
     stock: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
     return [
         layer
-        for layer in stock + layers_of(model, "packed")
+        for layer in stock + packed_layers(model)
         if "forward" not in vars(layer)
         and type(layer.weight) is nn.Parameter
         and layer.weight.dtype in FLOATS

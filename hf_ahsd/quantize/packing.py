@@ -10,7 +10,7 @@ from hf_ahsd.quantize.checks import check_all_finite, warn_if_fragile
 from hf_ahsd.quantize.configs import CONFIGS, Int4Config
 from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.quantize.layers import precision_of, quantized_layers
-from hf_ahsd.quantize.packed_layers import float_layers, layers_of, pack, unpack
+from hf_ahsd.quantize.packed_layers import float_layers, pack, packed_layers, unpack
 from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.quantize.quantizing import (
     check_quantizable,
@@ -33,7 +33,7 @@ class Packed:
     def unpack(self) -> None:
         if quantized_layers(self._model):
             refuse("unpacked")
-        for layer in layers_of(self._model, "packed"):
+        for layer in packed_layers(self._model):
             unpack(layer)
 
     def __enter__(self) -> "Packed":

@@ -9,6 +9,8 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ahsd.kernels.library import core_name
+from hf_ahsd.quantize.layers import QuantizedGuard, QuantizedLayer
+from hf_ahsd.quantize.packed_layers import PackedLayer
 from hf_ahsd.quantize.quantizing import upcast_embedding
 from hf_ahsd.support.compat import (
     ACCELERATE_HOOK,
@@ -77,7 +79,8 @@ def _is_lora(kind: type) -> bool:
 
 
 def _classes(modules: Iterable[nn.Module]) -> list[Any]:
-    return [kind for kind in dict.fromkeys(map(type, modules)) if not hasattr(kind, "storage")]
+    ours = PackedLayer, QuantizedLayer, QuantizedGuard
+    return [kind for kind in dict.fromkeys(map(type, modules)) if not issubclass(kind, ours)]
 
 
 def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:

@@ -29,7 +29,7 @@ def sensitivities(
     text: Tensor,
     seed: int,
 ) -> Tensor:
-    """In nats a token, for each of the `layers`. They must not have been fitted to this `text`."""
+    """The loss that each layer would add in int4, in nats a token, on a `text` new to them."""
     totals: dict[str, float] = defaultdict(float)
 
     def product(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
