@@ -7,11 +7,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-FIRST_RELEASE = HERE.parent / "tests/released/exported.zip"
 PLAIN_SCORES = HERE / "results/quality-plain.json"
 CHAT_PROMPTS = HERE / "speed/chat_prompts.txt"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
@@ -21,16 +19,12 @@ _STOCK = (
     "--groups translation math_reasoning qa chat --per-group 1 --max-new-tokens 64 --contenders "
     "plain plain:fp32 assisted:fp32 plain:packed exact plain:int8 no-draft:int8 exact:int8"
 )
-_SMALL = "--model HuggingFaceTB/SmolLM2-360M-Instruct"
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B"
 _3B_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:int4 no-draft:int4"
 _EXPERTS_PEERS = f"{_GRANITE} --per-group 1 --contenders auto:int8 auto:int4"
-_FEW = "--dtype float32 --per-group 1 --max-new-tokens 64 --contenders plain assisted exact"
-_GPT2 = "--model openai-community/gpt2 --draft distilbert/distilgpt2"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
-    "passes": ["speed.int8 {data}"],
     "int4-quantizing": ["speed.quantizing {data} {int4}"],
     "int4-quantizing-3b": [f"speed.quantizing {{data}} {{int4_of_3b}} {_SMOLLM3}"],
     "int4-quantizing-experts": [f"speed.quantizing {{data}} {{int4_of_experts}} {_GRANITE}"],
@@ -45,30 +39,13 @@ PARTS = {
     "transformers": [f"speed.peers {{data}} {_STOCK}"],
     "auto": ["speed.auto {data}"],
     "cores": ["speed.cores {data}"],
-    "loading": ["speed.loading {data} {llama} {checkout}"],
-    "serving": ["speed.serving clients {data} {llama} {ik}"],
-    "threads": ["speed.serving threads {data}"],
+    "serving": ["speed.serving clients {data} {servers}"],
     "long-prompts": ["speed.long_prompts {data} {ik}"],
-    "hybrid": ["speed.families hybrid {data}"],
-    "adapter": ["speed.families adapter {data}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
-    "modalities": [
-        f"speed.modalities {kind} {{data}}" for kind in ("speech", "summaries", "images")
-    ],
-    "calls": [
-        f"speed.calls {case} {{data}} {{release}}" for case in ("schema", "prefix", "sampling")
-    ],
-    "batches": ["speed.batches single {data} {checkout}"],
-    "data-set": [f"speed.batches data-set {{data}} {_SMALL}"],
-    "costly-draft": [f"speed.peers {{data}} {_GPT2} {_FEW}"],
-    "useless-draft": [f"speed.peers {{data}} {_SMALL} {_FEW} --random-draft"],
-    "peak-memory": ["memory.resources peak {data}"],
-    "growth": [f"memory.resources lengths prompts calls {{data}} {_SMALL} --dtype float32"],
     "quality": [
         f"quality.task_scores {task} {{{data}}} {{kept}}"
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
     ],
-    "serial-share": ["tools.serial_share {data} {checkout}"],
     "prediction": ["speed.prediction {data}"],
     "budgets": ["speed.budgets {chat_prompts}"],
     "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],
@@ -119,7 +96,6 @@ def main() -> None:
         lines = options.data.read_text(encoding="utf-8").splitlines()
         even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
         (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
-        zipfile.ZipFile(FIRST_RELEASE).extractall(scratch)
         gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
         fields = {
             "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
@@ -130,13 +106,11 @@ def main() -> None:
             "chat_prompts": shlex.quote(f"--data={CHAT_PROMPTS}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),
             "kept": shlex.quote(f"--baseline={PLAIN_SCORES}"),
-            "release": shlex.quote(f"--baseline={scratch}/exported"),
             "peers": handed_on(options, "openvino", "llama_cpp", "ik_llama", "release"),
             "peers_of_3b": handed_on(options, "llama_cpp", "ik_llama", inside="3b"),
             "peers_of_experts": handed_on(options, "llama_cpp", "ik_llama", inside="experts"),
-            "llama": handed_on(options, "llama_cpp"),
+            "servers": handed_on(options, "llama_cpp", "ik_llama", "release"),
             "ik": handed_on(options, "ik_llama"),
-            "checkout": handed_on(options, "release"),
         }
         for part in options.parts or [name for name in PARTS if not name.endswith("quality")]:
             if (done := options.output / f"{part}.done").exists():

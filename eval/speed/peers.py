@@ -34,16 +34,12 @@ PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
 def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]:
     model, draft, _ = load(options)
-    if options.random_draft:
-        torch.manual_seed(0)
-        draft = AutoModelForCausalLM.from_config(draft.config, dtype=draft.dtype).eval()
     variants = {name.partition(":")[2] for name in options.contenders}
     targets = {
         variant: build_variant(model, variant or None) for variant in variants - {"int4", "fp32"}
     }
-    if (
-        "fp32" in variants
-    ):  # which torch runs faster than bf16, on a CPU with no instructions for that
+    # torch runs fp32 faster than bf16, on a CPU with no instructions for bf16.
+    if "fp32" in variants:
         targets["fp32"], fp32_draft, _ = load(
             argparse.Namespace(**vars(options) | {"dtype": "float32"})
         )
@@ -124,7 +120,6 @@ def main() -> None:
     arguments.add_argument("--int4", type=Path, help="the model's int4 folder")
     arguments.add_argument("--release", type=Path, help="a checkout whose exact mode runs too")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
-    arguments.add_argument("--random-draft", action="store_true", help="one that cannot help")
     arguments.add_argument("--per-group", type=int, default=2)
     arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()

@@ -1,7 +1,6 @@
 """Many callers at once, on an int8 target in exact mode.
 
-`threads` compares `generate_batch`, continuous batching and the server. `clients` compares our
-server with those of llama.cpp and ik_llama.cpp.
+`clients` compares our server with those of llama.cpp, ik_llama.cpp and another release.
 `soak` sends many requests, some of them broken, and watches its memory.
 """
 
@@ -23,11 +22,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch
 from transformers import AutoTokenizer
 
-import hf_ahsd
-from eval.common import Tally, load, parser, rotated, spec_bench
+from eval.common import Tally, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 
 Prompts = list[list[int]]
@@ -48,51 +45,14 @@ def turn_of(prompts: Prompts, turn: int) -> Prompts:
     return prompts[turn * PER_TURN :][:PER_TURN]
 
 
-def threads(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
-    model, draft, _ = load(options)
-    hf_ahsd.pack_weights(model, precision="int8")
-    exact = {"assistant_model": draft, "max_divergence": 0}
-
-    def bulk(batch: Prompts) -> int:
-        arguments = {"max_new_tokens": NEW_TOKENS, "progress": False, **exact}
-        return sum(len(each.tokens) for each in hf_ahsd.generate_batch(model, batch, **arguments))
-
-    def ask(prompt: list[int]) -> int:
-        ids = torch.tensor([prompt])
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS)
-        return output.shape[1] - len(prompt)
-
-    def in_threads(count: int, buckets: bool, batch: Prompts) -> int:
-        config = {"block_buckets": buckets}
-        with hf_ahsd.enable(model, **exact, ahsd_config=config, continuous_batching=count):
-            return sum(ThreadPoolExecutor(count).map(ask, batch))
-
-    def served(address: str, batch: Prompts) -> int:
-        return sum(tokens for _, tokens, _ in answers(address, batch, NEW_TOKENS))
-
-    flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}", "--prefix-cache=0"
-    with our_server(options, *flags) as (address, _):
-        contenders = {
-            "4 threads": functools.partial(in_threads, 4, True),
-            "the server, 4 clients": functools.partial(served, address),
-            "4 threads, no block buckets": functools.partial(in_threads, 4, False),
-            "8 threads": functools.partial(in_threads, 8, True),
-            "generate_batch": bulk,
-        }
-        bulk(prompts[-1:])
-        served(address, prompts[-1:])
-        for turn in range(TURNS):
-            for name in rotated(list(contenders), turn):
-                work = functools.partial(contenders[name], turn_of(prompts, turn))
-                tally.time("threads", name, work)
-
-
 @contextlib.contextmanager
-def our_server(options: argparse.Namespace, *flags: str) -> Iterator[tuple[str, int]]:
+def our_server(
+    options: argparse.Namespace, *flags: str, checkout: Path | None = None
+) -> Iterator[tuple[str, int]]:
     """Its address and its process id."""
     command = [sys.executable, "-m", "hf_ahsd", "serve", "--port=0", f"--model={options.model}"]
     command += ["--target-precision=int8", "--max-divergence=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=checkout, stderr=subprocess.PIPE, text=True) as process:
         try:
             lines: Any = process.stderr
             greeting = next(line for line in lines if line.startswith("Serving"))
@@ -151,8 +111,11 @@ def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
             if getattr(options, peer):
                 best = max(settings, key=functools.partial(tuned_rate, peer))
                 addresses[peer] = servers.enter_context(started(peer, best)).address
-        ours = our_server(options, f"--draft={options.draft}", f"--batch-size={CLIENTS}")
-        addresses["hf-ahsd serve"] = servers.enter_context(ours)[0]
+        flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}"
+        if options.release:
+            released = our_server(options, *flags, checkout=options.release)
+            addresses["release"] = servers.enter_context(released)[0]
+        addresses["hf-ahsd serve"] = servers.enter_context(our_server(options, *flags))[0]
         for address in addresses.values():
             answers(address, prompts[-1:], 4)
         for turn in range(TURNS):
@@ -189,10 +152,11 @@ def soak(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    benchmarks = {each.__name__: each for each in (threads, clients, soak)}
+    benchmarks = {each.__name__: each for each in (clients, soak)}
     arguments.add_argument("benchmark", choices=benchmarks)
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
     arguments.add_argument("--ik-llama", type=Path, help="the same for ik_llama.cpp")
+    arguments.add_argument("--release", type=Path, help="a checkout whose server runs too")
     options = arguments.parse_args()
     benchmark = benchmarks[vars(options).pop("benchmark")]
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))

@@ -1,1 +1,0 @@
-"""How much memory hf_ahsd takes."""
