@@ -109,7 +109,7 @@ class AHSDConfig:
         return min(risk, _BALANCED_RISK) if self.max_divergence == BALANCED else risk
 
 
-def check_divergence(value: Any) -> None:
+def check_divergence(value: object) -> None:
     if isinstance(value, str) and value != BALANCED:
         raise ValueError(
             f'max_divergence must be a number from 0 to 1, or "{BALANCED}", not {value!r}.'
@@ -134,7 +134,7 @@ def check_number(name: str, value: Any, most: float = math.inf) -> None:
         raise ValueError(f"{name} must be a number {wanted}, not {value!r}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
 

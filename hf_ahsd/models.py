@@ -12,6 +12,7 @@ from hf_ahsd.quantize.layers import QuantizedConv1D, QuantizedLinear
 from hf_ahsd.quantize.packed_layers import PackedConv1D, PackedLinear, swap_class
 from hf_ahsd.quantize.quantizing import upcast_embedding
 from hf_ahsd.quantize.weight import QuantizedWeight
+from hf_ahsd.support.aliases import Keywords
 
 _Int8Linear, _Int8Conv1D, Int8Plan = QuantizedLinear, QuantizedConv1D, type("Int8Plan", (), {})
 widen_embedding, pack = upcast_embedding, Tensor.contiguous
@@ -29,7 +30,7 @@ def Int8Matrix(weight: Tensor, scales: Tensor, plan: Any, rotated: bool) -> Quan
 
 
 class _PackedLinear(nn.Module):
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Keywords) -> None:
         matrix, trainable = state.pop("matrix"), state.pop("_trainable")
         super().__setstate__(state)
         self.weight = nn.Parameter(matrix.T if isinstance(self, Conv1D) else matrix, trainable)

@@ -1,10 +1,16 @@
 """What a call reports about itself."""
 
+from __future__ import annotations
+
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.display import COLOURS, Html, coloured_text, legend, table, threshold_plot
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Origin = Literal["bypassed", "accepted", "relaxed", "corrected", "decoded"]
 
@@ -61,7 +67,7 @@ class AHSDStats:
     #: With `AHSDConfig(trace=True)`: every new token, row after row.
     trace: list[TokenTrace] | None = field(default=None, repr=False)
     #: The same statistics for each row of a `generate` call.
-    rows: list["AHSDStats"] = field(default_factory=list, repr=False)
+    rows: list[AHSDStats] = field(default_factory=list, repr=False)
     #: The prompt tokens that the target read: no padding, and none that were in a passed cache.
     prompt_tokens: int = 0
     #: Why a draft that was given never ran.
@@ -98,12 +104,12 @@ class AHSDStats:
     def tokens_per_target_pass(self) -> float:
         return self.new_tokens / max(self.target_passes, 1)
 
-    def to_dict(self, *, seconds: bool = False) -> dict[str, Any]:
+    def to_dict(self, *, seconds: bool = False) -> Json:
         """The totals, ready for JSON. Without the `seconds`, the same call gives the same dict."""
         fields = [f for f in dataclasses.fields(self) if f.repr and (f.compare or seconds)]
         return {f.name: getattr(self, f.name) for f in fields}
 
-    def to_html(self, tokenizer: Any) -> Html:
+    def to_html(self, tokenizer: PreTrainedTokenizerBase) -> Html:
         """Each row's text coloured by origin, and its threshold over time. Notebooks render it."""
         if self.trace is None:
             cause = f"transformers decoded the call, because {self.fallback}"
@@ -157,7 +163,7 @@ def note_on_core(stats: AHSDStats | None) -> str:
 def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHSDStats:
     """A call's statistics from those of its rows. Passes are given, since rows share them."""
     counts = [f.name for f in dataclasses.fields(AHSDStats) if f.type in (int, float)]
-    totals: dict[str, Any] = {name: sum(getattr(row, name) for row in rows) for name in counts}
+    totals: Json = {name: sum(getattr(row, name) for row in rows) for name in counts}
     stats = AHSDStats(rows=rows, **totals)
     stats.target_passes, stats.draft_passes = target_passes, draft_passes
     stats.draft_unused = None if draft_passes else rows[0].draft_unused

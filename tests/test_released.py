@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
-from hf_ahsd.quantize.packed_layers import layers_of
+from hf_ahsd.quantize.layers import quantized_layers
+from hf_ahsd.quantize.packed_layers import packed_layers
 from tests import tiny
 from tests.commands import read_rows, run, write_rows
 from tests.kernels.test_kernels import error
@@ -112,7 +113,7 @@ def test_a_profile_loads(model, draft):
 def test_a_pickled_model_loads_and_runs(name):
     with zipfile.ZipFile("pickles.zip") as samples:
         model, logits = pickle.loads(samples.read(f"{name}.pickle"))
-    assert len(layers_of(model, name.partition("-")[0])) >= 9
+    assert len(quantized_layers(model) if "int8" in name else packed_layers(model)) >= 9
     assert (model(**tiny.batch([9])).logits - logits).norm() < 0.12 * logits.norm()
     stats = tiny.ahsd(model, None, tiny.batch([9]), max_new_tokens=9).ahsd_stats
     assert (stats.new_tokens, stats.core_forward) == (9, "llama" in name)

@@ -22,6 +22,7 @@ from hf_ahsd.io.runs.journal import Journal, StoredRun, join_processes
 from hf_ahsd.io.runs.keys import digest
 from hf_ahsd.io.runs.resuming import own_setting, resume
 from hf_ahsd.stats import note_on_core
+from hf_ahsd.support.aliases import Json, Keywords
 
 _DEFAULT_BATCH_SIZE = 8
 _SHOWN_CHARACTERS = 400
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         todo = journal.share_of(answers.missing())
         with tqdm(total=len(todo), disable=not (todo and state.is_local_main_process)) as progress:
 
-            def record(place: OutputLine, outcome: dict[str, Any]) -> None:
+            def record(place: OutputLine, outcome: Json) -> None:
                 answers.add(place, state.process_index, outcome)
                 progress.update()
 
@@ -71,11 +72,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_not_an_input(output: Path, source: Source) -> None:
-    if any(path.resolve() == output.resolve() for path in source.files() or [Path(source.data)]):
+    if any(
+        path.resolve() == output.resolve() for path in source.files() or [Path(str(source.data))]
+    ):
         raise ValueError(f"{output} is among the files of --data. Choose another --output.")
 
 
-def _implied_by(stored: StoredRun, setup: Setup) -> dict[str, Any]:
+def _implied_by(stored: StoredRun, setup: Setup) -> Json:
     """What to assume of a stored run. Its answers that have ended hold under a higher limit."""
     implied = {"max_new_tokens": max(setup.max_new_tokens, stored.settings["max_new_tokens"])}
     if stored.version < 3 and (beams := own_setting(setup, "num_beams") or 1) > 1:
@@ -83,7 +86,7 @@ def _implied_by(stored: StoredRun, setup: Setup) -> dict[str, Any]:
     return implied
 
 
-def _arguments(options: argparse.Namespace, earlier: dict[str, Any]) -> dict[str, Any]:
+def _arguments(options: argparse.Namespace, earlier: Json) -> Keywords:
     """Unless the options name a budget or beams, a run keeps those that it was begun with."""
     arguments = ahsd_arguments(options)
     asked = {"max_divergence": budget_asked(options), "num_beams": options.num_beams}
@@ -97,7 +100,7 @@ def _arguments(options: argparse.Namespace, earlier: dict[str, Any]) -> dict[str
     return arguments
 
 
-def _own_settings(options: argparse.Namespace, arguments: dict[str, Any]) -> dict[str, Any]:
+def _own_settings(options: argparse.Namespace, arguments: Keywords) -> Json:
     return arguments | {
         "n": options.n,
         "seed": options.seed or 0,
@@ -129,7 +132,7 @@ def _summarize(lines: list[Entry], journal: Journal) -> str:
 def _generate(
     options: argparse.Namespace,
     pair: Pair,
-    arguments: dict[str, Any],
+    arguments: Keywords,
     examples: list[Example],
     todo: list[OutputLine],
     record: Record,

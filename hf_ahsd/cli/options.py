@@ -14,7 +14,9 @@ _DTYPES = ("float32", "bfloat16", "float16")
 class _Once(argparse.Action):
     """The action of an option with one value, of which argparse would silently keep the last."""
 
-    def __call__(self, parser: Any, options: Any, value: Any, flag: str | None = None) -> None:
+    def __call__(
+        self, parser: Any, options: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
         if parser.values_given.setdefault(self.dest, value) != value:
             raise argparse.ArgumentError(self, "takes one value, and was given twice")
         setattr(options, self.dest, value)

@@ -4,11 +4,11 @@ import argparse
 import math
 import signal
 import sys
-from typing import Any
 
 import torch
 import transformers
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_ahsd.cli.export.quantized_folder import check_writable, save_folder
 from hf_ahsd.executor.model.info import model_info
@@ -84,7 +84,7 @@ def _quantize(options: argparse.Namespace) -> None:
     )
 
 
-def _load_in_int8(setup: Setup) -> Any:
+def _load_in_int8(setup: Setup) -> PreTrainedModel:
     if setup.adapter is None:
         return load_target(setup, "auto", _CPU, "int8")
     from hf_ahsd.io.loading.adapter import merged  # PEFT is optional

@@ -3,11 +3,11 @@
 import argparse
 import json
 import re
-from typing import Any
 
 from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT, Divergence
 from hf_ahsd.executor.profile import Profile
 from hf_ahsd.frontend.schema.grammar import schema_text
+from hf_ahsd.support.aliases import Keywords
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,7 +17,7 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
-def ahsd_arguments(options: argparse.Namespace) -> dict[str, Any]:
+def ahsd_arguments(options: argparse.Namespace) -> Keywords:
     profile = options.profile and Profile.load(options.profile)
     if profile and options.draft == NO_DRAFT:
         profile = profile.without_winner()
@@ -37,7 +37,7 @@ def budget_asked(options: argparse.Namespace) -> Divergence | None:
     return None if options.max_regret is None else IMPLIED_BUDGET
 
 
-def given_options(options: argparse.Namespace, *leaving_out: str) -> dict[str, Any]:
+def given_options(options: argparse.Namespace, *leaving_out: str) -> Keywords:
     skipped = ("command", *leaving_out)
     return {k: v for k, v in vars(options).items() if v is not None and k not in skipped}
 

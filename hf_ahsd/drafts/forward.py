@@ -45,7 +45,7 @@ def check_self_draft(model: PreTrainedModel, wanted: str) -> None:
         ) from error
 
 
-def kept_int8_copy(model: PreTrainedModel) -> Any:
+def kept_int8_copy(model: PreTrainedModel) -> PreTrainedModel:
     return kept_copy(model, "copy", lambda: int8_copy(model))
 
 
@@ -81,7 +81,7 @@ def check_graphs(draft: PreTrainedModel, precision: str) -> None:
         )
 
 
-def has_lean_form(draft: Any) -> bool:
+def has_lean_form(draft: PreTrainedModel) -> bool:
     """Whether the lean forward runs it, and has matched its architecture's own."""
     return suits_lean(draft) and _is_plain(draft) and passes_on_replica(draft, "slots", LeanForward)
 
@@ -119,14 +119,14 @@ class DraftForward:
         return GraphedForward(lean) if forward == "graphed" else lean
 
 
-def _copy_pays(draft: Any) -> bool:
+def _copy_pays(draft: PreTrainedModel) -> bool:
     if draft.device.type != "cpu" or not (_is_plain(draft) and quantizable_weights(draft)):
         return False
     own, copied = estimate_cost(draft), estimate_cost(draft, PassMethod(int8_copy=True))
     return _WORTH_A_COPY * copied.total(_USUAL_DRAFTING) < own.total(_USUAL_DRAFTING)
 
 
-def _is_plain(draft: Any) -> bool:
+def _is_plain(draft: PreTrainedModel) -> bool:
     """Whether all its weights are there to be copied."""
     return (
         is_unmodified(draft)

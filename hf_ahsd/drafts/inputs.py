@@ -1,13 +1,12 @@
 """What a draft gets to see of a prompt besides its text: images, audio or an encoder's input."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.executor.abilities import Unsupported
 from hf_ahsd.executor.prompt import Prompt, input_device, padded_inputs, prepare_prompt
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.model_kinds import has_cross_attention, is_multimodal
 
 #: What processors make of images, video and audio.
@@ -26,14 +25,14 @@ _GEOMETRY = (
 )
 
 
-def placeholders(model: Any) -> set[int]:
+def placeholders(model: PreTrainedModel) -> set[int]:
     """The tokens that stand for media, and mean nothing to a model that is shown none."""
     ids = (getattr(model.config, name, None) for name in _PLACEHOLDERS)
     return {token for token in ids if token is not None} if is_multimodal(model) else set()
 
 
-def sees_media(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> bool:
-    def geometry(model: Any) -> list[Any]:
+def sees_media(draft: PreTrainedModel, prompt: Prompt, has_own_tokenizer: bool) -> bool:
+    def geometry(model: PreTrainedModel) -> list[object]:
         configs = model.config, getattr(model.config, "vision_config", None)
         return [getattr(config, name, None) for config in configs for name in _GEOMETRY]
 
@@ -43,7 +42,7 @@ def sees_media(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> bool:
     return has_media and is_same_text and is_alike and not prompt.past_length
 
 
-def check_encoder(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> None:
+def check_encoder(draft: PreTrainedModel, prompt: Prompt, has_own_tokenizer: bool) -> None:
     """Raises ValueError for a draft that cannot fit the target's encoder or its audio."""
     if not has_cross_attention(draft):
         return
@@ -68,9 +67,11 @@ def check_encoder(draft: Any, prompt: Prompt, has_own_tokenizer: bool) -> None:
         )
 
 
-def prepare_for_draft(draft: Any, prompt: Prompt, media: bool, texts: list[list[int]]) -> Prompt:
+def prepare_for_draft(
+    draft: PreTrainedModel, prompt: Prompt, media: bool, texts: list[list[int]]
+) -> Prompt:
     copies = len(prompt.input_ids) // len(prompt.source)  # `num_return_sequences`
-    inputs: dict[str, Any] = {}
+    inputs: Keywords = {}
     if media:
         inputs = {name: prompt.given.get(name) for name in (*MEDIA, *_TOKEN_TYPES)}
         inputs |= {"input_ids": prompt.source, "attention_mask": prompt.mask[::copies].long()}
@@ -87,12 +88,12 @@ def prepare_for_draft(draft: Any, prompt: Prompt, media: bool, texts: list[list[
     return prepare_prompt(draft, **moved, **({} if media else padded_inputs(draft, texts)))
 
 
-def _encodes_for_itself(draft: Any, given: Mapping[str, Any]) -> bool:
+def _encodes_for_itself(draft: PreTrainedModel, given: Arguments) -> bool:
     is_raw = given.get("encoder_outputs") is None and given.get("inputs_embeds") is None
     return is_raw and draft.config.is_encoder_decoder
 
 
-def _moved(value: Any, draft: Any) -> Any:
+def _moved(value: object, draft: PreTrainedModel) -> PreTrainedModel:
     if not isinstance(value, Tensor):
         return value
     return value.to(input_device(draft), draft.dtype if value.is_floating_point() else None)

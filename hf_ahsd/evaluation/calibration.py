@@ -40,6 +40,7 @@ from hf_ahsd.io.data.examples import Example
 from hf_ahsd.io.loading.pair import Pair, plain_settings
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.kernels.timings.machine import forget_measurements
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.model_kinds import unwrap
 
 _RANKED_TEXTS = 8
@@ -57,7 +58,7 @@ def calibrate(plan: Plan, max_quality_loss: float, drafts: Sequence[str]) -> Pro
     random.Random(0).shuffle(examples)
 
     forget_measurements()  # so that kernels are chosen, and estimates made, from fresh timings
-    race: dict[str, Any] = {"ranking": []}
+    race: Json = {"ranking": []}
     is_race = len(drafts) > 1 or AUTO_DRAFT in drafts
     pair = Pair.load(dataclasses.replace(plan, draft=None) if is_race else plan)
     if is_race:
@@ -137,13 +138,13 @@ def _tune(
 class BudgetChoice(NamedTuple):
     budget: Divergence
     #: Its figures on the prompts that were held out.
-    confirmed: dict[str, Any]
+    confirmed: Json
     #: Why each faster budget was not taken, if only the sample's size was against it.
     passed_over: list[str]
 
 
 def choose_budget(
-    tuned: Figures, confirm: Callable[[Divergence], dict[str, Any]], max_quality_loss: float
+    tuned: Figures, confirm: Callable[[Divergence], Json], max_quality_loss: float
 ) -> BudgetChoice:
     """The fastest budget that clearly gains, and whose loss the held-out prompts bound."""
     within = [
@@ -170,5 +171,5 @@ def choose_budget(
         within = [each for each in within if looseness(each) < looseness(budget)]
 
 
-def _headline(figures: dict[str, Any]) -> dict[str, float]:
+def _headline(figures: Json) -> dict[str, float]:
     return {key: figures[key] for key in ("examples", "speedup", "quality_loss")}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.config import BALANCED, PRECISIONS, Divergence, divergence_text
@@ -19,6 +20,7 @@ from hf_ahsd.kernels.timings.float_products import takes_our_products
 from hf_ahsd.quantize.packed_layers import PackedLinear, float_layers, swap_class
 from hf_ahsd.quantize.packing import pack_weights
 from hf_ahsd.quantize.quantizing import int8_copy
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.model_copies import shallow_copy
 
 _PEERS: dict[str, dict[str, Any]] = {
@@ -53,7 +55,7 @@ class Contender:
     mode: str
     #: Set for AHSD, and None for the modes that transformers ships.
     method: Method | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Keywords = field(default_factory=dict)
     #: Which variant of the target it runs on, if not on the target itself.
     variant: str | None = None
     #: How to ask for it, if it may be recommended. Ablations are there to be looked at.
@@ -87,7 +89,7 @@ class Contender:
     def on_variant(self, mode: str) -> str:
         return f"{mode} {self.variant}" if self.variant else mode
 
-    def bind(self, model: Any, draft: dict[str, Any]) -> Callable[..., Any]:
+    def bind(self, model: PreTrainedModel, draft: Keywords) -> Callable[..., Any]:
         """A function that takes the arguments of `generate`. `draft` holds those for the draft."""
         arguments = self.arguments | (draft if self.uses_draft else {})
         if self.method is not None:
@@ -152,7 +154,7 @@ def _with_variant(setting: str | None, flag: str) -> str | None:
     return setting and f"{setting} with {flag}"
 
 
-def build_variant(model: Any, kind: str | None) -> Any:
+def build_variant(model: PreTrainedModel, kind: str | None) -> PreTrainedModel:
     """The target with packed or quantized weights, or with the float products of AHSD's passes."""
     if kind is None:
         return model

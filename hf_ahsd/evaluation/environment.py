@@ -6,7 +6,6 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -16,6 +15,7 @@ from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.kernels.timings.timing import device_name
 from hf_ahsd.quantize.layers import precision_of
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.memory import return_freed_memory
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.pretrained import auto_class_of
@@ -23,7 +23,7 @@ from hf_ahsd.support.pretrained import auto_class_of
 _STATUS = Path("/proc/self/status")
 
 
-def described(model: Any) -> dict[str, Any]:
+def described(model: PreTrainedModel) -> Json:
     found: dict[str, str | None] = {"hf_ahsd": __version__, "python": platform.python_version()}
     # Stock assisted generation adapts its threshold only if scikit-learn is installed.
     for name in ("torch", "transformers", "scikit-learn"):
@@ -35,7 +35,7 @@ def described(model: Any) -> dict[str, Any]:
     return {"versions": found, "hardware": {"device": device, "threads": threads, "dtype": dtype}}
 
 
-def described_models(pair: Pair) -> dict[str, Any]:
+def described_models(pair: Pair) -> Json:
     """What the options do not say about how to load the same models again."""
     target, draft = unwrap(pair.model), unwrap(pair.source.module)
     draft_class = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import PartialState
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from hf_ahsd.config import NO_DRAFT, check_number
 from hf_ahsd.evaluation import environment
@@ -27,6 +28,7 @@ from hf_ahsd.io.loading.pair import Pair, plain_settings, tokenizer_of
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import Journal, join_processes
 from hf_ahsd.io.runs.resuming import resume
+from hf_ahsd.support.aliases import Json, Keywords
 from hf_ahsd.support.cpus import threads_that_fit
 from hf_ahsd.support.saving import check_replaceable, save_files
 
@@ -47,7 +49,7 @@ def evaluate(
     strict: bool = False,
     redo: bool = False,
     **options: Any,
-) -> dict[str, Any]:
+) -> Json:
     """Run `hf-ahsd eval`, and return what it writes to `output`/results.json.
 
     The options are the command's, with underscores for dashes and sequences for lists. Models,
@@ -129,7 +131,9 @@ def _run(
                 stored.add(entry | where | {"process": state.process_index})
 
 
-def _save(folder: Path, results: dict[str, Any], entries: list[Entry], tokenizer: Any) -> None:
+def _save(
+    folder: Path, results: Json, entries: list[Entry], tokenizer: PreTrainedTokenizerBase
+) -> None:
     plot = render_plot(results)
     report = render_report(results, entries, plot, tokenizer)
     texts = (json.dumps(results, indent=1) + "\n", report, plot)
@@ -137,7 +141,7 @@ def _save(folder: Path, results: dict[str, Any], entries: list[Entry], tokenizer
     save_files(contents, _is_ours, like=folder / "examples.jsonl")
 
 
-def _names_budgets(options: dict[str, Any]) -> bool:
+def _names_budgets(options: Keywords) -> bool:
     """If not, a stored run keeps its own, whatever today's defaults are."""
     in_config = as_config(options.get("ahsd_config")).max_divergence
     return options.get("max_divergence") is not None or in_config is not None
@@ -151,7 +155,7 @@ def _is_ours(path: Path) -> bool:
     return is_results(path) if path.name == "results.json" else is_rendered(path)
 
 
-def _name(data: Any) -> str | None:
+def _name(data: object) -> str | None:
     """Results get shared, so a local file is named without the folders above it."""
     if files := Source(data).files():
         return files[0].name + f" and {len(files) - 1} more" * (len(files) > 1)

@@ -14,6 +14,7 @@ from hf_ahsd.config import IMPLIED_BUDGET, AHSDConfig
 from hf_ahsd.drafts.proposers.generator import copy_generator
 from hf_ahsd.engine.accept.gate import is_gate
 from hf_ahsd.frontend.planning.settings import as_config, check_gate, check_generator
+from hf_ahsd.support.aliases import Json, Keywords
 from hf_ahsd.support.model_copies import copy_beside_models
 
 _PARTS = ("gate", "candidate_generator", "ahsd_config", "max_divergence", "max_regret")
@@ -46,7 +47,7 @@ class Method:
     def changed(self, **settings: Any) -> "Method":
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **settings))
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Keywords:
         """The arguments of one call.
 
         They are copies, so that each example meets the same method.
@@ -58,7 +59,7 @@ class Method:
             arguments["candidate_generator"] = copy_generator(self.generator)
         return arguments
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Json:
         """A value that changes with the settings, and with the user's code and its state."""
         usual = vars(AHSDConfig(max_divergence=self.config.max_divergence))
         found = {name: value for name, value in vars(self.config).items() if value != usual[name]}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_ahsd.config import (
     PRECISIONS,
@@ -38,7 +39,7 @@ class Plan(Setup):
     """The options of `hf-ahsd eval`, under the same names."""
 
     #: As `Source` takes it.
-    data: Any = None
+    data: object = None
     suite: str | None = None
     prompt_column: str | None = None
     reference_column: str | None = None
@@ -54,7 +55,7 @@ class Plan(Setup):
     max_divergence: Sequence[Divergence] = ()
     max_regret: float | None = None
     #: These apply at each of the budgets.
-    gate: Any = None
+    gate: object = None
     candidate_generator: Any = None
     ahsd_config: Any = None
     #: Further contenders by their names, as `Method.of` takes them.
@@ -127,7 +128,7 @@ class Plan(Setup):
         usual = ("rouge", "chrf") if references else ()
         return TaskScorer(metrics or usual, self.parses, references)
 
-    def load_judge(self, model: Any) -> Any:
+    def load_judge(self, model: PreTrainedModel) -> PreTrainedModel:
         """A second copy with the original weights, if the target itself is not to judge."""
         if not (self.recount_dtype or self.target_precision):
             return None

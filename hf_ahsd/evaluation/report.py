@@ -1,19 +1,25 @@
 """One HTML page with the tables, the plot and the worst examples. It loads nothing."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from hf_ahsd.evaluation.results.file import PLAIN, is_greedy_choice
 from hf_ahsd.evaluation.results.tables import build_notes, build_opening, build_tables
 from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.display import COLOURS
 from hf_ahsd.support.plots import BLUE, GREY, as_svg
 from hf_ahsd.support.text_stream import token_texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _OPENINGS = {
     ".html": re.compile(rb"<!doctype html>.*default-src 'none'.*<title>AHSD on ", re.DOTALL),
@@ -23,7 +29,7 @@ _WORST_PER_CONTENDER = 3
 
 
 def render_report(
-    results: dict[str, Any], entries: Sequence[Entry], plot: str, tokenizer: Any
+    results: Json, entries: Sequence[Entry], plot: str, tokenizer: PreTrainedTokenizerBase
 ) -> str:
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(template)
@@ -40,7 +46,7 @@ def render_report(
     )
 
 
-def render_plot(results: dict[str, Any]) -> str:
+def render_plot(results: Json) -> str:
     """Speed against quality, as SVG."""
     overall = results["overall"]
     scores = [k for k in overall[PLAIN]["tasks"] if all(k in f["tasks"] for f in overall.values())]
@@ -72,8 +78,8 @@ def is_rendered(path: Path) -> bool:
 
 
 def _worst_examples(
-    results: dict[str, Any], entries: Sequence[Entry], tokenizer: Any
-) -> Iterator[dict[str, Any]]:
+    results: Json, entries: Sequence[Entry], tokenizer: PreTrainedTokenizerBase
+) -> Iterator[Json]:
     for name in results["overall"] if is_greedy_choice(results) else ():
         differing = [
             (sum(entry["outputs"][name]["regrets"]), entry)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_ahsd.evaluation.contenders import Contender, choose_contenders
 from hf_ahsd.evaluation.methods import Method
@@ -12,6 +12,7 @@ from hf_ahsd.io.data.examples import Example
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import Journal, StoredRun
 from hf_ahsd.io.runs.keys import KEY, content_keys
+from hf_ahsd.support.aliases import Json
 
 
 class Work(NamedTuple):
@@ -69,7 +70,7 @@ class StoredOutputs:
             entry = entry | {"batch": self._keys[entry["batch"]]}
         self._journal.add(entry | {KEY: key})
 
-    def check_comparable(self, work: Sequence[Work], where: dict[str, Any]) -> None:
+    def check_comparable(self, work: Sequence[Work], where: Json) -> None:
         """`where` has the hardware and the models that are about to run."""
         entries, chosen = self._journal.entries, where["models"]["chosen_draft"]
         for entry in filter(None, map(entries.get, self._keys)):

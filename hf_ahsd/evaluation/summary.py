@@ -13,6 +13,7 @@ from hf_ahsd.evaluation.contenders import Contender
 from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
 from hf_ahsd.evaluation.results.intervals import interval_of_rare_changes, paired_interval
 from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.support.aliases import Json
 
 _ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
 
@@ -46,10 +47,10 @@ _MEASURES = {
 
 def summarize(
     entries: Sequence[Entry], contenders: Sequence[Contender], lower_is_better: Collection[str] = ()
-) -> dict[str, Any]:
+) -> Json:
     """Figures by contender: over all the entries that ran, and for each category."""
 
-    def pool(own: Sequence[Entry]) -> dict[str, Any]:
+    def pool(own: Sequence[Entry]) -> Json:
         return {each.name: _pool(each, own, lower_is_better) for each in contenders}
 
     ran = [entry for entry in entries if not entry["error"]]
@@ -67,15 +68,13 @@ def summarize(
     }
 
 
-def _pool(
-    contender: Contender, entries: Sequence[Entry], lower_is_better: Collection[str]
-) -> dict[str, Any]:
+def _pool(contender: Contender, entries: Sequence[Entry], lower_is_better: Collection[str]) -> Json:
     name, measures = contender.name, dict(_MEASURES)
     outputs = [entry["outputs"][name] for entry in entries]
     is_lossy = bool(contender.budget) or contender.variant in PRECISIONS
     if is_lossy:
         measures["perplexity"] = replace(measures["perplexity"], may_change_rarely=True)
-    figures: dict[str, Any] = {k: _compare(each, name, entries) for k, each in measures.items()}
+    figures: Json = {k: _compare(each, name, entries) for k, each in measures.items()}
     figures["tasks"] = {
         key: figure
         for key in dict.fromkeys(key for output in outputs for key in output["scores"])
@@ -111,7 +110,7 @@ def _pool(
 
 def compare_task(
     key: str, name: str, entries: Sequence[Entry], higher_is_better: bool = True
-) -> dict[str, Any]:
+) -> Json:
     """Over the examples on which both have the score. It is empty if there are none."""
     scored = [
         entry
@@ -130,7 +129,7 @@ def compare_task(
     return _compare(measure, name, scored) | about
 
 
-def _against_exact(contender: Contender, entries: Sequence[Entry]) -> dict[str, Any] | None:
+def _against_exact(contender: Contender, entries: Sequence[Entry]) -> Json | None:
     """A lossy setting's speed beside that of the same contender at budget 0."""
     name, exact = contender.name, contender.on_variant(contender.exact_mode)
     if not contender.budget or exact not in entries[0]["outputs"]:
@@ -154,9 +153,7 @@ def _samples(measure: _Measure, name: str, entries: Sequence[Entry], baseline: s
     return np.stack(list(sums.values()))
 
 
-def _compare(
-    measure: _Measure, name: str, entries: Sequence[Entry], baseline: str = PLAIN
-) -> dict[str, Any]:
+def _compare(measure: _Measure, name: str, entries: Sequence[Entry], baseline: str = PLAIN) -> Json:
     parts = _samples(measure, name, entries, baseline)
     sums = parts.sum(0)
     value, plain = measure.finish(sums[:, 0] / sums[:, 1]).tolist()

@@ -38,7 +38,7 @@ class _Stopwatch:
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
 
-    def put(self, _: Any) -> None:
+    def put(self, _: object) -> None:
         if len(self.times) < 3:
             self.times.append(time.perf_counter())
 
@@ -171,7 +171,7 @@ class Trial:
         config = contender.method.config if contender.method else None
         return size + self._pair.source.weight_bytes(model, config)
 
-    def _count_pass(self, *_: Any) -> None:
+    def _count_pass(self, *_: object) -> None:
         self._target_passes += 1
 
 

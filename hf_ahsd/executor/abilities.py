@@ -1,9 +1,8 @@
 """What each runner needs of a model. Each check returns what is in the way, or None."""
 
 import inspect
-from typing import Any
 
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from hf_ahsd.executor.forward.selection import why_not_core
 from hf_ahsd.executor.forward.stock import stock_forward
@@ -30,7 +29,7 @@ class Unsupported(ValueError):
     """Says why the engine cannot run a call, which transformers then decodes from its start."""
 
 
-def unsupported_model(wrapped: Any) -> str | None:
+def unsupported_model(wrapped: PreTrainedModel) -> str | None:
     """What rules out every runner, and can be seen without a pass."""
     model = unwrap(wrapped)
     config = model.config.get_text_config(decoder=True)
@@ -48,7 +47,7 @@ def unsupported_model(wrapped: Any) -> str | None:
     return None
 
 
-def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
+def unsupported_runner(model: PreTrainedModel, kind: RunnerKind) -> str | None:
     """Runs a trial of a few short passes: on a tiny replica, for a tested architecture."""
     if kind != "chain" and not _takes_masks_and_positions(model):
         return "cannot run in KV slots"
@@ -64,29 +63,29 @@ def unsupported_runner(model: Any, kind: RunnerKind) -> str | None:
     return None
 
 
-def runs_in_slots(model: Any, kind: RunnerKind) -> bool:
+def runs_in_slots(model: PreTrainedModel, kind: RunnerKind) -> bool:
     """Whether the core or its own forward can. A tested architecture's is quicker to ask."""
     is_candidate = not model_info(model).is_tested and _has_stock_inputs(model)
     return (is_candidate and not why_not_core(model)) or not unsupported_runner(model, kind)
 
 
-def shares_activation_scale(model: Any) -> bool:
+def shares_activation_scale(model: PreTrainedModel) -> bool:
     """After torch's `quantize_dynamic`, a token's logits depend on the others in its pass."""
     return any(DYNAMIC_INT8_WEIGHTS in submodules(each) for each in model.modules())
 
 
-def has_own_generate(model: Any) -> bool:
+def has_own_generate(model: PreTrainedModel) -> bool:
     return not _inherits(unwrap(model), "generate")
 
 
-def hands_arguments_on(model: Any) -> bool:
+def hands_arguments_on(model: PreTrainedModel) -> bool:
     """Whether a model's own `generate` calls another, with the arguments that it does not know."""
     code = inspect.unwrap(type(unwrap(model)).generate).__code__
     takes_any = bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return takes_any and any(name.startswith("generate") for name in code.co_names)
 
 
-def _takes_masks_and_positions(model: Any) -> bool:
+def _takes_masks_and_positions(model: PreTrainedModel) -> bool:
     config = model.config.get_text_config(decoder=True)
     if attention_back_end(config) not in _MASKED_ATTENTION:
         return False
@@ -106,15 +105,15 @@ def _takes_masks_and_positions(model: Any) -> bool:
     )
 
 
-def _has_stock_inputs(model: Any) -> bool:
+def _has_stock_inputs(model: PreTrainedModel) -> bool:
     return bool(type(model).prepare_inputs_for_generation.__module__.startswith("transformers."))
 
 
-def _inherits(model: Any, method: str) -> bool:
+def _inherits(model: PreTrainedModel, method: str) -> bool:
     return getattr(type(model), method) is getattr(GenerationMixin, method)
 
 
-def _adapter_changes_inputs(wrapped: Any, model: Any) -> bool:
+def _adapter_changes_inputs(wrapped: PreTrainedModel, model: PreTrainedModel) -> bool:
     # During its own `generate`, PEFT puts its input preparation on the bare model.
     if getattr(model.prepare_inputs_for_generation, "__self__", model) is not model:
         return True
@@ -124,6 +123,6 @@ def _adapter_changes_inputs(wrapped: Any, model: Any) -> bool:
     )
 
 
-def is_tied_to_rows(model: Any, rows: int) -> bool:
+def is_tied_to_rows(model: PreTrainedModel, rows: int) -> bool:
     """PEFT's `adapter_names` go by a row's place in the batch, which only a chain keeps."""
     return rows > 1 and any(map(adapter_name_hooks, model.modules()))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.timings.curves import PassCost
@@ -55,7 +56,9 @@ class PassMethod(NamedTuple):
 STOCK = PassMethod()
 
 
-def estimate_cost(model: Any, method: PassMethod = STOCK, borrowed: Any = None) -> PassCost:
+def estimate_cost(
+    model: PreTrainedModel, method: PassMethod = STOCK, borrowed: Any = None
+) -> PassCost:
     in_core = method.forward == "core"
     info = model_info(model)
     config, layers = info.config, info.layers
@@ -125,7 +128,7 @@ def _attention_rates(in_core: bool, size: Size) -> tuple[float, float]:
     return 2 * per_byte, per_product * 4 / bytes_per_weight
 
 
-def _offloaded_bytes(model: Any) -> tuple[int, int]:
+def _offloaded_bytes(model: PreTrainedModel) -> tuple[int, int]:
     """The bytes that accelerate keeps in the host's memory, and those that it keeps on disk."""
     places = getattr(model, "hf_device_map", {}).items()
     disk = tuple(f"{name}.".lstrip(".") for name, place in places if place == "disk")
@@ -135,7 +138,7 @@ def _offloaded_bytes(model: Any) -> tuple[int, int]:
     return sum(sizes.values()) - on_disk, on_disk
 
 
-def _overhead(model: Any, method: PassMethod, layers: int, tokens: int) -> float:
+def _overhead(model: PreTrainedModel, method: PassMethod, layers: int, tokens: int) -> float:
     """All but the products, in small torch operations."""
     channels = (tokens - 1) * model.config.get_text_config(decoder=True).hidden_size
     if method.forward == "core":
@@ -177,7 +180,9 @@ def _roofline(groups: Sequence[Matrices], launches: float, tokens: int, speeds: 
     return math.hypot(launches / speeds.launches, streaming, arithmetic)
 
 
-def _cpu_kernel(model: Any, method: PassMethod, matrices: Matrices, size: Size) -> PassCost:
+def _cpu_kernel(
+    model: PreTrainedModel, method: PassMethod, matrices: Matrices, size: Size
+) -> PassCost:
     """Milliseconds for a billion of these weights."""
     dtype, in_core = model.dtype, method.forward == "core"
     size = "huge" if in_core else size

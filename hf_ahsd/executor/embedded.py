@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.structs import ROPE_AXES
 from hf_ahsd.support.model_copies import shallow_copy
@@ -23,7 +24,7 @@ class Embedded(Exception):
         self.positions = by_axis.expand(ROPE_AXES, *embeddings.shape[:2]).permute(1, 2, 0)
 
 
-def stopping_at_tower(model: Any, columns: int) -> Any:
+def stopping_at_tower(model: PreTrainedModel, columns: int) -> PreTrainedModel:
     """A shallow copy whose tower raises `Embedded`, unless asked for more than the core can do."""
     tower = model.get_decoder()
 
@@ -44,7 +45,7 @@ def stopping_at_tower(model: Any, columns: int) -> Any:
     return copied
 
 
-def _has_tensors(value: Any) -> bool:
+def _has_tensors(value: object) -> bool:
     return torch.is_tensor(value) or (isinstance(value, list) and any(map(torch.is_tensor, value)))
 
 

@@ -6,10 +6,10 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hf_ahsd.config import Divergence, check_count, check_divergence, check_number
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.saving import save_files
 
 _FORMAT = "hf-ahsd-profile"
@@ -23,7 +23,7 @@ class Profile:
     #: How often the draft's first choice was the target's. Each row's controller starts from it.
     acceptance: float
     #: What was measured and where, for the reader.
-    about: dict[str, Any] = dataclasses.field(default_factory=dict)
+    about: Json = dataclasses.field(default_factory=dict)
 
     @property
     def winner(self) -> str | None:
@@ -67,7 +67,7 @@ def is_profile(path: Path) -> bool:
     return True
 
 
-def _read_curve(content: dict[str, Any]) -> PassCost:
+def _read_curve(content: Json) -> PassCost:
     points = list(zip(content["tokens"], content["milliseconds"], strict=True))
     for tokens, milliseconds in points:
         check_count("tokens", tokens)

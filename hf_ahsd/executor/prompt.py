@@ -2,18 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StoppingCriteria,
+)
 
 from hf_ahsd.executor.embedded import Embedded, stopping_at_tower
 from hf_ahsd.executor.kv.padded import self_attention
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.timings.float_products import faster_products
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.compat import (
     dropped_mask_length,
     is_callers_cache,
@@ -30,18 +40,18 @@ T = TypeVar("T")
 class Prompt:
     """What `generate` hands to its decoding loop."""
 
-    model: Any
+    model: PreTrainedModel
     #: The decoder's tokens. With `inputs_embeds` alone there are no columns.
     input_ids: Tensor
-    processors: list[Any]
-    criteria: list[Any]
-    config: Any
+    processors: list[LogitsProcessor]
+    criteria: list[StoppingCriteria]
+    config: PreTrainedConfig
     #: The model's other inputs: masks, positions, images, the encoder's output and the cache.
-    inputs: dict[str, Any]
+    inputs: Keywords
     #: The main input as it was given, which for an encoder-decoder is the encoder's.
     source: Tensor
     #: The arguments as the user gave them.
-    given: Mapping[str, Any]
+    given: Arguments
     #: Whether an exception came while the cache was being written.
     is_torn: bool = False
 
@@ -136,16 +146,16 @@ class Prompt:
 
 
 def intercept(
-    generate: Callable[..., Any], arguments: Mapping[str, Any], loop: Callable[[Prompt], T]
+    generate: Callable[..., Any], arguments: Arguments, loop: Callable[[Prompt], T]
 ) -> Any:
     """Let `generate` prepare its inputs and shape its result, with `loop` to do the decoding."""
 
     def custom_generate(
-        model: Any,
+        model: PreTrainedModel,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
-        generation_config: Any,
+        generation_config: GenerationConfig,
         inputs_tensor: Tensor,
         **inputs: Any,
     ) -> T:
@@ -155,7 +165,7 @@ def intercept(
     return generate(**arguments, custom_generate=custom_generate)
 
 
-def prepare_prompt(model: Any, **inputs: Any) -> Prompt:
+def prepare_prompt(model: PreTrainedModel, **inputs: Any) -> Prompt:
     """A prompt for a draft or a trial, which follow none of the model's generation settings."""
     copied = shallow_copy(
         model, lambda part: part is model.base_model
@@ -168,18 +178,18 @@ def prepare_prompt(model: Any, **inputs: Any) -> Prompt:
     return prompt
 
 
-def padded_inputs(model: Any, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
+def padded_inputs(model: PreTrainedModel, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
     """The decoder's tokens and mask, padded on the left."""
     ids, mask = (each.to(input_device(model)) for each in left_pad(prompts, 0))
     return {decoder_input(model, "input_ids"): ids, decoder_input(model, "attention_mask"): mask}
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     # Offloaded weights live on "meta", and accelerate's hooks move the inputs.
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
-def decoder_input(model: Any, name: str) -> str:
+def decoder_input(model: PreTrainedModel, name: str) -> str:
     return f"decoder_{name}" if model.config.is_encoder_decoder else name
 
 

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.logprobs import Logprobs, TokenLogprob, listed
 from hf_ahsd.executor.prompt import decoder_input, input_device
+from hf_ahsd.support.aliases import Keywords
 
 _TOKENS_PER_PASS = 256
 
@@ -26,7 +28,7 @@ class Recount(NamedTuple):
 
 @torch.no_grad()
 def recount(
-    model: Any, prompt: list[int], outputs: Iterable[list[int]], top: int = 0
+    model: PreTrainedModel, prompt: list[int], outputs: Iterable[list[int]], top: int = 0
 ) -> list[Recount]:
     """Reads the prompt once, and each distinct output once, with the `top` tokens of each place."""
     texts = [tuple(output) for output in outputs]
@@ -47,7 +49,7 @@ def recount(
 
 
 def _recount_on(
-    model: Any, state: dict[str, Any], first: int, output: tuple[int, ...], top: int
+    model: PreTrainedModel, state: Keywords, first: int, output: tuple[int, ...], top: int
 ) -> Recount:
     ids, pieces = torch.tensor([first, *output], device=input_device(model)), []
     state = copy.deepcopy(state)
@@ -59,7 +61,9 @@ def _recount_on(
     return Recount(regrets, [logprob for each in pieces for logprob in each.logprobs])
 
 
-def _recount_whole(model: Any, prompt: Tensor, output: tuple[int, ...], top: int) -> Recount:
+def _recount_whole(
+    model: PreTrainedModel, prompt: Tensor, output: tuple[int, ...], top: int
+) -> Recount:
     targets = prompt.new_tensor(output)
     logits = model(input_ids=torch.cat([prompt, targets[None, :-1]], 1), use_cache=False).logits
     return _judge(logits[0, -len(output) :], targets, top)

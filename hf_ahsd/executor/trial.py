@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_ahsd.executor.model.info import model_info
@@ -17,6 +18,7 @@ from hf_ahsd.executor.runners.prefill import PrefillRunner
 from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.quantize.layers import quantized_layers
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.compat import attention_back_end, forward_hooks, next_inputs
 from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.model_copies import shallow_copy
@@ -30,7 +32,7 @@ _replica_results: dict[object, tuple[bool, object]] = {}
 Build = Callable[[Any], Forward]
 
 
-def probe_failure(model: Any, kind: RunnerKind, build: Build) -> str | None:
+def probe_failure(model: PreTrainedModel, kind: RunnerKind, build: Build) -> str | None:
     """How the model fails under this runner, or None if it gives plain decoding's logits."""
     known = _FAILURES.get(model, dict)
     # Dropout fails any trial.
@@ -40,7 +42,7 @@ def probe_failure(model: Any, kind: RunnerKind, build: Build) -> str | None:
     return known[case]
 
 
-def passes_on_replica(model: Any, kind: RunnerKind, build: Build) -> bool:
+def passes_on_replica(model: PreTrainedModel, kind: RunnerKind, build: Build) -> bool:
     """Whether the architecture's code, as it is now, gives plain decoding's logits in this way."""
     case = type(model), kind, build, repr(vars(model.config)), *map(id, code := code_of(model))
     if case not in _replica_results:
@@ -50,12 +52,12 @@ def passes_on_replica(model: Any, kind: RunnerKind, build: Build) -> bool:
     return _replica_results[case][0]
 
 
-def trial_tokens(model: Any, count: int) -> list[int]:
+def trial_tokens(model: PreTrainedModel, count: int) -> list[int]:
     size = model_info(model).vocabulary
     return [(size // 3 + 3 * step) % size for step in range(count)]
 
 
-def _for_any_batch(model: Any) -> Any:
+def _for_any_batch(model: PreTrainedModel) -> PreTrainedModel:
     """The model without the call's `adapter_names`, which fit no batch but its own."""
     if not any(map(adapter_name_hooks, model.modules())):
         return model
@@ -76,7 +78,7 @@ def _failure(trial: Callable[[], str | None]) -> str | None:
 
 
 @torch.no_grad()
-def _compare(model: Any, kind: RunnerKind, build: Build) -> str | None:
+def _compare(model: PreTrainedModel, kind: RunnerKind, build: Build) -> str | None:
     tokens = trial_tokens(model, 14)
     prompts, answer, decoy = [tokens[:7], tokens[7:9]], tokens[9:13], tokens[13]
 
@@ -111,8 +113,8 @@ def _compare(model: Any, kind: RunnerKind, build: Build) -> str | None:
     return None
 
 
-def _prepare(model: Any, prompts: list[list[int]]) -> Prompt:
-    inputs: dict[str, Any] = padded_inputs(model, prompts)
+def _prepare(model: PreTrainedModel, prompts: list[list[int]]) -> Prompt:
+    inputs: Keywords = padded_inputs(model, prompts)
     if has_cross_attention(model):
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         width = getattr(encoder, "config", model.config).hidden_size

@@ -2,12 +2,11 @@
 
 import random
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.bulk.job import BatchJob, Sample
@@ -21,7 +20,7 @@ _ROWS_AT_ONCE = 8  # more are no faster, and their keys and values take memory
 _LENGTHS = 4  # rows that lack about as many tokens are written together
 
 
-def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
+def write_text(model: PreTrainedModel, config: Int4Config, rows: int) -> Tensor:
     """[rows, length] token ids, sampled from the model's whole distribution."""
     length = min(_ROW_LENGTH, model_info(model).context // 2)
     texts = _beginnings(model, config, rows, length)
@@ -49,7 +48,9 @@ def write_text(model: Any, config: Int4Config, rows: int) -> Tensor:
     return torch.tensor(texts, device="cpu")
 
 
-def _beginnings(model: Any, config: Int4Config, rows: int, length: int) -> list[list[int]]:
+def _beginnings(
+    model: PreTrainedModel, config: Int4Config, rows: int, length: int
+) -> list[list[int]]:
     """Pieces from all over the user's texts. Rows that are left start from nothing."""
     pieces = [
         text[start : start + length]
@@ -63,7 +64,7 @@ def _beginnings(model: Any, config: Int4Config, rows: int, length: int) -> list[
     return texts
 
 
-def _first_token(model: Any) -> int:
+def _first_token(model: PreTrainedModel) -> int:
     """A model with no token for the start has seen texts start after the end of others."""
     configs = model.generation_config, model.config.get_text_config(decoder=True)
     known = (getattr(each, f"{kind}_token_id", None) for kind in ("bos", "eos") for each in configs)

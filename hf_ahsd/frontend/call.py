@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_ahsd.config import spread_seed
@@ -41,6 +41,7 @@ from hf_ahsd.frontend.spec import SpeculatorSpec, spec_for
 from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.kernels.timings.machine import has_disturbed_timings
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.model_kinds import unwrap
 
 _NOT_COMPILED = (
@@ -60,10 +61,10 @@ class Call:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         stock: Callable[..., Any],
-        arguments: Mapping[str, Any],
-        defaults: Mapping[str, Any] | None = None,
+        arguments: Arguments,
+        defaults: Arguments | None = None,
         *,
         is_bulk: bool = False,
         keeps_logprobs: bool = False,
@@ -100,14 +101,14 @@ class Call:
         return not is_stock and has_own_generate(self.model)
 
     @functools.cached_property
-    def built_arguments(self) -> dict[str, Any]:
+    def built_arguments(self) -> Keywords:
         """The arguments with criteria in place of stop strings, which takes a while to build."""
         built = with_stop_strings_built(self.model, self.arguments)
         built.pop("streamer", None)
         return built
 
     def execute(
-        self, inputs: Mapping[str, Any], seeds: Sequence[int] = (), reason: str | None = None
+        self, inputs: Arguments, seeds: Sequence[int] = (), reason: str | None = None
     ) -> tuple[Any, AHSDStats]:
         """What `generate` returns, and the statistics, which a bare tensor cannot carry.
 
@@ -205,7 +206,7 @@ class Call:
         """The rows count up from it."""
         return draw_seed() if self._seed is None else spread_seed(self._seed)
 
-    def intercept(self, inputs: Mapping[str, Any], loop: Callable[[Prompt], Any]) -> Any:
+    def intercept(self, inputs: Arguments, loop: Callable[[Prompt], Any]) -> Any:
         """What `generate` returns with `loop` as its decoding loop. It may raise `Unsupported`."""
         if self.runs_own_generate and not hands_arguments_on(self.model):
             raise Unsupported("the model has its own `generate`, which hands no arguments on")
@@ -260,7 +261,7 @@ class Call:
     def _why_not_core(self) -> str:
         return why_not_core(unwrap(self.model)) or _NOT_IN_SLOTS
 
-    def _fall_back(self, inputs: Mapping[str, Any], reason: str, seeds: Sequence[int]) -> Any:
+    def _fall_back(self, inputs: Arguments, reason: str, seeds: Sequence[int]) -> Any:
         arguments = self._with_schema({**self.arguments, **inputs})
         if self._is_bulk and (processors := arguments.get("logits_processor")):
             arguments["logits_processor"] = [each for each in processors if not is_gate(each)]
@@ -288,7 +289,7 @@ class Call:
         most = longest_text(plan.prompt) - plan.prompt.mask.shape[1]
         return spec.footprint.new_tokens_within(limit, plan.prompt.mask.sum(1).tolist(), most)
 
-    def _with_schema(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _with_schema(self, arguments: Keywords) -> Keywords:
         if self._schema is None:
             return arguments
         tokenizer = self.settings.tokenizer

@@ -1,20 +1,18 @@
 """Small repairs and checks on a call's arguments, and its prompts as lists of tokens."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList, StopStringCriteria
+from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.frontend.planning.settings import generation_setting
+from hf_ahsd.support.aliases import Arguments, Keywords
 
 _EMBEDDINGS_AT_ONCE = 256  # each is compared with the whole vocabulary
 
 
-def with_cache_renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def with_cache_renamed(arguments: Arguments) -> Keywords:
     """`generate` takes its cache under two names. From here on it is `cache`."""
     renamed = dict(arguments)
     if (cache := renamed.pop("past_key_values", None)) is not None:
@@ -24,7 +22,7 @@ def with_cache_renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def with_stop_strings_built(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def with_stop_strings_built(model: PreTrainedModel, arguments: Arguments) -> Keywords:
     """`generate` withholds the tokenizer when it is given a callable, and then cannot do this."""
     strings = generation_setting(model, arguments, "stop_strings")
     if strings is None or arguments.get("tokenizer") is None:
@@ -63,14 +61,14 @@ def _nearest_tokens(embeddings: Tensor, table: Tensor) -> Tensor:
     return torch.cat(nearest).view(embeddings.shape[:2])
 
 
-def check_not_empty(arguments: Mapping[str, Any]) -> None:
+def check_not_empty(arguments: Arguments) -> None:
     for name in ("inputs", "input_ids"):
         ids = arguments.get(name)
         if isinstance(ids, Tensor) and ids.numel() == 0 and arguments.get("inputs_embeds") is None:
             raise ValueError(f"The prompt is empty: `{name}` needs at least one token.")
 
 
-def check_prompt(model: Any, length: int, name: str = "The prompt") -> None:
+def check_prompt(model: PreTrainedModel, length: int, name: str = "The prompt") -> None:
     if length == 0:
         raise ValueError(f"{name} is empty: `input_ids` needs at least one unmasked token.")
     if length > (context := model_info(model).context):

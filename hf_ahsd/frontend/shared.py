@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from hf_ahsd.engine.driver import Driver
 from hf_ahsd.engine.engine import Engine
 from hf_ahsd.engine.sequence.ngrams import LONGEST_NGRAM, Archive
@@ -36,7 +38,7 @@ class Shared:
         """Promise that the models will not change, so that no call has to check their weights."""
         self._behaviours = {}
 
-    def behaviour_of(self, model: Any, reads_matrices: bool) -> object:
+    def behaviour_of(self, model: PreTrainedModel, reads_matrices: bool) -> object:
         if self._behaviours is None:
             return behaviour_of(model, reads_matrices)
         return self._behaviours.setdefault(model, object())

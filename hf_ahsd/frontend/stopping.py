@@ -19,7 +19,7 @@ class AnswerStops(StoppingCriteria):
     def __init__(self, criteria: StopStringCriteria, start: int) -> None:
         self._criteria, self._start = criteria, start
 
-    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
         if input_ids.shape[1] <= self._start:
             return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
         return self._criteria(input_ids[:, self._start :], scores)
@@ -31,12 +31,12 @@ class Stopping:
     end_tokens: frozenset[int]
     stop_strings: list[StopStringCriteria | AnswerStops]
     #: Criteria that may keep state, and so see whole columns, once each and in order.
-    whole_batch: list[Any]
+    whole_batch: list[StoppingCriteria]
     #: With no end token, plain decoding has no padding: a stopped row writes on until all stop.
     pads: bool
 
     @classmethod
-    def sort(cls, criteria: Sequence[Any], rows: int) -> "Stopping":
+    def sort(cls, criteria: Sequence[StoppingCriteria], rows: int) -> "Stopping":
         pads = rows == 1 or any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         stopping = cls(sys.maxsize, frozenset(), [], [], pads)
         for criterion in criteria:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -39,7 +40,7 @@ class _Stored(NamedTuple):
     kind: str
 
 
-def check_original(model: Any, files: Sequence[Any]) -> None:
+def check_original(model: PreTrainedModel, files: Sequence[Path]) -> None:
     """transformers would cast another library's quantized weights, and drop their scales."""
     stored = _stored_tensors(model, [each for each in files if str(each).endswith(".safetensors")])
     own = model.state_dict().keys()
@@ -53,7 +54,7 @@ def check_original(model: Any, files: Sequence[Any]) -> None:
     check_no_scales(name for name in stored if name not in own)
 
 
-def untied_weights(model: Any) -> set[str]:
+def untied_weights(model: PreTrainedModel) -> set[str]:
     """A tied weight is quantized after loading, since transformers ties it only then."""
     tied = model.all_tied_weights_keys
     return set(quantizable_weights(model)) - {*tied, *tied.values()}
@@ -67,7 +68,9 @@ class QuantizeOnArrival:
         #: It is raised after loading, since transformers would put its own in its place.
         self.error: ValueError | None = None
 
-    def convert(self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> Any:
+    def convert(
+        self, tensors: dict[str, Any], model: PreTrainedModel, missing_keys: set[str], **_: object
+    ) -> Any:
         for name, value in tensors.items():
             weight = value[0] if isinstance(value, list) else value
             try:
@@ -83,7 +86,7 @@ class QuantizeOnArrival:
         return {}
 
 
-def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]:
+def prepare_for_saved(model: PreTrainedModel, files: Sequence[Path], config: Any) -> set[str]:
     """Lay the empty model out as the files are. Returns the names of the quantized tensors."""
     stored = _stored_tensors(model, files)
 
@@ -134,7 +137,7 @@ def prepare_for_saved(model: Any, files: Sequence[Any], config: Any) -> set[str]
     return names
 
 
-def _needed_tensors(model: Any) -> list[list[str]]:
+def _needed_tensors(model: PreTrainedModel) -> list[list[str]]:
     """Each with the names that it is tied to."""
     names = [name for name, _ in model.named_buffers() if name.endswith(".exact_rows")]
     if _needs_every_weight(model):
@@ -142,19 +145,19 @@ def _needed_tensors(model: Any) -> list[list[str]]:
     return [_with_tied_names(model, name) for name in names]
 
 
-def _needs_every_weight(model: Any) -> bool:
+def _needs_every_weight(model: PreTrainedModel) -> bool:
     """A classifier that reads a language model's folder, for example, may have new weights."""
     return type(model).__name__ in (model.config.architectures or ()) or model.can_generate()
 
 
-def _with_tied_names(model: Any, name: str) -> list[str]:
+def _with_tied_names(model: PreTrainedModel, name: str) -> list[str]:
     return [
         name,
         *(each for pair in model.all_tied_weights_keys.items() if name in pair for each in pair),
     ]
 
 
-def finish_loading(model: Any, files: Sequence[Any], is_saved: bool) -> None:
+def finish_loading(model: PreTrainedModel, files: Sequence[Path], is_saved: bool) -> None:
     if is_saved:
         _leave_the_files(model)
         _restore_frequencies(model, files)
@@ -172,7 +175,7 @@ def finish_loading(model: Any, files: Sequence[Any], is_saved: bool) -> None:
     return_freed_memory()
 
 
-def _leave_the_files(model: Any) -> None:
+def _leave_the_files(model: PreTrainedModel) -> None:
     """Mapped weights are slower: they may straddle cache lines, and get no huge pages."""
     copies = {}
     for layer in quantized_layers(model):
@@ -182,7 +185,7 @@ def _leave_the_files(model: Any) -> None:
         layer.quantized = copies[mapped]
 
 
-def prepare_to_save(model: Any) -> dict[str, Tensor]:
+def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     """The tensors of its files."""
     keep_own_names_when_saving(model)
     # A text model that reads a multimodal model's folder takes its dtype from here.
@@ -193,21 +196,21 @@ def prepare_to_save(model: Any) -> dict[str, Tensor]:
     return tensors | _rounded_frequencies(model) | model.state_dict()
 
 
-def quantized_shapes(model: Any) -> list[list[int]]:
+def quantized_shapes(model: PreTrainedModel) -> list[list[int]]:
     return sorted(map(list, {layer.weight.shape for layer in quantized_layers(model)}))
 
 
-def count_quantized_tensors(model: Any) -> int:
+def count_quantized_tensors(model: PreTrainedModel) -> int:
     layers = quantized_layers(model)
     return len({each.quantized for each in layers if not isinstance(each, TiedHead)})
 
 
-def _frequencies(model: Any) -> dict[str, Tensor]:
+def _frequencies(model: PreTrainedModel) -> dict[str, Tensor]:
     """RoPE's, which a model that is loaded works out anew from its config."""
     return {name: each for name, each in model.named_buffers() if name.endswith(".inv_freq")}
 
 
-def _rounded_frequencies(model: Any) -> dict[str, Tensor]:
+def _rounded_frequencies(model: PreTrainedModel) -> dict[str, Tensor]:
     """A cast such as `model.bfloat16()` rounds them too, and the config cannot tell of that."""
     return {
         name: values.float().clone()
@@ -216,7 +219,7 @@ def _rounded_frequencies(model: Any) -> dict[str, Tensor]:
     }
 
 
-def _restore_frequencies(model: Any, files: Sequence[Any]) -> None:
+def _restore_frequencies(model: PreTrainedModel, files: Sequence[Path]) -> None:
     frequencies = _frequencies(model)
     for name, values in read_tensors(files, frequencies.__contains__).items():
         frequencies[name].copy_(values)
@@ -224,7 +227,7 @@ def _restore_frequencies(model: Any, files: Sequence[Any]) -> None:
         getattr(rotary, "original_inv_freq", frequencies[name]).copy_(values)
 
 
-def _stored_tensors(model: Any, files: Sequence[Any]) -> dict[str, _Stored]:
+def _stored_tensors(model: PreTrainedModel, files: Sequence[Path]) -> dict[str, _Stored]:
     """The files' tensors by the model's names. A text model may read a multimodal one's files."""
     renamings = [
         each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)

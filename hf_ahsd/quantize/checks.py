@@ -1,11 +1,11 @@
 """Checks of a model that becomes int8, which are the same whichever way it does."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.int8_format import group_size
 from hf_ahsd.quantize.layers import is_quantized
@@ -27,12 +27,12 @@ def check_finite(name: str, tensor: Tensor) -> None:
             raise ValueError(f"The tensor {name} holds NaN or infinity, so it cannot be quantized.")
 
 
-def check_all_finite(model: Any) -> None:
+def check_all_finite(model: PreTrainedModel) -> None:
     for name, weight in model.named_parameters():
         check_finite(name, weight)
 
 
-def warn_if_fragile(model: Any) -> None:
+def warn_if_fragile(model: PreTrainedModel) -> None:
     if not (divergence := estimate_int8_divergence(model)) <= _WORRYING_DIVERGENCE:
         warnings.warn(
             f"This model takes int8 badly: on a short check, rounding moved its predictions by "
@@ -43,7 +43,7 @@ def warn_if_fragile(model: Any) -> None:
 
 
 @torch.no_grad()
-def estimate_int8_divergence(model: Any) -> float:
+def estimate_int8_divergence(model: PreTrainedModel) -> float:
     """The KL divergence of an int8 model from its floats, which need never have been in memory.
 
     A product gains errors of one size from its rounded weights and from its rounded inputs. So
@@ -54,7 +54,9 @@ def estimate_int8_divergence(model: Any) -> float:
         return 0.0
     generator = torch.Generator().manual_seed(0)
 
-    def dithered(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def dithered(
+        place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Tensor | None
+    ) -> Tensor:
         width, size = inputs.shape[-1], group_size(inputs.shape[-1])
         groups = functional.pad(inputs.float(), (0, -width % size)).unflatten(-1, (-1, size))
         spread = _ROUNDING_NOISE * groups.square().mean(-1, keepdim=True).sqrt()
@@ -73,7 +75,7 @@ def estimate_int8_divergence(model: Any) -> float:
     return 2 / 3 * divergence
 
 
-def _sample_predictions(model: Any) -> Tensor:
+def _sample_predictions(model: PreTrainedModel) -> Tensor:
     """Log-probabilities after a few tokens."""
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     # There is no tokenizer to ask. Most put common words right after the 256 bytes.

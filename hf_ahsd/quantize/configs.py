@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from hf_ahsd.support.aliases import Json
+
 FORMAT_VERSION = 1
 METHOD_PREFIX = "hf_ahsd_"
 _REQUIRES = "the Python package hf_ahsd, which must be imported before this model is loaded"
@@ -23,7 +25,7 @@ class _Config(QuantizationConfigMixin):
         self.tensors = 0
 
     @classmethod
-    def from_dict(cls, content: dict[str, Any], **_: Any) -> "_Config":
+    def from_dict(cls, content: Json, **_: object) -> "_Config":
         if (version := content.get("format_version")) != FORMAT_VERSION:
             raise ValueError(
                 f"This {cls.precision} model has format version {version}, and this hf_ahsd reads "
@@ -34,7 +36,7 @@ class _Config(QuantizationConfigMixin):
         config.shapes = content.get("shapes", ())
         return config
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Json:
         """The config as it is saved, without the calibration text, which may be private."""
         kept = ("quant_method", "format_version", "tensors", "shapes")
         return {name: getattr(self, name) for name in kept} | {"requires": _REQUIRES}

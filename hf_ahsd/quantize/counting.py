@@ -1,7 +1,6 @@
 """Lets `num_parameters` and `get_memory_footprint` see quantized weights."""
 
 import functools
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,7 +9,7 @@ from hf_ahsd.quantize.layers import QuantizedEmbedding, TiedHead, quantized_laye
 from hf_ahsd.support.compat import module_with_contents_of
 
 
-def start_counting(model: Any) -> None:
+def start_counting(model: PreTrainedModel) -> None:
     # Methods that were bound to the model itself would keep it in memory after its last use.
     contents = module_with_contents_of(model)
     model.num_parameters = functools.partial(_num_parameters, contents)
@@ -23,7 +22,7 @@ def stop_counting(model: nn.Module) -> None:
 
 
 def _num_parameters(
-    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+    model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
     floats: int = PreTrainedModel.num_parameters(model, only_trainable, exclude_embeddings)
     if only_trainable:
@@ -35,7 +34,7 @@ def _num_parameters(
     return floats + sum(each.shape.numel() for each in weights)
 
 
-def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
+def _memory_footprint(model: PreTrainedModel, return_buffers: bool = True) -> int:
     floats: int = PreTrainedModel.get_memory_footprint(model, return_buffers)
     weights = {each.quantized for each in quantized_layers(model)}
     return floats + sum(each.panels.nbytes for each in weights)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_ahsd.quantize.layers import QuantizedLinear, TiedHead, empty_parameter
 from hf_ahsd.quantize.quantizing import head_of, quantize_weight_of, stop_upcasting
@@ -10,7 +11,7 @@ from hf_ahsd.support.compat import own_buffers, own_parameters
 from hf_ahsd.support.memory import drop_mapped_pages
 
 
-def quantize_tables(model: Any) -> None:
+def quantize_tables(model: PreTrainedModel) -> None:
     head, tokens = head_of(model), len(model.get_input_embeddings().weight)
     own_buffers(head).pop("exact_rows", None)
     for name, table in model.named_modules():
@@ -24,7 +25,7 @@ def quantize_tables(model: Any) -> None:
             drop_mapped_pages(floats)
 
 
-def _is_plain_table(table: Any) -> bool:
+def _is_plain_table(table: nn.Module) -> bool:
     """Whether it only looks its rows up, and perhaps scales them."""
     kind = type(table)
     is_stock = kind.__module__.startswith("transformers.")

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.quantize.weight import QuantizedWeight, ReadOnlyWeight, refuse
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.compat import edit_count, own_buffers, own_parameters, tree_map_only
 
 
@@ -24,7 +25,7 @@ class QuantizedLayer(nn.Module):
     quantized: QuantizedWeight
     bias: Any
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Keywords) -> None:
         # Stored pickles have another name for the weight, and give every layer exact rows.
         state = {k: v for k, v in state.items() if k != "exact_rows" or v is not None}
         super().__setstate__({"quantized" if k == "int8" else k: v for k, v in state.items()})
@@ -156,7 +157,7 @@ class QuantizedExperts(_WithoutFloats):
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is torch.bmm and isinstance(args[1], cls):
             return torch.stack([inputs @ args[1][at] for at, inputs in enumerate(args[0])])

@@ -41,7 +41,7 @@ class PackedConv1D(PackedLayer, Conv1D):
         return state
 
 
-def pack(layer: Any) -> None:
+def pack(layer: nn.Module) -> None:
     matrix = matrix_of(layer).detach()
     aligned = empty_weights(matrix.shape, matrix.dtype).copy_(matrix)
     layer.weight.data = aligned.T if isinstance(layer, Conv1D) else aligned
@@ -53,7 +53,7 @@ def unpack(layer: Any) -> None:
     swap_class(layer, nn.Linear, Conv1D)
 
 
-def swap_class(layer: Any, linear: type, transposed: type) -> None:
+def swap_class(layer: nn.Module, linear: type, transposed: type) -> None:
     """The layer stays the same object, so its hooks and all references to it keep working."""
     layer.__class__ = transposed if isinstance(layer, Conv1D) else linear
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_ahsd.quantize.checks import check_all_finite, warn_if_fragile
 from hf_ahsd.quantize.configs import CONFIGS, Int4Config
@@ -83,7 +83,7 @@ def _pack_losslessly(model: nn.Module) -> None:
     _free_old_copy(model, keep=[layer.weight for layer in layers])
 
 
-def _pack_to_int8(model: Any) -> None:
+def _pack_to_int8(model: PreTrainedModel) -> None:
     if method := getattr(model, "quantization_method", None):  # its layers would stay as they are
         name = getattr(method, "value", method)
         raise ValueError(f"This model is quantized with {name} already. Load its original weights.")
@@ -101,7 +101,7 @@ def _pack_to_int8(model: Any) -> None:
     warn_if_fragile(model)
 
 
-def _pack_to_int4(model: Any, config: Int4Config) -> None:
+def _pack_to_int4(model: PreTrainedModel, config: Int4Config) -> None:
     """If it is interrupted, the model is left in int8, and another call goes on from there."""
     check_convertible(model, config)
     if not quantized_layers(model):

@@ -4,15 +4,21 @@ Importing this registers them. That may happen while transformers itself is half
 rest of the package is imported only once a model is loaded.
 """
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from hf_ahsd.quantize.configs import CONFIGS, METHOD_PREFIX, Int4Config, Int8Config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 #: With these, transformers is free to choose the CPU.
 _CPU_PLACES = ("None", "auto", "balanced", "balanced_low_0", "sequential", "cpu", "cpu:0")
@@ -45,7 +51,7 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"A quantized model runs on one device, and not on {places}.")
         self._accelerator = torch.device(others.pop())
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         self.source_files = files = options.get("checkpoint_files") or []
         config, self._arrival = self.quantization_config, _checkpoint().QuantizeOnArrival(files)
         if self.pre_quantized:
@@ -56,13 +62,15 @@ class Quantizer(HfQuantizer):
             _int4_conversion().check_convertible(model, config)
         self._names = _checkpoint().untied_weights(model)
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+    def param_needs_quantization(
+        self, model: PreTrainedModel, param_name: str, **_: object
+    ) -> bool:
         return param_name in self._names
 
     def get_quantize_ops(self) -> Any:
         return self._arrival
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         dtype, config = model.config.dtype, self.quantization_config
         if self._arrival.error is not None:
             raise self._arrival.error
@@ -76,7 +84,9 @@ class Quantizer(HfQuantizer):
         if self._accelerator is not None:
             self.dequantize(model, dtype).to(self._accelerator).tie_weights(recompute_mapping=False)
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+    def _dequantize(
+        self, model: PreTrainedModel, dtype: torch.dtype | None = None
+    ) -> PreTrainedModel:
         importlib.import_module("hf_ahsd.quantize.dequantizing").dequantize(
             model, dtype or model.dtype
         )
@@ -87,14 +97,16 @@ class Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> Any:
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> Any:
         config = model.config.quantization_config = type(self.quantization_config)()
         config.tensors = _checkpoint().count_quantized_tensors(model)
         config.shapes = _checkpoint().quantized_shapes(model)
         return _checkpoint().prepare_to_save(model), {}
 
 
-def mark_as_quantized(model: Any, precision: str, source_files: Sequence[Any]) -> None:
+def mark_as_quantized(
+    model: PreTrainedModel, precision: str, source_files: Sequence[object]
+) -> None:
     """Let a model that was packed in memory be saved as one that was loaded quantized."""
     for part in _parts(model):
         part.hf_quantizer = Quantizer(config := CONFIGS[precision]())
@@ -105,14 +117,14 @@ def mark_as_quantized(model: Any, precision: str, source_files: Sequence[Any]) -
             part.config.quantization_config = config
 
 
-def _int4_conversion() -> Any:
+def _int4_conversion() -> ModuleType:
     return importlib.import_module("hf_ahsd.quantize.int4.conversion")
 
 
-def _parts(model: Any) -> list[Any]:
+def _parts(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The models of transformers in it, without their wrappers."""
     return [part for part in model.modules() if hasattr(type(part), "can_generate")]
 
 
-def _checkpoint() -> Any:
+def _checkpoint() -> ModuleType:
     return importlib.import_module("hf_ahsd.quantize.checkpoint")

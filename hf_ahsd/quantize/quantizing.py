@@ -55,7 +55,7 @@ def check_quantizable(model: nn.Module) -> None:
 
 @torch.inference_mode(False)
 def quantize_weight_of(
-    model: Any, name: str, values: Tensor | None = None, has_exact_rows: bool = True
+    model: PreTrainedModel, name: str, values: Tensor | None = None, has_exact_rows: bool = True
 ) -> Any:
     """Put a quantized layer in a weight's place, from `values` (floats or bytes) or its own."""
     path, _, attribute = name.rpartition(".")
@@ -87,7 +87,7 @@ def quantize_weight_of(
 
 
 @torch.inference_mode(False)
-def finish_quantizing(model: Any) -> None:
+def finish_quantizing(model: PreTrainedModel) -> None:
     """All else is frozen, and runs in fp32, which on a CPU is faster and rounds less."""
     heads = [layer for layer in model.modules() if isinstance(layer, TiedHead)]
     tables = [table for table in embedding_tables(model) if not is_quantized(table)]
@@ -123,7 +123,7 @@ def finish_quantizing(model: Any) -> None:
         start_counting(part)
 
 
-def upcast_embedding(table: Any, inputs: Any, output: Tensor) -> Tensor:
+def upcast_embedding(table: Any, inputs: object, output: Tensor) -> Tensor:
     return output.to(table.output_like.dtype)
 
 
@@ -133,7 +133,7 @@ def stop_upcasting(table: nn.Module) -> None:
         del hooks[key], table.output_like
 
 
-def int8_copy(model: Any) -> Any:
+def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
     check_quantizable(model)
     copied = bare_copy(model)
     for name in quantizable_weights(copied):
@@ -142,7 +142,7 @@ def int8_copy(model: Any) -> Any:
     return copied
 
 
-def bare_copy(model: Any) -> Any:
+def bare_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A shallow copy that has none of the user's hooks. No change to it reaches the model."""
     copied = shallow_copy(model, lambda _: True).eval()
     for module in copied.modules():
@@ -153,7 +153,7 @@ def bare_copy(model: Any) -> Any:
     return copied
 
 
-def head_of(model: Any) -> Any:
+def head_of(model: PreTrainedModel) -> Any:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 

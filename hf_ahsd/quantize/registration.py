@@ -1,10 +1,15 @@
 """Registers int8 and int4 with transformers, without importing it before the user does."""
 
+from __future__ import annotations
+
 import importlib
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _THEIRS, _OURS = "transformers.quantizers.auto", "hf_ahsd.quantize.quantizer"
 
@@ -21,7 +26,7 @@ class _AfterImport:
 
     _is_searching = False
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != _THEIRS or self._is_searching:
             return None
         self._is_searching = True  # the search asks this hook again
@@ -31,7 +36,7 @@ class _AfterImport:
             self._is_searching = False
         execute = spec.loader.exec_module
 
-        def execute_and_register(module: Any) -> None:
+        def execute_and_register(module: nn.Module) -> None:
             execute(module)
             importlib.import_module(_OURS)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.quantize.quantizing import bare_copy
 from hf_ahsd.quantize.weight import QuantizedWeight
@@ -24,7 +25,9 @@ class MatrixPath(NamedTuple):
 Product = Callable[[MatrixPath, QuantizedWeight, Tensor, Tensor | None], Tensor]
 
 
-def watched_copy(model: Any, layers: Collection[str], product: Product) -> Any:
+def watched_copy(
+    model: PreTrainedModel, layers: Collection[str], product: Product
+) -> PreTrainedModel:
     copied = bare_copy(model)
     for name in layers:
         layer = copied.get_submodule(name)

@@ -145,7 +145,7 @@ class ReadOnlyWeight(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Experts are multiplied by their weights directly, and get our product here."""
         if (function is functional.linear or function in _MATMULS) and len(args) > 1 and not kwargs:

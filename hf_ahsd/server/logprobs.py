@@ -1,12 +1,17 @@
 """Log-probabilities in the protocol's terms, which give each token as its bytes."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xgrammar
 
 from hf_ahsd.executor.logprobs import TokenLogprob
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _LOWEST = -9999.0  # JSON has no infinity
 
@@ -35,7 +40,9 @@ class Entry(NamedTuple):
     offset: int = 0
 
 
-def entry_for(tokenizer: Any, token: int, logprob: TokenLogprob | None) -> Entry:
+def entry_for(
+    tokenizer: PreTrainedTokenizerBase, token: int, logprob: TokenLogprob | None
+) -> Entry:
     """A token's entry. With no `logprob`, it is a prompt's first token."""
     spellings = _bytes_of_tokens(tokenizer)
 
@@ -49,5 +56,5 @@ def entry_for(tokenizer: Any, token: int, logprob: TokenLogprob | None) -> Entry
 
 
 @functools.lru_cache(maxsize=1)
-def _bytes_of_tokens(tokenizer: Any) -> list[bytes]:
+def _bytes_of_tokens(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
     return list(xgrammar.TokenizerInfo.from_huggingface(tokenizer).decoded_vocab)

@@ -1,12 +1,12 @@
 """What the server tells Prometheus."""
 
 import time
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from hf_ahsd.engine.engine import Engine
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.aliases import Json
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)
 _TOTALS = {
@@ -21,7 +21,7 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        ours: dict[str, Any] = {"namespace": "ahsd", "registry": self.registry}
+        ours: Json = {"namespace": "ahsd", "registry": self.registry}
         waiting = Gauge("queue_waiting", "Choices that wait for a slot or for memory.", **ours)
         waiting.set_function(lambda: engine.waiting)
         running = Gauge("queue_running", "Choices that are being written.", **ours)

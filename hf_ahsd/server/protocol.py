@@ -41,7 +41,7 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
+    def _without_nulls(cls, fields: object) -> object:
         """Drops null fields, which mean the default. One unknown field is enough to refuse."""
         if not isinstance(fields, dict):
             return fields
@@ -149,7 +149,7 @@ class ChatRequest(_Completion):
         return super().asks_for_grammar or is_strict or self.tool_choice not in ("none", "auto")
 
 
-def _kind_of_prompt(prompt: Any) -> str:
+def _kind_of_prompt(prompt: object) -> str:
     first = prompt[0] if isinstance(prompt, list) and prompt else None
     kinds: dict[type, str] = {str: "texts", list: "lists"}
     return kinds.get(type(first), "ids") if isinstance(prompt, list) else "text"

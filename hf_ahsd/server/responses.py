@@ -5,7 +5,6 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
 
 from hf_ahsd.server.choice import Piece
 from hf_ahsd.server.protocol import Body, Json
@@ -135,11 +134,11 @@ class ResponseReply:
         }
         yield self._event(status, response=self._response)
 
-    def _about_item(self, kind: str, **fields: Any) -> Json:
+    def _about_item(self, kind: str, **fields: object) -> Json:
         place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         return self._event(kind, **place, **fields)
 
-    def _event(self, kind: str, **fields: Any) -> Json:
+    def _event(self, kind: str, **fields: object) -> Json:
         """An event with copies of its items, since those go on growing."""
         event = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
         return event | copy.deepcopy(fields)

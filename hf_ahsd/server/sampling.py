@@ -4,7 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor, SequenceBiasLogitsProcessor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+)
 
 from hf_ahsd.engine.params import SamplingParams
 from hf_ahsd.io.loading.setup import Setup
@@ -16,7 +21,11 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 class Sampling:
     def __init__(
-        self, setup: Setup, temperature: float | None, generation_config: Any, vocabulary: int
+        self,
+        setup: Setup,
+        temperature: float | None,
+        generation_config: GenerationConfig,
+        vocabulary: int,
     ) -> None:
         self._vocabulary = vocabulary
         options = {name: getattr(setup, name) for name in _NEUTRAL} | {"temperature": temperature}
@@ -43,8 +52,8 @@ class Sampling:
             min_p=min_p,
         )
 
-    def processors(self, body: Body, answer_start: int) -> list[Any]:
-        processors: list[Any] = []
+    def processors(self, body: Body, answer_start: int) -> list[LogitsProcessor]:
+        processors: list[LogitsProcessor] = []
         if body.logit_bias:
             processors.append(SequenceBiasLogitsProcessor(self._biases(body)))
         if (penalty := self._setting(body, "repetition_penalty")) != 1:

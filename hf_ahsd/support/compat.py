@@ -9,9 +9,13 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import Cache
+from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from hf_ahsd.support.aliases import Keywords
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -75,36 +79,36 @@ def mark_loaded(value: Any) -> None:
     value._is_hf_initialized = True
 
 
-def mark_as_parameter(tensor: Any) -> None:
+def mark_as_parameter(tensor: Tensor) -> None:
     tensor._is_param = True
 
 
-def keep_own_names_when_saving(model: Any) -> None:
+def keep_own_names_when_saving(model: PreTrainedModel) -> None:
     """Keeps transformers from going back to the layout that the original floats had."""
     model._weight_conversions = []
 
 
-def with_eager_experts(config: Any) -> Any:
+def with_eager_experts(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy under which a mixture multiplies by one expert's weights at a time."""
     config = copy.copy(config)
     config._experts_implementation_internal = "eager"
     return config
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: PreTrainedModel) -> PreTrainedModel:
     return getattr(model, "_orig_mod", model)
 
 
-def is_prepared(generation_config: Any) -> bool:
+def is_prepared(generation_config: GenerationConfig) -> bool:
     return hasattr(generation_config, "_eos_token_tensor")
 
 
-def dropped_mask_length(generation_config: Any) -> int | None:
+def dropped_mask_length(generation_config: GenerationConfig) -> int | None:
     """`generate` drops a mask that is all ones, and keeps only its length."""
     return getattr(generation_config, "_mask_length", None)
 
 
-def is_parallel(model: Any) -> bool:
+def is_parallel(model: PreTrainedModel) -> bool:
     """Whether transformers has spread it over processes: by tensors, experts or pipeline stages."""
     has_mesh = getattr(model, "_device_mesh", None) is not None
     return has_mesh or (getattr(model, "_tp_size", None) or 1) > 1
@@ -114,12 +118,12 @@ def is_callers_cache(cache: Any) -> bool:
     return bool(getattr(cache, "_is_user_defined", False))
 
 
-def set_attention_back_end(config: Any, name: str) -> None:
+def set_attention_back_end(config: PreTrainedConfig, name: str) -> None:
     """Sets it for this config alone. The setter would reach sub-configs, which copies share."""
     config._attn_implementation_internal = name
 
 
-def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> Any:
+def next_inputs(model: PreTrainedModel, outputs: ModelOutput, inputs: Keywords) -> Keywords:
     """The mask and the positions of plain decoding's next step."""
     return getattr(model, NEXT_INPUTS)(outputs, dict(inputs), model.config.is_encoder_decoder)
 

@@ -1,13 +1,18 @@
 """What a thread needs in order to do a model's tensor work."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from hf_ahsd.support.cpus import threads_that_fit
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 #: On any other kind of device, threads take turns. On MPS, two at once can kill the process.
 _THREAD_SAFE = ("cpu", "cuda", "xpu")
@@ -17,7 +22,7 @@ _line: list[int] = []
 _line_has_moved = threading.Condition()
 
 
-def execution_device(model: Any) -> torch.device:
+def execution_device(model: PreTrainedModel) -> torch.device:
     """Where the model runs. With a `device_map`, its first weight may lie somewhere else."""
     places = getattr(model, "hf_device_map", {}).values()
     accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))

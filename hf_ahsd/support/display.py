@@ -1,12 +1,17 @@
 """Statistics and traces as HTML, for notebooks. Styles are inline, so they touch nothing else."""
 
+from __future__ import annotations
+
 import base64
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_ahsd.support.plots import BLUE, GREY, as_svg
 from hf_ahsd.support.text_stream import token_texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 COLOURS = {
     "bypassed": "#cfe5ff",
@@ -41,7 +46,7 @@ def legend() -> str:
     return f"<p>{origins} {_span('not the choice of the target', 'decoded', diverged=True)}</p>"
 
 
-def coloured_text(trace: Sequence[Any], tokenizer: Any) -> str:
+def coloured_text(trace: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> str:
     texts = token_texts(tokenizer, [entry.token for entry in trace], skips_special=False)
     spans = (
         _span(text, entry.origin, entry.divergence > 0, _details(entry))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.support.compat import LORA_SWITCHES, edit_count, submodules
 from hf_ahsd.support.memo import Memo
@@ -18,7 +18,9 @@ _NEVER_COPIED = nn.Module, PreTrainedTokenizerBase
 _COPY = Memo[object]()
 
 
-def shallow_copy(model: Any, parts: Callable[[Any], object] = lambda _: False) -> Any:
+def shallow_copy(
+    model: PreTrainedModel, parts: Callable[[Any], object] = lambda _: False
+) -> PreTrainedModel:
     """A model with the same tensors, whose attributes can be changed without touching `model`.
 
     The modules that `parts` picks are copied too, as are those above them. All others are shared.
@@ -41,24 +43,24 @@ def _copy_picked(module: Any, is_picked: Callable[[Any], object], copies: dict[A
     return copied
 
 
-def copy_beside_models(value: Any, ready: Mapping[int, Any] | None = None) -> Any:
+def copy_beside_models(value: object, ready: Mapping[int, Any] | None = None) -> Any:
     """A deep copy that shares models and tokenizers. `ready` has further parts' copies, by id."""
     heavy = (part for part in parts_of(value) if isinstance(part, _NEVER_COPIED))
     return copy.deepcopy(value, {**{id(part): part for part in heavy}, **(ready or {})})
 
 
-def parts_of(value: Any) -> list[Any]:
+def parts_of(value: object) -> list[Any]:
     """An object's attributes, and the items of those that are lists."""
     held = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
     return [part for each in held for part in (each if isinstance(each, list | tuple) else [each])]
 
 
-def kept_copy(model: Any, kind: str, build: Callable[[], T]) -> T:
+def kept_copy(model: PreTrainedModel, kind: str, build: Callable[[], T]) -> T:
     """A model has one copy at a time. What `build` returns must not refer to the model."""
     return cast(T, _COPY.get(model, build, state=(kind, weights_state(model))))
 
 
-def weights_state(model: Any, reads_matrices: bool = True) -> object:
+def weights_state(model: PreTrainedModel, reads_matrices: bool = True) -> object:
     """A value that equals an earlier one only if weights, adapters and config are as they were.
 
     Unless it `reads_matrices`, it notes only where those lie, which is enough to read them there.
@@ -75,7 +77,7 @@ def weights_state(model: Any, reads_matrices: bool = True) -> object:
     return _checksums(tensors, reads_matrices), quantized, switches, model.config.to_dict()
 
 
-def _checksums(tensors: list[Any], reads_matrices: bool) -> list[object]:
+def _checksums(tensors: list[Tensor], reads_matrices: bool) -> list[object]:
     """Reads every weight, because edits through `.data` leave no other trace."""
     found: list[object] = []
     sums: dict[torch.device, list[torch.Tensor]] = {}

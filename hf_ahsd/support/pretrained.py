@@ -9,9 +9,11 @@ from typing import Any
 
 import transformers
 from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations.mistral import convert_tekken_tokenizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.checkpoint_files import check_no_scales
 
 _JSON_FILES = (
@@ -20,7 +22,9 @@ _JSON_FILES = (
 )
 
 
-def load_model(name: str, config: Any, kind: Any = None, **options: Any) -> Any:
+def load_model(
+    name: str, config: PreTrainedConfig, kind: Any = None, **options: Any
+) -> PreTrainedModel:
     """Loads a model as `kind`, or by its `config`. GGUF weights become floats."""
     if located(name)[1] is not None:
         options["quantization_config"] = transformers.GgufConfig(dequantize=True)
@@ -39,7 +43,7 @@ def load_model(name: str, config: Any, kind: Any = None, **options: Any) -> Any:
     return model
 
 
-def load_tokenizer(name: str, **options: Any) -> Any:
+def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     """Loads a tokenizer with the model's chat template, in whichever file that is."""
     # Mistral's own back end has no template, and none of the methods that a server needs.
     tokenizer = load_pretrained(transformers.AutoTokenizer, name, mistral_format=False, **options)
@@ -76,12 +80,12 @@ def find_file(source: str, name: str, revision: str | None = None, **options: An
     return None
 
 
-def _find_own_file(name: str, file: str, options: dict[str, Any]) -> Path | None:
+def _find_own_file(name: str, file: str, options: Keywords) -> Path | None:
     local = options.get("local_files_only", False)
     return find_file(name, file, options.get("revision"), local_files_only=local)
 
 
-def _check_json_files(name: str, options: dict[str, Any], files: Iterable[str]) -> None:
+def _check_json_files(name: str, options: Keywords, files: Iterable[str]) -> None:
     for file in files:
         if path := _find_own_file(name, file, options):
             _read_json(path)
@@ -108,7 +112,7 @@ def located(name: str) -> tuple[str, str | None]:
     return "/".join(path.parts[:2]), "/".join(path.parts[2:])
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: PreTrainedConfig) -> Any:
     if is_speech_model(config):
         return transformers.AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
@@ -119,7 +123,7 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def auto_class_of(model: Any) -> Any:
+def auto_class_of(model: PreTrainedModel) -> Any:
     """The class that loads it again. Qwen3.5's usual one would leave its vision tower out."""
     kind = type(model.config)
     if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None) is not type(model):
@@ -128,7 +132,7 @@ def auto_class_of(model: Any) -> Any:
     return auto_class(model.config)
 
 
-def is_speech_model(config: Any) -> bool:
+def is_speech_model(config: PreTrainedConfig) -> bool:
     """Whether it takes audio in place of a prompt."""
     reads_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     return not reads_text and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING

@@ -1,12 +1,17 @@
 """Text from tokens, piece by piece."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import Decoder, DecodeStream
 from tokenizers.models import WordLevel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _CONTEXT_TOKENS = 4  # some tokenizers drop the space at the start of a text
 
@@ -15,7 +20,10 @@ class TextStream:
     """A character that spans tokens comes with the last of them."""
 
     def __init__(
-        self, tokenizer: Any, context: Sequence[int] = (), skips_special: bool = True
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        context: Sequence[int] = (),
+        skips_special: bool = True,
     ) -> None:
         self._tokenizer = _as_backend(tokenizer, skips_special)
         self._stream = DecodeStream(list(context[-_CONTEXT_TOKENS:]))
@@ -39,7 +47,9 @@ class TextStream:
         return text
 
 
-def token_texts(tokenizer: Any, tokens: Sequence[int], skips_special: bool) -> Iterator[str]:
+def token_texts(
+    tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], skips_special: bool
+) -> Iterator[str]:
     """Each token's share of the text."""
     stream = TextStream(tokenizer, skips_special=skips_special)
     for count, token in enumerate(tokens, 1):
@@ -47,7 +57,7 @@ def token_texts(tokenizer: Any, tokens: Sequence[int], skips_special: bool) -> I
 
 
 class _OwnDecoder:
-    def __init__(self, tokenizer: Any, skips_special: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special: bool) -> None:
         options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
         self._decode = functools.partial(tokenizer.decode, **options)
 
@@ -56,7 +66,7 @@ class _OwnDecoder:
 
 
 @functools.lru_cache(maxsize=4)
-def _as_backend(tokenizer: Any, skips_special: bool) -> Tokenizer:
+def _as_backend(tokenizer: PreTrainedTokenizerBase, skips_special: bool) -> Tokenizer:
     """`DecodeStream` takes only this class, on which not every tokenizer is built."""
     backend = Tokenizer(WordLevel({str(token): token for token in range(len(tokenizer))}))
     backend.decoder = Decoder.custom(_OwnDecoder(tokenizer, skips_special))

@@ -1,13 +1,18 @@
 """Small helpers for lists of token ids."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def as_token_set(ids: Any) -> frozenset[int]:
@@ -41,6 +46,6 @@ def same_vocabulary(ours: Any, theirs: Any) -> bool:
     return ours.vocab_size == theirs.vocab_size and ours.get_vocab() == theirs.get_vocab()
 
 
-def added_tokens(tokenizer: Any) -> dict[str, int]:
+def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     """Mistral's own tokenizers have no such list."""
     return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_ahsd.support.compat import (
     DYNAMIC_INT8_WEIGHTS,
@@ -41,7 +42,7 @@ class Workload:
     matrices: list[Matrices]
 
     @classmethod
-    def of(cls, model: Any, borrowed: nn.Module | None = None) -> "Workload":
+    def of(cls, model: PreTrainedModel, borrowed: nn.Module | None = None) -> "Workload":
         """`borrowed` is a module of another model that its passes run too."""
         config = model.config.get_text_config(decoder=True)
         experts = next(filter(None, (getattr(config, n, None) for n in _EXPERT_COUNTS)), 0)
@@ -68,7 +69,7 @@ def size_of(weights_per_matrix: float) -> Size:
     return "large" if weights_per_matrix >= _LARGE_FROM else "small"
 
 
-def _decoding_parts(model: Any) -> list[nn.Module]:
+def _decoding_parts(model: PreTrainedModel) -> list[nn.Module]:
     """The modules that a pass runs, without the encoders, which read only the prompt."""
     if not (model.config.is_encoder_decoder or is_multimodal(model)):
         return [model]
@@ -107,14 +108,14 @@ def _as_one_matrix(layer: Any) -> Matrices | None:
     return None if data is None else Matrices(weights, _stored_bytes(data))
 
 
-def _stored_bytes(tensor: Any) -> int:
+def _stored_bytes(tensor: Tensor) -> int:
     if hasattr(tensor, "__tensor_flatten__"):  # a quantized tensor that poses as a float one
         parts: list[Tensor] = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return sum(map(_stored_bytes, parts))
     return int(tensor.numel() * tensor.element_size())
 
 
-def resident_bytes(model: Any) -> int:
+def resident_bytes(model: PreTrainedModel) -> int:
     """The memory of a model's weights, with those that are quantized."""
     packed = (each.bytes for each in Workload.of(model).matrices if each.storage != "float")
     return int(model.get_memory_footprint()) + sum(packed)

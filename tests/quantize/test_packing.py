@@ -16,7 +16,6 @@ from hf_ahsd.kernels.timings import float_products
 from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.timing import WIDTHS
 from hf_ahsd.quantize import packed_layers
-from hf_ahsd.quantize.packed_layers import layers_of
 from hf_ahsd.support.workload import Workload
 from tests import tiny
 
@@ -42,7 +41,7 @@ def test_packing_keeps_the_logits_and_gives_the_weights_back(kind, dtype, inputs
         assert error < 16 * torch.finfo(dtype).eps
         assert_same_weights(model, state)
         assert Workload.of(model).bytes == size
-        assert len(layers_of(model, "packed")) >= 9
+        assert len(packed_layers.packed_layers(model)) >= 9
     assert [type(each) for each in model.modules()] == classes
     assert_same_weights(model, state)
     assert all(weight.requires_grad for weight in model.parameters())
@@ -63,7 +62,7 @@ def test_exact_mode_on_a_packed_target(route, model, draft, inputs):
     expected = model.generate(**inputs, max_new_tokens=20)
     with hf_ahsd.pack_weights(model), hf_ahsd.pack_weights(draft):
         found = route(model, **inputs, assistant_model=draft, max_divergence=0, max_new_tokens=20)
-        assert len(layers_of(model, "packed")) == 15
+        assert len(packed_layers.packed_layers(model)) == 15
     assert torch.equal(found, expected)
 
 
@@ -88,7 +87,7 @@ def test_a_packed_model_can_be_saved_copied_and_loaded(kind, tmp_path):
         pickle.loads(pickle.dumps(model)),
     ):
         assert_same_weights(clone, state)
-    assert layers_of(model.to("cpu"), "packed")
+    assert packed_layers.packed_layers(model.to("cpu"))
     model.load_state_dict(draft.state_dict())
     assert_same_weights(model, draft.state_dict())
 

@@ -2,7 +2,6 @@
 
 import re
 from importlib import resources
-from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
@@ -11,11 +10,12 @@ from hf_ahsd.cli.export.example import Recipe, example_code
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.evaluation.results.tables import Table, build_notes, build_tables
 from hf_ahsd.kernels.library import NO_CORE
+from hf_ahsd.support.aliases import Json
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&!#~$]")
 
 
-def render_card(repo_id: str, results: dict[str, Any] | None) -> str:
+def render_card(repo_id: str, results: Json | None) -> str:
     recipe, measured = Recipe(), None
     if results is not None:
         try:
@@ -43,7 +43,7 @@ def _describe(recipe: Recipe) -> str:
     return f"The target is {target}, and its draft is {draft}."
 
 
-def _kernels(results: dict[str, Any]) -> str:
+def _kernels(results: Json) -> str:
     used = {figures.get("kernels") for figures in results["overall"].values()} - {None}
     if cores := sorted(used - {NO_CORE}):
         return (
@@ -54,7 +54,7 @@ def _kernels(results: dict[str, Any]) -> str:
     return "On a CPU, these speeds may need the compiled core, which comes with hf_ahsd."
 
 
-def _measurements(results: dict[str, Any]) -> dict[str, Any]:
+def _measurements(results: Json) -> Json:
     settings, hardware = results["settings"], results["hardware"]
     data = " from ".join(filter(None, (settings["suite"], settings["data_name"])))
     versions = ", ".join(f"{name} {at}" for name, at in results["versions"].items() if at)

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT, looseness
+from hf_ahsd.support.aliases import Json, Keywords
 
 _CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
 _CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
@@ -26,10 +26,10 @@ class Recipe:
     draft_has_own_tokenizer: bool = False
     adapter_vocabulary: int | None = None
     #: Further arguments of `generate`.
-    decoding: dict[str, Any] = field(default_factory=dict)
+    decoding: Json = field(default_factory=dict)
 
     @classmethod
-    def from_results(cls, results: dict[str, Any]) -> "Recipe":
+    def from_results(cls, results: Json) -> "Recipe":
         settings, models = results["settings"], results.get("models") or {}
         classes = {key: models.get(key) or _CAUSAL for key in ("target_class", "draft_class")}
         if unknown := set(classes.values()) - set(_CLASSES):  # they go into code as they are
@@ -110,7 +110,7 @@ def _draft_arguments(recipe: Recipe) -> list[str]:
     return ["assistant_model=draft", *both]
 
 
-def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
+def _decoding(settings: Json) -> Keywords:
     """The example's call, with the smallest budget that was measured."""
     arguments = {}
     if budget := min(settings["max_divergence"], key=looseness):
@@ -123,7 +123,7 @@ def _decoding(settings: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"repetition_penalty": settings.get("repetition_penalty")}
 
 
-def _keywords(**values: Any) -> list[str]:
+def _keywords(**values: object) -> list[str]:
     return [f"{name}={value!r}" for name, value in values.items() if value is not None]
 
 

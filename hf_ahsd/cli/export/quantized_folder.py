@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from hf_ahsd import __version__
 from hf_ahsd.cli.export.card import as_text
@@ -50,7 +51,9 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def save_folder(folder: Path, model: Any, companions: Sequence[Any], setup: Setup) -> None:
+def save_folder(
+    folder: Path, model: PreTrainedModel, companions: Sequence[Any], setup: Setup
+) -> None:
     """Beside the folder first, so that a run that is cut off leaves no half of a model."""
     place = folder.resolve()
     try:
@@ -75,7 +78,7 @@ def _put_in_place(staged: Path, place: Path) -> None:
         shutil.move(file, place)
 
 
-def _readme(model: Any, setup: Setup) -> str:
+def _readme(model: PreTrainedModel, setup: Setup) -> str:
     name, adapter = (as_text(public_name(each)) for each in (setup.model, setup.adapter))
     return _README.format(
         name=name,

@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
 
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.auto.known import GENERAL, KNOWN, Family, Known
@@ -47,7 +49,7 @@ class Candidate(NamedTuple):
     known: Known | None = None
 
 
-def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate]:
+def list_candidates(model: PreTrainedModel, draft_precision: str = "auto") -> list[Candidate]:
     """The most promising comes first. It goes by sizes alone, since timings can be disturbed."""
     device, workload = execution_device(model), Workload.of(model)
     config, layers = model_info(model).config, model_info(model).layers
@@ -83,7 +85,7 @@ def list_candidates(model: Any, draft_precision: str = "auto") -> list[Candidate
     return sorted(found, key=lambda each: -each.speedup)
 
 
-def _published(model: Any) -> Iterator[tuple[Kind, Known]]:
+def _published(model: PreTrainedModel) -> Iterator[tuple[Kind, Known]]:
     for known in KNOWN:
         if isinstance(known.serves, str):
             if _is_named(model, known.serves) and runs_in_slots(model, "slots"):
@@ -94,11 +96,11 @@ def _published(model: Any) -> Iterator[tuple[Kind, Known]]:
             yield STRANGER, known
 
 
-def _is_named(model: Any, name: str) -> bool:
+def _is_named(model: PreTrainedModel, name: str) -> bool:
     """A fine-tuned model has another name, and other hidden states than the head has learnt."""
     return PurePath(model.name_or_path).name.lower() == name.lower()
 
 
-def _belongs_to(model: Any, family: Family) -> bool:
+def _belongs_to(model: PreTrainedModel, family: Family) -> bool:
     is_kin = model.config.get_text_config(decoder=True).model_type.startswith(family.model_type)
     return is_kin and model_info(model).vocabulary in family.vocabulary_sizes

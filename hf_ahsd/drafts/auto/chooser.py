@@ -6,13 +6,15 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from huggingface_hub import constants
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT
 from hf_ahsd.drafts.auto.candidates import STRANGER, WINNER, Candidate, list_candidates
 from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
+from hf_ahsd.drafts.mapping.tokenizers import TokenizerPair
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.locks import fork_safe_lock
@@ -39,7 +41,7 @@ class DraftPreferences(NamedTuple):
 class Choice(NamedTuple):
     draft: Draft
     #: The target's and the draft's, if they differ.
-    tokenizers: tuple[Any, Any] | None
+    tokenizers: TokenizerPair | None
     explanation: str
 
 
@@ -58,7 +60,9 @@ class Unavailable(Exception):
     """Says why a candidate cannot be used, in words that follow its name."""
 
 
-def choose_draft(model: Any, tokenizer: Any, preferences: DraftPreferences) -> Choice:
+def choose_draft(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, preferences: DraftPreferences
+) -> Choice:
     model = unwrap(model)
     state, key = (model.device, model.dtype, precision_of(model)), (preferences, tokenizer is None)
     with _lock:
@@ -68,7 +72,7 @@ def choose_draft(model: Any, tokenizer: Any, preferences: DraftPreferences) -> C
         return kept.choices[key]
 
 
-def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
+def available_drafts(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[Draft]:
     """All that could gain at all, for a race. Each is loaded when its turn comes."""
     model = unwrap(model)
     chooser = _Chooser(model, tokenizer, DraftPreferences(), _Kept())
@@ -82,14 +86,18 @@ def available_drafts(model: Any, tokenizer: Any) -> Iterator[Draft]:
 
 class _Chooser:
     def __init__(
-        self, model: Any, tokenizer: Any, preferences: DraftPreferences, kept: _Kept
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        preferences: DraftPreferences,
+        kept: _Kept,
     ) -> None:
         self._model, self._preferences, self._kept = model, preferences, kept
         self._may_download = preferences.may_download and not constants.HF_HUB_OFFLINE
         self._given_tokenizer = tokenizer
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
         """The target's. It is read only once a draft is to be loaded."""
         if has_cross_attention(self._model):  # which takes only a draft with its own tokenizer
             return None
@@ -173,7 +181,7 @@ def _describe(candidate: Candidate) -> str:
     return f"{candidate.name}, {candidate.kind.description}"
 
 
-def _find_tokenizer(model: Any) -> Any:
+def _find_tokenizer(model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
     """The one beside the model's files, if it is on this machine."""
     with contextlib.suppress(Exception):
         options = {"local_files_only": True, "trust_remote_code": False}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -21,7 +22,7 @@ class Eagle3Draft(Head):
     #: Token i of its own vocabulary is the target's i + d2t[i].
     d2t: Tensor
 
-    def __init__(self, config: Any, weights: dict[str, Tensor]) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: dict[str, Tensor]) -> None:
         super().__init__()
         self.config, parts = config, _Parts(weights, config.rms_norm_eps)
         self.input_norm = parts.optional_norm("input_norm")
@@ -69,7 +70,7 @@ class Eagle3Draft(Head):
         head.ready(head.fc.weight.dtype if dtype == "auto" else dtype, device_map)
         return head
 
-    def feature_layers(self, target: Any) -> list[int]:
+    def feature_layers(self, target: PreTrainedModel) -> list[int]:
         """The target's layers whose inputs it reads. Raises ValueError if the two do not fit."""
         theirs = target.config.get_text_config(decoder=True)
         count, width, size = theirs.num_hidden_layers, theirs.hidden_size, theirs.vocab_size
@@ -111,7 +112,7 @@ class Eagle3Draft(Head):
 class _Layer(nn.Module):
     """A Llama layer. The first attends over a token's embedding and a hidden state side by side."""
 
-    def __init__(self, config: Any, parts: "_Parts", index: int) -> None:
+    def __init__(self, config: PreTrainedConfig, parts: "_Parts", index: int) -> None:
         super().__init__()
         self._index, self._head_size, prefix = index, config.head_dim, f"layers.{index}"
         self._norms_residual = config.norm_before_residual
@@ -127,7 +128,9 @@ class _Layer(nn.Module):
         )
         self.activation = ACT2FN[config.hidden_act]
 
-    def forward(self, embeddings: Tensor, hidden: Tensor, angles: Any, attend: Attend) -> Tensor:
+    def forward(
+        self, embeddings: Tensor, hidden: Tensor, angles: tuple[Tensor, Tensor], attend: Attend
+    ) -> Tensor:
         if self.hidden_norm is None:
             inputs = self.input_layernorm(hidden)
         else:

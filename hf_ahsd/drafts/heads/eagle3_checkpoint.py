@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig, PreTrainedConfig
 
+from hf_ahsd.support.aliases import Json, Keywords
+
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _SWITCHES = ("norm_before_residual", "norm_output")
@@ -28,7 +30,9 @@ def is_eagle3_checkpoint(name: str | os.PathLike[str], **options: Any) -> bool:
     return _is_head(PreTrainedConfig.get_config_dict(name, **options)[0])
 
 
-def read_checkpoint(name: str | os.PathLike[str], **options: Any) -> tuple[Any, dict[str, Tensor]]:
+def read_checkpoint(
+    name: str | os.PathLike[str], **options: Any
+) -> tuple[PreTrainedConfig, dict[str, Tensor]]:
     """The config, and the weights under the names of the `speculators` format."""
     given = PreTrainedConfig.get_config_dict(name, **options)[0]
     if not _is_head(given):
@@ -51,13 +55,13 @@ def read_checkpoint(name: str | os.PathLike[str], **options: Any) -> tuple[Any, 
     }
 
 
-def _is_head(config: dict[str, Any]) -> bool:
+def _is_head(config: Json) -> bool:
     if "speculators_model_type" in config:
         return bool(config["speculators_model_type"] == "eagle3")
     return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
 
 
-def _feature_layers(config: dict[str, Any]) -> list[int] | None:
+def _feature_layers(config: Json) -> list[int] | None:
     """The layers whose inputs it reads. A list that means their outputs begins with 1."""
     layers = config.get(_LAYER_IDS) or (config.get("eagle_config") or {}).get(_LAYER_IDS)
     if layers and layers[0] == 1 and "speculators_model_type" not in config:
@@ -65,14 +69,14 @@ def _feature_layers(config: dict[str, Any]) -> list[int] | None:
     return layers
 
 
-def _on_one_axis(rope: dict[str, Any]) -> dict[str, Any]:
+def _on_one_axis(rope: Json) -> Json:
     """A head numbers images as it numbers text, for which all of M-RoPE's axes agree."""
     kind = rope.get("rope_type") or rope.get("type") or "default"
     kept = {k: v for k, v in rope.items() if k != "type" and not k.startswith("mrope")}
     return kept | {"rope_type": "default" if kind == "mrope" else kind}
 
 
-def _read_weights(name: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Tensor]:
+def _read_weights(name: str | os.PathLike[str], options: Keywords) -> dict[str, Tensor]:
     for pattern in _WEIGHT_FILES:
         folder = Path(name)
         if not folder.is_dir():

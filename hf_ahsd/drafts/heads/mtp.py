@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from hf_ahsd.drafts.heads.common import Attend, Head, turned
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.checkpoint_files import MTP_PREFIX, checkpoint_files, read_tensors
 from hf_ahsd.support.memo import Memo
 
@@ -26,7 +27,7 @@ _OWN_HEAD = Memo["MtpDraft"]()
 class MtpDraft(Head):
     """Pass it as `assistant_model`, with the model from whose checkpoint it comes."""
 
-    def __init__(self, config: Any, weights: dict[str, Tensor]) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: dict[str, Tensor]) -> None:
         super().__init__()
         self.config = config = copy.deepcopy(config)
         config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
@@ -64,7 +65,7 @@ class MtpDraft(Head):
         head.ready(dtype, device_map)
         return head
 
-    def feature_layers(self, target: Any) -> list[int]:
+    def feature_layers(self, target: PreTrainedModel) -> list[int]:
         """The last layer, whose output it reads. Raises ValueError if the two do not fit."""
         theirs = target.config.get_text_config(decoder=True)
         for name in ("model_type", "hidden_size", "vocab_size"):
@@ -89,12 +90,12 @@ class MtpDraft(Head):
         return hidden
 
 
-def comes_with_head(model: Any) -> bool:
+def comes_with_head(model: PreTrainedModel) -> bool:
     """Whether its family's checkpoints hold one that transformers would not read."""
     return model.config.get_text_config(decoder=True).model_type in _FAMILIES
 
 
-def own_head(model: Any) -> MtpDraft | None:
+def own_head(model: PreTrainedModel) -> MtpDraft | None:
     """The head in the files that the model was loaded from."""
     if not comes_with_head(model):
         return None
@@ -103,7 +104,7 @@ def own_head(model: Any) -> MtpDraft | None:
     return head.to("cpu" if device.type == "meta" else device, model.dtype)
 
 
-def _read_own_head(model: Any) -> MtpDraft:
+def _read_own_head(model: PreTrainedModel) -> MtpDraft:
     if not (files := checkpoint_files(model)):
         raise ValueError(
             "The files that this model was loaded from were not found. Load its head with "
@@ -132,7 +133,7 @@ def _is_wanted(key: str) -> bool:
     return key.startswith(MTP_PREFIX) or key in _TARGET_NORMS
 
 
-def _fetch_files(name: str, options: dict[str, Any]) -> list[Path]:
+def _fetch_files(name: str, options: Keywords) -> list[Path]:
     """Only the shards that hold the head."""
     files = {SAFE_WEIGHTS_NAME}
     optional = {"_raise_exceptions_for_missing_entries": False}

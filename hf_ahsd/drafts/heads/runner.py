@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from hf_ahsd.drafts.forward import kept_int8_copy
 from hf_ahsd.executor.costs import PassMethod
@@ -32,7 +33,12 @@ class HeadRunner(SlotRunner):
     reads_chains = False
 
     def __init__(
-        self, head: Any, method: PassMethod, model: Any, target: SlotRunner, slots: int
+        self,
+        head: PreTrainedModel,
+        method: PassMethod,
+        model: PreTrainedModel,
+        target: SlotRunner,
+        slots: int,
     ) -> None:
         self._target = target.cache
         super().__init__(_HeadForward(head, method, model, self._target), slots)
@@ -66,7 +72,13 @@ class HeadRunner(SlotRunner):
 
 
 class _HeadForward(PaddedForward):
-    def __init__(self, head: Any, method: PassMethod, model: Any, target: KVCache[Any]) -> None:
+    def __init__(
+        self,
+        head: PreTrainedModel,
+        method: PassMethod,
+        model: PreTrainedModel,
+        target: KVCache[Any],
+    ) -> None:
         self.device = head.device
         self._original, self._method, self._target = head, method, target
         self._vocabulary = model_info(model).vocabulary

@@ -5,8 +5,9 @@ import copy
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf_ahsd.support.tokens import added_tokens
@@ -32,7 +33,7 @@ class Cut(NamedTuple):
 
 
 class Speller:
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
         """`size` is the model's vocabulary, which may be larger or smaller than the tokenizer's."""
         self.tokenizer = copy.deepcopy(tokenizer)  # the caller may use its own in another thread
         found = {token: text for token, text in _token_bytes(self.tokenizer) if token < size}
@@ -99,7 +100,7 @@ class Speller:
         return tuple(tokens)
 
 
-def _token_bytes(tokenizer: Any) -> Iterator[tuple[int, bytes]]:
+def _token_bytes(tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[int, bytes]]:
     """Each token's bytes. Of two with the same, the one that the tokenizer writes comes last."""
     names = dict(sorted((token, name) for name, token in tokenizer.get_vocab().items()))
     added = {token: names.pop(token) for token in added_tokens(tokenizer).values()}

@@ -15,10 +15,11 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from hf_ahsd.drafts.mapping.runner import MappedRow, Prediction, Spot, VocabularyMapping
 from hf_ahsd.drafts.mapping.spelling import Speller, Tokens
@@ -37,11 +38,14 @@ _SPLIT_BY_MISTAKE = 0.02  # how often a model writes in two tokens what its toke
 #: By the draft's tokenizer, for the target's that it was last used with.
 _DICTIONARY = Memo["Dictionary"]()
 
+#: The target's, and then the draft's.
+TokenizerPair = tuple[PreTrainedTokenizerBase, PreTrainedTokenizerBase]
+
 
 class Dictionary:
     """Where each of two tokenizers cuts the other's tokens. It takes seconds, so it is kept."""
 
-    def __init__(self, tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> None:
+    def __init__(self, tokenizers: TokenizerPair, sizes: tuple[int, int]) -> None:
         self.target, self.draft = target, draft = tuple(map(Speller, tokenizers, sizes))
         in_target, in_draft = target.spell_all(draft.texts), draft.spell_all(target.texts)
         ends = [each.eos_token_id for each in tokenizers]
@@ -70,7 +74,7 @@ class Dictionary:
         self.growth = {text: each / (each + own.get(text, 0)) for text, each in longer.items()}
 
     @staticmethod
-    def of(tokenizers: tuple[Any, Any], sizes: tuple[int, int]) -> "Dictionary":
+    def of(tokenizers: TokenizerPair, sizes: tuple[int, int]) -> "Dictionary":
         target, draft = tokenizers
         state = weakref.ref(target), sizes, [added_tokens(each) for each in tokenizers]
         return _DICTIONARY.get(draft, lambda: Dictionary(tokenizers, sizes), state)
@@ -109,7 +113,7 @@ class _Path(NamedTuple):
 class TokenizerMapping(VocabularyMapping):
     def __init__(
         self,
-        tokenizers: tuple[Any, Any],
+        tokenizers: TokenizerPair,
         sizes: tuple[int, int],
         unseen: Collection[int] = (),
         branches: bool = True,

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.candidate_generator import AssistedCandidateGenerator
+from transformers import PreTrainedModel
+from transformers.generation.candidate_generator import (
+    AssistedCandidateGenerator,
+    CandidateGenerator,
+)
 
 from hf_ahsd.drafts.proposers.predictions import record_predictions
 from hf_ahsd.engine.proposer import DraftPass, Proposer
@@ -29,7 +33,11 @@ class GeneratorProposer(Proposer):
     """
 
     def __init__(
-        self, generator: Any, has_many_rows: bool, vocabulary: int, device: torch.device
+        self,
+        generator: CandidateGenerator,
+        has_many_rows: bool,
+        vocabulary: int,
+        device: torch.device,
     ) -> None:
         self._target: ChainRunner | None = None
         self._matches = 0
@@ -40,7 +48,7 @@ class GeneratorProposer(Proposer):
         self._vocabulary = vocabulary
         self._device = device
 
-    def draft_from_states_of(self, target: Any) -> None:
+    def draft_from_states_of(self, target: PreTrainedModel) -> None:
         """Have the target hand over its hidden states, as multi-token prediction needs."""
         self._target = target.inner
         target.overrides = target.inner.overrides = self._unused[0].model_kwargs_overrides
@@ -65,7 +73,9 @@ class GeneratorProposer(Proposer):
     def release(self, row: Row) -> None:
         self._by_row.pop(row, None)
 
-    def _ask(self, generator: Any, row: Row, text: list[int]) -> tuple[list[int], Tensor | None]:
+    def _ask(
+        self, generator: CandidateGenerator, row: Row, text: list[int]
+    ) -> tuple[list[int], Tensor | None]:
         """The candidates that the target could write, and their logits if those fit it too."""
         states = {}
         if (target := self._target) is not None:
@@ -106,7 +116,7 @@ class GeneratorProposer(Proposer):
                 proposal.predict(parent, [(token, 0.5)])
 
 
-def _draws(generator: Any) -> bool:
+def _draws(generator: CandidateGenerator) -> bool:
     """Whether its tokens are known to be drawn from its logits.
 
     Any other's count as certain guesses, which is exact however they came about.
@@ -115,7 +125,7 @@ def _draws(generator: Any) -> bool:
     return is_stock and bool(generator.generation_config.do_sample)
 
 
-def forget_text(generator: Any) -> None:
+def forget_text(generator: CandidateGenerator) -> None:
     """transformers builds its generators for one prompt, and here one may serve many."""
     if isinstance(generator, AssistedCandidateGenerator):
         for name in _TEXT_INPUTS:
@@ -125,7 +135,7 @@ def forget_text(generator: Any) -> None:
         vars(generator).update({k: v for k, v in GENERATOR_STATE.items() if k in vars(generator)})
 
 
-def copy_generator(generator: Any) -> Any:
+def copy_generator(generator: CandidateGenerator) -> Any:
     """A copy with state of its own, but the same models and tokenizers."""
     try:
         return copy_beside_models(generator)

@@ -73,7 +73,7 @@ def checked_confidence(gate: ConfidenceGate, input_ids: Tensor, scores: Tensor) 
     return values.reshape(-1).float()
 
 
-def is_gate(processor: Any) -> bool:
+def is_gate(processor: object) -> bool:
     """A subclass with a `__call__` of its own may change scores, so it stays a processor."""
     return (
         isinstance(processor, ConfidenceGate)

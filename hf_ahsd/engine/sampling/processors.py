@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessor
 from transformers.generation import logits_process
 
 from hf_ahsd.engine.sampling.top_p import keep_top_p
@@ -41,14 +42,14 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 Step = Callable[[Positions, Tensor], Tensor]
 
 
-def is_stateless(processor: Any) -> bool:
+def is_stateless(processor: object) -> bool:
     """Whether it may be asked about guesses. The user's own code has to say so itself."""
     if _stock_name(processor) == _PREFIX_CONSTRAINT:
         processor, _ = prefix_constraint(processor)
     return _stock_name(processor) in _STATELESS or getattr(processor, "stateless", False) is True
 
 
-def row_scorer(processors: Sequence[Any], view: "RowView") -> Scorer:
+def row_scorer(processors: Sequence[LogitsProcessor], view: "RowView") -> Scorer:
     steps = [view.step(each) for each in processors]
 
     def score(positions: Positions, scores: Tensor) -> Tensor:
@@ -180,7 +181,7 @@ def _suppress(tokens: Tensor, positions: Positions, scores: Tensor) -> Tensor:
     return spare.index_fill_(1, inside, -math.inf)[:, :-1]
 
 
-def _stock_name(processor: Any) -> str | None:
+def _stock_name(processor: object) -> str | None:
     """The class name, if the class is exactly one of transformers' own."""
     kind = type(processor)
     return kind.__name__ if kind.__module__ == logits_process.__name__ else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessor
 
 from hf_ahsd.support.tokens import common_length
 
@@ -87,7 +88,9 @@ class _LLGuidanceGuide(Guide):
         return torch.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=torch.int32)
 
 
-def find_guides(processors: Sequence[Any], prompt_lengths: Sequence[int]) -> list[Guide]:
+def find_guides(
+    processors: Sequence[LogitsProcessor], prompt_lengths: Sequence[int]
+) -> list[Guide]:
     """One for each row, if a processor holds a grammar, or matchers that have consumed nothing."""
     for value in (v for each in processors for v in getattr(each, "__dict__", {}).values()):
         held = list(value) if isinstance(value, list | tuple) else [value]
@@ -103,7 +106,7 @@ def find_guides(processors: Sequence[Any], prompt_lengths: Sequence[int]) -> lis
     return []
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     """An object's library and class, by name, so that neither library has to be imported."""
     kind = type(value)
     library = "llguidance" if kind.__name__ in ("LLMatcher", "LLTokenizer") else kind.__module__

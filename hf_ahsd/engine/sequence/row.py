@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from hf_ahsd.engine.sequence.prediction import Prediction
 from hf_ahsd.executor.logprobs import Logprobs, listed
 from hf_ahsd.executor.runners.base import NewRow
 from hf_ahsd.stats import AHSDStats, TokenTrace
+from hf_ahsd.support.aliases import Keywords
 
 
 class Positions(NamedTuple):
@@ -185,7 +186,7 @@ class Row:
         self._rest_reason = self._rest_reason or reason
 
     def stats(self, keep_trace: bool) -> AHSDStats:
-        counts: dict[str, Any] = {f"{phase}_seconds": time for phase, time in self.seconds.items()}
+        counts: Keywords = {f"{phase}_seconds": time for phase, time in self.seconds.items()}
         counts |= Counter(token.origin for token in self.trace)
         return AHSDStats(
             new_tokens=self.new_tokens,

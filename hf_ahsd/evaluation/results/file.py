@@ -3,7 +3,8 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+
+from hf_ahsd.support.aliases import Json
 
 HEADER = {"format": "hf-ahsd-results", "version": 1}
 
@@ -14,7 +15,7 @@ FEWEST_EXAMPLES = 10
 TOO_FEW = "too few examples to tell"
 
 
-def load_results(path: Path) -> dict[str, Any]:
+def load_results(path: Path) -> Json:
     """Read results.json, given its path or its folder."""
     path = path / "results.json" if path.is_dir() else path
     try:
@@ -31,7 +32,7 @@ def load_results(path: Path) -> dict[str, Any]:
     return results
 
 
-def is_greedy_choice(results: dict[str, Any]) -> bool:
+def is_greedy_choice(results: Json) -> bool:
     """Whether each token was to be the target's best, so that a recount can tell the loss."""
     settings = results["settings"]
     return not settings.get("temperature") and settings.get("repetition_penalty") in (None, 1)

@@ -1,9 +1,10 @@
 """The figures as tables of text, for the terminal, the report and the model card."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW, is_greedy_choice
 from hf_ahsd.evaluation.results.verdict import is_untried
+from hf_ahsd.support.aliases import Json
 
 
 class Table(NamedTuple):
@@ -18,7 +19,7 @@ class Table(NamedTuple):
         return "\n".join([self.title, *padded])
 
 
-def build_tables(results: dict[str, Any]) -> list[Table]:
+def build_tables(results: Json) -> list[Table]:
     overall, categories = results["overall"], results["by_category"]
     tables = [
         Table(
@@ -60,7 +61,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
     return tables
 
 
-def build_opening(results: dict[str, Any]) -> list[str]:
+def build_opening(results: Json) -> list[str]:
     """The recommendation, and the result of the check if one was asked for."""
     if (check := results["check"]) is None:
         return [results["recommendation"]]
@@ -74,7 +75,7 @@ def build_opening(results: dict[str, Any]) -> list[str]:
     return [results["recommendation"], outcome]
 
 
-def build_notes(results: dict[str, Any]) -> list[str]:
+def build_notes(results: Json) -> list[str]:
     notes = [f"{results['examples']} examples ran."]
     if results["failed"]:
         notes.append(f"{results['failed']} could not: examples.jsonl gives each cause.")
@@ -110,7 +111,7 @@ def build_notes(results: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _notes_on_missing_scores(results: dict[str, Any]) -> list[str]:
+def _notes_on_missing_scores(results: Json) -> list[str]:
     expected = results["examples"] - results.get("without_reference", 0)
     fewest: dict[str, int] = {}
     for figures in results["overall"].values():
@@ -123,7 +124,7 @@ def _notes_on_missing_scores(results: dict[str, Any]) -> list[str]:
     ]
 
 
-def _label(name: str, figures: dict[str, Any]) -> str:
+def _label(name: str, figures: Json) -> str:
     return f"{name} (AHSD did not run)" if figures["fallback"] else name
 
 
@@ -131,7 +132,7 @@ def _speedup(ratio: float) -> str:
     return f"{ratio:.2f}x" + (" slower" if round(ratio, 2) < 1 else "")
 
 
-def _speed_cells(figures: dict[str, Any]) -> list[str]:
+def _speed_cells(figures: Json) -> list[str]:
     rate, peak = figures["tokens_per_second"], figures["peak_bytes"]
     per_pass = figures["tokens_per_target_pass"]
     low, high = (1 + end / rate["plain"] for end in rate["interval"])
@@ -144,7 +145,7 @@ def _speed_cells(figures: dict[str, Any]) -> list[str]:
     ]
 
 
-def _distance_cells(figures: dict[str, Any]) -> list[str]:
+def _distance_cells(figures: Json) -> list[str]:
     def with_interval(key: str, style: str) -> str:
         low, high = figures[key]["interval"]
         interval = f" [{low:+{style}}, {high:+{style}}]" if low or high else ""
@@ -159,7 +160,7 @@ def _distance_cells(figures: dict[str, Any]) -> list[str]:
     ]
 
 
-def _difference(figure: dict[str, Any]) -> list[str]:
+def _difference(figure: Json) -> list[str]:
     low, high = figure["interval"]
     return [
         f"{figure['value'] - figure['plain']:+.3g} [{low:+.3g}, {high:+.3g}]",

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, TOO_FEW
+from hf_ahsd.support.aliases import Json
 
 Figures = dict[str, Any]
 
@@ -26,7 +27,7 @@ def is_untried(figures: Figures) -> bool:
     return bool(figures["budget"]) and figures.get("undrafted") == figures["examples"]
 
 
-def failures(results: dict[str, Any], limit: float, strict: bool) -> list[str]:
+def failures(results: Json, limit: float, strict: bool) -> list[str]:
     """Why the limit is not met, for each AHSD setting that misses it."""
     found = []
     for name, figures in results["overall"].items():
@@ -80,7 +81,7 @@ def why_unproven(figures: Figures, limit: float) -> str:
     return text if needed is None else f"{text} That would take about {needed:,}."
 
 
-def recommendation(results: dict[str, Any], limit: float | None = None) -> str:
+def recommendation(results: Json, limit: float | None = None) -> str:
     ours = [each for each in results["overall"].values() if each["setting"]]
     if not (ran := [each for each in ours if not each["fallback"]]):
         return f"AHSD never ran, because {ours[0]['fallback']}."

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from hf_ahsd.executor.families.gemma3 import Gemma3Reader
 from hf_ahsd.executor.families.llama import LlamaReader
@@ -37,7 +38,7 @@ class Gemma4Reader(Gemma3Reader):
         after = self.norm(layer.post_per_layer_input_norm)
         return spec._replace(injection=MlpSpec([gate], down, activation(layer.act_fn), None, after))
 
-    def attention_weights(self, module: Any) -> list[Weights]:
+    def attention_weights(self, module: nn.Module) -> list[Weights]:
         own = [name for name in ("k_proj", "v_proj") if getattr(module, name, None) is not None]
         return linears(module, "q_proj", *own, "o_proj")
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from hf_ahsd.executor.families.llama import LlamaReader
 from hf_ahsd.executor.families.modules import convolution, linears
 from hf_ahsd.kernels.binding import Weights
@@ -30,7 +32,7 @@ class Lfm2Reader(LlamaReader):
         mlp = MlpSpec([gate, up], down, silu, self.norm(layer.ffn_norm))
         return LayerSpec(mixer, FeedForwardSpec(mlp))
 
-    def attention_weights(self, module: Any) -> list[Weights]:
+    def attention_weights(self, module: nn.Module) -> list[Weights]:
         return linears(module, "q_proj", "k_proj", "v_proj", "out_proj")
 
     def attention(self, index: int, module: Any) -> AttentionSpec:

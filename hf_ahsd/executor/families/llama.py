@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.modules import (
     activation,
@@ -37,7 +38,7 @@ class LlamaReader:
     A method raises ValueError or AttributeError at a part that the core has no kernel for.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.tower = model, model.get_decoder()
         self.config = self.tower.config
         self.layers = list(self.tower.layers)[: self.config.num_hidden_layers]
@@ -83,7 +84,7 @@ class LlamaReader:
         *projection, output = self.attention_weights(module)
         return MixerSpec(self.attention(index, module), projection, output, before)
 
-    def attention_weights(self, module: Any) -> list[Weights]:
+    def attention_weights(self, module: nn.Module) -> list[Weights]:
         """The weights of the projection, and then that of the output."""
         return linears(module, "q_proj", "k_proj", "v_proj", "o_proj")
 

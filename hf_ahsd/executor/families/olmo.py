@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from hf_ahsd.executor.families.llama import LlamaReader
 from hf_ahsd.kernels.specs import AttentionSpec, FeedForwardSpec, LayerSpec
 
@@ -15,5 +17,5 @@ class OlmoReader(LlamaReader):
             FeedForwardSpec(mlp, after=self.norm(layer.post_feedforward_layernorm)),
         )
 
-    def attention(self, index: int, module: Any) -> AttentionSpec:
+    def attention(self, index: int, module: nn.Module) -> AttentionSpec:
         return super().attention(index, module)._replace(norms_span_heads=True)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from hf_ahsd.executor.families.mixtral import MixtralReader
 from hf_ahsd.executor.families.modules import convolution, linear, linears, require
 from hf_ahsd.kernels.specs import (
@@ -20,7 +22,7 @@ class Qwen35Reader(MixtralReader):
         mixer = self._delta_mixer(layer.linear_attn, self.norm(layer.input_layernorm))
         return LayerSpec(mixer, self.feed_forward(layer, self.norm(layer.post_attention_layernorm)))
 
-    def attention(self, index: int, module: Any) -> AttentionSpec:
+    def attention(self, index: int, module: nn.Module) -> AttentionSpec:
         return super().attention(index, module)._replace(is_gated=True)
 
     def norm(self, module: Any) -> NormSpec:

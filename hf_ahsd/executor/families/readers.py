@@ -1,6 +1,6 @@
 """Which reader a model gets."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.gemma3 import Gemma3Reader
 from hf_ahsd.executor.families.gemma4 import Gemma4Reader
@@ -47,16 +47,16 @@ _WRAPPERS = frozenset(
 )
 
 
-def has_reader(model: Any) -> bool:
+def has_reader(model: PreTrainedModel) -> bool:
     if is_multimodal(model) and model.config.model_type not in _WRAPPERS:
         return False
     return _tower_type(model) in READERS and hasattr(model, "lm_head")
 
 
-def read_decoder(model: Any) -> DecoderSpec:
+def read_decoder(model: PreTrainedModel) -> DecoderSpec:
     """Raises ValueError or AttributeError at a part that the core has no kernel for."""
     return READERS[_tower_type(model)](model).decoder()
 
 
-def _tower_type(model: Any) -> str:
+def _tower_type(model: PreTrainedModel) -> str:
     return str(model.config.get_text_config(decoder=True).model_type)

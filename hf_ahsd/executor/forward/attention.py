@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_ahsd.executor.kv.dense import Run
@@ -53,7 +53,7 @@ def attend(
     return attended.unflatten(2, (-1, width)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
-def with_our_attention(model: Any) -> tuple[Any, list[Any]]:
+def with_our_attention(model: PreTrainedModel) -> tuple[PreTrainedModel, list[PreTrainedConfig]]:
     """An uncompiled shallow copy with `attend` for SDPA, and its attention layers' configs."""
     wrapped = [each for each in model.modules() if "forward" in vars(each)]
     if wrapped and not (wrapped == [model] and _has_compiled_forward(model)):
@@ -67,7 +67,7 @@ def with_our_attention(model: Any) -> tuple[Any, list[Any]]:
     return copied, list(configs.values())
 
 
-def _uses_sdpa(module: Any) -> bool:
+def _uses_sdpa(module: nn.Module) -> bool:
     config = vars(module).get("config")
     is_attention = type(module).__name__.endswith("Attention")
     return (

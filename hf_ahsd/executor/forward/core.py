@@ -4,10 +4,10 @@ A token's logits have the same bits whatever else the pass holds. Rows need no p
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.readers import read_decoder
 from hf_ahsd.executor.kv.blocks import BlockCache, BlockSlot
@@ -20,7 +20,7 @@ from hf_ahsd.kernels.structs import ROPE_AXES
 
 
 class CoreForward:
-    def __init__(self, model: Any, cache_dtype: torch.dtype | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, cache_dtype: torch.dtype | None = None) -> None:
         """Raises ValueError or AttributeError if the core cannot run the model."""
         if (core := load_core()) is None:
             raise ValueError("There is no compiled core.")

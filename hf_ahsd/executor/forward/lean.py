@@ -8,11 +8,11 @@ together are neighbours, so that RoPE is one complex product.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.readers import has_reader, read_decoder
 from hf_ahsd.executor.forward.attention import attend
@@ -26,7 +26,7 @@ from hf_ahsd.kernels.timings.timing import Linear
 _FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
 
-def suits_lean(model: Any) -> bool:
+def suits_lean(model: PreTrainedModel) -> bool:
     if model.config.model_type not in _FAMILIES or not has_reader(model):
         return False
     try:
@@ -48,7 +48,7 @@ class _Layer:
 
 class LeanForward(PaddedForward):
     @torch.inference_mode()
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         spec = read_decoder(model)
         self.device, self._dtype = model.device, model.dtype
         shape, _ = _parts(spec.layers[0])

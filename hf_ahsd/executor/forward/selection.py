@@ -1,8 +1,7 @@
 """Chooses how a model's passes run. The core gets them only once it has matched the model."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.readers import has_reader
 from hf_ahsd.executor.forward.core import CoreForward
@@ -29,34 +28,36 @@ _FP32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 _PASSES_TRIAL = Memo[bool]()
 
 
-def best_forward(model: Any) -> Forward:
+def best_forward(model: PreTrainedModel) -> Forward:
     return core_forward(model) or stock_forward(model)
 
 
-def core_forward(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | None:
+def core_forward(
+    model: PreTrainedModel, cache_dtype: torch.dtype | None = None
+) -> CoreForward | None:
     """The core's forward for one call, as the model is now, or None if the core must not run it."""
     found = _try_core(model, cache_dtype)
     return found if isinstance(found, CoreForward) else None
 
 
-def why_not_core(model: Any) -> str | None:
+def why_not_core(model: PreTrainedModel) -> str | None:
     """Why the core must not run the model as it is now, or None if it may."""
     found = _try_core(model)
     return None if isinstance(found, CoreForward) else found
 
 
-def suits_core(model: Any) -> bool:
+def suits_core(model: PreTrainedModel) -> bool:
     """Whether the core can run it, as far as can be seen without a pass."""
     return _obstacle(model) is None
 
 
-def uses_our_products(model: Any) -> bool:
+def uses_our_products(model: PreTrainedModel) -> bool:
     """Whether the model's own forward does, in a pass of any usual width."""
     products = float_products(model)
     return bool(quantized_layers(model) or (products and any(map(products.wins, _USUAL_CALL))))
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(model: PreTrainedModel) -> str | None:
     if model.device.type != "cpu":
         return f"the core runs only on a CPU, and the model is on {model.device.type}"
     if not has_reader(model):
@@ -69,7 +70,7 @@ def _obstacle(model: Any) -> str | None:
     return modification_of(model, allows_lora=True)
 
 
-def _try_core(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward | str:
+def _try_core(model: PreTrainedModel, cache_dtype: torch.dtype | None = None) -> CoreForward | str:
     if obstacle := _obstacle(model):
         return obstacle
     if torch.is_autocast_enabled("cpu"):
@@ -86,18 +87,18 @@ def _try_core(model: Any, cache_dtype: torch.dtype | None = None) -> CoreForward
     return "the core's logits were not the model's own in a trial"
 
 
-def _passes_trial(model: Any) -> bool:
+def _passes_trial(model: PreTrainedModel) -> bool:
     return passes_on_replica(model, "slots", CoreForward) and _matches(model)
 
 
-def _torch_is_faster(model: Any) -> bool:
+def _torch_is_faster(model: PreTrainedModel) -> bool:
     if (products := float_products(model)) is None or products.ours is None:
         return False
     return _TORCHS_HANDICAP * products.torchs.total(_USUAL_CALL) < products.ours.total(_USUAL_CALL)
 
 
 @torch.no_grad()
-def _matches(model: Any) -> bool:
+def _matches(model: PreTrainedModel) -> bool:
     """The replica has vouched for the code. This is for the model's own modules and shapes."""
     tokens, tree = trial_tokens(model, _TRIAL_TOKENS), DraftTree()
     request = ForwardRequest(0, tokens[:1], tree, tree.add_chain(tokens[1:]))

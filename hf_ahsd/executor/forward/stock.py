@@ -19,6 +19,7 @@ from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import decoder_input, input_device
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.timings.float_products import faster_products
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.model_kinds import has_cross_attention
 
 
@@ -78,7 +79,7 @@ class StockForward(PaddedForward):
             logits: Tensor = self._model(**arguments, **self._switches).logits
         return logits[:, -outputs:]
 
-    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Keywords:
         # An unknown model may work on its keys before it attends, so it gets only its own rows'.
         gathers = not (self._trusted and self._configs) or has_cross_attention(self._model)
         for config in self._configs:
@@ -97,7 +98,7 @@ class StockForward(PaddedForward):
         found: dict[int, Tensor] = {}
         thread, layers = threading.get_ident(), cache.features.layers if cache.features else ()
 
-        def note(index: int, layer: Any, inputs: Any, output: Any) -> None:
+        def note(index: int, layer: nn.Module, inputs: Any, output: Any) -> None:
             if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
                 value = output if index else inputs
                 found[index] = value[0] if isinstance(value, tuple) else value
@@ -131,7 +132,7 @@ class StockForward(PaddedForward):
 class WhisperForward(StockForward):
     """Whisper's forward, whole or its decoder alone. The slots hold the audio's keys and values."""
 
-    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> dict[str, Any]:
+    def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Keywords:
         own = super().arguments(batch, cache, outputs)
         audio = DynamicCache()
         for index in range(self._model.config.decoder_layers):
@@ -150,5 +151,5 @@ class WhisperForward(StockForward):
         }
 
 
-def stock_forward(model: Any) -> StockForward:
+def stock_forward(model: PreTrainedModel) -> StockForward:
     return WhisperForward(model) if model.config.model_type == "whisper" else StockForward(model)

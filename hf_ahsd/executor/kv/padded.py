@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache
 
 from hf_ahsd.executor.kv.cache import States
 from hf_ahsd.kernels.recurrent import LayerState
 
 
-def read_cached_row(cache: Any, row: int, mask: Tensor) -> States:
+def read_cached_row(cache: Cache, row: int, mask: Tensor) -> States:
     """`mask` covers the columns that the cache has read."""
     layers, recurrent = [], []
     for layer in self_attention(cache).layers:
@@ -25,7 +26,7 @@ def read_cached_row(cache: Any, row: int, mask: Tensor) -> States:
     return States(int(mask.sum()), layers, recurrent)
 
 
-def extend_cache(cache: Any, rows: Sequence[States], mask: Tensor) -> None:
+def extend_cache(cache: Cache, rows: Sequence[States], mask: Tensor) -> None:
     """Grow the cache to the width of the [rows, columns] mask, using the states up on the way."""
     cache = self_attention(cache)
     past, lengths = int(cache.get_seq_length()), [row.length for row in rows]
@@ -42,7 +43,7 @@ def extend_cache(cache: Any, rows: Sequence[States], mask: Tensor) -> None:
             )
 
 
-def is_recurrent(layer: Any) -> bool:
+def is_recurrent(layer: nn.Module) -> bool:
     return hasattr(layer, "conv_states")
 
 
@@ -62,5 +63,5 @@ def _pad(rows: Sequence[Tensor], lengths: Sequence[int], mask: Tensor) -> Tensor
     return padded
 
 
-def self_attention(cache: Any) -> Any:
+def self_attention(cache: Cache) -> Any:
     return getattr(cache, "self_attention_cache", cache)

@@ -3,11 +3,11 @@
 import functools
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_ahsd.kernels.cache_specs import KeyValues, Recurrent
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.memo import Memo
 
 UNBOUNDED = sys.maxsize
@@ -139,7 +139,7 @@ def _read(config: PreTrainedConfig, is_tested: bool) -> ModelInfo:
     return ModelInfo(config, is_tested, config.vocab_size, context, windows, *min(limits), stepwise)
 
 
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
+def _rope_settings(config: PreTrainedConfig) -> list[Json]:
     settings = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
     return by_layer_type or [settings]

@@ -5,10 +5,10 @@ A trial on it is cheap however large the model is, and no rounding hides a small
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_ahsd.support.compat import attention_back_end, set_attention_back_end
 from hf_ahsd.support.model_kinds import is_multimodal
@@ -30,7 +30,7 @@ _NEW_VALUES = {
 _SHRUNK = {name: value for value, names in _NEW_VALUES.items() for name in names.split()}
 
 
-def replica_of(model: Any) -> Any:
+def replica_of(model: PreTrainedModel) -> PreTrainedModel:
     """A multimodal model's has only its text tower."""
     config = copy.deepcopy(model.config)
     _shrink(config.get_text_config(decoder=True) if is_multimodal(model) else config)
@@ -51,7 +51,7 @@ def replica_of(model: Any) -> Any:
     return replica
 
 
-def _shrink(config: Any) -> None:
+def _shrink(config: PreTrainedConfig) -> None:
     settings, layers = vars(config), _kept_layers(config)
     own_sizes = {}
     if config.is_heterogeneous:
@@ -78,7 +78,7 @@ def _shrink(config: Any) -> None:
         config.per_layer_config = {at: {"head_dim": each} for at, each in own_sizes.items()}
 
 
-def _kept_layers(config: Any) -> Sequence[int]:
+def _kept_layers(config: PreTrainedConfig) -> Sequence[int]:
     """The first few. Where layers differ in more than their type, the first of each sort."""
     shared = getattr(config, "num_kv_shared_layers", 0)
     if not (shared or config.is_heterogeneous):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_ahsd.kernels.library import core_name
@@ -34,11 +35,11 @@ _METHODS = ("__call__", "forward", NORM_HELPER)
 _STOCK_PACKAGES = ("builtins", "causal_conv1d", "fla", "kernels", "peft", "torch", "transformers")
 
 
-def is_unmodified(model: Any) -> bool:
+def is_unmodified(model: PreTrainedModel) -> bool:
     return modification_of(model) is None
 
 
-def modification_of(model: Any, allows_lora: bool = False) -> str | None:
+def modification_of(model: PreTrainedModel, allows_lora: bool = False) -> str | None:
     """What the model runs beside stock code. Our packed and quantized layers count as stock."""
     if any(GLOBAL_HOOKS):
         return "there is a hook on all modules"
@@ -60,7 +61,7 @@ def is_lora_layer(module: nn.Module) -> bool:
     return _is_lora(type(module))
 
 
-def code_of(model: Any) -> tuple[Callable[..., Any], ...]:
+def code_of(model: PreTrainedModel) -> tuple[Callable[..., Any], ...]:
     """The functions that a pass runs, down to the helpers in the model's own source file."""
     return _code(_classes(model.modules()), model.config)
 
@@ -83,7 +84,7 @@ def _classes(modules: Iterable[nn.Module]) -> list[Any]:
     return [kind for kind in dict.fromkeys(map(type, modules)) if not issubclass(kind, ours)]
 
 
-def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
+def _code(classes: list[Any], config: PreTrainedConfig) -> tuple[Callable[..., Any], ...]:
     waiting = [getattr(kind, name) for kind in classes for name in _METHODS if hasattr(kind, name)]
     waiting += filter(None, [ALL_ATTENTION_FUNCTIONS.get(attention_back_end(config))])
     found = {}
@@ -94,7 +95,7 @@ def _code(classes: list[Any], config: Any) -> tuple[Callable[..., Any], ...]:
     return tuple(found.values())
 
 
-def _callees(function: Any) -> Iterator[Callable[..., Any]]:
+def _callees(function: Callable[..., object]) -> Iterator[Callable[..., Any]]:
     if isinstance(function, nn.Module):  # as `kernels` makes of a function
         yield vars(function).get("forward", type(function).forward)
     if not (inspect.isfunction(function) and _is_stock(function)):
@@ -107,14 +108,14 @@ def _callees(function: Any) -> Iterator[Callable[..., Any]]:
         yield from (each for each in named if callable(each) and not inspect.isclass(each))
 
 
-def _is_stock(function: Any) -> bool:
+def _is_stock(function: Callable[..., object]) -> bool:
     # Not by a function's `__module__`, which `functools.wraps` copies to a patch.
     is_python = inspect.isfunction(function)
     home = function.__globals__.get("__name__", "") if is_python else type(function).__module__
     return not inspect.ismethod(function) and home.partition(".")[0] in _STOCK_PACKAGES
 
 
-def _foreign_hooks(module: nn.Module) -> list[Any]:
+def _foreign_hooks(module: nn.Module) -> list[object]:
     # transformers leaves its own idle hooks behind after a call with `output_hidden_states`.
     return [
         hook
@@ -131,7 +132,7 @@ def adapter_name_hooks(module: nn.Module) -> list[int]:
     return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
 
 
-def has_hidden_state(model: Any) -> bool:
+def has_hidden_state(model: PreTrainedModel) -> bool:
     """Whether a hook or a patch runs in its passes, which may read anything without our knowing."""
 
     def is_patched(module: nn.Module) -> bool:
@@ -145,7 +146,7 @@ def has_hidden_state(model: Any) -> bool:
     return any(GLOBAL_HOOKS) or any(is_patched(each) or is_hooked(each) for each in model.modules())
 
 
-def behaviour_of(model: Any, reads_matrices: bool = True) -> object:
+def behaviour_of(model: PreTrainedModel, reads_matrices: bool = True) -> object:
     """All that decides what a pass computes, so that states are reused only while it is equal."""
     modules = list(model.modules())
     hooks = [key for each in modules for hooks in forward_hooks(each) for key in hooks]

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from hf_ahsd.executor.kv.padded import self_attention
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.kernels.timings.float_products import faster_products
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.compat import next_inputs, record_past
 
 # A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
@@ -41,13 +43,13 @@ class ChainRunner(ModelRunner):
 
     def __init__(self) -> None:
         #: Further arguments for every pass, and what the latest one returned.
-        self.overrides: Mapping[str, Any] = {}
+        self.overrides: Arguments = {}
         self.outputs: Any = None
         self._chains: dict[Hashable, _Chain] = {}
         #: The columns after the prompt that the cache holds, and those that can never roll back.
         self._columns = self._settled = 0
 
-    def resume(self, prompt: Prompt, outputs: Any, rows: Mapping[Hashable, int]) -> None:
+    def resume(self, prompt: Prompt, outputs: ModelOutput, rows: Mapping[Hashable, int]) -> None:
         if not prompt.cache.is_croppable:
             raise NotImplementedError(
                 f"transformers {transformers.__version__} cannot roll its cache back, and a later "
@@ -106,7 +108,7 @@ class ChainRunner(ModelRunner):
                 layer.record_past = False
         return self._cache
 
-    def inputs_for(self, new_tokens: int) -> dict[str, Any]:
+    def inputs_for(self, new_tokens: int) -> Keywords:
         """The masks and positions of a text this long, grown token by token as plain grows them."""
         model = self._prompt.model
         for known in range(max(self._inputs), new_tokens):

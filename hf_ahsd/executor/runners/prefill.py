@@ -1,7 +1,6 @@
 """Has a model read its prompts in its own way, images and all, before another runner takes over."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, Texts
 from hf_ahsd.executor.runners.chain import ChainRunner
 from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.support.aliases import Arguments
 from hf_ahsd.support.model_kinds import is_multimodal
 
 
@@ -24,7 +24,7 @@ class PrefillRunner(ModelRunner):
     def __init__(self, inner: SlotRunner | ChainRunner, prepare: Callable[..., Prompt]) -> None:
         self.inner = inner
         #: Further arguments for the prompt's pass.
-        self.overrides: Mapping[str, Any] = {}
+        self.overrides: Arguments = {}
         self._prepare = prepare
         self._prompts: dict[Hashable, list[int]] = {}
         self._released_early: list[Hashable] = []

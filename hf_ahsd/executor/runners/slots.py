@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from hf_ahsd.executor.kv.cache import POSITION_SHIFT, KVCache, States
 from hf_ahsd.executor.kv.layout import Entry, Line, place_tokens
@@ -51,7 +52,7 @@ class SlotRunner(ModelRunner):
         cache.expect(*self._expected)
         return cache
 
-    def resume(self, prompt: Prompt, outputs: Any, rows: Mapping[Hashable, int]) -> None:
+    def resume(self, prompt: Prompt, outputs: ModelOutput, rows: Mapping[Hashable, int]) -> None:
         mask, positions = prompt.mask, prompt.last_positions().to(self.device)
         audio = getattr(prompt.cache, "cross_attention_cache", None)
         for at, (row, length) in enumerate(rows.items()):

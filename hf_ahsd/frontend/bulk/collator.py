@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import check_count
 from hf_ahsd.executor.prompt import input_device
@@ -13,7 +14,9 @@ from hf_ahsd.support.tokens import left_pad
 T = TypeVar("T")
 
 
-def pad_prompts(model: Any, prompts: Sequence[Sequence[int]], pad_token: int) -> dict[str, Tensor]:
+def pad_prompts(
+    model: PreTrainedModel, prompts: Sequence[Sequence[int]], pad_token: int
+) -> dict[str, Tensor]:
     """The inputs for `generate`, on the model's device."""
     if model.config.is_encoder_decoder:  # an encoder counts positions from the left
         ids, mask = (each.flip(1) for each in left_pad([p[::-1] for p in prompts], pad_token))
@@ -47,7 +50,9 @@ class LengthBucketCollator:
     `max_tokens` caps the rows of a batch times its padded length.
     """
 
-    def __init__(self, tokenizer: Any, batch_size: int = 8, max_tokens: int | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, batch_size: int = 8, max_tokens: int | None = None
+    ) -> None:
         check_count("batch_size", batch_size)
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)

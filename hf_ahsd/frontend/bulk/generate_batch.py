@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_ahsd.config import check_count
 from hf_ahsd.frontend.bulk.job import BatchJob, BatchResult, Sample
@@ -11,13 +12,14 @@ from hf_ahsd.frontend.bulk.prompts import SpecialTokens, unpadded_prompts
 from hf_ahsd.frontend.planning.settings import generation_setting
 from hf_ahsd.frontend.routes.enable import current_handle
 from hf_ahsd.quantize.usage import generating
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.devices import execution_device, working_on
 
 _NO_IDS = "The prompt is not a list of token ids."
 
 
 def generate_batch(
-    model: Any,
+    model: PreTrainedModel,
     prompts: Any,
     *,
     batch_size: int = 8,
@@ -69,7 +71,7 @@ def generate_batch(
     return results
 
 
-def _samples_of_each(model: Any, arguments: dict[str, Any]) -> int:
+def _samples_of_each(model: PreTrainedModel, arguments: Keywords) -> int:
     if (count := generation_setting(model, arguments, "num_return_sequences")) is None:
         return 1
     check_count("num_return_sequences", count)

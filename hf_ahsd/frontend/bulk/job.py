@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_ahsd.config import check_count
 from hf_ahsd.engine.sampling.processors import is_stateless
@@ -28,6 +29,7 @@ from hf_ahsd.frontend.routes.entry import stock_generate
 from hf_ahsd.frontend.spec import spec_for
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import as_token_set, up_to_end
 
@@ -79,15 +81,15 @@ class BatchJob:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         batch_size: int,
-        arguments: dict[str, Any],
+        arguments: Keywords,
         *,
-        defaults: Mapping[str, Any] | None = None,
+        defaults: Arguments | None = None,
         sort_by_length: bool = True,
         logprobs: bool = False,
         keeps_prefixes: bool = True,
-        stopping: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        stopping: Callable[[Keywords], Keywords] | None = None,
     ) -> None:
         """`stopping` gives the arguments that end the answers to a batch's inputs.
 
@@ -267,9 +269,9 @@ class BatchJob:
         should_stop = Stopping.sort(criteria, 1).for_row(torch.tensor(start), 0)
         return should_stop is not None and should_stop(tokens)
 
-    def _inputs(self, batch: list[Sample]) -> dict[str, Any]:
+    def _inputs(self, batch: list[Sample]) -> Keywords:
         prompts, pad = [sample.prompt for sample in batch], self._setting("pad_token_id") or 0
-        inputs: dict[str, Any] = pad_prompts(self._model, prompts, pad)
+        inputs: Keywords = pad_prompts(self._model, prompts, pad)
         if self._stopping is not None:
             inputs |= self._stopping(inputs)
         if self._new_processors is not None:

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from transformers import LogitsProcessor
+
 from hf_ahsd.engine.accept.gate import is_gate
 from hf_ahsd.engine.sampling.processors import is_stateless
 from hf_ahsd.engine.sequence.grammar import kind_of
@@ -20,7 +22,7 @@ _COPY_THEMSELVES = {"xgrammar.GrammarMatcher": "fork", "llguidance.LLMatcher": "
 _ADVICE = "Pass `logits_processor=` a function with no arguments that returns a new list."
 
 
-def processor_factory(given: Any) -> Callable[[], list[Any]]:
+def processor_factory(given: Any) -> Callable[[], list[LogitsProcessor]]:
     """A function that makes fresh processors, from a list or from a function that makes one."""
     if isinstance(given, list | tuple):
         return lambda: [p if is_stateless(p) or is_gate(p) else _fresh(p) for p in given]
@@ -31,7 +33,7 @@ def processor_factory(given: Any) -> Callable[[], list[Any]]:
     return lambda: list(made) if isinstance(made := given(), list | tuple) else [made]
 
 
-def _fresh(processor: Any) -> Any:
+def _fresh(processor: object) -> Any:
     refusal = "Each prompt needs its own copy of the logits processor {}, and it cannot be copied"
     if inspect.isfunction(processor):
         if processor.__closure__:  # a copy would share whatever it keeps there

@@ -5,7 +5,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedModel
+
 from hf_ahsd.frontend.planning.settings import generation_setting
+from hf_ahsd.support.aliases import Arguments
 from hf_ahsd.support.tokens import as_token_set, common_length
 
 _ENCODING_KEYS = {"input_ids", "attention_mask", "token_type_ids", "length"}
@@ -18,7 +21,7 @@ class SpecialTokens(NamedTuple):
     marks: frozenset[int]
 
     @classmethod
-    def of(cls, model: Any, arguments: Mapping[str, Any]) -> "SpecialTokens":
+    def of(cls, model: PreTrainedModel, arguments: Arguments) -> "SpecialTokens":
         pad, start, end = (
             as_token_set(generation_setting(model, arguments, f"{name}_token_id"))
             for name in ("pad", "bos", "eos")

@@ -1,12 +1,13 @@
 """Hands a call to transformers' own decoding, with the draft wherever that changes no result."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from hf_ahsd.drafts.inputs import MEDIA
 from hf_ahsd.drafts.sources.base import DraftSource
@@ -20,6 +21,7 @@ from hf_ahsd.executor.abilities import (
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.planning.plan import is_sharded
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
+from hf_ahsd.support.aliases import Arguments
 from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
 
 # Stock assisted generation refuses these, or applies them to whole blocks and not to each token.
@@ -35,7 +37,7 @@ _TEXT_ARGUMENTS = (
 
 
 def plan_fallback(
-    stock: Callable[..., Any], model: Any, settings: Settings, arguments: Mapping[str, Any]
+    stock: Callable[..., Any], model: PreTrainedModel, settings: Settings, arguments: Arguments
 ) -> tuple[Callable[[], Any], str]:
     """The call to make, and the name of its method."""
     arguments, source, assisting = dict(arguments), settings.source, stock
@@ -53,7 +55,7 @@ def plan_fallback(
 
 
 def _stock_can_assist(
-    model: Any, draft: Any, source: DraftSource, arguments: Mapping[str, Any]
+    model: PreTrainedModel, draft: PreTrainedModel, source: DraftSource, arguments: Arguments
 ) -> bool:
     """Whether stock assisted generation would run the call, and give plain decoding's result."""
 
@@ -94,19 +96,19 @@ def _stock_can_assist(
     return is_alike and all(_can_roll_back(each, length) for each in models)
 
 
-def _stock_can_crop(cache_kind: str | None, model: Any) -> bool:
+def _stock_can_crop(cache_kind: str | None, model: PreTrainedModel) -> bool:
     if cache_kind == "static":
         return not any(model_info(model).windows.values())
     return cache_kind in (None, "dynamic", "hybrid", "offloaded")
 
 
-def _shares_media(model: Any, draft: Any, names: set[str]) -> bool:
+def _shares_media(model: PreTrainedModel, draft: PreTrainedModel, names: set[str]) -> bool:
     widths = {each.config.get_text_config(decoder=True).hidden_size for each in (model, draft)}
     is_alike = type(unwrap(model)) is type(unwrap(draft)) and len(widths) == 1
     return is_alike and names <= MEDIA | {"mm_token_type_ids"}
 
 
-def _can_roll_back(wrapped: Any, length: int) -> bool:
+def _can_roll_back(wrapped: PreTrainedModel, length: int) -> bool:
     """Stock's loop works as the chain runner does."""
     model = unwrap(wrapped)
     info = model_info(model)
@@ -122,7 +124,7 @@ class OwnRandomStream(TorchFunctionMode):
         self._stream = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is torch.rand_like:
             return torch.empty_like(args[0]).uniform_(generator=self._stream(args[0].device))

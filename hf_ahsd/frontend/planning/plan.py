@@ -1,12 +1,11 @@
 """Decides how a call runs: on which runners, or else why transformers has to decode it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import distributed
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -30,6 +29,7 @@ from hf_ahsd.executor.prompt import Prompt, is_dynamic
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
 from hf_ahsd.frontend.stopping import Stopping
+from hf_ahsd.support.aliases import Arguments
 from hf_ahsd.support.compat import is_parallel, would_compile
 from hf_ahsd.support.model_kinds import has_cross_attention, is_multimodal, unwrap
 
@@ -50,9 +50,9 @@ _HANDOVER_MARGIN = 2  # so that the chain's first pass still lies below the limi
 class ExecutionPlan:
     """How the engine runs one prepared call."""
 
-    model: Any
+    model: PreTrainedModel
     settings: Settings
-    generation_config: Any
+    generation_config: GenerationConfig
     #: Where scores are processed.
     device: torch.device
     target: RunnerKind = "slots"
@@ -113,7 +113,7 @@ class ExecutionPlan:
         )
 
 
-def check_call(model: Any, settings: Settings, arguments: Mapping[str, Any]) -> None:
+def check_call(model: PreTrainedModel, settings: Settings, arguments: Arguments) -> None:
     """Raises `Unsupported` for what can be seen before `generate` has prepared the call."""
     if cause := unsupported_model(model):
         raise Unsupported(f"the model {cause}")
@@ -198,7 +198,7 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     )
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: PreTrainedModel) -> bool:
     """Whether several processes hold a part of the model each, and so have to work in step."""
     if is_parallel(unwrap(model)):
         return True
@@ -246,7 +246,7 @@ def _slots_for(prompt: Prompt) -> RunnerKind | None:
     return "prefilled slots" if is_spent and _keeps_dynamic_cache(prompt) else None
 
 
-def _is_blank(model: Any, name: str, value: Any) -> bool:
+def _is_blank(model: PreTrainedModel, name: str, value: Any) -> bool:
     """Multimodal processors and classes add these to a prompt that has no image."""
     if name in _TOKEN_TYPES and value is not None:
         return is_multimodal(model) and not value.any()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import (
     AUTO_DRAFT,
@@ -31,6 +32,7 @@ from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.profile import Profile
 from hf_ahsd.frontend.shared import Shared
 from hf_ahsd.kernels.timings.curves import Costs
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.compat import CANDIDATE_FACTORY
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import same_vocabulary
@@ -80,7 +82,7 @@ class Settings:
     #: Only calls with the same salt share states or earlier answers.
     cache_salt: str | None = None
     json_schema: Any = None
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     #: The tokens that the caller expects in the answer.
     prediction: Sequence[int] = ()
     keeps_logprobs: bool = False
@@ -95,7 +97,7 @@ class Settings:
 
 
 def read_settings(
-    model: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    model: PreTrainedModel, arguments: Arguments, defaults: Arguments | None = None
 ) -> Settings:
     """Arguments win over their `generation_config`, then `defaults`, then the model's own."""
     given = _callers_generation_config(model, arguments)
@@ -169,7 +171,7 @@ def _first(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
 
 
 def _find_source(
-    model: Any, layers: Sequence[Mapping[str, Any]], profile: Profile | None
+    model: PreTrainedModel, layers: Sequence[Mapping[str, Any]], profile: Profile | None
 ) -> tuple[DraftSource, str | None, int]:
     """What drafts, why it was chosen if the user left that to us, and its own cap on a block."""
     arguments, (draft, generator) = layers[0], _named_draft(layers)
@@ -217,12 +219,12 @@ def check_generator(generator: Any) -> None:
         raise ValueError(f"candidate_generator must be a CandidateGenerator: {generator!r}.")
 
 
-def check_gate(gate: Any) -> None:
+def check_gate(gate: object) -> None:
     if gate is not None and not is_gate(gate):
         raise ValueError(f"gate must be a ConfidenceGate that keeps its `__call__`, not {gate!r}.")
 
 
-def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
+def generation_setting(model: PreTrainedModel, arguments: Arguments, name: str) -> Any:
     """The value that stock `generate` would use, short of its global defaults."""
     if name in arguments:
         return arguments[name]
@@ -231,13 +233,13 @@ def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> A
     return next((value for value in values if value is not None), None)
 
 
-def is_asked_for(model: Any, arguments: Mapping[str, Any], name: str) -> bool:
+def is_asked_for(model: PreTrainedModel, arguments: Arguments, name: str) -> bool:
     """Whether the caller has set it, and not a file that came with the model."""
     given = {**_callers_generation_config(model, arguments), **arguments}
     return given.get(name) is not None
 
 
-def _callers_generation_config(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _callers_generation_config(model: PreTrainedModel, arguments: Arguments) -> Keywords:
     """The call's config, less what pipelines and trainers have copied from the model's own."""
     if not (config := arguments.get("generation_config")):
         return {}
@@ -250,7 +252,7 @@ def _callers_generation_config(model: Any, arguments: Mapping[str, Any]) -> dict
     return {name: value for name, value in vars(config).items() if name not in inherited}
 
 
-def _warn_of_models_settings(model: Any) -> None:
+def _warn_of_models_settings(model: PreTrainedModel) -> None:
     for name in _ONLY_FROM_THE_CALLER:
         if getattr(model.generation_config, name, None) is not None:
             warnings.warn(
@@ -261,7 +263,7 @@ def _warn_of_models_settings(model: Any) -> None:
 
 
 def _choose(
-    model: Any, first: Callable[[str], Any], profile: Profile | None, is_auto: bool
+    model: PreTrainedModel, first: Callable[[str], Any], profile: Profile | None, is_auto: bool
 ) -> Choice:
     """`first` gives a setting. Only `auto` allows a download."""
     if not isinstance(local := first("local_files_only"), bool | None):
@@ -276,7 +278,7 @@ def _choose(
     )  # of a processor
 
 
-def _as_prediction(model: Any, given: Any, tokenizer: Any) -> list[int]:
+def _as_prediction(model: PreTrainedModel, given: Any, tokenizer: Any) -> list[int]:
     if given is None:
         return []
     if isinstance(given, str):
@@ -293,7 +295,7 @@ def _as_prediction(model: Any, given: Any, tokenizer: Any) -> list[int]:
     return tokens
 
 
-def _if_different(ours: Any, theirs: Any) -> tuple[Any, Any] | None:
+def _if_different(ours: object, theirs: object) -> tuple[Any, Any] | None:
     is_same = theirs is None or (ours is not None and same_vocabulary(ours, theirs))
     return None if is_same else (ours, theirs)
 
@@ -316,7 +318,7 @@ def _named_draft(layers: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
     return None, None
 
 
-def _find_gate(arguments: Mapping[str, Any], default: Any) -> ConfidenceGate | None:
+def _find_gate(arguments: Arguments, default: Any) -> ConfidenceGate | None:
     """A call's own wins over the `default`, and its `gate=None` switches that off."""
     gates = list(filter(is_gate, arguments.get("logits_processor") or ()))
     if (named := arguments.get("gate", None if gates else default)) is not None:
@@ -339,7 +341,7 @@ def _warn_of_idle_settings(config: AHSDConfig, has_drafts: bool) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _drafts_own_cap(draft: Any) -> int:
+def _drafts_own_cap(draft: PreTrainedModel) -> int:
     return int(generation_setting(draft, {}, "num_assistant_tokens") or 0)
 
 
@@ -354,7 +356,7 @@ def _first_limit(layers: Sequence[Mapping[str, Any]], name: str) -> Any:
     return None
 
 
-def as_config(value: Any) -> AHSDConfig:
+def as_config(value: object) -> AHSDConfig:
     if value is None or isinstance(value, AHSDConfig):
         return value or AHSDConfig()
     if not isinstance(value, Mapping):
@@ -365,7 +367,7 @@ def as_config(value: Any) -> AHSDConfig:
     return AHSDConfig(**value)
 
 
-def _as_profile(value: Any) -> Profile | None:
+def _as_profile(value: object) -> Profile | None:
     if value is None or isinstance(value, Profile):
         return value
     if isinstance(value, str | os.PathLike):

@@ -4,7 +4,8 @@ Such a pair has no time to gain, so by its true costs the draft would never run.
 """
 
 import dataclasses
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from hf_ahsd.drafts.forward import has_lean_form
 from hf_ahsd.executor.forward.selection import suits_core
@@ -18,7 +19,7 @@ NOMINAL_COSTS = Costs(PassCost((1, 101), (1.0, 2.0)), PassCost((1, 101), (0.05, 
 _TOY_WEIGHTS = 4_000_000  # below this, Python and not the model sets the speed
 
 
-def with_toy_defaults(model: Any, settings: Settings) -> Settings:
+def with_toy_defaults(model: PreTrainedModel, settings: Settings) -> Settings:
     """The settings as they are, for any real pair."""
     model, draft, config = unwrap(model), unwrap(settings.source.module), settings.config
     if draft is not model and not all(map(is_toy, filter(None, (model, draft)))):
@@ -30,6 +31,6 @@ def with_toy_defaults(model: Any, settings: Settings) -> Settings:
     return dataclasses.replace(settings, config=config, costs=settings.costs or NOMINAL_COSTS)
 
 
-def is_toy(model: Any) -> bool:
+def is_toy(model: PreTrainedModel) -> bool:
     """The head is left out, since a toy may have a real vocabulary."""
     return Workload.of(getattr(model, "base_model", model)).weights < _TOY_WEIGHTS

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
@@ -38,10 +38,10 @@ class AHSDCandidateGenerator(CandidateGenerator):
 
     def __init__(
         self,
-        model: Any,
-        assistant_model: Any,
-        generation_config: Any = None,
-        logits_processor: Sequence[Any] = (),
+        model: PreTrainedModel,
+        assistant_model: object,
+        generation_config: GenerationConfig | None = None,
+        logits_processor: Sequence[LogitsProcessor] = (),
     ) -> None:
         check_draft(assistant_model)
         self.assistant_model = assistant_model
@@ -61,7 +61,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
         )
 
     @torch.no_grad()
-    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Any, Any]:
+    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """The text with the candidates appended, and under sampling their logits."""
         if len(input_ids) != 1:
             raise ValueError("get_candidates takes one row. For more, use `candidate_generator=`.")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from hf_ahsd import STRATEGY
 from hf_ahsd.config import AHSDConfig, Divergence, bytes_of, check_count
 from hf_ahsd.engine.accept.gate import ConfidenceGate
@@ -21,6 +23,7 @@ from hf_ahsd.frontend.routes.entry import (
 from hf_ahsd.frontend.schema.grammar import schema_text
 from hf_ahsd.frontend.shared import Shared
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.compat import uncompiled
 from hf_ahsd.support.locks import fork_safe_lock
 from hf_ahsd.support.model_kinds import unwrap
@@ -36,7 +39,7 @@ _lock = fork_safe_lock()
 class Enabled:
     """Undoes `enable`: on leaving a `with` block, or through `disable()`, in any order."""
 
-    def __init__(self, model: Any, defaults: dict[str, Any], switch: "_Switch") -> None:
+    def __init__(self, model: PreTrainedModel, defaults: Keywords, switch: "_Switch") -> None:
         #: The statistics of the latest call that ran with this handle's settings.
         self.last_stats: AHSDStats | None = None
         self._model = model
@@ -74,7 +77,7 @@ class _Switch:
     replaced: Any
     handles: list[Enabled] = field(default_factory=list)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model has no handles, since nobody could ever disable them."""
         return _Switch, (self.replaced,)
 
@@ -89,17 +92,17 @@ class _Switch:
 
 
 def enable(
-    model: Any,
-    assistant_model: Any = None,
+    model: PreTrainedModel,
+    assistant_model: object = None,
     *,
     max_divergence: Divergence | None = None,
     max_regret: float | None = None,
-    ahsd_config: AHSDConfig | dict[str, Any] | None = None,
+    ahsd_config: AHSDConfig | Keywords | None = None,
     profile: str | os.PathLike[str] | None = None,
     num_assistant_tokens: int | None = None,
     candidate_generator: Any = None,
     gate: ConfidenceGate | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     assistant_tokenizer: Any = None,
     json_schema: Any = None,
     continuous_batching: bool | int = False,
@@ -115,7 +118,7 @@ def enable(
     with the same `cache_salt`. `max_kv_memory` limits the keys and values of all calls together.
     """
     stock_generate(model := uncompiled(model))  # refuses what is not a model
-    defaults: dict[str, Any] = {
+    defaults: Keywords = {
         "assistant_model": assistant_model,
         "max_divergence": max_divergence,
         "max_regret": max_regret,
@@ -143,7 +146,7 @@ def enable(
     return handle
 
 
-def current_handle(model: Any) -> Enabled | None:
+def current_handle(model: PreTrainedModel) -> Enabled | None:
     """The one whose settings apply to a call from this thread: a wrapper's, or else its base's."""
     switch = _switch_of(uncompiled(model)) or _switch_of(unwrap(model))
     return None if switch is None else switch.current()
@@ -160,14 +163,16 @@ def _shared(batching: bool | int, prefix_cache: Size | None, max_kv_memory: Size
     )
 
 
-def _switch_of(model: Any) -> _Switch | None:
+def _switch_of(model: PreTrainedModel) -> _Switch | None:
     generate = getattr(model, "__dict__", {}).get("generate")
     if isinstance(generate, functools.partial) and generate.func is _enabled_generate:
         return generate.args[1]
     return None
 
 
-def _enabled_generate(model: Any, switch: _Switch, /, *positional: Any, **arguments: Any) -> Any:
+def _enabled_generate(
+    model: PreTrainedModel, switch: _Switch, /, *positional: Any, **arguments: Any
+) -> Any:
     stock, handle = switch.replaced or stock_generate(model), switch.current()
     if stock_is_wanted_of.get() is model:
         stock_is_wanted_of.set(None)  # a callback may make a call of its own

@@ -3,16 +3,17 @@
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from hf_ahsd.executor.abilities import has_own_generate
 from hf_ahsd.frontend.call import Call
 from hf_ahsd.frontend.routes.whisper_folder import keep_statistics, undo_assisted_set_up
 from hf_ahsd.quantize.usage import generating
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.compat import uncompiled
 from hf_ahsd.support.devices import execution_device, working_on
 from hf_ahsd.support.model_kinds import unwrap
@@ -26,12 +27,12 @@ _LOADER_ARGUMENTS = frozenset(
 stock_is_wanted_of = contextvars.ContextVar[Any]("stock_is_wanted_of", default=None)
 
 
-def generate_as_given(model: Any, **arguments: Any) -> Any:
+def generate_as_given(model: PreTrainedModel, **arguments: Any) -> Any:
     """`generate` for measurements, which must not take on what `enable` has set."""
     return run(model, stock_generate(model), arguments)[0]
 
 
-def generate_from_folder(model: Any, **arguments: Any) -> Any:
+def generate_from_folder(model: PreTrainedModel, **arguments: Any) -> Any:
     """`generate`, for a call that is already inside `GenerationMixin.generate`.
 
     A model's own `generate`, such as Whisper's, has had its turn and must not run again.
@@ -46,11 +47,11 @@ def generate_from_folder(model: Any, **arguments: Any) -> Any:
     return run(model, stock, given | cleared)[0]
 
 
-def without_loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def without_loader_arguments(arguments: Arguments) -> Keywords:
     return {name: value for name, value in arguments.items() if name not in _LOADER_ARGUMENTS}
 
 
-def stock_generate(model: Any) -> functools.partial[Any]:
+def stock_generate(model: PreTrainedModel) -> functools.partial[Any]:
     """The model's `generate`, whether or not `enable` has replaced it."""
     model = uncompiled(model)
     if not hasattr(type(model), "generate"):
@@ -69,7 +70,7 @@ def _generate_through_wrapper(wrapper: Any, /, *positional: Any, **arguments: An
         stock_is_wanted_of.reset(before)
 
 
-def positional_names(model: Any) -> list[str]:
+def positional_names(model: PreTrainedModel) -> list[str]:
     """The parameters of the model's `generate`. Wrappers take *args and pass them on."""
     for generate in (type(uncompiled(model)).generate, type(unwrap(model)).generate):
         parameters = list(inspect.signature(generate).parameters.values())[1:]
@@ -79,10 +80,10 @@ def positional_names(model: Any) -> list[str]:
 
 
 def run(
-    model: Any,
+    model: PreTrainedModel,
     stock: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
+    arguments: Arguments,
+    defaults: Arguments | None = None,
     unsupported_reason: str | None = None,
 ) -> tuple[Any, AHSDStats]:
     """What `generate` returns, and the statistics, which a bare tensor cannot carry."""

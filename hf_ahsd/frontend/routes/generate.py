@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from hf_ahsd.frontend.routes.enable import current_handle
 from hf_ahsd.frontend.routes.entry import generate_as_given, positional_names, run, stock_generate
 from hf_ahsd.support.compat import is_prepared
@@ -15,7 +17,7 @@ trust_remote_code=True)
     hf_ahsd.generate(model, **inputs, assistant_model=draft)"""
 
 
-def generate(model: Any, inputs: Any = None, **arguments: Any) -> Any:
+def generate(model: PreTrainedModel, inputs: Any = None, **arguments: Any) -> Any:
     """`model.generate`, decoded with AHSD.
 
     Takes the arguments of `generate`, and also `max_divergence`, `max_regret`, `ahsd_config`,

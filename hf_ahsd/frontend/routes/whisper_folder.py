@@ -2,13 +2,16 @@
 
 import contextvars
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.generation.utils import GenerateEncoderDecoderOutput
 
 from hf_ahsd.frontend.planning.settings import generation_setting
 from hf_ahsd.stats import AHSDStats
+from hf_ahsd.support.aliases import Keywords
 
 _SETTING = "begin_suppress_tokens"
 _latest_stats = contextvars.ContextVar[AHSDStats | None]("latest_stats", default=None)
@@ -23,7 +26,7 @@ class WhisperOutput(GenerateEncoderDecoderOutput):
         self.ahsd_stats = _latest_stats.get()
 
 
-def undo_assisted_set_up(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def undo_assisted_set_up(model: PreTrainedModel, arguments: Keywords) -> Keywords:
     """Undoes what Whisper does on seeing a draft: it marks its config, and drops a rule."""
     if (config := getattr(arguments.get("assistant_model"), "generation_config", None)) is not None:
         vars(config).pop("force_unique_generate_call", None)
@@ -32,7 +35,7 @@ def undo_assisted_set_up(model: Any, arguments: dict[str, Any]) -> dict[str, Any
     return arguments | {_SETTING: generation_setting(model, _users_arguments(model), _SETTING)}
 
 
-def _users_arguments(model: Any) -> dict[str, Any]:
+def _users_arguments(model: PreTrainedModel) -> Keywords:
     """Whisper has overwritten the setting by now. Only the decorator around it still has it."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") == "transformers.utils.deprecation":
@@ -45,7 +48,7 @@ def _users_arguments(model: Any) -> dict[str, Any]:
     )
 
 
-def _is_whispers(function: Any) -> bool:
+def _is_whispers(function: Callable[..., object]) -> bool:
     return bool(function.__qualname__ == "WhisperGenerationMixin.generate")
 
 

@@ -205,7 +205,7 @@ def _check_choices(schema: Schema, root: Schema, keyword: str) -> None:
             raise ValueError("`oneOf` cannot be enforced if its schemas may overlap. Use `anyOf`")
 
 
-def _alternatives(schema: Any, root: Schema) -> list[Schema]:
+def _alternatives(schema: object, root: Schema) -> list[Schema]:
     """The plain schemas that it chooses from."""
     plain: dict[int, Schema] = {}
     finished: set[int] = set()
@@ -240,7 +240,7 @@ def referenced(reference: str, root: Schema) -> Any:
     return found
 
 
-def _values(schema: Any) -> list[Any] | None:
+def _values(schema: object) -> list[Any] | None:
     """All that fit, if it lists them."""
     if not isinstance(schema, dict):
         return None

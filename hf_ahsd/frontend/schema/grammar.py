@@ -3,7 +3,11 @@
 import importlib
 import json
 import re
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.frontend.schema.check import Schema, all_schemas, check_schema, check_size
@@ -24,7 +28,7 @@ _ESCAPED_OR_SPECIAL = re.compile(r' \| \("\\(?:["\\0abfnrtve]|x[01]\w)" [\w ]+\)
 _COMPILER = Memo[Any]()
 
 
-def schema_text(schema: Any, limits_size: bool = False) -> str:
+def schema_text(schema: object, limits_size: bool = False) -> str:
     """A dict, JSON text or a pydantic model as checked JSON. It may raise ValueError."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
@@ -42,7 +46,12 @@ def schema_text(schema: Any, limits_size: bool = False) -> str:
     return text
 
 
-def schema_processor(schema: str, model: Any, tokenizer: Any, end_tokens: Any) -> Any:
+def schema_processor(
+    schema: str,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    end_tokens: int | Sequence[int] | None,
+) -> Any:
     """A logits processor for one call."""
     compiler = grammar_compiler(model, tokenizer, end_tokens)
     return grammar_processor(compiler.compile_grammar(schema_grammar(schema)))
@@ -106,7 +115,11 @@ def grammar_processor(grammar: Any) -> Any:
     return _xgrammar("xgrammar.contrib.hf").LogitsProcessor(grammar)
 
 
-def grammar_compiler(model: Any, tokenizer: Any, end_tokens: Any) -> Any:
+def grammar_compiler(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    end_tokens: int | Sequence[int] | None,
+) -> Any:
     if tokenizer is None:
         raise ValueError("json_schema needs `tokenizer=`, in the call or in hf_ahsd.enable.")
     if not (stops := sorted(as_token_set(end_tokens))):
@@ -122,7 +135,7 @@ def grammar_compiler(model: Any, tokenizer: Any, end_tokens: Any) -> Any:
     return _COMPILER.get(tokenizer, build, state=(len(tokenizer), size, stops))
 
 
-def _xgrammar(name: str = "xgrammar") -> Any:
+def _xgrammar(name: str = "xgrammar") -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -3,7 +3,8 @@
 import functools
 import json
 import re
-from typing import Any
+
+from hf_ahsd.support.aliases import Json
 
 #: The first and the last code point of each run.
 Ranges = tuple[tuple[int, int], ...]
@@ -37,12 +38,12 @@ _ANY_ESCAPE = (
 _LONGEST_COUNTED = 32
 
 
-def is_constrained(schema: dict[str, Any]) -> bool:
+def is_constrained(schema: Json) -> bool:
     names = ("pattern", "minLength", "maxLength")
     return any(name in schema for name in names) or schema.get("format") in _FORMATS
 
 
-def string_rule(name: str, schema: dict[str, Any], delimiter: str | None) -> str:
+def string_rule(name: str, schema: Json, delimiter: str | None) -> str:
     """The rule for a string's content. With a delimiter, that ends it, and it has no escapes."""
     pattern, budget = schema.get("pattern", _FORMATS.get(schema.get("format", ""))), ""
     if pattern is not None:

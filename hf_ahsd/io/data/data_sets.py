@@ -26,7 +26,7 @@ def read_data_set(name: str, subset: str | None, split: str | None) -> Iterator[
         yield from rows_in_memory(data, split)
 
 
-def rows_in_memory(data: Any, split: str | None) -> Iterator[Record]:
+def rows_in_memory(data: object, split: str | None) -> Iterator[Record]:
     """The rows of a data set, a data frame, a list, a dict of splits or a dict of columns."""
     if not isinstance(data, Iterable):
         raise ValueError("data must be a path, a Hub id, a data set, a data frame or a list.")
@@ -129,7 +129,7 @@ def _slices(
 
 
 def _holds_splits(data: Mapping[str, Any], split: str | None) -> bool:
-    def holds_rows(value: Any) -> bool:
+    def holds_rows(value: object) -> bool:
         if isinstance(value, list):
             return all(isinstance(row, Mapping) for row in value)
         return isinstance(value, datasets.Dataset | datasets.IterableDataset)
@@ -154,7 +154,7 @@ def _unformatted(rows: Any) -> Any:
     return rows.with_format(None) if is_formatted or is_stream else rows
 
 
-def _plain(value: Any, feature: Any) -> Any:
+def _plain(value: object, feature: Any) -> object:
     """A value with a class label's name for its number. -1 stands for a label that is withheld."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list) and hasattr(feature, "feature"):

@@ -26,6 +26,7 @@ from hf_ahsd.io.data.records import (
     normalized,
     with_numbers,
 )
+from hf_ahsd.support.aliases import Json
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Example:
     category: str | None = None
     #: Why the row cannot be run.
     error: str | None = None
-    kept: dict[str, Any] = field(default_factory=dict)
+    kept: Json = field(default_factory=dict)
 
 
 class Examples(list[Example]):
@@ -84,20 +85,20 @@ def as_example(row: Record, layout: Layout) -> Example:
     return example
 
 
-def _value(row: dict[str, Any], column: str | None) -> Any:
+def _value(row: Json, column: str | None) -> object:
     value = None if column is None else cell(row, column)
     if isinstance(value, SheetError):
         raise ValueError(f"the cell under {column!r} holds {value}")
     return None if pandas.isna(value) is True else value
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, list | dict):
         return json.dumps(with_numbers(value), ensure_ascii=False, default=str)
     return "" if value is None else str(value)
 
 
-def _prompt_of(row: dict[str, Any], layout: Layout) -> Any:
+def _prompt_of(row: Json, layout: Layout) -> Any:
     if layout.template is not None:
         return _filled_template(layout.template, row)
     value = _value(row, column := layout.prompt)
@@ -114,7 +115,7 @@ def _prompt_of(row: dict[str, Any], layout: Layout) -> Any:
     return value
 
 
-def _filled_template(template: str, row: dict[str, Any]) -> str | None:
+def _filled_template(template: str, row: Json) -> str | None:
     """Values are put in as text, and never read as a template themselves."""
     pieces, has_content = [], False
     for literal, name, _, _ in string.Formatter().parse(template):
@@ -135,7 +136,7 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def _is_turns(value: Any) -> bool:
+def _is_turns(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
 
 

@@ -16,6 +16,7 @@ from hf_ahsd.io.data.records import (
     is_chat,
     normalized,
 )
+from hf_ahsd.support.aliases import Json
 
 _OPENS_A_DOCUMENT = re.compile(r'^[ \t]*(\[[ \t]*(\{|"|$)|\{[ \t]*$)', re.MULTILINE)
 
@@ -39,7 +40,7 @@ def parse_json(text: str, wanted: Sequence[str], key: str | None) -> list[Record
     return records
 
 
-def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -> list[Any]:
+def _rows_in(document: Json, wanted: Sequence[str], key: str | None) -> list[Any]:
     """An object is one row, or else it holds the rows beside other things."""
     lists = {name: value for name, value in document.items() if value and isinstance(value, list)}
     if key is not None:
@@ -71,7 +72,7 @@ def _rows_in(document: dict[str, Any], wanted: Sequence[str], key: str | None) -
 
 
 def _as_table(
-    document: dict[str, Any], own: list[str], columns: set[str], wanted: Sequence[str]
+    document: Json, own: list[str], columns: set[str], wanted: Sequence[str]
 ) -> pandas.DataFrame | None:
     """A table by its columns or its index, as pandas and `datasets` save one."""
     values = list(document.values())
@@ -114,5 +115,5 @@ def _loads(text: str) -> Any:
         raise ValueError(TOO_DEEP) from error
 
 
-def _as_record(value: Any) -> Record:
+def _as_record(value: object) -> Record:
     return value if isinstance(value, dict) else {"text": value}

@@ -5,10 +5,9 @@ import glob
 import itertools
 import os
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hf_ahsd.io.data.data_sets import files_by_split, read_data_set, rows_in_memory, select
 from hf_ahsd.io.data.examples import Examples, Layout, as_example
@@ -20,6 +19,7 @@ from hf_ahsd.io.data.files import (
     read_file,
 )
 from hf_ahsd.io.data.records import Record, cell, normalized
+from hf_ahsd.support.aliases import Arguments
 
 _USUAL_COLUMNS = ("prompt", "question", "messages", "turns", "instruction", "text", "input")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
@@ -33,7 +33,7 @@ _PARTS = {
 @dataclass(frozen=True)
 class Source:
     #: A path, a pattern, a Hub id, a list of `Path`s, or rows in memory.
-    data: Any
+    data: object
     prompt_column: str | None = None
     reference_column: str | None = None
     #: An empty name leaves out a column that would be taken for the system prompt.
@@ -49,7 +49,7 @@ class Source:
     keep_columns: Sequence[str] | None = None
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Source":
+    def from_options(cls, options: Arguments) -> "Source":
         given = {field.name: options.get(field.name) for field in dataclasses.fields(cls)}
         data = given.pop("data")
         return cls(os.fspath(data) if isinstance(data, os.PathLike) else data, **given)
@@ -108,7 +108,7 @@ def _read_one(source: Source) -> Examples:
     return examples
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     """Text in a list is a prompt."""
     return isinstance(value, os.PathLike)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hf_ahsd.support.aliases import Json
+
 #: A row by column name, or the reason why it could not be read.
 Record = dict[str, Any] | str
 
@@ -42,7 +44,7 @@ def normalized(name: str) -> str:
     return name.strip().casefold()
 
 
-def cell(row: Any, column: str) -> Any:
+def cell(row: Any, column: str) -> object:
     """`translation.de` reaches into a nested field."""
     if not isinstance(row, Mapping):
         return None
@@ -55,7 +57,7 @@ def cell(row: Any, column: str) -> Any:
     return cell(cell(row, outer), inner) if dot else None
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: object) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return all(
@@ -74,7 +76,7 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def with_numbers(value: Any) -> Any:
+def with_numbers(value: object) -> Any:
     """The value as JSON had it, for where it is data and not text."""
     if isinstance(value, dict):
         return {name: with_numbers(each) for name, each in value.items()}
@@ -85,7 +87,7 @@ def with_numbers(value: Any) -> Any:
     return value
 
 
-def as_prompt(value: Any) -> str | Chat:
+def as_prompt(value: object) -> str | Chat:
     """Raises ValueError with the reason why a row cannot be run."""
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise ValueError("the prompt is empty")
@@ -96,7 +98,7 @@ def as_prompt(value: Any) -> str | Chat:
     return str(value)
 
 
-def as_message(value: Any) -> dict[str, Any]:
+def as_message(value: object) -> Json:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         raise ValueError(_NO_PROMPT)
     if (role := _ROLES.get(normalized(value["role"]))) is None:

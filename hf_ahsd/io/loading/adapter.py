@@ -6,6 +6,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 #: Where a multimodal class and a text-only one keep the same layers.
 _TEXT_TOWER, _TEXT_MODEL = "model.language_model.", "model."
@@ -22,12 +23,12 @@ class Adapter:
         self._shapes = {key: each.shape for key, each in weights.items()}
         self._is_multimodal = any(map(_TOWERS.search, weights))
 
-    def model_class(self, config: Any) -> Any:
+    def model_class(self, config: PreTrainedConfig) -> Any:
         """The multimodal class if the adapter was trained on that, and otherwise None."""
         can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return transformers.AutoModelForImageTextToText if self._is_multimodal and can_see else None
 
-    def applied_to(self, model: Any) -> Any:
+    def applied_to(self, model: PreTrainedModel) -> PreTrainedModel:
         if (size := self._vocabulary_for(model)) is not None:
             # The adapter's own tables replace the new rows at once.
             model.resize_token_embeddings(size, mean_resizing=False)
@@ -46,7 +47,7 @@ class Adapter:
             cause = str(error)[:_LONGEST_CAUSE]
             raise ValueError(f"The adapter {self._name} does not fit the model: {cause}") from error
 
-    def _vocabulary_for(self, model: Any) -> int | None:
+    def _vocabulary_for(self, model: PreTrainedModel) -> int | None:
         """The rows of the token table that it holds, if the model's has another number."""
         tables = model.get_input_embeddings(), model.get_output_embeddings()
         names = [name.rpartition(".")[2] for name, each in model.named_modules() if each in tables]
@@ -57,7 +58,7 @@ class Adapter:
 
 
 @torch.no_grad()
-def merged(tuned: Any, name: str) -> Any:
+def merged(tuned: Any, name: str) -> PreTrainedModel:
     """The base model, with all that the adapter of this name does in its own weights."""
     config = tuned.active_peft_config
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
@@ -75,7 +76,7 @@ def merged(tuned: Any, name: str) -> Any:
     return model
 
 
-def _untie_head(model: Any) -> None:
+def _untie_head(model: PreTrainedModel) -> None:
     """What is merged into the head must not reach the token table, nor the reverse."""
     head = model.get_output_embeddings()
     if (layer := getattr(head, "base_layer", head)) is not None and type(layer) is torch.nn.Linear:

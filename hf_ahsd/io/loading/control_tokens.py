@@ -1,9 +1,14 @@
 """Keeps a user's text from becoming one of a chat template's control tokens."""
 
+from __future__ import annotations
+
 import re
 import secrets
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class ControlTokens:
@@ -13,7 +18,7 @@ class ControlTokens:
     template prints a dict, as many do with tools.
     """
 
-    def __init__(self, tokenizer: Any, markup: str) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: str) -> None:
         """Special tokens count, and those added tokens that `markup` holds."""
         self._tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
@@ -26,7 +31,7 @@ class ControlTokens:
         self._first_character = re.compile(f"(?=(?:{_any_of(spellings)})).", re.DOTALL)
         self._break = secrets.token_hex(8)
 
-    def as_text(self, value: Any) -> Any:
+    def as_text(self, value: object) -> Any:
         """The same text, or lists and dicts of texts, in which no control token will be found."""
         if isinstance(value, str):
             return self._first_character.sub(rf"\g<0>{self._break}", value)

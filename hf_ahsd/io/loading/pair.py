@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.auto.chooser import DraftPreferences, choose_draft
@@ -23,6 +23,7 @@ from hf_ahsd.io.data.records import Chat
 from hf_ahsd.io.loading.prompting import Prompting
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.io.loading.target import load_target
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.pretrained import find_file, is_speech_model, load_tokenizer
 from hf_ahsd.support.tokens import as_token_set
@@ -33,10 +34,10 @@ ONE_ANSWER: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "stop_s
 
 @dataclass
 class Pair:
-    model: Any
+    model: PreTrainedModel
     #: What to pass as `assistant_model`: a model, "auto", "self" or None.
     draft: Any
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     setup: Setup
     #: Only if it differs from the target's.
     draft_tokenizer: Any = None
@@ -83,7 +84,7 @@ class Pair:
         return dataclasses.replace(self.with_draft(draft), chosen_draft=draft.name)
 
     @property
-    def draft_arguments(self) -> dict[str, Any]:
+    def draft_arguments(self) -> Keywords:
         """What `generate` needs in order to use the draft, or to choose one."""
         arguments = {"assistant_model": self.draft, "assistant_tokenizer": self.draft_tokenizer}
         if self.draft_tokenizer is not None or self.draft in (AUTO_DRAFT, None):
@@ -91,7 +92,7 @@ class Pair:
         return {name: value for name, value in arguments.items() if value is not None}
 
     @property
-    def decoding_arguments(self) -> dict[str, Any]:
+    def decoding_arguments(self) -> Keywords:
         """What plain `generate` takes too, apart from `stopping`."""
         arguments = {
             **ONE_ANSWER,
@@ -102,7 +103,7 @@ class Pair:
             arguments.setdefault("top_k", 0)  # or transformers would keep only 50 tokens
         return arguments
 
-    def stopping(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+    def stopping(self, inputs: dict[str, Tensor]) -> Keywords:
         """The arguments with which `generate` ends an answer to these inputs at --stop."""
         if (criteria := self.prompting.stop_criteria) is None:
             return {}

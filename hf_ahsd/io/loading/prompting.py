@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from transformers import StopStringCriteria
+from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from hf_ahsd.io.data.records import Chat
 from hf_ahsd.io.loading.control_tokens import ControlTokens
 from hf_ahsd.io.loading.setup import Setup
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.tokens import as_token_set
 
 _MOST_CHARACTERS = 4_000_000
@@ -28,7 +29,11 @@ class Prompting:
     """Raises ValueError for an option that the chat template would ignore."""
 
     def __init__(
-        self, tokenizer: Any, setup: Setup, context: int, own_stops: Sequence[str] = ()
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        setup: Setup,
+        context: int,
+        own_stops: Sequence[str] = (),
     ) -> None:
         """`own_stops` are the stop strings of the model's generation config."""
         self.own_stops, self.stops = own_stops, [*(setup.stop or ()), *own_stops]
@@ -74,7 +79,7 @@ class Prompting:
             raise ValueError("The prompt is a list of messages, and no chat template is in use.")
         return self.tokenize("\n\n".join(each["content"] for each in chat if each["content"]))
 
-    def render(self, chat: Chat, options: dict[str, Any]) -> str:
+    def render(self, chat: Chat, options: Keywords) -> str:
         """Raises ValueError if the template refuses the chat."""
         if self._takes_parts:
             chat = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
@@ -138,7 +143,7 @@ class Prompting:
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def check_text(self, prompt: Any) -> None:
+    def check_text(self, prompt: object) -> None:
         text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
         if len(text) > self._most_characters:  # tokenizing takes hundreds of bytes a character
             raise ValueError(

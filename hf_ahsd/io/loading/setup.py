@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd.config import NO_DRAFT, PRECISIONS, SELF_DRAFT, AHSDConfig, check_count, check_number
+from hf_ahsd.support.aliases import Arguments, Json, Keywords
 from hf_ahsd.support.pretrained import find_file
 
 _ONLY_FOR_LOADING = ("revision", "adapter", "device", "target_precision")
@@ -45,7 +46,7 @@ class Setup:
     repetition_penalty: float | None = None
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Setup":
+    def from_options(cls, options: Arguments) -> "Setup":
         return cls(**{each.name: options[each.name] for each in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
@@ -93,7 +94,7 @@ class Setup:
                 raise ValueError(f"--{name.replace('_', '-')} needs --temperature above 0.")
 
     @property
-    def sampling(self) -> dict[str, Any]:
+    def sampling(self) -> Keywords:
         """The sampling options as `generate` takes them."""
         shares = ("temperature", "top_p", "min_p", "repetition_penalty")
         given = {
@@ -102,7 +103,7 @@ class Setup:
         cut = {} if self.top_k is None else {"top_k": self.top_k}
         return {**given, **cut, "do_sample": bool(self.temperature)}
 
-    def described(self) -> dict[str, Any]:
+    def described(self) -> Json:
         """What a resumed run must keep, as JSON."""
         settings = {name: _describe(value) for name, value in vars(self).items()}
         del settings["trust_remote_code"]
@@ -118,7 +119,7 @@ class Setup:
         return source, self.revision if source == self.model else None
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_describe(each) for each in value]
     if isinstance(value, AHSDConfig):
@@ -133,7 +134,7 @@ def _describe(value: Any) -> Any:
     return next(filter(None, names), type(value).__name__)
 
 
-def _read_json(option: str, value: Any, kind: type) -> Any:
+def _read_json(option: str, value: object, kind: type) -> Any:
     try:
         if isinstance(value, str):
             is_inline = value.lstrip().startswith(("[", "{"))

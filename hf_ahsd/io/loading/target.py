@@ -1,21 +1,20 @@
 """Loads a target by its name, with the precision, the device and the adapter that it is to have."""
 
-from typing import Any
-
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.quantize.configs import CONFIGS, saved_precision
 from hf_ahsd.quantize.packing import pack_weights
+from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.pretrained import load_model, load_pretrained, located
 
 
 def load_target(
     setup: Setup, dtype: str, device: torch.device, precision: str | None = None
-) -> Any:
+) -> PreTrainedModel:
     name, is_gguf = setup.model, located(setup.model)[1] is not None
-    options: dict[str, Any] = {
+    options: Keywords = {
         "revision": setup.revision,
         "trust_remote_code": setup.trust_remote_code,
     }

@@ -1,12 +1,13 @@
 """Which stored answer belongs to which row of the data, and the line that each row gets."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_ahsd.io.data.examples import Example
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import Journal, StoredRun, shortened
 from hf_ahsd.io.runs.keys import KEY, content_keys
+from hf_ahsd.support.aliases import Json
 
 _OUTCOME = ("text", "tokens", "finish_reason", "stats", "error")
 
@@ -39,7 +40,7 @@ class Answers:
     def missing(self) -> list[OutputLine]:
         return [place for place in self.places if self._stored(place) is None]
 
-    def add(self, place: OutputLine, process: int, outcome: dict[str, Any]) -> None:
+    def add(self, place: OutputLine, process: int, outcome: Json) -> None:
         key = _key(self._journal.run, place.content, outcome.get("finish_reason") == "length")
         entry = {"process": process, **dict.fromkeys(self._outcome), **outcome, KEY: key}
         self._journal.add(self._line(place, entry))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import xxhash
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.io.loading.setup import Setup
@@ -42,7 +44,7 @@ def checksums(setup: Setup) -> dict[str, str]:
     return found
 
 
-def _model_bytes(model: Any, revision: str | None = None) -> Iterator[Any]:
+def _model_bytes(model: PreTrainedModel | None, revision: str | None = None) -> Iterator[Any]:
     if isinstance(model, str):
         source, gguf_file = located(model)
         for name in [gguf_file] if gguf_file else (*_CONFIGS, *_weight_files(source, revision)):
@@ -63,7 +65,7 @@ def _tokenizer_bytes(setup: Setup) -> Iterator[bytes]:
         yield json.dumps(content, sort_keys=True).encode()
 
 
-def _tensor_bytes(tensor: Any) -> Iterator[Any]:
+def _tensor_bytes(tensor: Tensor) -> Iterator[Any]:
     if hasattr(tensor, "__tensor_flatten__"):  # a quantized one, which is made of several
         for name in tensor.__tensor_flatten__()[0]:
             yield from _tensor_bytes(getattr(tensor, name))

@@ -109,7 +109,7 @@ def _is_torn(line: bytes, error: Exception) -> bool:
     return opens_an_entry and not is_json and not line.endswith(b"\n")
 
 
-def _column(name: str, values: list[Any]) -> pyarrow.Array:
+def _column(name: str, values: Sequence[object]) -> pyarrow.Array:
     """Values that no Parquet type can hold together are stored as text."""
     try:
         column = pyarrow.array(values, _COLUMN_TYPES.get(name))
@@ -119,7 +119,7 @@ def _column(name: str, values: list[Any]) -> pyarrow.Array:
     return column
 
 
-def _as_text(value: Any) -> str | None:
+def _as_text(value: object) -> str | None:
     if value is None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

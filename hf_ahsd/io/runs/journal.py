@@ -23,6 +23,7 @@ from hf_ahsd.io.runs.entries import (
     write_entries,
 )
 from hf_ahsd.io.runs.keys import KEY, digest
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.saving import Content, check_replaceable, naming, save_files
 
 _VERSION = 3
@@ -32,7 +33,7 @@ _LONGEST_WAIT_FOR_A_PEER = datetime.timedelta(days=7)
 
 class StoredRun(NamedTuple):
     version: int
-    settings: dict[str, Any]
+    settings: Json
     #: It stands for the settings in the key of each entry.
     settings_key: str
     file_format: str
@@ -48,7 +49,7 @@ def join_processes(device: str | None) -> PartialState:
     return PartialState(cpu=cpu, timeout=_LONGEST_WAIT_FOR_A_PEER)
 
 
-def shortened(prompt: Any) -> Any:
+def shortened(prompt: object) -> Any:
     """A prompt cut down for the entry of a row that failed, perhaps through its size."""
     text = prompt if isinstance(prompt, str) else repr(prompt)
     return f"{text[:_LONGEST_FAILED_PROMPT]} ..." if len(text) > _LONGEST_FAILED_PROMPT else prompt
@@ -162,7 +163,7 @@ class Journal:
     def _continued(
         self,
         stored: StoredRun | None,
-        settings: dict[str, Any],
+        settings: Json,
         assumed: Mapping[str, Any],
         free: Collection[str],
         redo: bool,

@@ -10,6 +10,7 @@ import torch
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.io.runs.checksums import checksums
 from hf_ahsd.io.runs.journal import StoredRun
+from hf_ahsd.support.aliases import Json
 from hf_ahsd.support.pretrained import find_file
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
@@ -19,9 +20,9 @@ _TOP_K_OF_VERSION_1 = 50
 
 def resume(
     setup: AnySetup, stored: StoredRun | None, reads_generation_config: bool
-) -> tuple[AnySetup, dict[str, Any], dict[str, Any]]:
+) -> tuple[AnySetup, Json, Json]:
     """The setup to run with, its settings to store, and what to assume of the stored run."""
-    assumed: dict[str, Any] = {}
+    assumed: Json = {}
     if stored is not None:
         if stored.version == 1:
             assumed = _implied_by_version_1(setup, stored.settings, reads_generation_config)
@@ -38,11 +39,9 @@ def resume(
     return setup, setup.described() | contents, assumed
 
 
-def _implied_by_version_1(
-    setup: Setup, settings: dict[str, Any], reads_generation_config: bool
-) -> dict[str, Any]:
+def _implied_by_version_1(setup: Setup, settings: Json, reads_generation_config: bool) -> Json:
     """The settings that version 1 left unsaid: transformers' top-k, and the base's tokenizer."""
-    implied: dict[str, Any] = {}
+    implied: Json = {}
     if settings.get("temperature") and settings.get("top_k") is None:
         own = own_setting(setup, "top_k") if reads_generation_config else None
         implied["top_k"] = _TOP_K_OF_VERSION_1 if own is None else own

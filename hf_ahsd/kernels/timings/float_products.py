@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.binding import Weights, is_readable
 from hf_ahsd.kernels.library import load_core
@@ -57,12 +58,12 @@ class FloatProducts:
         return _LinearMode(self.linear) if self.wins(tokens) else contextlib.nullcontext()
 
 
-def takes_our_products(model: Any) -> bool:
+def takes_our_products(model: PreTrainedModel) -> bool:
     is_plain_python = "forward" not in vars(model)  # neither compiled nor offloaded
     return is_plain_python and model.device.type == "cpu" and model.dtype in FLOATS
 
 
-def float_products(model: Any) -> FloatProducts | None:
+def float_products(model: PreTrainedModel) -> FloatProducts | None:
     """The products for a model's own forward, if it has float matrices that are worth it."""
     if not takes_our_products(model):
         return None
@@ -72,7 +73,9 @@ def float_products(model: Any) -> FloatProducts | None:
     return FloatProducts(workload.size, model.dtype) if is_worthwhile else None
 
 
-def faster_products(model: Any) -> Callable[[int], contextlib.AbstractContextManager[Any]]:
+def faster_products(
+    model: PreTrainedModel,
+) -> Callable[[int], contextlib.AbstractContextManager[Any]]:
     """Gives the context for one of the model's passes, from the number of tokens in it."""
     return products.applied if (products := float_products(model)) else contextlib.nullcontext
 
@@ -88,7 +91,7 @@ class _LinearMode(TorchFunctionMode):
         self._product = product
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is functional.linear and not kwargs:
             return self._product(*args)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.products import empty_weights
 from hf_ahsd.quantize.configs import Int4Config
@@ -24,7 +25,7 @@ _FITTING_ROWS, _HELD_OUT_ROWS = 32, 4
 _INT8_SHARE = 1 / 6  # of the layers' weights, which brings them to 4.73 bits on average
 
 
-def check_convertible(model: Any, config: Int4Config) -> None:
+def check_convertible(model: PreTrainedModel, config: Int4Config) -> None:
     model = unwrap(model)
     writes = getattr(model, "main_input_name", None) == "input_ids" and model.can_generate()
     if not writes or model.config.is_encoder_decoder:
@@ -40,7 +41,7 @@ def check_convertible(model: Any, config: Int4Config) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def convert_to_int4(model: Any, config: Int4Config) -> Progress:
+def convert_to_int4(model: PreTrainedModel, config: Int4Config) -> Progress:
     """The model stays as it is until every step has been done."""
     model = unwrap(model)
     progress = Progress(model, config)
@@ -51,7 +52,7 @@ def convert_to_int4(model: Any, config: Int4Config) -> Progress:
     return progress
 
 
-def _convert_layers(model: Any, config: Int4Config, progress: Progress) -> None:
+def _convert_layers(model: PreTrainedModel, config: Int4Config, progress: Progress) -> None:
     layers = {
         name: layer
         for name, layer in model.named_modules()
@@ -82,11 +83,13 @@ def _convert_layers(model: Any, config: Int4Config, progress: Progress) -> None:
             layer.quantized = _gathered(name, layer.quantized, in_int4)
 
 
-def _fit(model: Any, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list[str]:
+def _fit(model: PreTrainedModel, layers: dict[str, Any], in_int4: Any, text: Tensor) -> list[str]:
     """Rounds each matrix as one pass over the text reaches it. Returns the layers reached."""
     reached = set()
 
-    def product(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def product(
+        place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Tensor | None
+    ) -> Tensor:
         in_int4(place, weight, inputs.flatten(0, -2))
         return_freed_memory()
         reached.add(place.layer)

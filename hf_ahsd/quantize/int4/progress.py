@@ -6,13 +6,13 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.layers import quantized_layers
@@ -28,7 +28,7 @@ _logger = logging.getLogger("hf_ahsd")
 class Progress:
     """The finished steps of converting one int8 model with one config."""
 
-    def __init__(self, model: Any, config: Int4Config) -> None:
+    def __init__(self, model: PreTrainedModel, config: Int4Config) -> None:
         fingerprint = _fingerprint(model, config)
         self._folder = cache_folder() / "int4" / fingerprint
         self._lock = FileLock(cache_folder() / "locks" / fingerprint)
@@ -78,7 +78,7 @@ class Progress:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _fingerprint(model: Any, config: Int4Config) -> str:
+def _fingerprint(model: PreTrainedModel, config: Int4Config) -> str:
     settings = {k: v for k, v in model.config.to_dict().items() if not k.endswith(_INCIDENTAL)}
     recipe = [_METHOD, config.seed, config.calibration, settings]
     digest = hashlib.sha256(json.dumps(recipe, sort_keys=True, default=str).encode())

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from hf_ahsd.kernels.int8_format import PANEL, dequantize_int8
 from hf_ahsd.quantize.layers import is_quantized
@@ -23,7 +24,7 @@ _PANELS_AT_ONCE = 32
 
 
 def sensitivities(
-    model: Any,
+    model: PreTrainedModel,
     layers: Sequence[str],
     in_int4: Callable[[MatrixPath, QuantizedWeight], QuantizedWeight],
     text: Tensor,
@@ -32,7 +33,9 @@ def sensitivities(
     """The loss that each layer would add in int4, in nats a token, on a `text` new to them."""
     totals: dict[str, float] = defaultdict(float)
 
-    def product(place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Any) -> Tensor:
+    def product(
+        place: MatrixPath, weight: QuantizedWeight, inputs: Tensor, bias: Tensor | None
+    ) -> Tensor:
         outputs: Tensor = _Int8Product.apply(inputs, weight, bias)
         if place.layer in layers and outputs.requires_grad:
             with torch.no_grad():
@@ -48,7 +51,7 @@ def sensitivities(
     copied, rows = watched_copy(model, everywhere, product), text[:, :_ROW_LENGTH]
     embedded: list[Tensor] = []
 
-    def start_gradients(table: Any, ids: Any, embeddings: Tensor) -> Tensor:
+    def start_gradients(table: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
         embedded.append(embeddings.detach().requires_grad_())
         return embedded[-1].clone()  # which the model may edit in place
 
@@ -69,7 +72,9 @@ class _Int8Product(torch.autograd.Function):
     """Torch's own product would keep the floats of every matrix until the backward pass."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: QuantizedWeight, bias: Any) -> Tensor:
+    def forward(
+        context: Any, inputs: Tensor, weight: QuantizedWeight, bias: Tensor | None
+    ) -> Tensor:
         context.weight = weight
         return weight.multiply(inputs, bias).clone()  # a view could not be edited in place
 

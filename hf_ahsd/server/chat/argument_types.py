@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hf_ahsd.frontend.schema.check import Schema, referenced
 from hf_ahsd.server.chat.arguments import JSON, Bare, Number, as_json
+from hf_ahsd.support.aliases import Json
 
 #: What speaks against a way to read a value. The way with the lowest sum is taken.
 _BARE_AS_TEXT, _CONVERTED, _UNDECLARED, _BREAKS_A_RULE = 1, 2, 3, 1000
@@ -42,7 +43,7 @@ class Parameters:
             return set()
         return {name for option in options for name in _part(option, "properties", dict)}
 
-    def typed(self, arguments: Any) -> dict[str, Any] | None:
+    def typed(self, arguments: Any) -> Json | None:
         """The arguments with their types, or None if a value fits none that it may have."""
         try:
             value = self._fit(arguments, self._root).value
@@ -50,7 +51,7 @@ class Parameters:
             return None
         return value if isinstance(value, dict) else None
 
-    def _fit(self, value: Any, schema: Any) -> _Fit:
+    def _fit(self, value: object, schema: object) -> _Fit:
         schema = schema if isinstance(schema, dict) and schema else _ANYTHING
         if (key := (id(value), id(schema))) not in self._fits:
             best = _NO_FIT
@@ -64,7 +65,7 @@ class Parameters:
             self._fits[key] = value, best
         return self._fits[key][1]
 
-    def _fit_plain(self, value: Any, schema: Schema) -> _Fit:
+    def _fit_plain(self, value: object, schema: Schema) -> _Fit:
         allowed = _allowed_types(schema)
         if allowed and allowed.isdisjoint(_types_of(value)):
             return _NO_FIT
@@ -82,7 +83,7 @@ class Parameters:
             fit = _Fit(0, value)
         return _Fit(fit.penalty + _BREAKS_A_RULE * _breaks_a_rule(fit.value, schema), fit.value)
 
-    def _fit_object(self, members: dict[str, Any], schema: Schema) -> _Fit:
+    def _fit_object(self, members: Json, schema: Schema) -> _Fit:
         properties, required = _part(schema, "properties", dict), _part(schema, "required", list)
         others = schema.get("additionalProperties")
         penalty: float = _BREAKS_A_RULE * sum(str(name) not in members for name in required)
@@ -104,7 +105,7 @@ class Parameters:
         fits = list(map(self._fit, items, schemas))
         return _Fit(sum(fit.penalty for fit in fits), [fit.value for fit in fits])
 
-    def _alternatives(self, schema: Any) -> list[Schema]:
+    def _alternatives(self, schema: object) -> list[Schema]:
         """The schemas without references and unions, of which a value has to fit one."""
         if not isinstance(schema, dict):
             return [_ANYTHING]
@@ -128,7 +129,7 @@ class Parameters:
             return _ANYTHING
 
 
-def _readings(value: Any) -> Iterator[tuple[int, Any]]:
+def _readings(value: object) -> Iterator[tuple[int, Any]]:
     """What a value may stand for, with the likeliest first."""
     if isinstance(value, Bare):
         spelled = list(_spelled_by(value))
@@ -151,17 +152,17 @@ def _spelled_by(text: str) -> Iterator[Any]:
         yield reading.value
 
 
-def _has_bare_word(value: Any) -> bool:
+def _has_bare_word(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_bare_word, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Bare)
 
 
-def _is_null(value: Any) -> bool:
+def _is_null(value: object) -> bool:
     return value is None or (isinstance(value, Bare) and value.strip() in ("", "null", "None"))
 
 
-def _types_of(value: Any) -> set[str]:
+def _types_of(value: object) -> set[str]:
     if isinstance(value, bool):
         return {"boolean"}
     if isinstance(value, Number | int | float):
@@ -189,7 +190,7 @@ def _listed(schema: Schema) -> list[Any]:
     return [schema["const"]] if "const" in schema else _part(schema, "enum", list)
 
 
-def _breaks_a_rule(value: Any, schema: Schema) -> bool:
+def _breaks_a_rule(value: object, schema: Schema) -> bool:
     """Whether it breaks a rule that tells a union's branches apart. The tool may then refuse it."""
     if listed := _listed(schema):
         plain = json.loads(as_json(value), parse_int=float)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from hf_ahsd.support.aliases import Json, Keywords
+
 
 class Number(str):
     """A number as it was written, since 3.10 may be meant as text."""
@@ -29,10 +31,10 @@ class Syntax(Protocol):
     def read(self, text: str, start: int, names: Collection[str], is_closed: bool) -> Reading:
         """`names` are the function's parameters. `is_closed` says that a marker ends the text."""
 
-    def write(self, arguments: dict[str, Any]) -> str: ...
+    def write(self, arguments: Keywords) -> str: ...
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
     if isinstance(value, Number):
         return str(value)
     if isinstance(value, list):
@@ -82,7 +84,7 @@ class Literal:
             return Reading(found[0])
         return Reading(found[0], cursor.at, cursor.is_guess)
 
-    def write(self, arguments: dict[str, Any]) -> str:
+    def write(self, arguments: Keywords) -> str:
         return self.writer(arguments)
 
 
@@ -108,7 +110,7 @@ class _Cursor:
         elif not self._open and self._syntax is PYTHON and self._take(r"\("):
             self._read_object(put, _Bracket(r"\)", _KEYWORD))
         elif opening := self._take(r"\s*([\[(])"):
-            items: list[Any] = []
+            items: list[object] = []
             put(items)
             start = rf"\s*(?:{self._syntax.quote}|[\[({{]|{_WORD})"
             for _ in self._items(_Bracket(r"\]" if opening[1] == "[" else r"\)", start)):
@@ -120,7 +122,7 @@ class _Cursor:
             put(Number(word) if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, Bare(word)))
 
     def _read_object(self, put: Callable[[Any], object], bracket: _Bracket) -> None:
-        members: dict[str, Any] = {}
+        members: Json = {}
         put(members)
         for _ in self._items(bracket):
             key = self._read_key(bracket)
@@ -218,7 +220,7 @@ class Tagged:
         is_whole = not body[: tags[0].start() if tags else None].strip()
         if not tags:
             is_whole &= bool(ended) or is_closed or not self.ending
-        values: dict[str, Any] = {}
+        values: Json = {}
         for tag, following in zip(tags, [*tags[1:], None], strict=False):
             value = body[tag.end() : following.start() if following else None]
             if value.rstrip().endswith(self.closing):
@@ -230,7 +232,7 @@ class Tagged:
             is_whole &= values.setdefault(tag["key"], Bare(value)) == value
         return Reading(values, (ended.end() if ended else len(text)) if is_whole else None)
 
-    def write(self, arguments: dict[str, Any]) -> str:
+    def write(self, arguments: Keywords) -> str:
         pairs = []
         for key, value in arguments.items():
             text = self.padding + (value if isinstance(value, str) else as_json(value))
@@ -281,7 +283,7 @@ def _unescape_json(text: str, quote: str) -> str:
     return str(json.loads(f'"{text}"', strict=False))
 
 
-def _write_gemma(value: Any) -> str:
+def _write_gemma(value: object) -> str:
     if isinstance(value, str):
         return _GEMMA_QUOTE + value + _GEMMA_QUOTE
     if isinstance(value, list):

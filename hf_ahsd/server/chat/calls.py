@@ -108,7 +108,7 @@ def _read_json_call(text: str, start: int) -> Reading:
     return reading
 
 
-def _unquoted(arguments: Any = "{}") -> Any:
+def _unquoted(arguments: Any = "{}") -> object:
     """Some models write the arguments in a string, as OpenAI's API does."""
     if not isinstance(arguments, str):
         return arguments

@@ -6,9 +6,9 @@ expressions, and the other texts are literal.
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from hf_ahsd.server.chat.arguments import GEMMA, GLM, JSON, PYTHON, QWEN, Syntax, Tagged
+from hf_ahsd.support.aliases import Keywords
 
 MARKER = re.compile(r"`([^`\s]+)`")
 
@@ -52,7 +52,7 @@ class Format:
     def has_bare_values(self) -> bool:
         return isinstance(self.syntax, Tagged)
 
-    def written_call(self, name: str, arguments: dict[str, Any]) -> str:
+    def written_call(self, name: str, arguments: Keywords) -> str:
         before, after = map(spelled, self.call)
         return before.replace("NAME", name) + self.syntax.write(arguments) + after
 

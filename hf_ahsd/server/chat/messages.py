@@ -61,7 +61,7 @@ def _as_call(given: Any) -> Json:
     return {"id": _short_id(given.get("id")), "type": "function", "function": function}
 
 
-def _short_id(given: Any) -> str:
+def _short_id(given: object) -> str:
     """Mistral's templates want nine letters or digits."""
     is_short = re.fullmatch("[A-Za-z0-9]{9}", text := str(given))
     return text if is_short else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]

@@ -1,9 +1,11 @@
 """Sorts an answer's tokens into reasoning, content and tool calls, as they come."""
 
+from __future__ import annotations
+
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import regex
 
@@ -12,6 +14,9 @@ from hf_ahsd.server.chat.formats import MARKER, Format, spelled
 from hf_ahsd.server.protocol import Function
 from hf_ahsd.support.text_stream import TextStream, token_texts
 from hf_ahsd.support.tokens import added_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _FIRST_STAND_IN = 0xFDD0  # Unicode keeps 32 characters from here on for a program's own use
 _STAND_INS = re.compile("[\ufdd0-\ufdef]")
@@ -34,7 +39,7 @@ class Dialect:
     same letters in ordinary tokens, as when the model quotes it.
     """
 
-    def __init__(self, format: Format, tokenizer: Any) -> None:
+    def __init__(self, format: Format, tokenizer: PreTrainedTokenizerBase) -> None:
         self.format, self.tokenizer = format, tokenizer
         added = added_tokens(tokenizer)
         #: The ids of those markers.
