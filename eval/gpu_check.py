@@ -30,7 +30,12 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
             *(["-k", "llama or half"] * options.rehearse),
         ]
     if part == "head":
-        return [*pytest, "tests/heads", "-k", "equals_plain or (pays and stock and not int8)"]
+        return [
+            *pytest,
+            "tests/drafts/heads",
+            "-k",
+            "equals_plain or (pays and stock and not int8)",
+        ]
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]
     pair = "tiny" if options.rehearse else options.pair

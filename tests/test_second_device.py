@@ -19,7 +19,7 @@ SELECTIONS = {
     "features": ["tests/executor/forward/test_gpu.py", "tests/test_stand_in.py", "-k", _FEATURES],
     "differential": [
         "tests/test_differential.py",
-        "tests/heads",
+        "tests/drafts/heads",
         "-k",
         f"differential or {_HEADS}",
     ],

@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 from hf_ahsd.config import spread_seed
 from hf_ahsd.engine.accept.gate import is_gate, record_decisions
 from hf_ahsd.engine.driver import Driver
+from hf_ahsd.engine.request import Observer
 from hf_ahsd.executor.abilities import Unsupported, hands_arguments_on, has_own_generate
 from hf_ahsd.executor.forward.attention import is_compiled
 from hf_ahsd.executor.forward.selection import uses_our_products, why_not_core
@@ -185,6 +186,8 @@ class Call:
             outputs = driver.stream((client.request for client in clients), at_once)
             for request, columns, is_last, error in held.enter_context(contextlib.closing(outputs)):
                 client = cast(GenerateClient, request.observer)
+                if is_last:  # or the two would keep each other, and the caches, from being freed
+                    request.observer = Observer()
                 if streamer is not None:
                     for column in columns:
                         streamer.put(torch.tensor(column, device="cpu"))

@@ -70,9 +70,7 @@ class EngineDecoder:
 
     @classmethod
     def for_model(cls, pair: Pair, handle: Enabled) -> "EngineDecoder | None":
-        """The decoder, or None if a call that is only prepared shows that the model needs
-        `generate`.
-        """
+        """The decoder, or None if preparing a call shows that the model needs `generate`."""
         sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
         arguments = {
             **pair.inputs([[0]]),
@@ -103,8 +101,9 @@ class EngineDecoder:
 
         def deliver(output: RequestOutput) -> None:
             nonlocal is_first
-            [row], tokens = request.rows, [token for [token] in output.columns]
-            new = (row.logprobs or [])[request.columns - len(tokens) : request.columns]
+            [row], written = output.request.rows, output.request.columns
+            tokens = [token for [token] in output.columns]
+            new = (row.logprobs or [])[written - len(tokens) : written]
             scored = None
             if is_first and row.prompt_logprobs is not None and not row.is_unscored:
                 scored, is_first = listed(row.prompt_logprobs), False
@@ -149,9 +148,8 @@ class GenerateDecoder:
         try:
             with working_on(execution_device(self._pair.model)):
                 stats = AHSDStats() if tap.is_aborted.is_set() else self._generate(job, tap, report)
-        except (
-            ValueError
-        ) as error:  # before any token, `generate` names an argument that it refuses
+        except ValueError as error:
+            # Before any token, `generate` names an argument that it refuses.
             report(Progress(error=error if tap.has_begun else ApiError(400, str(error))))
         except Exception as error:
             report(Progress(error=error))

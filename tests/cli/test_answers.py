@@ -49,7 +49,7 @@ def test_samples_are_cut_only_where_that_is_asked_for(answers, options, is_cut):
 
 
 def test_cut_answers_and_failed_runs_say_so(answers, capsys):
-    [cut, failed] = answers(["Hi", " "])
+    [cut, failed] = answers(["Hi", " "], status=1)
     assert (cut["finish_reason"], failed["finish_reason"]) == ("length", None)
     assert "1 were cut off" in capsys.readouterr().err
     stop = next(each for each in cut["text"] if each.isascii())

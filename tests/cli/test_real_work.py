@@ -253,7 +253,7 @@ def test_an_oversized_prompt_fails_before_it_is_tokenized(saved_pair, folder):
     write_rows(folder / "in.jsonl", [{"prompt": each} for each in ("a", "word " * 10**6, "b")])
     assert (
         run("generate", *saved_pair, "--data=in.jsonl", "--output=o.jsonl", "--max-new-tokens=2")
-        == 0
+        == 1
     )
     first, huge, last = read_rows(folder / "o.jsonl")
     assert first["error"] is last["error"] is None

@@ -73,6 +73,7 @@ def test_jobs_reach_the_engine_with_no_call_of_generate_and_no_thread(pair, monk
     pair.model.generation_config.suppress_tokens = list(range(100, 257))
     with serving(pair) as client:
         monkeypatch.setattr(type(pair.model), "generate", None)
+        earlier = set(threading.enumerate())
         reply = client.post("/v1/completions", json=REQUEST | {"n": 4, "temperature": 2}).json()
-        assert not any("generate" in thread.name for thread in threading.enumerate())
+        assert not any("generate" in thread.name for thread in set(threading.enumerate()) - earlier)
     assert [choice["text"].isascii() for choice in reply["choices"]] == [True] * 4
