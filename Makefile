@@ -10,13 +10,13 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 override PROMPT := $(value PROMPT)
 export MODEL DRAFT PROMPT SPEC_BENCH GSM8K OPENVINO LLAMA_CPP IK_LLAMA RELEASE
 
-INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
 CORE = $(wildcard hf_ahsd/kernels/csrc/*.h hf_ahsd/kernels/csrc/*.cpp)
 # Installing compiles the core, so a change to it installs again.
 INSTALLED = pyproject.toml constraints.txt setup.py hf_ahsd/kernels/targets.py $(CORE)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-slow lint bench gpu-check
 
 # Int8 is for CPUs, so on an accelerator the demo leaves it out.
 INT8 = import torch; torch.accelerator.is_available() or print("--target-precision=int8")
@@ -28,11 +28,14 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --quiet --numprocesses 2
 
+test-slow: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest --quiet --numprocesses 2 -m slow
+
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/* eval/tools/*.cpp
+	$(VENV)/bin/clang-format --dry-run --Werror $(CORE) tests/native/*
 
 bench: $(VENV)/.dev
 	$(VENV)/bin/python -m eval.bench --data "$$SPEC_BENCH" --gsm8k "$$GSM8K" \
@@ -48,9 +51,10 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: $(INSTALLED) | $(VENV)/bin/python
-	$(INSTALL) .
+	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev: $(INSTALLED) | $(VENV)/bin/python
-	$(INSTALL) '.[dev]'
+# Asked for by name, the package is already there, so pip adds its extras and compiles nothing.
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) 'hf_ahsd[dev]'
 	touch $@

@@ -1,7 +1,5 @@
 """What a call reports about itself."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -67,7 +65,7 @@ class AHSDStats:
     #: With `AHSDConfig(trace=True)`: every new token, row after row.
     trace: list[TokenTrace] | None = field(default=None, repr=False)
     #: The same statistics for each row of a `generate` call.
-    rows: list[AHSDStats] = field(default_factory=list, repr=False)
+    rows: "list[AHSDStats]" = field(default_factory=list, repr=False)
     #: The prompt tokens that the target read: no padding, and none that were in a passed cache.
     prompt_tokens: int = 0
     #: Why a draft that was given never ran.
@@ -109,7 +107,7 @@ class AHSDStats:
         fields = [f for f in dataclasses.fields(self) if f.repr and (f.compare or seconds)]
         return {f.name: getattr(self, f.name) for f in fields}
 
-    def to_html(self, tokenizer: PreTrainedTokenizerBase) -> Html:
+    def to_html(self, tokenizer: "PreTrainedTokenizerBase") -> Html:
         """Each row's text coloured by origin, and its threshold over time. Notebooks render it."""
         if self.trace is None:
             cause = f"transformers decoded the call, because {self.fallback}"

@@ -1,7 +1,5 @@
 """One HTML page with the tables, the plot and the worst examples. It loads nothing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -29,7 +27,7 @@ _WORST_PER_CONTENDER = 3
 
 
 def render_report(
-    results: Json, entries: Sequence[Entry], plot: str, tokenizer: PreTrainedTokenizerBase
+    results: Json, entries: Sequence[Entry], plot: str, tokenizer: "PreTrainedTokenizerBase"
 ) -> str:
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(template)
@@ -78,7 +76,7 @@ def is_rendered(path: Path) -> bool:
 
 
 def _worst_examples(
-    results: Json, entries: Sequence[Entry], tokenizer: PreTrainedTokenizerBase
+    results: Json, entries: Sequence[Entry], tokenizer: "PreTrainedTokenizerBase"
 ) -> Iterator[Json]:
     for name in results["overall"] if is_greedy_choice(results) else ():
         differing = [

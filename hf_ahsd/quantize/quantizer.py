@@ -4,8 +4,6 @@ Importing this registers them. That may happen while transformers itself is half
 rest of the package is imported only once a model is loaded.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
@@ -51,7 +49,9 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"A quantized model runs on one device, and not on {places}.")
         self._accelerator = torch.device(others.pop())
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: "PreTrainedModel", **options: Any
+    ) -> None:
         self.source_files = files = options.get("checkpoint_files") or []
         config, self._arrival = self.quantization_config, _checkpoint().QuantizeOnArrival(files)
         if self.pre_quantized:
@@ -63,14 +63,14 @@ class Quantizer(HfQuantizer):
         self._names = _checkpoint().untied_weights(model)
 
     def param_needs_quantization(
-        self, model: PreTrainedModel, param_name: str, **_: object
+        self, model: "PreTrainedModel", param_name: str, **_: object
     ) -> bool:
         return param_name in self._names
 
     def get_quantize_ops(self) -> Any:
         return self._arrival
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+    def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: object) -> None:
         dtype, config = model.config.dtype, self.quantization_config
         if self._arrival.error is not None:
             raise self._arrival.error
@@ -85,8 +85,8 @@ class Quantizer(HfQuantizer):
             self.dequantize(model, dtype).to(self._accelerator).tie_weights(recompute_mapping=False)
 
     def _dequantize(
-        self, model: PreTrainedModel, dtype: torch.dtype | None = None
-    ) -> PreTrainedModel:
+        self, model: "PreTrainedModel", dtype: torch.dtype | None = None
+    ) -> "PreTrainedModel":
         importlib.import_module("hf_ahsd.quantize.dequantizing").dequantize(
             model, dtype or model.dtype
         )
@@ -97,7 +97,7 @@ class Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> Any:
+    def get_state_dict_and_metadata(self, model: "PreTrainedModel") -> Any:
         config = model.config.quantization_config = type(self.quantization_config)()
         config.tensors = _checkpoint().count_quantized_tensors(model)
         config.shapes = _checkpoint().quantized_shapes(model)
@@ -105,7 +105,7 @@ class Quantizer(HfQuantizer):
 
 
 def mark_as_quantized(
-    model: PreTrainedModel, precision: str, source_files: Sequence[object]
+    model: "PreTrainedModel", precision: str, source_files: Sequence[object]
 ) -> None:
     """Let a model that was packed in memory be saved as one that was loaded quantized."""
     for part in _parts(model):
@@ -121,7 +121,7 @@ def _int4_conversion() -> ModuleType:
     return importlib.import_module("hf_ahsd.quantize.int4.conversion")
 
 
-def _parts(model: PreTrainedModel) -> list[PreTrainedModel]:
+def _parts(model: "PreTrainedModel") -> "list[PreTrainedModel]":
     """The models of transformers in it, without their wrappers."""
     return [part for part in model.modules() if hasattr(type(part), "can_generate")]
 

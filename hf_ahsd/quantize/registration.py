@@ -1,7 +1,5 @@
 """Registers int8 and int4 with transformers, without importing it before the user does."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys
@@ -36,7 +34,7 @@ class _AfterImport:
             self._is_searching = False
         execute = spec.loader.exec_module
 
-        def execute_and_register(module: nn.Module) -> None:
+        def execute_and_register(module: "nn.Module") -> None:
             execute(module)
             importlib.import_module(_OURS)
 

@@ -1,7 +1,5 @@
 """Log-probabilities in the protocol's terms, which give each token as its bytes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -41,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def entry_for(
-    tokenizer: PreTrainedTokenizerBase, token: int, logprob: TokenLogprob | None
+    tokenizer: "PreTrainedTokenizerBase", token: int, logprob: TokenLogprob | None
 ) -> Entry:
     """A token's entry. With no `logprob`, it is a prompt's first token."""
     spellings = _bytes_of_tokens(tokenizer)
@@ -56,5 +54,5 @@ def entry_for(
 
 
 @functools.lru_cache(maxsize=1)
-def _bytes_of_tokens(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
+def _bytes_of_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[bytes]:
     return list(xgrammar.TokenizerInfo.from_huggingface(tokenizer).decoded_vocab)

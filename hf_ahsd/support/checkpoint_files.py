@@ -1,7 +1,5 @@
 """Finds the files that a model was loaded from, for the tensors that transformers left in them."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterable
@@ -23,7 +21,7 @@ _LAST_NORM = "model.norm.weight"
 _SCALES = re.compile(r"[._](weight_scale\w*|scale_inv|scales|scale_weight|absmax|qweight|SCB)$")
 
 
-def checkpoint_files(model: PreTrainedModel) -> list[Path]:
+def checkpoint_files(model: "PreTrainedModel") -> list[Path]:
     """The model's safetensors files, or none if they are not found. Nothing is downloaded.
 
     A model does not remember its `revision` or its `cache_dir`, so its weights have to tell.
@@ -76,7 +74,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
 
 
-def _holds_last_norm(files: list[Path], model: PreTrainedModel) -> bool:
+def _holds_last_norm(files: list[Path], model: "PreTrainedModel") -> bool:
     """Any further training has changed it."""
     own = [each for name, each in model.named_parameters() if name.endswith(_LAST_NORM)]
     stored = read_tensors(files, lambda name: name.endswith(_LAST_NORM)).values()

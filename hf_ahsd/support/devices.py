@@ -1,7 +1,5 @@
 """What a thread needs in order to do a model's tensor work."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -22,7 +20,7 @@ _line: list[int] = []
 _line_has_moved = threading.Condition()
 
 
-def execution_device(model: PreTrainedModel) -> torch.device:
+def execution_device(model: "PreTrainedModel") -> torch.device:
     """Where the model runs. With a `device_map`, its first weight may lie somewhere else."""
     places = getattr(model, "hf_device_map", {}).values()
     accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))

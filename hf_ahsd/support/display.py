@@ -1,7 +1,5 @@
 """Statistics and traces as HTML, for notebooks. Styles are inline, so they touch nothing else."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -46,7 +44,7 @@ def legend() -> str:
     return f"<p>{origins} {_span('not the choice of the target', 'decoded', diverged=True)}</p>"
 
 
-def coloured_text(trace: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> str:
+def coloured_text(trace: Sequence[Any], tokenizer: "PreTrainedTokenizerBase") -> str:
     texts = token_texts(tokenizer, [entry.token for entry in trace], skips_special=False)
     spans = (
         _span(text, entry.origin, entry.divergence > 0, _details(entry))

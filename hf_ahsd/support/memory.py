@@ -1,7 +1,5 @@
 """Gives memory that is no longer used back to the system. It does nothing outside Linux."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap
@@ -48,14 +46,14 @@ def drop_unedited_pages(tensor: Tensor) -> None:
         _advise(max(start, first), min(end, last), mmap.MADV_DONTNEED)
 
 
-def free_memory_beside(model: PreTrainedModel) -> int:
+def free_memory_beside(model: "PreTrainedModel") -> int:
     """The free bytes on the model's device, less its mapped weights, which count as free."""
     device = execution_device(model)
     mapped = mapped_bytes(model).total() if device.type == "cpu" else 0
     return max(free_memory(device) - mapped, 0)
 
 
-def mapped_bytes(model: PreTrainedModel) -> Counter[str]:
+def mapped_bytes(model: "PreTrainedModel") -> Counter[str]:
     """The bytes of its weights that are still mapped from each file."""
     sizes: Counter[str] = Counter()
     weights = [(each.data_ptr(), each.nbytes) for each in model.parameters()]

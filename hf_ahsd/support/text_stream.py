@@ -1,7 +1,5 @@
 """Text from tokens, piece by piece."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -21,7 +19,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: "PreTrainedTokenizerBase",
         context: Sequence[int] = (),
         skips_special: bool = True,
     ) -> None:
@@ -48,7 +46,7 @@ class TextStream:
 
 
 def token_texts(
-    tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], skips_special: bool
+    tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[int], skips_special: bool
 ) -> Iterator[str]:
     """Each token's share of the text."""
     stream = TextStream(tokenizer, skips_special=skips_special)
@@ -57,7 +55,7 @@ def token_texts(
 
 
 class _OwnDecoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special: bool) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", skips_special: bool) -> None:
         options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
         self._decode = functools.partial(tokenizer.decode, **options)
 
@@ -66,7 +64,7 @@ class _OwnDecoder:
 
 
 @functools.lru_cache(maxsize=4)
-def _as_backend(tokenizer: PreTrainedTokenizerBase, skips_special: bool) -> Tokenizer:
+def _as_backend(tokenizer: "PreTrainedTokenizerBase", skips_special: bool) -> Tokenizer:
     """`DecodeStream` takes only this class, on which not every tokenizer is built."""
     backend = Tokenizer(WordLevel({str(token): token for token in range(len(tokenizer))}))
     backend.decoder = Decoder.custom(_OwnDecoder(tokenizer, skips_special))

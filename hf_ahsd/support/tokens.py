@@ -1,7 +1,5 @@
 """Small helpers for lists of token ids."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -46,6 +44,6 @@ def same_vocabulary(ours: Any, theirs: Any) -> bool:
     return ours.vocab_size == theirs.vocab_size and ours.get_vocab() == theirs.get_vocab()
 
 
-def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+def added_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
     """Mistral's own tokenizers have no such list."""
     return tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}

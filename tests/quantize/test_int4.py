@@ -117,7 +117,7 @@ def test_a_conversion_that_was_cut_off_goes_on_and_none_is_done_twice(tmp_path, 
     with pytest.raises(KeyboardInterrupt):
         in_int4(model)
     assert torch.equal(logits(model), before)
-    monkeypatch.setattr(conversion, "write_text", None)
+    monkeypatch.setattr(conversion, "text_writer", None)
     (steps / "model.layers.0.self_attn.q_proj").write_bytes(b"")  # as after a loss of power
     assert stored_bytes(in_int4(model)) == stored_bytes(in_int4(tiny.build())) == expected
     assert len(rounded) == 14 + 2

@@ -20,9 +20,8 @@ _loaded: dict[str, ModuleType] = {}
 def find_generate(entry: str) -> Callable[..., Any]:
     """The `generate` of the installed package, or else that of the module `entry` in this file."""
     package = importlib.util.find_spec("hf_ahsd")
-    if (
-        package is None or package.origin is None
-    ):  # any folder of that name is found, with no origin
+    # Any folder of that name is found too, but has no origin.
+    if package is None or package.origin is None:
         return load(entry).generate
     # `STRATEGY` is public, so this holds for whichever release is installed.
     strategy = Path(importlib.import_module("hf_ahsd").STRATEGY)

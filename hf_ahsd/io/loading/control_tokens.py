@@ -1,7 +1,5 @@
 """Keeps a user's text from becoming one of a chat template's control tokens."""
 
-from __future__ import annotations
-
 import re
 import secrets
 from collections.abc import Iterable
@@ -18,7 +16,7 @@ class ControlTokens:
     template prints a dict, as many do with tools.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: str) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", markup: str) -> None:
         """Special tokens count, and those added tokens that `markup` holds."""
         self._tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()

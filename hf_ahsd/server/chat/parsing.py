@@ -1,7 +1,5 @@
 """Sorts an answer's tokens into reasoning, content and tool calls, as they come."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -39,7 +37,7 @@ class Dialect:
     same letters in ordinary tokens, as when the model quotes it.
     """
 
-    def __init__(self, format: Format, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, format: Format, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.format, self.tokenizer = format, tokenizer
         added = added_tokens(tokenizer)
         #: The ids of those markers.
