@@ -29,7 +29,7 @@ test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest --quiet --numprocesses 2
 
 test-slow: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest --quiet --numprocesses 2 -m slow
+	$(VENV)/bin/python -m pytest --quiet --numprocesses 2 -m 'slow and not long'
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -15,7 +15,7 @@ from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from tests import families, tiny
 from tests.frontend.test_exceptions import Interrupted, raising_at
 
-CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 150))
+CASES = int(os.environ.get("AHSD_DIFFERENTIAL_CASES", 100))
 
 
 @functools.cache

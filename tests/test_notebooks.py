@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+pytestmark = pytest.mark.slow
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "examples").glob("*.ipynb"))
 

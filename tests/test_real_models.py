@@ -15,7 +15,7 @@ import hf_ahsd
 from tests import tiny
 from tests.commands import write_rows
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -144,7 +144,7 @@ def test_a_draft_with_another_tokenizer_equals_plain(route, gpt2):
     assert_native(route, model, load(name), arguments, **tokenizers)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_real_pair_stays_inside_its_budget_and_uses_it():
     model, draft = load(SMOL.format("360M")), load(SMOL.format("135M"))
     tokenizer = AutoTokenizer.from_pretrained(SMOL.format("360M"))

@@ -26,6 +26,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", SELECTIONS)
 def test_on_the_stand_in(part):
     cases = os.environ.get("AHSD_DIFFERENTIAL_CASES", "20")

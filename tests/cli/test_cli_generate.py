@@ -81,6 +81,7 @@ def test_compare_with_an_int8_target_keeps_the_untouched_baseline(saved_pair, ca
     assert names == [*ours, *(f"{name} on an int8 target" for name in ["Plain", *ours])]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expected):
     process = subprocess.Popen([sys.executable, "-m", "hf_ahsd", *map(str, command)])
     while process.poll() is None and not (output.exists() and output.read_text().count("\n") >= 3):
@@ -100,6 +101,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(command, output, expec
     ]
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_work_and_merge_it(command, output):
     run_in_two_processes(*command, "--target-precision=int8")
     assert [row["process"] for row in read_rows(output)] == [0, 1] * 20

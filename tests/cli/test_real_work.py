@@ -39,6 +39,7 @@ def save(model, path):
     return path
 
 
+@pytest.mark.slow
 def test_a_csv_is_labelled_through_a_kill_and_then_scored(saved_pair, folder, capsys):
     shared = [*saved_pair, "--data=in.csv", "--system=Label it.", "--template={title}: {text}"]
     shared += [
@@ -124,6 +125,7 @@ def test_chat_options_reach_the_template_or_are_refused(saved_pair):
             Pair.load(Setup(**options | {left_out: None}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "llava", "mamba2"])
 def test_every_command_loads_other_classes(name, folder):
     size = {"vocab_size": len(TOKENIZER)}

@@ -167,6 +167,7 @@ def test_the_quality_limit_sets_the_exit_status(command, capsys, budget, status)
     assert "too small to tell" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_processes_share_an_evaluation(command, tmp_path):
     run_in_two_processes("eval", *command)
     assert [row["process"] for row in read_rows(tmp_path / "out/examples.jsonl")] == [0, 1] * 3

@@ -51,11 +51,12 @@ def assert_next_turn_is_plains(model, inputs, sent, cache):
     torch.testing.assert_close(reused.logits, model.generate(**turn).logits, atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("source", ["streamer", "criterion", "processor", "stateless processor"])
 @pytest.mark.parametrize("name", ["olmo2", "static", "bloom", "starcoder2", "lfm2", "mamba2", "t5"])
-def test_at_every_token(name, source):
+def test_at_every_token(name):
     model, draft = families.pair("olmo2" if name == "static" else name)
+    sources = "streamer", "criterion", "processor", "stateless processor"
     for at in range(TOKENS):
+        source = sources[at // 2 % len(sources)]  # each meets one row, and then two
         inputs, budget = families.inputs(name, [[6], [6, 3]][at % 2]), [0, 0, 0.5][at % 3]
         cache = DynamicCache(config=model.config)
         if name == "static":

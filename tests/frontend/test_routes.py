@@ -224,6 +224,7 @@ def test_the_text_generation_pipeline_equals_plain(batch_size):
     assert drafted
 
 
+@pytest.mark.slow
 def test_the_package_loads_no_evaluation_library():
     script = (
         "import sys, hf_ahsd; assert 'torch' not in sys.modules\n"

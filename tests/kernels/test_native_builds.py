@@ -16,6 +16,8 @@ import torch
 from hf_ahsd.kernels import library
 from hf_ahsd.kernels.targets import COMMON_FLAGS, REFERENCE, library_flags, targets
 
+pytestmark = pytest.mark.slow
+
 NATIVE = Path(__file__).parents[1] / "native"
 SOURCES = Path(library.__file__).parent / "csrc"
 SANITIZERS = "-O0 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"

@@ -128,6 +128,7 @@ def test_a_newer_format_is_refused(folder):
         AutoModelForCausalLM.from_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["", "import hf_ahsd"])
 def test_a_folder_loads_only_after_the_import(folder, first):
     code = f"{first}\nimport transformers as t\nt.LlamaForCausalLM.from_pretrained('{folder}')"

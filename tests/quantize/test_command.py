@@ -28,6 +28,7 @@ def _quick_and_fresh(monkeypatch, tmp_path):
     write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_it_writes_a_folder_that_serves_as_target_and_draft(
     saved_pair, precision, tmp_path, capsys
@@ -71,6 +72,7 @@ def test_an_evaluation_judges_int4_by_the_original_weights(saved_pair, tmp_path)
     assert alone["ahsd 0"]["regret"]["value"] == beside["ahsd 0 int4"]["regret"]["value"]
 
 
+@pytest.mark.slow
 def test_the_same_seed_and_data_give_the_same_folder(saved_pair, tmp_path, capsys):
     quantize = ["quantize", "--precision=int4", "--model", saved_pair[1]]
     recipes = {"a": [], "b": ["--seed=0"], "c": ["--seed=1"], "d": ["--data=in.jsonl"]}

@@ -210,6 +210,7 @@ def test_callers_learn_nothing_of_each_others_prompts(client):
         assert found == {expected}
 
 
+@pytest.mark.slow
 def test_without_a_key_no_web_page_gets_an_answer(saved_pair):
     page, body = "http://localhost:3000", json.dumps(GREEDY | {"prompt": "a"})
     with serving(*saved_pair, f"--allow-origin={page}/", keys=()) as (client, _):
@@ -267,6 +268,7 @@ def endless(client, stream):
     return connect(client, "POST", "/v1/completions", body)
 
 
+@pytest.mark.slow
 def test_a_full_queue_a_hang_up_and_sigterm(long_model):
     options = "--batch-size=2", "--max-queue=1", "--grace-seconds=120"
     with serving(long_model, *options) as (client, process):
@@ -288,6 +290,7 @@ def test_a_full_queue_a_hang_up_and_sigterm(long_model):
         assert process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_no_client_keeps_the_server_from_exiting(long_model):
     with serving(long_model, "--grace-seconds=1") as (client, process):
         unread = endless(client, stream=True)
@@ -298,6 +301,7 @@ def test_no_client_keeps_the_server_from_exiting(long_model):
             assert process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_the_limit_on_keys_and_values_is_like_a_context(long_model):
     with serving(long_model, "--max-kv-memory=100KB") as (client, _):
         with pytest.raises(openai.BadRequestError, match="max_kv_memory is 100,000"):

@@ -44,6 +44,7 @@ def exported(tmp_path):
     return tmp_path / "hub"
 
 
+@pytest.mark.slow
 def test_the_cards_example_gives_the_packages_tokens_without_the_package(
     exported, saved_pair, tmp_path, monkeypatch
 ):

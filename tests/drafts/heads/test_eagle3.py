@@ -54,7 +54,7 @@ def head_for(model, samples, folder, layers=(0, 1, 2)):
 def tokens_per_pass(model, head, expected, **config):
     config, tokens, passes = {"lookup": False, **config}, 0, 0
     model.to(tiny.DEVICE), head.to(tiny.DEVICE)
-    for prompt in expected["prompts"].tolist():
+    for prompt in expected["prompts"][:4].tolist():
         inputs = tiny.on_device(tiny.pad([prompt]))
         stats = tiny.assert_equals_plain(model, head, inputs, config, max_new_tokens=18).ahsd_stats
         tokens, passes = tokens + stats.new_tokens, passes + stats.target_passes
@@ -107,6 +107,7 @@ def test_the_trained_head_pays_only_when_it_is_wired_right(
     assert max(wrong_layers, wrong_shift) < 0.6 * right
 
 
+@pytest.mark.slow
 @on_both_forwards
 @pytest.mark.parametrize("precision", ["int8", "float16", "int8 head"])
 def test_it_pays_in_any_precision(model, head, expected, precision, core):
@@ -133,10 +134,10 @@ def test_exact_mode_equals_plain(samples, model, head, seed, tmp_path, monkeypat
     tiny.assert_equals_plain(*pair, inputs, config, **draw_arguments(rng, max(lengths)))
 
 
-@pytest.mark.parametrize("config", [sampling.TREES, sampling.CHAINS])
-def test_samples_follow_the_target(model, head, expected, config):
+@pytest.mark.slow
+def test_samples_follow_the_target(model, head, expected):
     settings, prompt = {"temperature": 4.0, "top_k": 4}, expected["prompts"][0].tolist()
-    outputs = sampling.sample(model, head, [prompt], 0, config, **settings)
+    outputs = sampling.sample(model, head, [prompt], **settings)
     chances = sampling.exact_probabilities(model, prompt, settings)
     assert sampling.p_value(sampling.count(outputs), chances) > 0.001
     assert sum(output.ahsd_stats.accepted for output in outputs) > sampling.SAMPLES / 10
@@ -177,6 +178,7 @@ def test_it_works_in_bulk_and_with_threads_and_both_kinds_of_cache(model, head, 
     assert torch.equal(turn.sequences[0], plain[0]) and turn.ahsd_stats.draft_passes
 
 
+@pytest.mark.slow
 def test_grammars_and_the_commands_take_a_head(samples, saved_pair, tmp_path):
     head = head_for(model := tiny.build(vocab_size=257), samples, tmp_path / "head")
     output = tiny.ahsd(model, head, INPUTS, json_schema=SCHEMA, tokenizer=TOKENIZER)

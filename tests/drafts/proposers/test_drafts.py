@@ -107,8 +107,8 @@ def test_the_lean_copy_is_built_once_and_dies_with_its_draft(model, monkeypatch,
 @pytest.mark.parametrize("do_sample", [False, True])
 @pytest.mark.parametrize("size", [40, 64])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_embeddings_padded_to_different_sizes(kind, inputs, size, do_sample):
-    model = tiny.build(kind)
+def test_embeddings_padded_to_different_sizes(kind, size, do_sample):
+    model, inputs = tiny.build(kind), tiny.batch([7, 2, 5] if do_sample else [6])
     draft = copy.deepcopy(model)
     draft.resize_token_embeddings(size, mean_resizing=False)
     output = tiny.assert_equals_plain(

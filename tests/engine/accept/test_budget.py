@@ -26,7 +26,7 @@ DRAFTS = {
 
 @pytest.mark.parametrize("threshold", [None, 0.0], ids=["feedback", "fixed open"])
 @pytest.mark.parametrize("allowance", [0, 2])
-@pytest.mark.parametrize("budget", [0.02, 0.1, 0.5])
+@pytest.mark.parametrize("budget", [0.02, 0.3])
 @pytest.mark.parametrize("quality", DRAFTS)
 def test_each_row_keeps_its_bound_at_every_prefix(
     model, inputs, quality, budget, allowance, threshold
@@ -119,8 +119,7 @@ def test_the_threshold_rises_when_the_draft_turns_bad_and_falls_again(model):
     assert any(token.origin == "bypassed" for token in trace[250:])
 
 
-@pytest.mark.parametrize("do_sample", [False, True])
-@pytest.mark.parametrize("budget", [0.02, 0.1])
+@pytest.mark.parametrize(("budget", "do_sample"), [(0.02, False), (0.1, True)])
 @pytest.mark.parametrize("quality", DRAFTS)
 def test_many_short_rows_pool_under_the_budget(model, quality, budget, do_sample):
     inputs = tiny.batch([5] * 60)

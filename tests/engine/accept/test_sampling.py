@@ -97,6 +97,7 @@ def unchanged(ids, scores):
     return scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "prompts", "config"),
     [
@@ -163,6 +164,7 @@ class FixedOdds(AssistedCandidateGenerator):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [False, True])
 def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draws):
     generator = FixedOdds(distributions(draft, PROMPTS[:1]).log().float(), draws)
@@ -191,6 +193,7 @@ def test_noise_that_explains_a_draw_favours_it_and_stays_fair():
     assert p_value(found, dict(enumerate([0.2, 0.3, 0.5]))) > 0.001
 
 
+@pytest.mark.slow
 def test_our_generator_gives_another_loop_fair_draws(model, draft):
     config, found = GenerationConfig(do_sample=True, max_length=8), Counter()
     generator = AHSDCandidateGenerator(model, draft, config)
@@ -201,6 +204,7 @@ def test_our_generator_gives_another_loop_fair_draws(model, draft):
     assert chisquare([found[token] for token in range(SIZE)], expected).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_the_divergence_bounds_the_distance_from_the_targets_samples(model, draft):
     settings, prompt = {"temperature": 0.7, "top_k": 4}, PROMPTS[0]
     outputs = sample(model, draft, [prompt], 0.3, {"fixed_threshold": 0.9}, **settings)

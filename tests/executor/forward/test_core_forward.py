@@ -91,8 +91,16 @@ def test_every_reader_is_tested():
     assert {name.partition(":")[0] for name in FAMILIES} | towers == set(READERS)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    # A family's reader treats the two 16-bit formats alike, so one family answers for float16.
+    [
+        (name, each)
+        for name in FAMILIES
+        for each in PRECISIONS
+        if each != "float16" or name == "llama"
+    ],
+)
 def test_it_does_the_models_own_arithmetic(name, precision, monkeypatch):
     model = build(name, precision)
     assert why_not_core(model) is None

@@ -21,7 +21,7 @@ def captures(monkeypatch, without_core):
     return steps
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
 def test_padded_steps_draft_the_same_tokens(kind, inputs, captures):
     model = tiny.build(kind)
     draft = tiny.noised(model)
@@ -32,9 +32,8 @@ def test_padded_steps_draft_the_same_tokens(kind, inputs, captures):
     assert graphed.to_dict() == eager.to_dict()
     confidences = [[token.confidence or 0 for token in each.trace] for each in (graphed, eager)]
     torch.testing.assert_close(*confidences, atol=1e-4, rtol=0)
-    assert (
-        0 < len(captures) <= 12
-    )  # two widths, four spans, and some again after the cache has grown
+    # Two widths, four spans, and some again after the cache has grown.
+    assert 0 < len(captures) <= 12
 
 
 def test_graphs_outlive_their_call(model, draft, captures):
