@@ -56,9 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(module: str, options: argparse.Namespace) -> int:
-    from hf_ahsd.support.cpus import (
-        threads_that_fit,
-    )  # it imports torch, which --help does not need
+    # It imports torch, which --help does not need.
+    from hf_ahsd.support.cpus import threads_that_fit
 
     with threads_that_fit():
         return int(importlib.import_module(f"hf_ahsd.cli.{module}").run(options))

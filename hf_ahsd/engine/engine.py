@@ -69,9 +69,8 @@ class Engine:
             yield from self._drop_aborted()
             yield from self._make_room()
             yield from self._admit()
-            if self._speculator is not None and (
-                groups := list(filter(None, self._running.values()))
-            ):
+            groups = list(filter(None, self._running.values()))
+            if self._speculator is not None and groups:
                 # As decorators they hold only while the step runs, and not while it pauses.
                 mode = torch.inference_mode(self._speculator.in_inference_mode)
                 yield from mode(torch.no_grad()(self._decode))(self._speculator, groups)

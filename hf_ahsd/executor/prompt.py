@@ -167,9 +167,8 @@ def intercept(
 
 def prepare_prompt(model: PreTrainedModel, **inputs: Any) -> Prompt:
     """A prompt for a draft or a trial, which follow none of the model's generation settings."""
-    copied = shallow_copy(
-        model, lambda part: part is model.base_model
-    )  # Qwen-VL notes positions there
+    # Qwen-VL notes positions in its base model.
+    copied = shallow_copy(model, lambda part: part is model.base_model)
     copied.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0)
     if (ids := inputs.get("decoder_input_ids")) is not None:
         copied.generation_config.decoder_start_token_id = int(ids[0, 0])  # so that none is added

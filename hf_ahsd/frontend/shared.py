@@ -22,7 +22,7 @@ class Shared:
     def __init__(
         self, slots: int | None, prefix_memory: int | None, max_kv_memory: int | None
     ) -> None:
-        """With `slots`, calls from all threads share passes."""
+        """`slots` is the size of the running batch, which calls from all threads then share."""
         self.slots, self.max_kv_memory = slots, max_kv_memory
         self._prefix_memory = prefix_memory
         self._behaviours: dict[Any, object] | None = None

@@ -70,9 +70,8 @@ class GeneratorDraft(DraftSource):
         if not isinstance(stock, functools.partial):  # other code has replaced `generate`
             return stock
         forget_text(generator := self.generator)
-        if not hasattr(
-            generator, "num_drafting_tokens"
-        ):  # the loop asks, but the base class has none
+        # The loop asks for it, but the base class has none.
+        if not hasattr(generator, "num_drafting_tokens"):
             generator = SimpleNamespace(
                 get_candidates=generator.get_candidates,
                 update_candidate_strategy=generator.update_candidate_strategy,
@@ -80,7 +79,8 @@ class GeneratorDraft(DraftSource):
                 model_kwargs_overrides=getattr(generator, "model_kwargs_overrides", {}),
                 num_drafting_tokens=DEFAULT_MAX_BLOCK,
             )
-        setattr(copied := shallow_copy(target), CANDIDATE_FACTORY, lambda **_: generator)
+        copied = shallow_copy(target)
+        setattr(copied, CANDIDATE_FACTORY, lambda **_: generator)
         # That number selects the assisted loop.
         return functools.partial(stock.func, copied, prompt_lookup_num_tokens=max_block)
 

@@ -222,10 +222,8 @@ class ModelDraft(_SteppedDraft):
 
     def weight_bytes(self, target: PreTrainedModel, config: AHSDConfig | None) -> int:
         draft = unwrap(self.model)
-        method, workload = (
-            STOCK if config is None else self._method(target, config),
-            Workload.of(draft),
-        )
+        method = STOCK if config is None else self._method(target, config)
+        workload = Workload.of(draft)
         if method.int8_copy:
             return resident_bytes(draft) + workload.weights
         return resident_bytes(draft) + (workload.bytes if method.forward == "lean" else 0)
@@ -320,7 +318,7 @@ class HeadDraft(_SteppedDraft):
 
 
 def assisted_by(stock: Generate, draft: PreTrainedModel, max_block: int) -> Generate:
-    """The draft goes behind another config, since stock assisted generation writes to it."""
+    """Stock assisted generation, on a copy of the draft, since it writes to the draft's config."""
     copied = shallow_copy(unwrap(draft))
     copied.generation_config = copy.deepcopy(copied.generation_config)
     if max_block != DEFAULT_MAX_BLOCK:  # stock takes the cap from here alone

@@ -273,9 +273,8 @@ def _choose(
         is_auto and not local, profile.winner if profile else None, precision
     )
     tokenizer = first("tokenizer")
-    return choose_draft(
-        model, getattr(tokenizer, "tokenizer", tokenizer), preferences
-    )  # of a processor
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+    return choose_draft(model, tokenizer, preferences)
 
 
 def _as_prediction(model: PreTrainedModel, given: Any, tokenizer: Any) -> list[int]:
