@@ -18,9 +18,8 @@ from tests import tiny
 # Tests neither read nor clear the timings that the user has cached.
 _timings = tempfile.TemporaryDirectory()
 os.environ["HF_AHSD_CACHE"] = _timings.name
-# No test depends on a timing, so rough ones do, which take a tenth as long.
+# No test depends on a timing, so quick ones on few weights do.
 timing._WEIGHTS = timing._EVICTION_BYTES = 2**10
-timing._ENOUGH_MS = 20
 
 # The GPU check runs in a checkout that was never built. Elsewhere a missing core is a failure.
 _BUILDS = [] if "AHSD_TEST_DEVICE" in os.environ else runnable_builds()

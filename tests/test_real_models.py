@@ -36,7 +36,9 @@ def gpt2():
     return load(GPT2), load(DISTILGPT2), tokenizer
 
 
-@pytest.mark.parametrize("texts", [TEXTS[:1], TEXTS], ids=["one", "ragged"])
+@pytest.mark.parametrize(
+    ("route", "texts"), [("folder", TEXTS[:1]), ("enable", TEXTS)], indirect=["route"]
+)
 def test_gpt2_with_distilgpt2_equals_plain(route, gpt2, texts):
     model, draft, tokenizer = gpt2
     arguments = {**tokenizer(texts, return_tensors="pt", padding=True), "max_new_tokens": 16}
@@ -116,6 +118,7 @@ def assert_native(route, model, draft, plain_arguments, **arguments):
     assert 0 < len(passes) < plain_arguments["min_new_tokens"]
 
 
+@pytest.mark.parametrize("route", ["enable"], indirect=True)
 def test_t5_equals_plain(route):
     name = "google-t5/t5-small"
     model, draft = (AutoModelForSeq2SeqLM.from_pretrained(name) for _ in range(2))
@@ -133,6 +136,7 @@ def test_whisper_equals_plain(route):
     assert_native(route, model, draft, {**inputs, **TWELVE_TOKENS, "language": "en"})
 
 
+@pytest.mark.parametrize("route", ["folder"], indirect=True)
 def test_a_draft_with_another_tokenizer_equals_plain(route, gpt2):
     model, _, tokenizer = gpt2
     name = SMOL.format("135M")

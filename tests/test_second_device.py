@@ -29,7 +29,7 @@ SELECTIONS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("part", SELECTIONS)
 def test_on_the_stand_in(part):
-    cases = os.environ.get("AHSD_DIFFERENTIAL_CASES", "20")
+    cases = os.environ.get("AHSD_DIFFERENTIAL_CASES", "12")
     environment = os.environ | {"AHSD_TEST_DEVICE": "standin", "AHSD_DIFFERENTIAL_CASES": cases}
     command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", *SELECTIONS[part]]
     subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)

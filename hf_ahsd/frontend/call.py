@@ -186,8 +186,6 @@ class Call:
             outputs = driver.stream((client.request for client in clients), at_once)
             for request, columns, is_last, error in held.enter_context(contextlib.closing(outputs)):
                 client = cast(GenerateClient, request.observer)
-                if is_last:  # or the two would keep each other, and the caches, from being freed
-                    request.observer = Observer()
                 if streamer is not None:
                     for column in columns:
                         streamer.put(torch.tensor(column, device="cpu"))
@@ -200,6 +198,8 @@ class Call:
                     client.continue_as_chain()
                     yield from self.run([client], False, keeps_errors=keeps_errors)
                 elif is_last:
+                    # Or the two would keep each other, and the caches, from being freed.
+                    request.observer = Observer()
                     yield client
 
     def check_fits(self, client: GenerateClient) -> None:

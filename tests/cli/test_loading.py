@@ -79,6 +79,7 @@ def test_an_answer_ends_with_its_turn_though_the_config_names_only_the_end_of_te
         assert each["tokens"].index(len(tokenizer) - 1) == len(each["tokens"]) - 1 < 3
 
 
+@pytest.mark.slow
 def test_a_mistral_folder_keeps_its_chat_template():
     Path("mistral").mkdir()
     tiny.build("mistral").config.save_pretrained("mistral")

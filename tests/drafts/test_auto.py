@@ -240,6 +240,7 @@ def test_an_evaluation_does_not_go_on_with_another_choice(hub, options, capsys):
     assert "begun with the draft hub/sibling" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_calibration_races_every_choice(hub, options):
     assert run("calibrate", *options, "--draft=auto", "--output=profile.json") == 0
     about = json.loads(Path("profile.json").read_text())["about"]

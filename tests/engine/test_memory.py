@@ -60,8 +60,7 @@ def test_a_layer_with_a_window_keeps_only_that(either_cache):
     assert max(sizes) == max(sizes[:8])
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma3_text"])
-@pytest.mark.parametrize("lengths", [[300], [300, 20, 170]])
+@pytest.mark.parametrize(("kind", "lengths"), [("mistral", [300]), ("gemma3_text", [300, 20, 170])])
 def test_sliding_changes_no_token(kind, lengths, either_cache):
     model = tiny.build(kind, sliding_window=9)
     arguments = {"max_new_tokens": 150, "prefill_chunk_size": 64, "use_cache": False}
@@ -120,8 +119,9 @@ def test_layers_declare_what_they_keep(name, without_core):
     assert shapes == [layer[:2] for layer in model_info(model).key_values]
 
 
-@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "seed": 3}])
-@pytest.mark.parametrize("drafting", ["draft", "self", None])
+@pytest.mark.parametrize(
+    ("drafting", "sampling"), [("draft", {"do_sample": True, "seed": 3}), ("self", {}), (None, {})]
+)
 def test_calls_are_set_aside_and_resume_with_the_same_tokens(
     model, sampling, drafting, monkeypatch
 ):

@@ -60,6 +60,7 @@ def test_it_writes_a_folder_that_serves_as_target_and_draft(
     assert run("generate", "Hi", "--model=model", "--target-precision", other) == 2
 
 
+@pytest.mark.slow
 def test_an_evaluation_judges_int4_by_the_original_weights(saved_pair, tmp_path):
     options = [*saved_pair, "--data=in.jsonl", "--max-new-tokens=16", "--max-divergence=0"]
     assert run("eval", *options, "--target-precision=int4", "--output=alone") == 0
@@ -110,6 +111,7 @@ def test_sigterm_leaves_nothing(saved_pair, tmp_path, monkeypatch):
     assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
 def test_a_speech_model_is_quantized_with_its_processor(capsys):
     assert run("quantize", "--model=openai/whisper-tiny", "--output=int8") == 0
     assert precision_of(transformers.AutoModelForSpeechSeq2Seq.from_pretrained("int8")) == "int8"

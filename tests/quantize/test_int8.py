@@ -128,6 +128,7 @@ def test_without_the_core_an_int8_target_and_an_int8_draft_still_run(model, draf
     assert output.ahsd_stats.kernels == "torch"
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_int8_target(saved_pair, tmp_path):
     data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
     options = [*saved_pair, "--data", data, "--max-new-tokens=16", "--max-divergence=0"]

@@ -32,7 +32,8 @@ def assert_same_weights(model, state):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mixtral"])
 @torch.no_grad()
-def test_packing_keeps_the_logits_and_gives_the_weights_back(kind, dtype, inputs):
+def test_packing_keeps_the_logits_and_gives_the_weights_back(kind, dtype):
+    inputs = tiny.batch([7, 2, 5])
     model = tiny.noised(tiny.build(kind)).to(dtype)
     state, size = copy.deepcopy(model.state_dict()), Workload.of(model).bytes
     classes, expected = [type(each) for each in model.modules()], model(**inputs).logits.float()

@@ -88,6 +88,7 @@ def test_it_is_refused_where_it_cannot_gain(model):
         tiny.ahsd(model, "self", tiny.batch([4]), max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_every_command_takes_it(saved_pair, tmp_path, capsys):
     options = [*saved_pair[:2], "--draft=self", "--max-new-tokens=12"]
     assert run("generate", *options, "Hi") == 0

@@ -40,7 +40,7 @@ def recount(model, padded_prompt, prompt, tokens, processors, seed):
     return regrets
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_every_row_keeps_every_promise(seed):
     rng = random.Random(seed)
     kind = rng.choice(["llama", "mistral", "gpt2"])

@@ -58,6 +58,7 @@ def test_output_objects_equal_plains_and_carry_statistics(route, pair, rows, dec
     assert draft.generation_config.to_dict() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditioned", [False, True])
 def test_long_audio_with_timestamps(route, pair, conditioned):
     model, draft = pair
