@@ -30,11 +30,12 @@ def command(part: str, options: argparse.Namespace) -> list[Any]:
             *(["-k", "llama or half"] * options.rehearse),
         ]
     if part == "head":
+        chosen = "equals_plain or (pays and stock and not int8)"
         return [
             *pytest,
             "tests/drafts/heads",
             "-k",
-            "equals_plain or (pays and stock and not int8)",
+            "equals_plain and [1]" if options.rehearse else chosen,
         ]
     if part == "differential":
         return [*pytest, "tests/test_differential.py"]

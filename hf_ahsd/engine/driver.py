@@ -44,8 +44,7 @@ class Driver:
         return self.in_background and threading.current_thread() not in self._users
 
     def submit(self, request: Request, deliver: Callable[[RequestOutput], object]) -> None:
-        """Queues a request. In the background, the engine's thread calls `deliver` with each
-        output.
+        """Queues a request. An engine in the background calls `deliver` with each output.
 
         Raises ValueError if the request could never fit into memory.
         """

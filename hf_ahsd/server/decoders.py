@@ -97,7 +97,9 @@ class EngineDecoder:
         return len(job.prompt) + job.sampling.max_new_tokens <= self._longest_text
 
     def start(self, job: Job, report: Report) -> Abort:
-        request, is_first = self._request(job), True
+        with working_on(self._spec.device):  # its rows keep tensors there
+            request = self._request(job)
+        is_first = True
 
         def deliver(output: RequestOutput) -> None:
             nonlocal is_first

@@ -54,10 +54,8 @@ class Service:
             report = functools.partial(
                 _in_loop, loop, functools.partial(self._take, run, index, answer)
             )
-            reads_anything = job.sampling.max_new_tokens or (
-                job.sampling.prompt_logprobs and job.prompt[1:]
-            )
-            if not reads_anything:
+            is_scored = job.sampling.prompt_logprobs and len(job.prompt) > 1
+            if not job.sampling.max_new_tokens and not is_scored:
                 report(Progress(stats=AHSDStats()))
                 run.aborts.append(lambda: None)
             elif self._engine is not None and self._engine.takes(job):

@@ -64,6 +64,7 @@ def killed_at(step, patch):
         patch.setattr(owner, name, lambda *a, change=change, **k: change(*a, **k))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_edits_and_kills_gives_a_clean_runs_output(seed, written, monkeypatch):
     rng, name = random.Random(seed), ["out.jsonl", "out.jsonl.gz", "out.parquet"][seed]

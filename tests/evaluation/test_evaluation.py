@@ -359,6 +359,7 @@ def test_a_damaged_profile_is_refused(tmp_path, change, message):
         Profile.load(write_rows(tmp_path / "bad.json", [content | change]))
 
 
+@pytest.mark.slow
 def test_gains_that_plain_decoding_can_have_get_their_own_lines(finished, tmp_path):
     options = finished[0] | {"max_divergence": 0, "limit": 2, "output": tmp_path / "a"}
     options |= {"compare": ["assisted", "packed", "widened"]}

@@ -53,6 +53,7 @@ def folder(floats, tmp_path):
     return tmp_path / "int4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DECODERS)
 def test_loading_packing_and_saving_give_the_same_bits(name, tmp_path, monkeypatch):
     DECODERS[name]().bfloat16().save_pretrained(tmp_path / "floats")

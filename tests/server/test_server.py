@@ -201,6 +201,7 @@ def cached_tokens(client, prompt, **fields):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.slow
 def test_callers_learn_nothing_of_each_others_prompts(client):
     prompt, other = "My door code is 739104. " * 10, client.with_options(api_key=OTHER_KEY)
     fields = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")

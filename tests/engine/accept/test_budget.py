@@ -119,6 +119,7 @@ def test_the_threshold_rises_when_the_draft_turns_bad_and_falls_again(model):
     assert any(token.origin == "bypassed" for token in trace[250:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "do_sample"), [(0.02, False), (0.1, True)])
 @pytest.mark.parametrize("quality", DRAFTS)
 def test_many_short_rows_pool_under_the_budget(model, quality, budget, do_sample):

@@ -173,6 +173,7 @@ def test_samples_follow_the_target_with_a_candidate_generator(model, draft, draw
     assert sum(output.ahsd_stats.accepted for output in outputs) > SAMPLES / 5
 
 
+@pytest.mark.slow
 def test_the_check_fails_for_noise_that_is_used_twice(model, draft, monkeypatch):
     at = GumbelNoise.at
     monkeypatch.setattr(

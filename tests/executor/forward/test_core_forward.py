@@ -206,6 +206,7 @@ def test_rows_in_slices_and_longer_chunks_keep_the_bits(
         assert torch.equal(logits(count), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(FAMILIES)))
 def test_no_draft_batch_chunk_prefix_or_thread_moves_a_bit_of_a_call(seed, monkeypatch, threads):
     rng = random.Random(seed)

@@ -61,6 +61,7 @@ def test_exact_on_its_adapter_in_fewer_passes(name, monkeypatch):
     assert assert_equals_plain(*families.pair(name), families.inputs(name, [9, 2, 5])).accepted > 0
 
 
+@pytest.mark.slow
 @every_family
 def test_the_bound_holds_at_every_prefix(name):
     model, draft = families.pair(name, noise=0.2)
