@@ -47,6 +47,8 @@ PARTS = {
         for task, data in (("gsm8k", "gsm8k"), ("translation", "data"), ("summarization", "data"))
     ],
     "prediction": ["speed.prediction {data}"],
+    "recycling": ["speed.recycling {chat_prompts}"],
+    "block-head": ["speed.block_head {data}"],
     "budgets": ["speed.budgets {chat_prompts}"],
     "int4-quality": ["quality.task_scores gsm8k {gsm8k} {kept} {int4}"],
 }

@@ -9,8 +9,10 @@ from hf_ahsd.quantize.text_writer import register_text_writer
 
 if TYPE_CHECKING:
     from hf_ahsd.config import AHSDConfig as AHSDConfig
+    from hf_ahsd.drafts.heads.block import BlockDraft as BlockDraft
     from hf_ahsd.drafts.heads.eagle3 import Eagle3Draft as Eagle3Draft
     from hf_ahsd.drafts.heads.mtp import MtpDraft as MtpDraft
+    from hf_ahsd.drafts.loading import load_draft as load_draft
     from hf_ahsd.engine.accept.gate import ConfidenceGate as ConfidenceGate
     from hf_ahsd.frontend.bulk.collator import LengthBucketCollator as LengthBucketCollator
     from hf_ahsd.frontend.bulk.generate_batch import generate_batch as generate_batch
@@ -35,6 +37,7 @@ _MODULES = {
     "AHSDConfig": "config",
     "AHSDStats": "stats",
     "ConfidenceGate": "engine.accept.gate",
+    "BlockDraft": "drafts.heads.block",
     "Eagle3Draft": "drafts.heads.eagle3",
     "MtpDraft": "drafts.heads.mtp",
     "Int4Config": "quantize.quantizer",
@@ -43,6 +46,7 @@ _MODULES = {
     "enable": "frontend.routes.enable",
     "generate": "frontend.routes.generate",
     "generate_batch": "frontend.bulk.generate_batch",
+    "load_draft": "drafts.loading",
     "pack_weights": "quantize.packing",
 }
 

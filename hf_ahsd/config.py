@@ -10,7 +10,9 @@ from typing import Any
 
 #: The budget of a caller who asks for loss, and does not say how much.
 IMPLIED_BUDGET = 0.02
-DEFAULT_MAX_BLOCK = 32  # nearly every block ends well before this by its own costs
+DEFAULT_MAX_BLOCK = 64  # only a tree on wide hardware gets this far by its own costs
+#: The cap on a block that no costs cut short, as with `adaptive_blocks=False`.
+DEFAULT_MAX_CHAIN = 32
 # The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
 # about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
 _REGRET_PER_DIVERGENCE = 0.15
@@ -60,6 +62,8 @@ class AHSDConfig:
     siblings: bool = True
     #: Use n-gram matches in the context: to help the draft, or in its place if there is none.
     lookup: bool = True
+    #: Let lookup also guess from the scores that the target has given earlier.
+    recycle: bool = True
     #: "int8" and "native" run the draft on a fast path, and "stock" on its own `forward`.
     draft_precision: str = "auto"
     #: Replay a lean draft's steps as CUDA graphs. Not yet run or measured on a GPU.

@@ -105,7 +105,7 @@ def replay(
     target, draft = Replayed(targets, costs.target), Replayed(drafts, costs.draft)
     depth_limit, cpu = DepthLimit(32, 2**20), torch.device("cpu")
     scheduler = DraftScheduler(
-        target, draft, LookupProposer(False, config.lookup), costs, config, depth_limit, 2**20
+        target, draft, LookupProposer(config.lookup), costs, config, depth_limit, 2**20
     )
     proposer, prefiller = ModelProposer(draft, False, cpu), Prefiller(Reader(target, 1))
     speculator = Speculator(scheduler, proposer, target, prefiller, depth_limit, cpu)

@@ -82,6 +82,8 @@ class SpeculationParams:
     prior: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     #: Whether the runners can verify several guesses at one position.
     takes_trees: bool = True
+    #: Whether what drafts leaves room for guesses from the target's earlier scores.
+    recycles: bool = True
     #: For the draft's probabilities. It changes none of its choices.
     draft_temperature: float = 1.0
     longest_ngram: int = LONGEST_NGRAM

@@ -1,6 +1,6 @@
 """The source of draft tokens, as the engine sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hf_ahsd.engine.sequence.proposal import Proposal
@@ -12,14 +12,16 @@ class DraftPass(NamedTuple):
 
     #: For each row, the nodes after which it needs a prediction.
     frontiers: dict[Proposal, list[int]]
-    #: How many tokens each row may read at little extra cost.
+    #: How many tokens each row may read at little extra cost. For lookup, the cap on a block.
     width: int = 1
-    #: Another than the engine's own, such as lookup while a draft rests.
+    #: Another than the engine's own, such as lookup beside a draft.
     proposer: "Proposer | None" = None
+    #: For lookup: the chance that a guess needs in order to join a block of some size.
+    price: Callable[[int], float] = lambda size: 0.0
 
 
 class Proposer:
-    """Adds predictions to trees. It commits nothing, spends nothing and weighs no costs."""
+    """Adds guesses to trees. It commits nothing and spends nothing."""
 
     #: The forward passes of a draft model so far.
     passes = 0

@@ -15,6 +15,7 @@ from hf_ahsd.engine.sequence.budget import Budget
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
 from hf_ahsd.engine.sequence.noise import GumbelNoise
 from hf_ahsd.engine.sequence.prediction import Prediction
+from hf_ahsd.engine.sequence.recycling import Recycler, ScoreTable
 from hf_ahsd.stats import TokenTrace
 
 _SIBLINGS = 4  # candidates at a position; a draft's fifth choice is seldom the target's
@@ -35,6 +36,8 @@ def build_rows(
     if keeps_state:  # such a processor cannot vouch for a token before it has the target's logits
         config = dataclasses.replace(config, max_divergence=0)
     traces: list[list[TokenTrace]] = [[] for _ in inputs]
+    table = ScoreTable() if speculation.archive is None else speculation.archive.scores
+    recycles = speculation.recycles and config.recycle and config.lookup and config.adaptive_blocks
     rows = []
     for at, (tokens, seed, source, should_stop) in enumerate(inputs):
         salt, expected = speculation.cache_salt, speculation.prediction
@@ -50,6 +53,7 @@ def build_rows(
             lookup=NgramIndex(
                 speculation.longest_ngram, source, speculation.archive, salt, vocabulary
             ),
+            recycler=Recycler(table, salt, vocabulary) if recycles else None,
             prediction=Prediction(expected, len(tokens)) if expected else None,
             cache_salt=salt,
             end_tokens=sampling.end_tokens,

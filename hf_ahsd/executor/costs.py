@@ -57,12 +57,16 @@ STOCK = PassMethod()
 
 
 def estimate_cost(
-    model: PreTrainedModel, method: PassMethod = STOCK, borrowed: Any = None
+    model: PreTrainedModel,
+    method: PassMethod = STOCK,
+    workload: Workload | None = None,
+    layers: int | None = None,
 ) -> PassCost:
+    """A pass that is not the model's usual one names its own `workload`, and how many `layers`."""
     in_core = method.forward == "core"
     info = model_info(model)
-    config, layers = info.config, info.layers
-    workload = Workload.of(model, borrowed)
+    config, layers = info.config, info.layers if layers is None else layers
+    workload = workload or Workload.of(model)
     groups = _grouped(workload)
     itemsize = model.dtype.itemsize
     if method.int8_copy or any(each.storage in ("int8", "int4") for each in groups):

@@ -13,6 +13,7 @@ class DraftTree:
         self.tokens = [-1]
         self.parents = [-1]
         self.depths = [0]
+        self.children: list[list[int]] = [[]]
         #: What the proposer gave each token, after its parent.
         self.probabilities = [1.0]
         self._children: dict[tuple[int, int], int] = {}
@@ -25,6 +26,8 @@ class DraftTree:
             self.parents.append(parent)
             self.depths.append(self.depths[parent] + 1)
             self.probabilities.append(0.0)
+            self.children.append([])
+            self.children[parent].append(node)
         return node
 
     def add_chain(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:

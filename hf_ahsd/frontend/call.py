@@ -81,8 +81,9 @@ class Call:
         ours = (*OWN_ARGUMENTS, "assistant_model", "assistant_tokenizer")
         #: The arguments as plain `generate` takes them.
         self.arguments = with_cache_renamed({k: v for k, v in arguments.items() if k not in ours})
-        if settings.source.needs_slots and generation_setting(model, arguments, "use_mtp"):
-            self.arguments["use_mtp"] = False  # transformers cannot read that head
+        for name, value in settings.source.replaces.items():
+            if generation_setting(model, arguments, name) == value:
+                self.arguments[name] = None
         if generation_setting(model, arguments, ENSEMBLE_WEIGHT):
             if not is_asked_for(model, arguments, ENSEMBLE_WEIGHT):
                 self.arguments[ENSEMBLE_WEIGHT] = None

@@ -118,7 +118,7 @@ class GenerateClient(Observer):
 
     def continue_as_chain(self) -> None:
         """Moves the text to the model's own cache, with all of it so far as the prompt."""
-        [row], prompt, settings = self.request.rows, self._prompt, self.plan.settings
+        [row], prompt = self.request.rows, self._prompt
         ids = prompt.input_ids.new_tensor([row.tokens])
         inputs = prompt.inputs | {"attention_mask": torch.ones_like(ids)}
         if prompt.positions is not None:
@@ -131,7 +131,6 @@ class GenerateClient(Observer):
         )
         self.plan = dataclasses.replace(
             self.plan,
-            settings=dataclasses.replace(settings, source=settings.source.beside_a_chain()),
             target="chain",
             prompt=dataclasses.replace(prompt, input_ids=ids, inputs=inputs),
             slots_until=None,

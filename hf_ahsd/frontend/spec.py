@@ -14,6 +14,7 @@ from hf_ahsd.engine.prefill import Prefiller, Reader
 from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.speculator import Speculator
 from hf_ahsd.executor.costs import PassMethod, estimate_cost
+from hf_ahsd.executor.features import ColumnFeatures
 from hf_ahsd.executor.forward.selection import best_forward, runs_in_core, suits_core
 from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
@@ -132,9 +133,14 @@ class SpeculatorSpec:
         )
 
     def _target(self, prompt: Prompt | None) -> ModelRunner:
-        inner: SlotRunner | ChainRunner = ChainRunner()
-        if self.target_runner != "chain":
-            forward, features = best_forward(self.model), self.source.features(self.model)
+        features = self.source.features(self.model)
+        inner: SlotRunner | ChainRunner
+        if self.target_runner == "chain":
+            inner = ChainRunner(
+                features and ColumnFeatures(self.model, features.layers, self.device)
+            )
+        else:
+            forward = best_forward(self.model)
             if self.target_runner == "slots":
                 cache = self.prefix_cache if self.weights.are_known else None
                 prefixes = (

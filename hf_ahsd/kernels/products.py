@@ -65,6 +65,18 @@ def linear(inputs: Tensor, weights: Weights) -> Tensor:
     return sums.to(inputs.dtype).view(*inputs.shape[:-1], -1)
 
 
+def best_one(scores: Tensor, ranked: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    """`scores.max(-1)`, which is slow on a CPU. `ranked` is what `best_few` gave, if it has run."""
+    if not is_readable(scores, [torch.float32]):
+        return scores.max(-1)
+    # The core breaks ties as torch does, but passes over NaN.
+    if ranked is not None and load_core() and ranked[1].numpy()[:, 0].min() > 0:
+        tokens = ranked[0][:, 0]
+    else:
+        tokens = torch.from_numpy(scores.numpy().argmax(-1))
+    return scores.gather(1, tokens[:, None])[:, 0], tokens
+
+
 def best_few(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The best tokens of each row of scores, and their probabilities."""
     (rows, size), count = scores.shape, min(count, scores.shape[1])

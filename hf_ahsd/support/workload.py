@@ -1,6 +1,7 @@
 """The matrices that a pass multiplies by, however the model stores them."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -42,15 +43,30 @@ class Workload:
     matrices: list[Matrices]
 
     @classmethod
-    def of(cls, model: PreTrainedModel, borrowed: nn.Module | None = None) -> "Workload":
-        """`borrowed` is a module of another model that its passes run too."""
+    def of(cls, model: PreTrainedModel) -> "Workload":
         config = model.config.get_text_config(decoder=True)
         experts = next(filter(None, (getattr(config, n, None) for n in _EXPERT_COUNTS)), 0)
         active = next(filter(None, (getattr(config, n, None) for n in _ACTIVE_COUNTS)), experts)
         is_sparse = type(experts) is type(active) is int and active < experts
         share = active / experts if is_sparse else 1.0
-        parts = _decoding_parts(model) + ([] if borrowed is None else [borrowed])
-        return cls([each for part in parts for each in _matrices(part, share, is_expert=False)])
+        return cls.of_parts(_decoding_parts(model), share)
+
+    @classmethod
+    def of_parts(cls, parts: Iterable[nn.Module | None], expert_share: float = 1.0) -> "Workload":
+        found = (_matrices(part, expert_share, False) for part in parts if part is not None)
+        return cls(list(itertools.chain.from_iterable(found)))
+
+    def __add__(self, other: "Workload") -> "Workload":
+        return Workload(self.matrices + other.matrices)
+
+    def cut_to(self, share: float) -> "Workload":
+        """The work on only this share of each matrix."""
+        return Workload(
+            [
+                each._replace(weights=int(share * each.weights), bytes=int(share * each.bytes))
+                for each in self.matrices
+            ]
+        )
 
     @property
     def weights(self) -> int:

@@ -14,12 +14,13 @@ from transformers import AutoModelForCausalLM
 import hf_ahsd
 from hf_ahsd.drafts.auto import candidates
 from hf_ahsd.drafts.auto import chooser as choice
-from hf_ahsd.drafts.auto.known import KNOWN, Family, Known
-from hf_ahsd.drafts.loading import load_draft
+from hf_ahsd.drafts.auto.known import ASSISTANT, KNOWN, Family, Known
+from hf_ahsd.drafts.loading import draft_for
 from hf_ahsd.kernels.timings import timing
 from hf_ahsd.kernels.timings.curves import PassCost
-from tests import tiny
+from tests import families, tiny
 from tests.commands import run, write_rows
+from tests.drafts.proposers.test_other_drafts import gemma4_assistant
 from tests.drafts.proposers.test_other_tokenizers import BYTES, MERGED, respelled
 
 INPUTS = tiny.pad([BYTES.encode("some text")]) | {"max_new_tokens": 24}
@@ -46,7 +47,7 @@ class Hub:
             if self.error:
                 raise self.error
             shutil.copytree(Path("remote", name), name)
-        return load_draft(name, *arguments, local_files_only=True)
+        return draft_for(name, *arguments, local_files_only=True)
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def hub(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(candidates, "KNOWN", (GENERAL, SIBLING))
     monkeypatch.setattr(candidates, "GENERAL", GENERAL)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(choice, "load_draft", (hub := Hub(caplog)).load)
+    monkeypatch.setattr(choice, "draft_for", (hub := Hub(caplog)).load)
     return hub
 
 
@@ -186,7 +187,35 @@ def test_a_head_serves_only_the_model_of_its_name():
         model.name_or_path = name
         return {each.name for each in candidates.list_candidates(model)}
 
-    assert names("Qwen/Qwen3-4B") - names("Qwen/Qwen3-4B-Base") == {"AngelSlim/Qwen3-4B_eagle3"}
+    assert names("Qwen/Qwen3-4B") - names("Qwen/Qwen3-4B-Base") == {
+        "AngelSlim/Qwen3-4B_eagle3",
+        "deepseek-ai/dspark_qwen3_4b_block7",
+        "z-lab/Qwen3-4B-DFlash-b16",
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_block_head_comes_first_for_its_model(device, monkeypatch):
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    with torch.device("meta"):
+        model = tiny.build("qwen3", vocab_size=151936, **shape).bfloat16()
+    model.name_or_path = "Qwen/Qwen3-4B"
+    monkeypatch.setattr(candidates, "execution_device", lambda _: torch.device(device))
+    assert candidates.list_candidates(model)[0].name == "deepseek-ai/dspark_qwen3_4b_block7"
+
+
+def test_gemma4s_assistant_is_taken_unless_calls_share_their_passes(hub, monkeypatch):
+    model = families.pair("gemma4_text")[0]
+    gemma4_assistant().save_pretrained("remote/hub/assistant")
+    known = Known("hub/assistant", "gemma", 10, 4, kind=ASSISTANT)
+    monkeypatch.setattr(model, "name_or_path", "gemma")
+    monkeypatch.setattr(candidates, "KNOWN", (known,))
+    arguments = families.inputs("gemma4_text", [7]) | {"max_new_tokens": 8}
+    for slots, is_taken in ((None, True), (2, False)):
+        with hf_ahsd.enable(model, "auto", continuous_batching=slots or False):
+            stats = model.generate(**arguments, return_dict_in_generate=True).ahsd_stats
+        assert ("drafts with hub/assistant" in stats.draft_choice) == is_taken
+        assert stats.draft_passes or not is_taken
 
 
 def test_disturbed_timings_do_not_change_the_choice(monkeypatch):
@@ -203,7 +232,7 @@ def test_a_draft_that_was_only_half_downloaded_is_fetched(hub, model, monkeypatc
             raise ValueError("It has a config, and no weights.")
         return hub.load(name, *arguments)
 
-    monkeypatch.setattr(choice, "load_draft", load)
+    monkeypatch.setattr(choice, "draft_for", load)
     assert "drafts with hub/sibling" in auto(model).draft_choice
 
 

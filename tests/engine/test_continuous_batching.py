@@ -124,7 +124,7 @@ def test_each_answer_is_the_same_as_alone_and_cold(seed, monkeypatch):
 
     admitted = []
     monkeypatch.setattr(Speculator, "admit", admitting)
-    room = "220KB" if seed >= 4 else "260KB"  # an int8 model's states are smaller
+    room = "240KB" if seed >= 4 else "280KB"  # an int8 model's states are smaller
     limit = {"max_kv_memory": room} if seed % 2 else {}
     with enabled(model, draft, continuous_batching=4, prefix_cache="200KB", **limit) as handle:
         with ThreadPoolExecutor(6) as threads, handle.shared.driver.turn():

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT, looseness
 from hf_ahsd.support.aliases import Json, Keywords
 
-_CAUSAL, _HEADS = "AutoModelForCausalLM", {"Eagle3Draft", "MtpDraft"}
+_CAUSAL, _HEADS = "AutoModelForCausalLM", {"BlockDraft", "Eagle3Draft", "MtpDraft"}
 _CLASSES = (_CAUSAL, *_HEADS, "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 

@@ -8,33 +8,26 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
-from hf_ahsd.drafts.auto.known import GENERAL, KNOWN, Family, Known
+from hf_ahsd.drafts.auto.known import ASSISTANT, GENERAL, KNOWN, Family, Kind, Known
 from hf_ahsd.drafts.forward import check_self_draft
 from hf_ahsd.drafts.heads.mtp import comes_with_head
+from hf_ahsd.drafts.heads.output import COMMON_SHARE
 from hf_ahsd.engine.schedule.pacing import Pace
-from hf_ahsd.executor.abilities import runs_in_slots
 from hf_ahsd.executor.costs import PassMethod, typical_cost
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.kernels.timings.curves import Costs, PassCost
+from hf_ahsd.kernels.timings.curves import BlockCosts, Costs, PassCost
 from hf_ahsd.support.devices import execution_device
 from hf_ahsd.support.model_kinds import has_cross_attention
 from hf_ahsd.support.workload import Matrices, Workload
 
-
-class Kind(NamedTuple):
-    description: str
-    #: How often such a draft's first choice is usually the target's.
-    acceptance: float
-
-
 OWN_HEAD = Kind("the head in the model's checkpoint", 0.8)
-EAGLE_HEAD = Kind("an EAGLE-3 head for this model", 0.65)
-SIBLING = Kind("a small model of the same family", 0.75)
 STRANGER = Kind("a small model of another family", 0.6)
 OWN_COPY = Kind("an int8 copy of the model", 0.96)
 WINNER = Kind("the winner of the profile's race", 0.0)
+
+_STEP_OF_A_BLOCK = 0.05  # what each further token takes, as a share of a block head's pass
 
 
 class Candidate(NamedTuple):
@@ -68,7 +61,20 @@ def list_candidates(model: PreTrainedModel, draft_precision: str = "auto") -> li
     found = []
     for kind, known in _published(model):
         weights = known.million_weights * 10**6
-        gain = speedup(kind, dense_cost(weights, known.layers))
+        if known.block_size:
+            output = config.vocab_size * config.hidden_size
+            weights += output  # of which a CPU reads only the likely rows
+            in_a_pass = weights - int((1 - COMMON_SHARE) * output) * on_cpu
+            costs = _block_costs(target, dense_cost(in_a_pass, known.layers), known.block_size)
+        elif kind is ASSISTANT:  # which needs what only the model's own forward returns
+            own_forward = typical_cost(workload.matrices, layers, PassMethod(), device)
+            draft = typical_cost(
+                [Matrices(weights, 2 * weights)], known.layers, PassMethod(), device
+            )
+            costs = Costs(own_forward, draft)
+        else:
+            costs = Costs(target, dense_cost(weights, known.layers))
+        gain = Pace.best(costs, 1, kind.acceptance).rate * target(1)
         found.append(Candidate(known.name, kind, gain, bytes_per_weight * weights, known))
     if comes_with_head(model) and suits_core(model):
         # It is one more of the model's layers, and borrows the model's output layer.
@@ -85,13 +91,19 @@ def list_candidates(model: PreTrainedModel, draft_precision: str = "auto") -> li
     return sorted(found, key=lambda each: -each.speedup)
 
 
+def _block_costs(target: PassCost, by_tokens: PassCost, block_size: int) -> Costs:
+    by_rows = PassCost((1, 2), (by_tokens(block_size), by_tokens(2 * block_size)))
+    step = PassCost((1, 2), (_STEP_OF_A_BLOCK * by_tokens(1),) * 2)
+    return BlockCosts(target, by_rows, block_size, step, step)
+
+
 def _published(model: PreTrainedModel) -> Iterator[tuple[Kind, Known]]:
     for known in KNOWN:
         if isinstance(known.serves, str):
-            if _is_named(model, known.serves) and runs_in_slots(model, "slots"):
-                yield EAGLE_HEAD, known
+            if _is_named(model, known.serves):
+                yield known.kind, known
         elif _belongs_to(model, known.serves):
-            yield SIBLING, known
+            yield known.kind, known
         elif known is GENERAL and not has_cross_attention(model):
             yield STRANGER, known
 

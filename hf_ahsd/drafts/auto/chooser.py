@@ -13,7 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT
 from hf_ahsd.drafts.auto.candidates import STRANGER, WINNER, Candidate, list_candidates
-from hf_ahsd.drafts.loading import Draft, load_draft, load_own_tokenizer
+from hf_ahsd.drafts.auto.known import ASSISTANT
+from hf_ahsd.drafts.loading import Draft, draft_for, load_own_tokenizer
 from hf_ahsd.drafts.mapping.tokenizers import TokenizerPair
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.devices import execution_device
@@ -36,6 +37,8 @@ class DraftPreferences(NamedTuple):
     #: The draft that a profile brings. No other is then considered.
     winner: str | None = None
     draft_precision: str = "auto"
+    #: Whether calls share their passes, which Gemma 4's assistants cannot.
+    batches_calls: bool = False
 
 
 class Choice(NamedTuple):
@@ -140,7 +143,10 @@ class _Chooser:
     def _candidates(self) -> list[Candidate]:
         found = list_candidates(self._model, self._preferences.draft_precision)
         if (winner := self._preferences.winner) is None:
-            return [each for each in found if each.speedup >= _WORTH_A_DRAFT]
+            able = (
+                x for x in found if not (x.kind is ASSISTANT and self._preferences.batches_calls)
+            )
+            return [each for each in able if each.speedup >= _WORTH_A_DRAFT]
         listed = next((each for each in found if each.name == winner), Candidate(winner, WINNER))
         return [] if winner == NO_DRAFT else [listed._replace(kind=WINNER)]
 
@@ -160,11 +166,11 @@ class _Chooser:
             # A download that was cut off leaves some of the files, which fail in many ways.
             is_local = candidate.name == MTP_DRAFT or Path(candidate.name).exists()
             with contextlib.suppress(*(() if is_local else (OSError, ValueError))):
-                return load_draft(*arguments, local_files_only=True)
+                return draft_for(*arguments, local_files_only=True)
             if not self._may_download:
                 raise Unavailable("is not on this machine, and may not be downloaded")
             self._say(announcement, " It is being downloaded.")
-            return load_draft(*arguments)
+            return draft_for(*arguments)
         except Unavailable:
             raise
         except Exception as error:  # whatever the network, the disk or the files do, we can go on

@@ -1,1 +1,1 @@
-"""Draft heads: a layer or two that guess from the target's hidden states."""
+"""Draft heads: a few layers that guess from the target's hidden states."""

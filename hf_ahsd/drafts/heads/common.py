@@ -1,10 +1,12 @@
 """What the kinds of head share."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.llama.modeling_llama import rotate_half
 
 #: From a layer's index and its new queries, keys and values, to [rows, width, heads, size].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -13,14 +15,26 @@ _HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "
 
 
 class Head(nn.Module):
-    """A draft that reads the target's hidden states with the *next* token, and predicts the token
-    after that. Further ahead, its own output takes the place of the target's states.
-    """
+    """A draft that reads the target's hidden states, and so cannot write without the target."""
 
+    config: PreTrainedConfig
+    layers: Any
     norm: nn.Module
     #: Without these, it borrows the target's.
     embed_tokens: nn.Embedding | None
     lm_head: nn.Linear | None
+    #: The target's ids of the tokens that `lm_head` scores, unless it scores all in their order.
+    token_ids: Tensor | None
+
+    def feature_layers(self, target: PreTrainedModel) -> list[int]:
+        """The target's layers whose inputs it reads. Raises ValueError if the two do not fit."""
+        raise NotImplementedError
+
+    def embedding_scale(self, target: PreTrainedModel) -> float:
+        return 1.0
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        return logits
 
     @property
     def device(self) -> torch.device:
@@ -30,8 +44,11 @@ class Head(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.norm.parameters()).dtype
 
-    def get_output_embeddings(self) -> nn.Module | None:
-        return self.lm_head
+    @property
+    def windows(self) -> list[int | None]:
+        """Each layer's window."""
+        kinds = getattr(self.config, "layer_types", None) or [None] * len(self.layers)
+        return [self.config.sliding_window if k == "sliding_attention" else None for k in kinds]
 
     def ready(self, dtype: torch.dtype | str, device: torch.device | str | int | None) -> None:
         """Sets the head up for inference, where and as `from_pretrained` was asked."""
@@ -42,18 +59,15 @@ class Head(nn.Module):
             dtype = self.dtype if dtype == "auto" else getattr(torch, dtype)
         self.to(device, dtype)
 
-    @classmethod
-    def check_hub_options(cls, names: Collection[str]) -> None:
-        if unknown := set(names) - _HUB_OPTIONS:
-            raise TypeError(f"{cls.__name__}.from_pretrained does not take {sorted(unknown)}.")
+
+def check_hub_options(function: str, names: Collection[str]) -> None:
+    if unknown := set(names) - _HUB_OPTIONS:
+        raise TypeError(f"{function} does not take {sorted(unknown)}.")
 
 
-def turned(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """RoPE, which may cover only the first channels of each head."""
-    if (size := cos.shape[-1]) == queries.shape[-1]:
-        return tuple(apply_rotary_pos_emb(queries, keys, cos, sin))
-    pair = apply_rotary_pos_emb(queries[..., :size], keys[..., :size], cos, sin)
-    return tuple(
-        torch.cat([new, old[..., size:]], -1)
-        for new, old in zip(pair, (queries, keys), strict=True)
-    )
+def turned(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on [rows, heads, tokens, size]. It may cover only the first channels of each head."""
+    size = cos.shape[-1]
+    first = states[..., :size]
+    first = first * cos[:, None] + rotate_half(first) * sin[:, None]
+    return first if size == states.shape[-1] else torch.cat([first, states[..., size:]], -1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from hf_ahsd.drafts.heads.common import Attend, Head, turned
+from hf_ahsd.drafts.heads.common import Attend, Head, check_hub_options, turned
 from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.checkpoint_files import MTP_PREFIX, checkpoint_files, read_tensors
 from hf_ahsd.support.memo import Memo
@@ -31,7 +31,7 @@ class MtpDraft(Head):
         super().__init__()
         self.config = config = copy.deepcopy(config)
         config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-        self.embed_tokens = self.lm_head = None
+        self.embed_tokens = self.lm_head = self.token_ids = None
         with torch.device("meta"):
             tower = AutoModel.from_config(config)
             self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
@@ -55,7 +55,7 @@ class MtpDraft(Head):
         **hub_options: Any,
     ) -> "MtpDraft":
         """`name` is the model's folder or Hub id. `hub_options` are `revision` and the like."""
-        cls.check_hub_options(hub_options)
+        check_hub_options("MtpDraft.from_pretrained", hub_options)
         config = AutoConfig.from_pretrained(name, **hub_options).get_text_config(decoder=True)
         if config.model_type not in _FAMILIES:
             raise ValueError(
@@ -123,7 +123,7 @@ def _attention(module: Any, inputs: Tensor, angles: Any, attend: Attend) -> Tens
         each(inputs).unflatten(-1, (-1, size)) for each in (module.k_proj, module.v_proj)
     )
     by_head = (each.transpose(1, 2) for each in (module.q_norm(queries), module.k_norm(keys)))
-    queries, keys = turned(*by_head, *angles)
+    queries, keys = (turned(each, *angles) for each in by_head)
     results = attend(0, queries, keys, values.transpose(1, 2)) * gates.sigmoid()
     return module.o_proj(results.flatten(2))
 

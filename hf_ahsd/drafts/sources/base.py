@@ -1,6 +1,6 @@
 """The one type for what drafts. By itself it is lookup alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -71,10 +71,10 @@ class DraftSource:
 
     #: What a message calls it. Lookup needs no mention.
     noun: ClassVar[str | None] = None
-    #: Whether it offers several guesses at one position, and leaves room for a prediction.
+    #: Whether it offers several guesses at one position, and leaves room for lookup's.
     branches: ClassVar[bool] = True
-    #: Whether it can draft only beside a target in KV slots.
-    needs_slots: ClassVar[bool] = False
+    #: Settings of `generate` that ask for it, and that transformers itself could not follow.
+    replaces: ClassVar[Mapping[str, object]] = {}
     #: Whether its weights are made from the target's, so that it goes stale when they change.
     copies_target: ClassVar[bool] = False
     #: Whether it reads the text into a cache of its own, which is worth keeping between turns.
@@ -126,7 +126,7 @@ class DraftSource:
     def build(self, assembly: Assembly) -> Drafting:
         refuse_cuda_graphs(config := assembly.config)
         scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.depth_limit)
-        return Drafting(LookupProposer(not config.adaptive_blocks, config.lookup), scheduler)
+        return Drafting(LookupProposer(config.lookup), scheduler)
 
     def cost(self, target: PreTrainedModel, config: AHSDConfig) -> PassCost | None:
         """An estimate of its pass, if it runs any that we can foresee."""
@@ -154,15 +154,11 @@ class DraftSource:
         """The same source for another text, so that the user's own is never used up."""
         return self
 
-    def beside_a_chain(self) -> "DraftSource":
-        """What drafts once the target has had to leave its KV slot."""
-        return DraftSource() if self.needs_slots else self
-
     def stock_assistant(self, target: PreTrainedModel) -> PreTrainedModel | None:
         """The model that stock assisted generation would roll back. None if it cannot use this."""
         return None
 
-    def assisting(self, stock: Generate, target: PreTrainedModel, max_block: int) -> Generate:
+    def assisting(self, stock: Generate, target: PreTrainedModel, cap: int | None) -> Generate:
         """Stock `generate`, set up to draft with this."""
         raise NotImplementedError
 

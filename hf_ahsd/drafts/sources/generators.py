@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from transformers import LogitsProcessorList, PreTrainedModel
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
+from hf_ahsd.config import DEFAULT_MAX_CHAIN, AHSDConfig
 from hf_ahsd.drafts.proposers.generator import GeneratorProposer, copy_generator, forget_text
 from hf_ahsd.drafts.sources.base import (
     Assembly,
@@ -66,7 +66,7 @@ class GeneratorDraft(DraftSource):
     def stock_assistant(self, target: PreTrainedModel) -> PreTrainedModel | None:
         return target if unwrap(target) is target else None
 
-    def assisting(self, stock: Generate, target: PreTrainedModel, max_block: int) -> Generate:
+    def assisting(self, stock: Generate, target: PreTrainedModel, cap: int | None) -> Generate:
         if not isinstance(stock, functools.partial):  # other code has replaced `generate`
             return stock
         forget_text(generator := self.generator)
@@ -77,12 +77,14 @@ class GeneratorDraft(DraftSource):
                 update_candidate_strategy=generator.update_candidate_strategy,
                 requires_model_outputs=getattr(generator, "requires_model_outputs", False),
                 model_kwargs_overrides=getattr(generator, "model_kwargs_overrides", {}),
-                num_drafting_tokens=DEFAULT_MAX_BLOCK,
+                num_drafting_tokens=DEFAULT_MAX_CHAIN,
             )
         copied = shallow_copy(target)
         setattr(copied, CANDIDATE_FACTORY, lambda **_: generator)
         # That number selects the assisted loop.
-        return functools.partial(stock.func, copied, prompt_lookup_num_tokens=max_block)
+        return functools.partial(
+            stock.func, copied, prompt_lookup_num_tokens=cap or DEFAULT_MAX_CHAIN
+        )
 
 
 @dataclass(frozen=True)
@@ -128,5 +130,5 @@ class ShippedDraft(DraftSource):
     def stock_assistant(self, target: PreTrainedModel) -> PreTrainedModel | None:
         return self.model
 
-    def assisting(self, stock: Generate, target: PreTrainedModel, max_block: int) -> Generate:
-        return assisted_by(stock, self.model, max_block)
+    def assisting(self, stock: Generate, target: PreTrainedModel, cap: int | None) -> Generate:
+        return assisted_by(stock, self.model, cap)

@@ -1,14 +1,13 @@
-"""Drafts that the engine runs step by step: a small model, the target's int8 copy, or a head."""
+"""Drafts that the engine runs step by step: a small model, or the target's int8 copy."""
 
 import copy
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import cast
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
+from hf_ahsd.config import AHSDConfig
 from hf_ahsd.drafts.forward import (
     DraftForward,
     check_self_draft,
@@ -16,7 +15,7 @@ from hf_ahsd.drafts.forward import (
     has_lean_form,
     kept_int8_copy,
 )
-from hf_ahsd.drafts.heads.runner import HeadRunner
+from hf_ahsd.drafts.heads.checkpoint import BLOCK, EAGLE3, head_kind
 from hf_ahsd.drafts.inputs import check_encoder, placeholders, prepare_for_draft, sees_media
 from hf_ahsd.drafts.mapping.runner import MappedRunner, VocabularyMapping
 from hf_ahsd.drafts.mapping.tokenizers import TokenizerMapping
@@ -31,6 +30,7 @@ from hf_ahsd.drafts.sources.base import (
 )
 from hf_ahsd.engine.memory import Kept, kept_by
 from hf_ahsd.engine.prefill import Reader
+from hf_ahsd.engine.proposer import Proposer
 from hf_ahsd.engine.schedule.draft_scheduler import DraftScheduler
 from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
 from hf_ahsd.executor.abilities import (
@@ -47,14 +47,11 @@ from hf_ahsd.executor.model.info import UNBOUNDED, model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
 from hf_ahsd.executor.runners.chain import ChainRunner
-from hf_ahsd.executor.runners.prefill import PrefillRunner, holder_of_cache
+from hf_ahsd.executor.runners.prefill import PrefillRunner
 from hf_ahsd.executor.runners.sharing import SharingRunner
 from hf_ahsd.executor.runners.slots import Forward, SelfDraftRunner, SlotRunner
-from hf_ahsd.kernels.cache_specs import Features
-from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.quantize.layers import quantized_layers
-from hf_ahsd.quantize.quantizing import quantizable_weights
 from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.model_copies import shallow_copy
 from hf_ahsd.support.model_kinds import has_cross_attention, unwrap
@@ -69,7 +66,7 @@ _CHAT_STATES = Memo[PrefixCache]()
 
 
 @dataclass(frozen=True)
-class _SteppedDraft(DraftSource):
+class SteppedDraft(DraftSource):
     """A draft whose passes the scheduler plans one by one."""
 
     noun = "draft"
@@ -135,21 +132,25 @@ class _SteppedDraft(DraftSource):
     def build(self, assembly: Assembly) -> Drafting:
         config, method = assembly.config, self._method(assembly.model, assembly.config)
         runner = self._runner(assembly, method)
-        costs = Costs(
-            assembly.target_cost, assembly.draft_cost or self._cost(assembly.model, method)
-        )
         scheduler = DraftScheduler(
             assembly.target,
             runner,
-            LookupProposer(fixed_blocks=False, ngrams=config.lookup),
-            costs,
+            LookupProposer(config.lookup),
+            self._costs(assembly, method),
             config,
             assembly.depth_limit,
             self._context(assembly, runner),
             assembly.chunk_size,
         )
-        proposer = ModelProposer(runner, config.lookup, assembly.device)
-        return Drafting(proposer, scheduler, Reader(runner, assembly.chunk_size))
+        reader = Reader(runner, assembly.chunk_size)
+        return Drafting(self._proposer(assembly, runner), scheduler, reader)
+
+    def _proposer(self, assembly: Assembly, runner: ModelRunner) -> Proposer:
+        return ModelProposer(runner, assembly.config.lookup, assembly.device)
+
+    def _costs(self, assembly: Assembly, method: PassMethod) -> Costs:
+        own = assembly.draft_cost or self._cost(assembly.model, method)
+        return Costs(assembly.target_cost, own)
 
     def cost(self, target: PreTrainedModel, config: AHSDConfig) -> PassCost:
         return self._cost(target, self._method(target, config))
@@ -176,7 +177,7 @@ class _SteppedDraft(DraftSource):
 
 
 @dataclass(frozen=True)
-class ModelDraft(_SteppedDraft):
+class ModelDraft(SteppedDraft):
     """A smaller language model."""
 
     model: PreTrainedModel
@@ -196,6 +197,13 @@ class ModelDraft(_SteppedDraft):
     @property
     def tokenizers_differ(self) -> bool:
         return self.tokenizers is not None
+
+    def check(self, target: PreTrainedModel, config: AHSDConfig) -> None:
+        if (kind := head_kind(vars(unwrap(self.model).config))) in (EAGLE3, BLOCK):
+            raise ValueError(
+                f"This draft is a head of the kind {kind}, and no language model. Load it with "
+                "hf_ahsd.load_draft."
+            )
 
     def check_call(self, target: PreTrainedModel) -> None:
         if self.tokenizers is None:
@@ -231,12 +239,12 @@ class ModelDraft(_SteppedDraft):
     def stock_assistant(self, target: PreTrainedModel) -> PreTrainedModel:
         return self.model
 
-    def assisting(self, stock: Generate, target: PreTrainedModel, max_block: int) -> Generate:
-        return assisted_by(stock, self.model, max_block)
+    def assisting(self, stock: Generate, target: PreTrainedModel, cap: int | None) -> Generate:
+        return assisted_by(stock, self.model, cap)
 
 
 @dataclass(frozen=True)
-class SelfDraft(_SteppedDraft):
+class SelfDraft(SteppedDraft):
     """An int8 copy of the target."""
 
     copies_target = True
@@ -269,60 +277,12 @@ class SelfDraft(_SteppedDraft):
         return Workload.of(target).weights
 
 
-@dataclass(frozen=True)
-class HeadDraft(_SteppedDraft):
-    """A layer or two that guess from the hidden states which the target leaves in its cache."""
-
-    head: PreTrainedModel
-
-    needs_slots = True
-
-    @property
-    def module(self) -> PreTrainedModel:
-        return self.head
-
-    def check(self, target: PreTrainedModel, config: AHSDConfig) -> None:
-        self.features(unwrap(target))  # which raises if it does not fit
-
-    def features(self, target: PreTrainedModel) -> Features:
-        return Features(self.head.feature_layers(target), model_info(target).config.hidden_size)
-
-    def runner_for(self, prompt: Prompt, config: AHSDConfig) -> RunnerKind:
-        return "slots"
-
-    def _method(self, target: PreTrainedModel, config: AHSDConfig) -> PassMethod:
-        wanted, on_cpu = config.draft_precision, self.head.device.type == "cpu"
-        if config.cuda_graphs:
-            raise ValueError("cuda_graphs=True is not available for a draft head.")
-        if wanted == "int8" and not on_cpu:
-            raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
-        takes_int8 = wanted == "int8" or (wanted == "auto" and on_cpu and load_core() is not None)
-        return PassMethod("lean", int8_copy=takes_int8 and bool(quantizable_weights(self.head)))
-
-    def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
-        holder = cast(SlotRunner, holder_of_cache(assembly.target))
-        return HeadRunner(self.head, method, assembly.model, holder, assembly.slots)
-
-    def _context(self, assembly: Assembly, runner: ModelRunner) -> int:
-        return UNBOUNDED
-
-    def _cost(self, target: PreTrainedModel, method: PassMethod) -> PassCost:
-        borrowed = target.get_output_embeddings() if self.head.lm_head is None else None
-        return estimate_cost(self.head, method, borrowed)
-
-    def forward(self, target: PreTrainedModel, config: AHSDConfig) -> None:
-        return None
-
-    def weight_bytes(self, target: PreTrainedModel, config: AHSDConfig | None) -> int:
-        return sum(weight.nbytes for weight in self.head.parameters())
-
-
-def assisted_by(stock: Generate, draft: PreTrainedModel, max_block: int) -> Generate:
+def assisted_by(stock: Generate, draft: PreTrainedModel, cap: int | None) -> Generate:
     """Stock assisted generation, on a copy of the draft, since it writes to the draft's config."""
     copied = shallow_copy(unwrap(draft))
     copied.generation_config = copy.deepcopy(copied.generation_config)
-    if max_block != DEFAULT_MAX_BLOCK:  # stock takes the cap from here alone
-        copied.generation_config.num_assistant_tokens = max_block
+    if cap is not None:  # stock takes the cap from here alone
+        copied.generation_config.num_assistant_tokens = cap
         copied.generation_config.num_assistant_tokens_schedule = "constant"
     return functools.partial(stock, assistant_model=copied)
 

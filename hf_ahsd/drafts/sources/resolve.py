@@ -4,10 +4,12 @@ from transformers import PreTrainedModel
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_ahsd.config import SELF_DRAFT
+from hf_ahsd.drafts.heads.block import BlockDraft
 from hf_ahsd.drafts.heads.common import Head
 from hf_ahsd.drafts.sources.base import DraftSource
 from hf_ahsd.drafts.sources.generators import GeneratorDraft, ShippedDraft
-from hf_ahsd.drafts.sources.models import HeadDraft, ModelDraft, SelfDraft, Tokenizers
+from hf_ahsd.drafts.sources.heads import BlockHeadDraft, HeadDraft
+from hf_ahsd.drafts.sources.models import ModelDraft, SelfDraft, Tokenizers
 
 _SHIPPED_HEADS = ("Gemma4Assistant", "Gemma4UnifiedAssistant")  # as transformers tells them
 
@@ -22,6 +24,8 @@ def resolve_source(
     if generator is not None:
         needs_outputs = asks_for_shipped_head or getattr(generator, "requires_model_outputs", False)
         return GeneratorDraft(generator, bool(needs_outputs))
+    if isinstance(draft, BlockDraft):
+        return BlockHeadDraft(draft)
     if isinstance(draft, Head):
         return HeadDraft(draft)
     model = None if isinstance(draft, str) else draft

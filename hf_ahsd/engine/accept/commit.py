@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_ahsd.engine.accept.judge import Verdict, choose, exact_verdict, judge
+from hf_ahsd.engine.accept.judge import Verdict, choose, exact_verdict, judge, recycle_scores
 from hf_ahsd.engine.accept.rules import rules_of
 from hf_ahsd.engine.sequence.budget import Loss
 from hf_ahsd.engine.sequence.proposal import Proposal
@@ -53,7 +53,9 @@ def _commit_verdict(proposal: Proposal, verdict: Verdict) -> None:
         n, is_guess = row.new_tokens + 1, confidence is None
         is_near = not is_guess and row.budget.keeps(first_regret, n, Loss())
         claimed = proposal.tree.probabilities[prediction.candidates[0]]
-        proposal.estimator.observe(claimed, is_near or first_regret == 0, is_guess)
+        row.estimator.observe(claimed, is_near or first_regret == 0, is_guess)
+    if regret == 0:  # or else the token is not the target's choice
+        proposal.judge_free_guesses(parent, token)
     if origin == "bypassed":
         row.audit(float(regret != 0), regret)
     else:
@@ -96,6 +98,7 @@ def judge_in_order(
     They then get exactly plain decoding's calls, and never see a guess. It goes on for as long as
     every row stays within its tree.
     """
+    recycle_scores(proposals)
     by_row = {each.row: each for each in proposals}
     after = {each: dict(zip([ROOT, *each.block], each.logits, strict=True)) for each in proposals}
     places = [(by_row[row], ROOT) for row in lockstep.rows]

@@ -10,13 +10,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hf_ahsd.engine.sequence.budget import Loss
 from hf_ahsd.engine.sequence.proposal import Proposal
+from hf_ahsd.engine.sequence.recycling import RECYCLED_TOKENS
 from hf_ahsd.executor.tree import ROOT
-from hf_ahsd.kernels.products import best_few
+from hf_ahsd.kernels.products import best_few, best_one
 from hf_ahsd.stats import Origin
 
 _PRICE_OF_A_TIE = 0.01  # in tokens, so that the target's own comes first
@@ -51,15 +53,27 @@ def judge(proposals: Sequence[Proposal]) -> list[list[Verdict]]:
     """Judge each block by the scores that the target gave it, in one read from the device."""
     if not proposals:
         return []
-    numbers = iter(torch.cat([part for each in proposals for part in _measure(each)]).tolist())
+    measured = _read([_measure(proposal) for proposal in proposals])
     verdicts = []
-    for proposal in proposals:
-        nodes = [ROOT, *proposal.block]
-        choices, scores, doubts = ([next(numbers) for _ in nodes] for _ in _Finding._fields)
-        findings = dict(zip(nodes, map(_Finding, map(int, choices), scores, doubts), strict=True))
-        own = {child: next(numbers) for _, child in _edges(proposal)}
-        verdicts.append(_Judge(proposal, findings, own).verdicts())
+    for proposal, (choices, scores, own, *likeliest) in zip(proposals, measured, strict=True):
+        nodes, doubts = [ROOT, *proposal.block], np.zeros_like(scores)
+        if likeliest:
+            _recycle(proposal, *likeliest)
+            with np.errstate(all="ignore"):  # a pass may give NaN
+                doubts = -np.log(likeliest[1][:, 0])
+        columns = choices.astype(int).tolist(), scores.tolist(), doubts.tolist()
+        findings = dict(zip(nodes, map(_Finding, *columns), strict=True))
+        by_child = dict(zip((child for _, child in _edges(proposal)), own.tolist(), strict=True))
+        verdicts.append(_Judge(proposal, findings, by_child).verdicts())
     return verdicts
+
+
+def recycle_scores(proposals: Sequence[Proposal]) -> None:
+    """For rows that are judged a column at a time. `judge` does this for the others."""
+    if recycling := [each for each in proposals if each.row.recycler and not each.is_padding]:
+        likeliest = _read([best_few(each.logits, RECYCLED_TOKENS) for each in recycling])
+        for proposal, (tokens, probabilities) in zip(recycling, likeliest, strict=True):
+            _recycle(proposal, tokens, probabilities)
 
 
 def choose(places: Sequence[tuple[Proposal, int]], scores: Tensor) -> list[int]:
@@ -91,15 +105,36 @@ def _edges(proposal: Proposal) -> list[tuple[int, int]]:
 
 
 def _measure(proposal: Proposal) -> list[Tensor]:
-    """The fields of each node's finding, and then the score of each edge's token."""
+    """Each node's choice and its score, and each edge's score.
+
+    Each node's likeliest tokens and their probabilities follow, if the row has a use for them.
+    """
+    row, logits = proposal.row, proposal.logits
     scores = proposal.with_noise([ROOT, *proposal.block], proposal.scores)
-    best, choices = scores.max(-1)
-    doubts = torch.zeros_like(best)
-    if proposal.row.budget.max_divergence:
-        doubts = -best_few(proposal.logits, 1)[1][:, 0].log()
-    # Picked out as views, which takes no upload. Ids are exact in fp32 up to 16 million.
+    likeliest = None
+    if row.recycler is not None or row.budget.max_divergence:
+        likeliest = best_few(logits, 1 if row.recycler is None else RECYCLED_TOKENS)
+    best, choices = best_one(scores, likeliest if scores is logits else None)
+    # Picked out as views, which takes no upload.
     own = [scores[at, proposal.tree.tokens[child], None] for at, child in _edges(proposal)]
-    return [choices.float(), best, doubts, *own]
+    return [choices, best, torch.cat(own) if own else best[:0], *(likeliest or ())]
+
+
+def _read(groups: Sequence[Sequence[Tensor]]) -> list[list[np.ndarray]]:
+    """All the tensors on the host, in one transfer. Ids are exact in fp32 up to 16 million."""
+    tensors = [tensor for group in groups for tensor in group]
+    numbers = torch.cat([tensor.flatten() for tensor in tensors]).cpu().numpy()
+    ends = itertools.accumulate(tensor.numel() for tensor in tensors)
+    arrays = (
+        numbers[end - tensor.numel() : end].reshape(tensor.shape)
+        for tensor, end in zip(tensors, ends, strict=True)
+    )
+    return [[next(arrays) for _ in group] for group in groups]
+
+
+def _recycle(proposal: Proposal, tokens: np.ndarray, probabilities: np.ndarray) -> None:
+    if (recycler := proposal.row.recycler) is not None:
+        recycler.learn(list(proposal.contexts().values()), tokens.astype(int), probabilities)
 
 
 def _check_sample(proposal: Proposal, best_score: float) -> None:
@@ -167,15 +202,16 @@ class _Judge:
                 price = 0.0 if self._matches(node) else self._near_tie_price(node, losses[parent])
                 if price < math.inf:
                     prices[node] = price
-                    losses[node] = losses[parent].with_token(self._regrets[node])
+                    losses[node] = losses[parent].with_token(self._regret_if_kept(node))
         return prices
 
     def _near_tie_price(self, node: int, planned: Loss) -> float:
         proposal, row = self._proposal, self._proposal.row
-        prediction = proposal.predictions[self._tree.parents[node]]
+        prediction = proposal.predictions.get(self._tree.parents[node])
+        if prediction is None or prediction.confidence is None or node not in prediction.candidates:
+            return math.inf
         # Where the text ends is the target's decision alone.
-        at_end = proposal.ends_text(node) or self._finding_for(node).choice in row.end_tokens
-        if at_end or prediction is None or prediction.confidence is None:
+        if proposal.ends_text(node) or self._finding_for(node).choice in row.end_tokens:
             return math.inf
         n = row.new_tokens + self._tree.depths[node] - len(proposal.bypassed_prefix)
         if not row.budget.keeps(regret := self._regrets[node], n, planned) or self._repeats(node):
@@ -196,7 +232,8 @@ class _Judge:
         return self._tree.tokens[node] == self._finding_for(node).choice
 
     def _regret_if_kept(self, node: int) -> float:
-        return regret if math.isfinite(regret := self._regrets[node]) else _REGRET_OF_A_CUT_TOKEN
+        regret = self._regrets.get(node, 0.0)  # a free guess has none, and is kept only if right
+        return regret if math.isfinite(regret) else _REGRET_OF_A_CUT_TOKEN
 
     def _keep(self, node: int, origin: Origin) -> Verdict:
         parent, token = self._tree.parents[node], self._tree.tokens[node]

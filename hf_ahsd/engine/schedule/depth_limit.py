@@ -66,7 +66,7 @@ def are_in_lockstep(rows: Sequence[Row]) -> bool:
 def _reach_together(rows: Sequence[Row]) -> int:
     """A lockstep group advances only as far as its least lucky row."""
     writing = [row for row in rows if not row.finished]
-    chance = math.prod(row.estimator.acceptance for row in writing)
+    chance = math.prod(row.record.acceptance for row in writing)
     reach = math.log(_WORTHWHILE_CHANCE) / math.log(min(max(chance, 1e-9), 0.99))
-    is_trying = writing[0].estimator.verdicts < _TOKENS_BETWEEN_TRIES
+    is_trying = writing[0].record.verdicts < _TOKENS_BETWEEN_TRIES
     return max(int(reach), is_trying or writing[0].new_tokens % _TOKENS_BETWEEN_TRIES == 0)

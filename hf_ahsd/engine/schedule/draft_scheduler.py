@@ -41,7 +41,7 @@ class _Drafting:
     def promised(self) -> float:
         """The tokens that the round's passes should have brought, at its pace."""
         costs, width = self.pace.costs, sum(1 + len(p.block) for p in self.proposals)
-        return self.pace.rate * (costs.target(width) + self.steps * costs.draft(self.pace.rows))
+        return self.pace.rate * (costs.target(width) + costs.drafting(self.pace.rows, self.steps))
 
     def delivered(self) -> int:
         return sum(len(p.row.tokens) - len(p.text) for p in self.proposals)
@@ -61,7 +61,7 @@ class DraftScheduler(Scheduler):
         draft_context: int,
         chunk_size: int = sys.maxsize,
     ) -> None:
-        """`lookup` stands in while the draft rests.
+        """`lookup` adds to the draft's blocks, and stands in while the draft rests.
 
         In one round, the draft reads at most `chunk_size` tokens of the rows' texts.
         """
@@ -83,44 +83,36 @@ class DraftScheduler(Scheduler):
             self._throughput.record(last.promised(), last.delivered())
             self._drafting = None
         acceptance = statistics.fmean(proposal.row.estimator.acceptance for proposal in proposals)
-        self._pace = self._best_pace(proposals, acceptance, self._costs.draft)
-        predicted = [
-            each for each in proposals if each.row.follows_prediction and each.max_depth > 0
+        self._pace = self._best_pace(proposals, acceptance, self._costs)
+        able = [
+            each for each in proposals if not each.row.follows_prediction and self._has_room(each)
         ]
-        able = [each for each in proposals if each not in predicted and self._has_room(each)]
         if self._draft.follows_target:
             able = [proposal for proposal in able if self._target_has_read(proposal)]
         able = self._within_chunk(able) if able and self._should_draft(able, acceptance) else []
         if not able:
-            return self._start_lookup(proposals)
+            return [each._replace(proposer=self._lookup) for each in super().start_round(proposals)]
 
         unread: dict[Proposal, list[int]] = {proposal: [] for proposal in able}
         self._drafting = _Drafting(proposals, self._pace, unread, self._step_width(len(able)))
         self._pace = self._throughput.temper(self._pace)
-        step = self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
-        if predicted:
-            for proposal in predicted:
-                proposal.by_lookup_alone = True
-            step.append(DraftPass({each: [ROOT] for each in predicted}, proposer=self._lookup))
-        return step
+        return self._passes({proposal: [ROOT] for proposal in able}, self._drafting.width)
 
     def next_step(self, step: Step) -> Step:
-        if (drafting := self._drafting) is None:
-            return super().next_step(step)
+        """The draft's next step. After its last, lookup gets one."""
+        if (drafting := self._drafting) is None or step[0].proposer is self._lookup:
+            return []
         drafting.steps += 1
         for proposal, nodes in self._grow_blocks(step).items():
-            if not proposal.by_lookup_alone:
-                drafting.unread[proposal] += nodes
+            depths, reach = proposal.tree.depths, self._costs.reach
+            drafting.unread[proposal] += [node for node in nodes if depths[node] < reach]
         going = {p: nodes for p, nodes in drafting.unread.items() if nodes and not p.row.finished}
         if self._config.adaptive_blocks:
-            return self._passes(self._frontiers_that_pay(drafting, going), drafting.width)
-        return self._passes({p: [nodes.pop()] for p, nodes in going.items()}, drafting.width)
-
-    def _start_lookup(self, proposals: Sequence[Proposal]) -> Step:
-        """The draft sits this round out, and lookup guesses in its place."""
-        for proposal in proposals:
-            proposal.by_lookup_alone = True
-        return [each._replace(proposer=self._lookup) for each in super().start_round(proposals)]
+            frontiers, with_room = self._frontiers_that_pay(drafting, going), drafting.proposals
+        else:
+            frontiers = {proposal: [nodes.pop()] for proposal, nodes in going.items()}
+            with_room = [each for each in drafting.proposals if each not in drafting.unread]
+        return self._passes(frontiers, drafting.width) or self._lookup_step(with_room, self._lookup)
 
     def _has_room(self, proposal: Proposal) -> bool:
         room = self._draft_context - self._depth_limit.columns(row := proposal.row) + 1
@@ -151,7 +143,7 @@ class DraftScheduler(Scheduler):
 
     def _cost_of_catching_up(self, able: Sequence[Proposal]) -> float:
         """The milliseconds in which the draft would read what it has missed of these texts."""
-        cost, rows = self._costs.draft, self._pace.rows
+        cost, rows = self._costs.reading, self._pace.rows
         missed = [(self._draft.length(each.row), len(each.text) - 1) for each in able]
         products = cost(rows + sum(end - start for start, end in missed)) - cost(rows)
         return products + sum(cost.prefill_attention(start, end) for start, end in missed)
@@ -205,8 +197,9 @@ class DraftScheduler(Scheduler):
         return DRAFT_TOO_COSTLY.format(self._costs.draft(1) / self._costs.target(1))
 
     def _step_width(self, rows: int) -> int:
-        limit = _STEP_COST_LIMIT * self._costs.draft(rows)
-        return max(w for w in range(1, _WIDEST_STEP + 1) if self._costs.draft(rows * w) <= limit)
+        cost = self._costs.further_step
+        limit = _STEP_COST_LIMIT * cost(rows)
+        return max(width for width in range(1, _WIDEST_STEP + 1) if cost(rows * width) <= limit)
 
     def _frontiers_that_pay(
         self, drafting: _Drafting, going: dict[Proposal, list[int]]
@@ -228,7 +221,7 @@ class DraftScheduler(Scheduler):
                 promise += sum(gains)
                 frontiers[proposal] = nodes[: len(gains)]
                 del nodes[: len(gains)]
-        cost = self._pace.rate * self._pace.costs.draft(len(frontiers))
+        cost = self._pace.rate * self._pace.costs.further_step(len(frontiers))
         return frontiers if promise >= cost else {}
 
     def _passes(self, frontiers: dict[Proposal, list[int]], width: int) -> Step:
@@ -238,5 +231,5 @@ class DraftScheduler(Scheduler):
         split = self._depth_limit.lockstep_width is None
         return [
             DraftPass({proposals[at]: frontiers[proposals[at]] for at in rows}, width)
-            for rows, _ in plan_buckets(demands, self._costs.draft, rate=1.0, split=split)
+            for rows, _ in plan_buckets(demands, self._costs.reading, rate=1.0, split=split)
         ]

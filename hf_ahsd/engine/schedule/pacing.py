@@ -26,9 +26,9 @@ class Pace:
     def best(cls, costs: Costs, rows: int, acceptance: float) -> "Pace":
         """The pace of the best chain length, if each token is kept with chance `acceptance`."""
         rate = tokens = 0.0
-        for length in range(_LONGEST_CHAIN + 1):
+        for length in range(min(_LONGEST_CHAIN, costs.reach) + 1):
             tokens += rows * acceptance**length
-            time = costs.target(rows * (length + 1)) + length * costs.draft(rows)
+            time = costs.target(rows * (length + 1)) + costs.drafting(rows, length)
             if length > _USUAL_CHAIN and tokens / time < rate:
                 break
             rate = max(rate, tokens / time)
@@ -42,6 +42,10 @@ class Pace:
                 break
             size += 1
         return self.rate * self.costs.target.marginal(size)
+
+    def price(self, block: int) -> float:
+        """The chance that one more token needs, if every row has a block of this size already."""
+        return self.rate * self.costs.target.marginal(self.rows * (1 + block))
 
     def saving(self) -> float:
         """The milliseconds that drafting safely saves on a token. It may be negative."""

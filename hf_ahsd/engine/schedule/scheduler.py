@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from hf_ahsd.config import AHSDConfig
-from hf_ahsd.engine.proposer import DraftPass
+from hf_ahsd.engine.proposer import DraftPass, Proposer
 from hf_ahsd.engine.schedule.buckets import TokenDemand, plan_buckets
 from hf_ahsd.engine.schedule.depth_limit import DepthLimit, are_in_lockstep
 from hf_ahsd.engine.schedule.pacing import Pace
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.executor.runners.base import ModelRunner
-from hf_ahsd.executor.tree import ROOT
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 
 #: The draft passes that can run before the gate and the scheduler have to look again.
@@ -36,10 +35,10 @@ class Scheduler:
 
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
         """Set the pace by which the round's tokens are weighed, and plan its first step."""
-        self._pace = self._best_pace(proposals, _LOOKUP_ACCEPTANCE, _FREE)
-        able = (each for each in proposals if self._config.lookup or each.row.prediction)
-        frontiers = {proposal: [ROOT] for proposal in able if proposal.max_depth > 0}
-        return [DraftPass(frontiers)] if frontiers else []
+        self._pace = self._best_pace(
+            proposals, _LOOKUP_ACCEPTANCE, Costs(self._costs.target, _FREE)
+        )
+        return self._lookup_step(proposals)
 
     def next_step(self, step: Step) -> Step:
         """Take the step's promising candidates into the blocks, and plan another if it pays."""
@@ -63,9 +62,22 @@ class Scheduler:
         fresh = [proposal for proposal in waiting if not proposal.row.target_passes]
         return self._plan(started, split=False) + self._plan(fresh, split=True)  # by prompt length
 
-    def _best_pace(self, proposals: Sequence[Proposal], acceptance: float, draft: PassCost) -> Pace:
+    def _lookup_step(self, proposals: Sequence[Proposal], lookup: Proposer | None = None) -> Step:
+        """A step for guesses that cost no pass, and so take whatever room pays in the blocks."""
+        able = (each for each in proposals if self._config.lookup or each.row.prediction)
+        frontiers = {
+            each: [each.tip, *each.pending]
+            for each in able
+            if each.max_depth > 0 and not each.row.finished
+        }
+        if not frontiers:
+            return []
+        step = DraftPass(frontiers, self._depth_limit.max_block, lookup)
+        return [step._replace(price=self._pace.price) if self._config.adaptive_blocks else step]
+
+    def _best_pace(self, proposals: Sequence[Proposal], acceptance: float, costs: Costs) -> Pace:
         cached = len(proposals) * max(len(proposal.text) for proposal in proposals)
-        return Pace.best(Costs(self._costs.target, draft).over(cached), len(proposals), acceptance)
+        return Pace.best(costs.over(cached), len(proposals), acceptance)
 
     def _grow_blocks(self, step: Step) -> dict[Proposal, list[int]]:
         """Returns each row's new nodes that the proposer has yet to read."""
@@ -99,7 +111,7 @@ class Scheduler:
 
 def _grow_block(proposal: Proposal, frontier: Sequence[int], floor: float) -> list[int]:
     """Depth first from the frontier, add each candidate whose chance reaches `floor`."""
-    estimator, unread = proposal.estimator, []
+    estimator, unread = proposal.row.estimator, []
     # While nothing is pending, the gate may have moved the tip past the frontier.
     stack = list(reversed(frontier)) if proposal.pending else [proposal.tip]
     while stack and not proposal.row.finished:
@@ -113,5 +125,5 @@ def _grow_block(proposal: Proposal, frontier: Sequence[int], floor: float) -> li
                 chance = proposal.acceptance_prob(node) * own
                 if chance >= floor:
                     proposal.pending[child] = chance
-            stack += reversed(proposal.pending_children(node))
+            stack += (each for each in reversed(prediction.candidates) if each in proposal.pending)
     return unread

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+from hf_ahsd.engine.sequence.recycling import ScoreTable
 from hf_ahsd.support.tokens import common_length
 
 _LONGEST_MATCH = 8  # a longer match says little more about the next token
@@ -45,6 +46,8 @@ class Archive:
         self._answers: dict[str | None, tuple[list[int], _Ngrams]] = {}
         self._size = 0
         self._lock = threading.Lock()
+        #: What the target has found likely while it wrote them. It has a bound of its own.
+        self.scores = ScoreTable()
 
     def add(self, tokens: Sequence[int], new_tokens: int, salt: str | None = None) -> None:
         """Keeps an answer with the end of its prompt, so that its first words can be found too."""
@@ -69,6 +72,7 @@ class Archive:
     def clear(self) -> None:
         with self._lock:
             self._answers, self._size = {}, 0
+            self.scores.clear()
 
     def _halve_oldest(self) -> None:
         """Drops much at once, since the index has to be built again."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
+from hf_ahsd.engine.sequence.recycling import Context, Trust
 from hf_ahsd.engine.sequence.row import Positions, Row
 from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.tree import ROOT, DraftTree
@@ -24,6 +25,15 @@ class DraftPrediction:
     scores: Tensor | None = None
     #: Whether the gate has been asked about this position.
     asked: bool = False
+
+
+class FreeGuesses(NamedTuple):
+    """What lookup has offered after one node. Each token has the probability that it claimed."""
+
+    copied: tuple[int, float] | None
+    recycled: Sequence[tuple[int, float]]
+    #: The record that the recycled tokens count towards.
+    trust: Trust | None
 
 
 @dataclass(eq=False)
@@ -44,8 +54,8 @@ class Proposal:
     pending: dict[int, float] = field(default_factory=dict)
     #: Whether the row has ended, and the chain is its padding.
     is_padding: bool = False
-    #: Whether lookup stands in for a resting draft.
-    by_lookup_alone: bool = False
+    #: For each node after which lookup was asked. Its guesses are only kept by the exact rule.
+    free_guesses: dict[int, FreeGuesses] = field(default_factory=dict)
     #: The target's, after the text and after each node of the block. Its pass sets them.
     logits: Tensor = field(init=False, repr=False)
     scores: Tensor = field(init=False, repr=False)
@@ -63,10 +73,6 @@ class Proposal:
     @property
     def depth(self) -> int:
         return max((self.tree.depths[node] for node in self.pending), default=0)
-
-    @property
-    def estimator(self) -> AcceptanceEstimator:
-        return self.row.lookup_estimator if self.by_lookup_alone else self.row.estimator
 
     def predict(
         self,
@@ -90,6 +96,26 @@ class Proposal:
     def text_through(self, node: int) -> list[int]:
         return self.text + self.tree.path(node)
 
+    def contexts(self) -> dict[int, Context]:
+        """The last three tokens through the root, and through each node of the block."""
+        first, second, last = [-1, -1, -1, *self.text[-3:]][-3:]
+        found = {ROOT: (first, second, last)}
+        for node in self.block:
+            _, second, last = found[self.tree.parents[node]]
+            found[node] = second, last, self.tree.tokens[node]
+        return found
+
+    def judge_free_guesses(self, node: int, token: int) -> None:
+        """Lookup learns that this token has followed the node."""
+        if (guesses := self.free_guesses.get(node)) is None:
+            return
+        if guesses.copied is not None:
+            copied, claimed = guesses.copied
+            self.row.lookup_estimator.observe(claimed, copied == token, is_guess=True)
+        if guesses.trust is not None and guesses.recycled:
+            best, claimed = guesses.recycled[0]
+            guesses.trust.observe(claimed, best == token)
+
     def is_leaf(self, node: int) -> bool:
         """Whether nothing may follow the node in this round."""
         return self.tree.depths[node] >= self.max_depth or self.ends_text(node)
@@ -101,8 +127,7 @@ class Proposal:
         return 1.0 if node == self.tip else self.pending[node]
 
     def pending_children(self, node: int) -> list[int]:
-        prediction = self.predictions.get(node)
-        return [n for n in prediction.candidates if n in self.pending] if prediction else []
+        return [child for child in self.tree.children[node] if child in self.pending]
 
     def pending_child(self, node: int, token: int) -> int | None:
         return child if (child := self.tree.child(node, token)) in self.pending else None

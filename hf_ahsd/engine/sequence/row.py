@@ -14,6 +14,7 @@ from hf_ahsd.engine.sequence.grammar import Guide
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
 from hf_ahsd.engine.sequence.noise import GumbelNoise
 from hf_ahsd.engine.sequence.prediction import Prediction
+from hf_ahsd.engine.sequence.recycling import Recycler
 from hf_ahsd.executor.logprobs import Logprobs, listed
 from hf_ahsd.executor.runners.base import NewRow
 from hf_ahsd.stats import AHSDStats, TokenTrace
@@ -53,9 +54,10 @@ class Row:
     #: How well the draft's probabilities foretell what is kept, and its confidences what is right.
     estimator: AcceptanceEstimator
     gate_estimator: AcceptanceEstimator
-    #: The same for lookup, in the rounds in which it stands in for a resting draft.
+    #: The same for lookup's guesses.
     lookup_estimator: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     lookup: NgramIndex = field(default_factory=NgramIndex)
+    recycler: Recycler | None = None
     prediction: Prediction | None = None
     #: It shares states and earlier answers only with rows of the same salt.
     cache_salt: str | None = None
@@ -128,6 +130,11 @@ class Row:
         if self.prompt_logprobs is None or self.trace:
             return False
         return sum(len(each.values) for each in self.prompt_logprobs) < len(self.tokens) - 1
+
+    @property
+    def record(self) -> AcceptanceEstimator:
+        """The draft's, or lookup's as long as no draft has had a verdict."""
+        return self.estimator if self.estimator.verdicts else self.lookup_estimator
 
     @property
     def follows_prediction(self) -> bool:

@@ -21,7 +21,7 @@ from hf_ahsd.support.model_copies import shallow_copy
 
 # One name for each copy of this module, since two exported folders may be loaded at once.
 _IMPLEMENTATION = f"slots {id(Run)}"
-_WIDEST_FOLDED = 64  # past this, repeating the mask costs more than repeating the keys
+_WIDEST_FOLDED = 72  # past this, repeating the mask costs more than repeating the keys
 
 
 def attend(

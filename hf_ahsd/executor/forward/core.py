@@ -53,17 +53,16 @@ def _tokens(line: Line, slot: BlockSlot, index: int, cache: BlockCache) -> list[
     first_output, shifts = len(line.places) - line.outputs, _shifts(slot)
     checkpoints = cache.new_checkpoints(slot, slot.end - len(line.places))
     tokens, embedded = [], len(slot.attached.get(EMBEDDINGS, ()))
+    is_shifted = any(shifts)
     for number, (token_id, position, cell, trunk_end, ancestry) in enumerate(line.places):
-        turns, wants_logits = [max(position + shift, 0) for shift in shifts], number >= first_output
-        token = Token(token_id, position, index, cell, trunk_end, turns, ancestry, wants_logits)
-        if cell + 1 in checkpoints:
-            token = token._replace(checkpoint=checkpoints[cell + 1])
+        turns, embedding = [position] * ROPE_AXES, None
         if position < embedded:
             turns = slot.attached[PROMPT_POSITIONS][position].tolist()
-            token = token._replace(
-                rope_positions=turns, embedding=slot.attached[EMBEDDINGS][position]
-            )
-        tokens.append(token)
+            embedding = slot.attached[EMBEDDINGS][position]
+        elif is_shifted:
+            turns = [max(position + shift, 0) for shift in shifts]
+        place = token_id, position, index, cell, trunk_end, turns, ancestry
+        tokens.append(Token(*place, number >= first_output, checkpoints.get(cell + 1), embedding))
     return tokens
 
 

@@ -1,17 +1,14 @@
 """Drives a model's own `forward` with per-row positions, a 4D mask and a `DenseCache`."""
 
 import contextlib
-import functools
 import inspect
-import threading
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
+from hf_ahsd.executor.features import FeatureTap
 from hf_ahsd.executor.forward.attention import with_our_attention
 from hf_ahsd.executor.forward.batch import ForwardBatch, PaddedForward
 from hf_ahsd.executor.kv.dense import FEATURES, DenseCache, Part
@@ -75,8 +72,12 @@ class StockForward(PaddedForward):
 
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
-        with self._products(batch.tokens.numel()), self._keeping_features(batch, cache):
+        tap = None if cache.features is None else FeatureTap(self._model, cache.features.layers)
+        listening = contextlib.nullcontext() if tap is None else tap.listening()
+        with self._products(batch.tokens.numel()), listening:
             logits: Tensor = self._model(**arguments, **self._switches).logits
+        if tap is not None:
+            cache.store(FEATURES, tap.take(self.device)[:, None], batch.placement)
         return logits[:, -outputs:]
 
     def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Keywords:
@@ -91,34 +92,6 @@ class StockForward(PaddedForward):
             "cache": _CacheView(cache, batch, self._trusted, gathers),
             **({"logits_to_keep": outputs} if self._trims_logits else {}),
         }
-
-    @contextlib.contextmanager
-    def _keeping_features(self, batch: ForwardBatch, cache: DenseCache) -> Iterator[None]:
-        """A layer's input is the output of the one before it, unless it is the first."""
-        found: dict[int, Tensor] = {}
-        thread, layers = threading.get_ident(), cache.features.layers if cache.features else ()
-
-        def note(index: int, layer: nn.Module, inputs: Any, output: Any) -> None:
-            if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
-                value = output if index else inputs
-                found[index] = value[0] if isinstance(value, tuple) else value
-
-        with contextlib.ExitStack() as hooks:
-            for index in layers:
-                layer = self._layers[max(index - 1, 0)]
-                hooks.enter_context(layer.register_forward_hook(functools.partial(note, index)))
-            yield
-        if layers:
-            features = torch.cat([found[index].to(self.device) for index in layers], -1)
-            cache.store(FEATURES, features[:, None], batch.placement)
-
-    @functools.cached_property
-    def _layers(self) -> nn.ModuleList:
-        count = self._model.config.get_text_config(decoder=True).num_hidden_layers
-        parts = self._model.get_decoder().modules()
-        return next(
-            each for each in parts if isinstance(each, nn.ModuleList) and len(each) >= count
-        )
 
     def _masks(self, batch: ForwardBatch) -> Tensor | dict[str | None, Tensor] | None:
         windows = self._info.windows

@@ -96,6 +96,9 @@ class KVCache(Generic[Slot]):
         """How many of the row's committed tokens have been read."""
         return self._slots[row].length if row in self._slots else 0
 
+    def first_feature(self, row: Hashable) -> int:
+        return self._slots[row].first_feature if row in self._slots else 0
+
     def commit_accepted(self, texts: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         """Keep the guesses that each row's committed text now follows, and drop the others."""
         for row, tokens in texts:

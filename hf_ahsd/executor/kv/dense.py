@@ -22,7 +22,7 @@ from hf_ahsd.support.arithmetic import round_up
 
 # Attention libraries plan anew for every stride, so sizes must recur.
 _CELL_STEP = 512
-_SPARE_CELLS = 64  # two blocks of the default size, so that short texts seldom grow their buffers
+_SPARE_CELLS = 64  # a block of the default size, so that short texts seldom grow their buffers
 _SHORTEST_SLIDE = 16  # each one copies the window
 
 

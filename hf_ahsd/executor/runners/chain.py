@@ -1,5 +1,6 @@
 """The runner for any model whose cache can roll back: its own inputs, masks and cache."""
 
+import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from hf_ahsd.executor.features import ColumnFeatures
 from hf_ahsd.executor.kv.padded import self_attention
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, Texts
@@ -41,7 +43,8 @@ class ChainRunner(ModelRunner):
     reads them again in the next pass. It starts from a prompt that the model has read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, features: ColumnFeatures | None = None) -> None:
+        self.features = features
         #: Further arguments for every pass, and what the latest one returned.
         self.overrides: Arguments = {}
         self.outputs: Any = None
@@ -152,7 +155,10 @@ class ChainRunner(ModelRunner):
         inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=width, **given)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = outputs
-        with self._prompt.writing_cache(), self._products(len(lines) * width):
+        keeping: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self.features is not None:
+            keeping = self.features.keeping_pass(self._columns)
+        with self._prompt.writing_cache(), self._products(len(lines) * width), keeping:
             self.outputs = model(**{**inputs, **self.overrides}, return_dict=True)
         if (cache := self.outputs["cache"]) is not self._cache:  # Phi-3 starts a new one
             self._cache = cache

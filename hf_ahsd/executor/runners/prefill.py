@@ -1,10 +1,13 @@
 """Has a model read its prompts in its own way, images and all, before another runner takes over."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 from torch import Tensor
 
 from hf_ahsd.executor.embedded import Embedded
+from hf_ahsd.executor.features import FeatureStore
 from hf_ahsd.executor.kv.blocks import BlockCache
 from hf_ahsd.executor.kv.cache import EMBEDDINGS, POSITION_SHIFT, PROMPT_POSITIONS
 from hf_ahsd.executor.prompt import Prompt
@@ -60,11 +63,15 @@ class PrefillRunner(ModelRunner):
 
     def _read_prompts(self) -> dict[Hashable, Tensor]:
         prompt = self._prepare(list(self._prompts.values()))
-        outputs = prompt.read(self._core_can_read(prompt), **self.overrides)
+        lengths = {row: len(tokens) for row, tokens in self._prompts.items()}
+        keeping: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if isinstance(self.inner, ChainRunner) and self.inner.features is not None:
+            keeping = self.inner.features.keeping_prompts(lengths)
+        with keeping:
+            outputs = prompt.read(self._core_can_read(prompt), **self.overrides)
         if isinstance(outputs, Embedded):
             logits = self._read_embedded(outputs, prompt.mask)
         else:
-            lengths = {row: len(tokens) for row, tokens in self._prompts.items()}
             self.inner.resume(prompt, outputs, lengths)
             logits, self._own_passes = list(outputs.logits[:, -1:].clone()), 1
         for row in self._released_early:
@@ -88,3 +95,11 @@ class PrefillRunner(ModelRunner):
 
 def holder_of_cache(runner: ModelRunner) -> ModelRunner:
     return runner.inner if isinstance(runner, PrefillRunner) else runner
+
+
+def features_of(target: ModelRunner) -> FeatureStore:
+    """The store of a runner that was built to keep features."""
+    holder = holder_of_cache(target)
+    store = holder.features if isinstance(holder, ChainRunner) else cast(SlotRunner, holder).cache
+    assert store is not None
+    return store

@@ -43,7 +43,7 @@ def plan_fallback(
     arguments, source, assisting = dict(arguments), settings.source, stock
     draft = source.stock_assistant(model)
     if draft is not None and _stock_can_assist(model, draft, source, arguments):
-        assisting = source.assisting(stock, model, settings.max_block)
+        assisting = source.assisting(stock, model, settings.block_cap)
     assisted = assisting is not stock
     if assisted and generation_setting(model, arguments, "cache_implementation") == "hybrid":
         arguments["cache_implementation"] = None  # which is what transformers takes it for

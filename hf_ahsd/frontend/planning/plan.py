@@ -91,6 +91,7 @@ class ExecutionPlan:
             gate=settings.gate,
             prior=prior,
             takes_trees=self.takes_trees and source.branches,
+            recycles=source.branches,
             draft_temperature=source.temperature,
             longest_ngram=settings.longest_ngram,
             archive=settings.archive,
@@ -179,10 +180,6 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
     if settings.source.reads_target_outputs or is_tied_to_rows(prompt.model, len(prompt.input_ids)):
         target = None
     if target is None or not runs_in_slots(prompt.model, target):
-        if settings.source.needs_slots:
-            raise Unsupported(
-                "a draft head needs a model that runs in KV slots, with SDPA or eager attention"
-            )
         target, slots_until = "chain", None
         _check_chain(prompt)
     draft = settings.source.runner_for(prompt, settings.config)

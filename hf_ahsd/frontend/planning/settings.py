@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_ahsd.config import (
     AUTO_DRAFT,
     DEFAULT_MAX_BLOCK,
+    DEFAULT_MAX_CHAIN,
     IMPLIED_BUDGET,
     SELF_DRAFT,
     AHSDConfig,
@@ -66,7 +67,8 @@ class Settings:
     config: AHSDConfig
     source: DraftSource = field(default_factory=DraftSource)
     profile: Profile | None = None
-    max_block: int = DEFAULT_MAX_BLOCK
+    #: The most guesses in a block, if the user or the draft has set that.
+    block_cap: int | None = None
     longest_ngram: int = LONGEST_NGRAM
     #: The user's own, which may have come among the logits processors.
     gate: ConfidenceGate | None = None
@@ -86,6 +88,13 @@ class Settings:
     #: The tokens that the caller expects in the answer.
     prediction: Sequence[int] = ()
     keeps_logprobs: bool = False
+
+    @property
+    def max_block(self) -> int:
+        if self.block_cap is not None:
+            return self.block_cap
+        is_planned = self.config.adaptive_blocks and self.source.branches
+        return DEFAULT_MAX_BLOCK if is_planned else DEFAULT_MAX_CHAIN
 
     @property
     def max_kv_memory(self) -> int | None:
@@ -122,7 +131,6 @@ def read_settings(
             check_count(name, count, least=0 if name == "num_assistant_tokens" else 1)
     ngram = counts.pop("max_matching_ngram_size") or LONGEST_NGRAM
     caps = [count for count in counts.values() if count is not None]
-    max_block = min(caps, default=own_cap or DEFAULT_MAX_BLOCK)
     gate = _find_gate(arguments, first("gate"))
     if gate is not None:
         _warn_of_idle_settings(config, has_drafts=source.noun is not None)
@@ -149,7 +157,7 @@ def read_settings(
         config,
         source,
         profile,
-        max_block,
+        min(caps, default=own_cap or None),
         ngram,
         gate,
         draft_choice=draft_choice,
@@ -269,8 +277,9 @@ def _choose(
     if not isinstance(local := first("local_files_only"), bool | None):
         raise ValueError(f"local_files_only must be True or False, not {local!r}.")
     precision = as_config(first("ahsd_config")).draft_precision
+    batches_calls = (shared := first("shared")) is not None and shared.slots is not None
     preferences = DraftPreferences(
-        is_auto and not local, profile.winner if profile else None, precision
+        is_auto and not local, profile.winner if profile else None, precision, batches_calls
     )
     tokenizer = first("tokenizer")
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_ahsd.config import DEFAULT_MAX_BLOCK, AHSDConfig
+from hf_ahsd.config import DEFAULT_MAX_CHAIN, AHSDConfig
 from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.engine.params import RowInput, SamplingParams
 from hf_ahsd.engine.rows import build_rows
@@ -46,7 +46,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
         check_draft(assistant_model)
         self.assistant_model = assistant_model
         self.generation_config = generation_config or GenerationConfig()
-        self.num_drafting_tokens = self.generation_config.num_assistant_tokens or DEFAULT_MAX_BLOCK
+        self.num_drafting_tokens = self.generation_config.num_assistant_tokens or DEFAULT_MAX_CHAIN
         self._model = model
         # The draft must not advance a processor's state. Leaving one out costs only acceptance.
         self._processors = [processor for processor in logits_processor if is_stateless(processor)]
@@ -89,12 +89,15 @@ class AHSDCandidateGenerator(CandidateGenerator):
             return
         tree, node = proposal.tree, ROOT
         for token in input_ids[0, len(proposal.text) :].tolist():
-            if (prediction := proposal.predictions.get(node)) is None:
+            proposal.judge_free_guesses(node, token)
+            if (prediction := proposal.predictions.get(node)) is not None:
+                [guess] = prediction.candidates
+                proposal.row.estimator.observe(
+                    tree.probabilities[guess], tree.tokens[guess] == token
+                )
+            if (child := tree.child(node, token)) is None:
                 return
-            [node] = prediction.candidates
-            proposal.estimator.observe(tree.probabilities[node], tree.tokens[node] == token)
-            if tree.tokens[node] != token:
-                return
+            node = child
 
     def _catch_up(self, input_ids: Tensor, text: list[int]) -> Row:
         """The row for this text: the last one if the text continues it, or else a new one."""
@@ -107,7 +110,7 @@ class AHSDCandidateGenerator(CandidateGenerator):
             return last.row
 
         config = self.generation_config
-        exact = AHSDConfig(max_divergence=0, siblings=False)
+        exact = AHSDConfig(max_divergence=0, siblings=False, recycle=False)
         settings = with_toy_defaults(
             self._model, Settings(exact, resolve_source(self.assistant_model))
         )

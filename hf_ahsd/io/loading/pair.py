@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from hf_ahsd.config import AUTO_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.auto.chooser import DraftPreferences, choose_draft
-from hf_ahsd.drafts.loading import Draft, load_draft
+from hf_ahsd.drafts.loading import Draft, draft_for
 from hf_ahsd.drafts.sources.base import DraftSource
 from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.executor.model.info import model_info
@@ -68,7 +68,7 @@ class Pair:
         setup = self.setup
         if isinstance(draft, str) and draft != AUTO_DRAFT:
             trust = setup.trust_remote_code
-            draft = load_draft(
+            draft = draft_for(
                 draft, self.model, self.tokenizer, setup.dtype, trust_remote_code=trust
             )
         if isinstance(draft, Draft):

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -67,4 +68,47 @@ class Costs:
 
     def over(self, cached_tokens: int) -> "Costs":
         """The costs with attention to a cache of this size included."""
-        return Costs(self.target.over(cached_tokens), self.draft.over(cached_tokens))
+        target, draft = self.target.over(cached_tokens), self.draft.over(cached_tokens)
+        return dataclasses.replace(self, target=target, draft=draft)
+
+    @property
+    def reach(self) -> int:
+        """How many tokens deep the draft can guess in a round."""
+        return sys.maxsize
+
+    @property
+    def further_step(self) -> PassCost:
+        """A draft step after a round's first, by its nodes."""
+        return self.draft
+
+    @property
+    def reading(self) -> PassCost:
+        """A first step, by the tokens of text that it has to read."""
+        return self.draft
+
+    def drafting(self, rows: int, steps: int) -> float:
+        return self.draft(rows) + (steps - 1) * self.further_step(rows) if steps else 0.0
+
+
+@dataclass(frozen=True)
+class BlockCosts(Costs):
+    """The costs with a block head, whose `draft` curve goes by rows, each with a whole block."""
+
+    slots: int
+    step: PassCost
+    #: What reading tokens of text takes by itself.
+    context: PassCost
+
+    @property
+    def reach(self) -> int:
+        return self.slots
+
+    @property
+    def further_step(self) -> PassCost:
+        return self.step
+
+    @property
+    def reading(self) -> PassCost:
+        block = self.draft(1) - self.context(1)
+        times = tuple(block + time for time in self.context.milliseconds)
+        return PassCost(self.context.tokens, times)

@@ -10,9 +10,10 @@ import hf_ahsd
 
 @pytest.fixture(scope="session")
 def samples(tmp_path_factory):
-    """What make_samples.py wrote."""
+    """What make_samples.py and make_block_samples.py wrote."""
     folder = tmp_path_factory.mktemp("eagle")
     shutil.unpack_archive(Path(__file__).with_name("samples.zip"), folder)
+    shutil.unpack_archive(Path(__file__).with_name("block_samples.zip"), folder)
     return folder
 
 

@@ -27,9 +27,12 @@ SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 SHAPE |= {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": 512}
 
 
-def made_up_text(rows):
+def made_up_text(rows, longest_period=10):
     """A few tokens over and over. One layer finds its place in them only by the features."""
-    order, period = torch.rand(rows, len(USED)).argsort(), torch.randint(3, 11, (rows, 1))
+    order, period = (
+        torch.rand(rows, len(USED)).argsort(),
+        torch.randint(3, longest_period + 1, (rows, 1)),
+    )
     return USED[order.gather(1, torch.arange(LENGTH) % period)]
 
 

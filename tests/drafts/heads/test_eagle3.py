@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hf_ahsd
-from hf_ahsd.drafts.heads.runner import HeadRunner
+from hf_ahsd.drafts.heads.runner import HeadRunner, SteppedForward
 from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.runners.base import ForwardRequest
@@ -66,17 +66,14 @@ def tokens_per_pass(model, head, expected, **config):
 @torch.no_grad()
 def test_three_steps_give_the_packages_logits(samples, model, expected, name, core):
     head, text = hf_ahsd.Eagle3Draft.from_pretrained(samples / name), expected["text"].tolist()
-    ids = head.d2t + torch.arange(len(head.d2t))
+    ids = torch.arange(48) if head.token_ids is None else head.token_ids
     for end in (2, 5, 9):
         target = SlotRunner(
             best_forward(model), 1, Features(head.feature_layers(model), model.config.hidden_size)
         )
         target.forward([ForwardRequest(0, text[: end - 1], DraftTree(), [])])
-        runner, tree, node = (
-            HeadRunner(head, PassMethod("lean"), model, target, 1),
-            DraftTree(),
-            ROOT,
-        )
+        runner = HeadRunner(SteppedForward(head, PassMethod("lean"), model, target.cache), 1)
+        tree, node = DraftTree(), ROOT
         for step in range(3):
             nodes = [node := tree.add(node, text[end + step - 1])] if step else []
             [logits] = runner.forward([ForwardRequest(0, text[:end], tree, nodes)])

@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 import hf_ahsd
 from hf_ahsd.drafts.auto import candidates
 from hf_ahsd.drafts.auto import chooser as choice
-from hf_ahsd.drafts.heads.runner import HeadRunner
+from hf_ahsd.drafts.heads.runner import HeadRunner, SteppedForward
 from hf_ahsd.executor.costs import PassMethod
 from hf_ahsd.executor.forward.selection import best_forward
 from hf_ahsd.executor.runners.base import ForwardRequest
@@ -68,7 +68,10 @@ def test_three_steps_give_transformers_logits(model):
     )
     target = SlotRunner(best_forward(model), 1, Features(head.feature_layers(model), 32))
     target.forward([ForwardRequest(0, text[:-1])])
-    runner, tree = HeadRunner(head, PassMethod("lean"), model, target, 1), DraftTree()
+    runner, tree = (
+        HeadRunner(SteppedForward(head, PassMethod("lean"), model, target.cache), 1),
+        DraftTree(),
+    )
     steps = [[], *([node] for node in tree.add_chain([7, 8]))]
     ours = torch.cat([runner.forward([ForwardRequest(0, text, tree, nodes)])[0] for nodes in steps])
     torch.testing.assert_close(ours, transformers_logits(model, text, [7, 8]), atol=1e-4, rtol=1e-4)
@@ -107,7 +110,7 @@ def test_what_is_no_such_head_is_refused(model, tmp_path):
             hf_ahsd.MtpDraft.from_pretrained(tmp_path / "other")
 
 
-def test_auto_takes_it_and_leaves_it_out_of_a_call_that_it_cannot_serve(model, monkeypatch):
+def test_auto_takes_it_in_slots_and_beside_a_chain(model, monkeypatch):
     head = candidates.Candidate("mtp", candidates.OWN_HEAD, 2.0)
     assert "mtp" in [each.name for each in candidates.list_candidates(model)]
     monkeypatch.setattr(choice, "list_candidates", lambda *_: [head])
@@ -116,8 +119,7 @@ def test_auto_takes_it_and_leaves_it_out_of_a_call_that_it_cannot_serve(model, m
     assert stats.draft_passes > 0
     inputs["attention_mask"][0, 2] = 0  # a gap, which recurrent layers in slots cannot skip
     stats = tiny.assert_equals_plain(model, "auto", inputs, max_new_tokens=9).ahsd_stats
-    assert (stats.fallback, stats.draft_passes) == (None, 0)
-    assert "This call goes without it, because a draft head needs" in stats.draft_choice
+    assert stats.fallback is None and stats.draft_passes > 0
 
 
 @pytest.mark.parametrize("way", ["revision", "cache_dir", "int8 folder"])

@@ -129,7 +129,8 @@ def test_the_target_finishes_alone_past_the_drafts_context(model, inputs):
 
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_the_target_as_its_own_draft_is_always_accepted(model, inputs, do_sample):
-    stats = tiny.ahsd(model, model, inputs, max_new_tokens=60, do_sample=do_sample).ahsd_stats
+    arguments = {"config": {"lookup": False}, "max_new_tokens": 60, "do_sample": do_sample}
+    stats = tiny.ahsd(model, model, inputs, **arguments).ahsd_stats
     assert stats.corrected == stats.diverged == 0
     assert stats.accepted + stats.decoded == stats.new_tokens
     assert stats.accepted > 0.6 * stats.new_tokens

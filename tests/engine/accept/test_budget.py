@@ -186,6 +186,8 @@ def test_the_planner_expects_near_ties(model):
 def test_balanced_is_a_budget_on_every_route(route, model, do_sample):
     arguments = {"assistant_model": tiny.noised(model, 0.2), "profile": tiny.PROFILE, "seed": 1}
     arguments |= {"max_new_tokens": 99, "return_dict_in_generate": True, "do_sample": do_sample}
+    # The two texts differ, and lookup would gain more on whichever repeats itself more.
+    arguments["ahsd_config"] = {"lookup": False}
     named, exact = (
         route(model, **tiny.batch([6]), **arguments, max_divergence=budget).ahsd_stats
         for budget in ("balanced", 0)

@@ -106,9 +106,10 @@ def test_a_step_reads_once_and_uploads_once(model, draft, rows, decoding, monkey
 
 
 def test_what_reaches_attention(model, draft):
+    tiny.ahsd(model, draft, tiny.batch([4]), max_new_tokens=3)  # the trials have other shapes
     with Calls() as calls:
-        tiny.ahsd(model, draft, tiny.batch([40]), max_new_tokens=60)
-    prefills = [each for each in calls.attention if each["query"].shape[2] >= 40]
+        tiny.ahsd(model, draft, tiny.batch([70]), max_new_tokens=60)
+    prefills = [each for each in calls.attention if each["query"].shape[2] >= 70]
     assert len(prefills) == 4  # two layers of each model
     assert all(each["attn_mask"] is None and each["is_causal"] for each in prefills)
     assert {each["key"].shape[1] for each in calls.attention} == {model.config.num_key_value_heads}

@@ -97,7 +97,7 @@ def test_lookup_draws_on_earlier_rows(model):
     wording = {"prefix_allowed_tokens_fn": lambda _, ids: [len(ids) + 10], "max_new_tokens": 20}
     rows = [[first, 9] for first in range(1, 4)]
     first, *later = hf_ahsd.generate_batch(model, rows, batch_size=1, progress=False, **wording)
-    assert first.stats.target_passes == 20
+    assert first.stats.target_passes > 15
     assert all(result.stats.target_passes < 8 for result in later)
 
 
