@@ -1,7 +1,8 @@
 """Proves the GPU path in under eight minutes, with no download and no install.
 
-It runs the GPU tests and a sample of the differential test, and times passes and whole calls on
-random weights of real shapes. Each part has a process of its own, so one that fails stops no other.
+It races stock, stock compiled, stock assisted, ours and ours compiled on random weights of real
+shapes. Then it runs the GPU tests and a sample of the differential test, and times single passes.
+Each part has a process of its own, so one that fails stops no other.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 #: The most seconds for each part. What a part has measured by then is kept.
-PARTS = {"tests": 60, "differential": 50, "head": 40, "passes": 60, "calls": 110, "compiled": 150}
+PARTS = {"batch-1": 150, "batch-8": 140, "tests": 80, "differential": 35, "head": 30, "passes": 30}
 REHEARSAL_SECONDS = 300  # for each part, since a CPU may be slow even to import torch
 LOG_TAIL = 3000
 
@@ -52,7 +53,8 @@ def run_part(part: str, options: argparse.Namespace, device: str) -> dict[str, A
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
     }
-    limit, start = REHEARSAL_SECONDS if options.rehearse else PARTS[part], time.monotonic()
+    limit = REHEARSAL_SECONDS if options.rehearse else options.patience * PARTS[part]
+    start = time.monotonic()
     streams: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
         done = subprocess.run(
@@ -75,9 +77,10 @@ def main() -> None:
     arguments.add_argument("--output", required=True, type=Path, help="the JSON file to write")
     arguments.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    pairs = ("Llama-8B-1B", "SmolLM2-1.7B-135M")
-    arguments.add_argument("--pair", choices=pairs, default=pairs[0], help="the first needs 24 GB")
+    pairs = ("Llama-1B", "Llama-8B-1B", "SmolLM2-1.7B-135M")
+    arguments.add_argument("--pair", choices=pairs, default=pairs[0], help="others compile longer")
     arguments.add_argument("--agreement", type=float, default=0.75, help="of the simulated draft")
+    arguments.add_argument("--patience", type=float, default=1, help="a factor on the time limits")
     options = arguments.parse_args()
 
     import torch  # after the arguments, so that --help is quick
@@ -91,7 +94,7 @@ def main() -> None:
         )
     results: dict[str, Any] = {
         "format": "hf-ahsd-gpu-check",
-        "version": 1,
+        "version": 2,
         "rehearsal": options.rehearse,
         "acceptance": f"simulated, {options.agreement} on average: the weights are random",
         "parts": {},

@@ -66,7 +66,7 @@ class AHSDConfig:
     recycle: bool = True
     #: "int8" and "native" run the draft on a fast path, and "stock" on its own `forward`.
     draft_precision: str = "auto"
-    #: Replay a lean draft's steps as CUDA graphs. Not yet run or measured on a GPU.
+    #: The same as `compile=True`, with which a GPU replays the passes as CUDA graphs.
     cuda_graphs: bool = False
     #: Return a record of every token in `ahsd_stats`.
     trace: bool = False

@@ -84,6 +84,8 @@ class AHSDStats:
     draft_choice: str | None = None
     #: How many tokens of the call's `prediction` are in the answer.
     predicted: int = 0
+    #: Whether the target's passes were compiled by `torch.compile`.
+    compiled: bool = False
     #: For `generate_batch`, in a row's statistics.
     logprobs: list[float] | None = field(default=None, repr=False)
 
@@ -146,6 +148,8 @@ class AHSDStats:
 
 
 def describe_kernels(stats: AHSDStats) -> str:
+    if stats.compiled:
+        return "passes from torch.compile"
     if stats.kernels in (None, "torch"):
         return "torch's kernels"
     part = "forward" if stats.core_forward else "products"
@@ -154,7 +158,7 @@ def describe_kernels(stats: AHSDStats) -> str:
 
 def note_on_core(stats: AHSDStats | None) -> str:
     """A line for a command to print, or nothing."""
-    reason = stats and stats.core_unused
+    reason = stats and not stats.compiled and stats.core_unused
     return f"The core forward is not used, because {reason}.\n" if reason else ""
 
 
@@ -167,6 +171,7 @@ def combine(rows: list[AHSDStats], target_passes: int, draft_passes: int) -> AHS
     stats.draft_unused = None if draft_passes else rows[0].draft_unused
     stats.kernels, stats.core_forward = rows[0].kernels, rows[0].core_forward
     stats.core_unused, stats.draft_choice = rows[0].core_unused, rows[0].draft_choice
+    stats.compiled = rows[0].compiled
     if rows[0].trace is not None:
         stats.trace = [token for row in rows for token in row.trace or ()]
     return stats

@@ -1,54 +1,63 @@
-"""A stand-in for a CUDA graph that is as unforgiving as the real one."""
+"""A back end for `torch.compile` that is as unforgiving as CUDA graphs, and counts its graphs."""
 
-import weakref
+import math
+import threading
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import CompileConfig
+
+INSIDE = "inside a graph"
+
+_replaying = threading.Lock()
+#: Graphs share their memory, so any replay may overwrite what the last one gave.
+_last_outputs = []
 
 
-class Address:
-    """Where a tensor lay at the capture. It does not keep that memory alive."""
+class FakeGraphs:
+    def __init__(self, spoil=None):
+        """`spoil` changes each output, as a faulty compiler would."""
+        self.graphs, self.replays, self._spoil = [], 0, spoil
+        #: How often a graph met a fixed input at a new address, and had to be recorded for it.
+        self.recordings = 0
+        self.config = CompileConfig(backend=self, mode=None)
+        self.config._compile_all_devices = True
 
-    def __init__(self, tensor):
-        self._memory, self._dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
-        self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    def __deepcopy__(self, memo):
+        return self
 
-    def read(self):
-        assert self._memory() is not None, "The graph reads memory that has been freed."
-        return torch.empty(0, dtype=self._dtype).set_(self._memory(), *self._layout)
+    def __call__(self, graph, examples):
+        self.graphs.append(graph)
+        recorded = set()
+
+        def replay(*inputs):
+            assert _replaying.acquire(blocking=False), "Two threads replay at once."
+            try:
+                return self._replay(graph, inputs, recorded)
+            finally:
+                _replaying.release()
+
+        return replay
+
+    def _replay(self, graph, inputs, recorded):
+        assert all(isinstance(each, torch.Tensor) for each in inputs), "A number would be frozen."
+        addresses = tuple(each.data_ptr() for each in inputs if _is_fixed(each))
+        self.replays, self.recordings = (
+            self.replays + 1,
+            self.recordings + (addresses not in recorded),
+        )
+        recorded.add(addresses)
+        copied = [each for each in inputs if not _is_fixed(each) and not each.is_inference()]
+        versions = [each._version for each in copied]
+        with torch.profiler.record_function(INSIDE):
+            with torch.inference_mode():
+                while _last_outputs:
+                    _last_outputs.pop().fill_(math.nan)
+            outputs = graph(*inputs)
+            outputs = [self._spoil(each) for each in outputs] if self._spoil else outputs
+        assert versions == [each._version for each in copied], "It writes to an input's copy."
+        _last_outputs.extend(each for each in outputs if each.is_floating_point())
+        return outputs
 
 
-class FakeGraph(TorchDispatchMode):
-    """Replays the recorded operations on the recorded addresses. No Python runs again."""
-
-    def __init__(self):
-        super().__init__()
-        self._operations = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        outputs = tree_leaves(result)
-        assert all(isinstance(each, torch.Tensor) for each in outputs), "A capture cannot wait."
-        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        given = {each.untyped_storage().data_ptr() for each in inputs}
-        is_new = outputs[0].untyped_storage().data_ptr() not in given
-        if is_new or operation._schema.is_mutable:
-            addresses = tree_map_only(torch.Tensor, Address, (args, kwargs or {}))
-            self._operations.append((operation, addresses, outputs * is_new))
-        return result
-
-    @torch.inference_mode()
-    def replay(self):
-        for operation, addresses, pool in self._operations:
-            args, kwargs = tree_map_only(Address, Address.read, addresses)
-            for held, value in zip(pool, tree_leaves(operation(*args, **kwargs)), strict=False):
-                held.copy_(value)
-
-
-def capture(step, device, shared):
-    """In place of `hf_ahsd.executor.forward.graphs.capture`."""
-    assert not torch.is_inference_mode_enabled(), "That would break the user's later captures."
-    with FakeGraph() as graph:
-        logits = step()
-    return (lambda: graph.replay() or logits), shared
+def _is_fixed(tensor):
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")

@@ -81,6 +81,12 @@ def test_those_of_compiled_code(model):
     assert getattr(torch.compile(torch.sin, backend="eager"), compat.COMPILED_FROM)
     model.compile(backend="eager")
     assert compat.compiled_call(model)
+    graphs, context = (
+        compat.compiled_graphs(),
+        compat.compiling_context(compat.compiled_call(model)),
+    )
+    context(lambda each: each + 1)(torch.ones(1))
+    assert compat.compiled_graphs() == graphs + 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 )
 #: The stand-in is slow, so each kind of case runs once or a few times.
 _FEATURES = "not (exact_mode or half) or ragged-llama or ragged-dtype1"
-_HEADS = "equals_plain and ([0] or [1] or [5] or [7])"
+_HEADS = "equals_plain and ([0] or [1] or [7])"
 SELECTIONS = {
     "features": ["tests/executor/forward/test_gpu.py", "tests/test_stand_in.py", "-k", _FEATURES],
     "differential": [

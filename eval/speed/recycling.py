@@ -23,17 +23,18 @@ _NEW_TOKENS = 128
 
 
 class RoundClock:
-    """The milliseconds of each round, less those in the core's pass."""
+    """The milliseconds of each round, less those in the core: its pass, and ranking the logits."""
 
     def __init__(self) -> None:
         self.beside: list[float] = []
-        self._in_pass = 0.0
+        self.ranking: list[float] = []
+        self._in_core = 0.0
 
     def around_round(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            start, self._in_pass = time.perf_counter(), 0.0
+            start, self._in_core = time.perf_counter(), 0.0
             yield from run(*arguments)
-            self.beside.append(1e3 * (time.perf_counter() - start - self._in_pass))
+            self.beside.append(1e3 * (time.perf_counter() - start - self._in_core))
 
         return timed
 
@@ -41,7 +42,9 @@ class RoundClock:
         def timed(core: Core, name: str, *arguments: Any, **options: Any) -> None:
             start = time.perf_counter()
             call(core, name, *arguments, **options)
-            self._in_pass += time.perf_counter() - start if name == "decode" else 0.0
+            self._in_core += time.perf_counter() - start
+            if name == "best_few":
+                self.ranking.append(1e3 * (time.perf_counter() - start))
 
         return timed
 
@@ -79,7 +82,8 @@ def main() -> None:
         tally.results[name] = {
             "tokens": tokens,
             "tokens a pass": round(tokens / passes, 3),
-            "median milliseconds beside the pass": round(statistics.median(clock.beside), 2),
+            "median ms outside the core": round(statistics.median(clock.beside), 2),
+            "median ms to rank the logits": round(statistics.median(clock.ranking or [0]), 2),
         }
         tally.save()
     tally.report()

@@ -69,6 +69,8 @@ def run(options: argparse.Namespace) -> int:
             name = contender + suffix
             # Each is timed warm: weights paged in, and the draft's copy built.
             short = {**pair.inputs([prompt[-4:]]), "max_new_tokens": _WARM_UP_TOKENS}
+            if options.compile and contender != "Plain":  # which has to meet all its shapes
+                short = dict(inputs)
             decode(**pair.decoding_arguments | short)
             print(f"== {name} ==", flush=True)
             rate, stats = stream(decode)

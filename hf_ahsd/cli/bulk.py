@@ -101,7 +101,8 @@ def _arguments(options: argparse.Namespace, earlier: Json) -> Keywords:
 
 
 def _own_settings(options: argparse.Namespace, arguments: Keywords) -> Json:
-    return arguments | {
+    bearing_on_answers = {name: value for name, value in arguments.items() if name != "compile"}
+    return bearing_on_answers | {
         "n": options.n,
         "seed": options.seed or 0,
         "logprobs": options.logprobs or None,

@@ -84,6 +84,7 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
         help="`balanced`, or the share of tokens that may differ from the target's (default 0)",
     )
     add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
+    add("--compile", action="store_true", help="compile the passes, as CUDA graphs on a GPU")
     add("--json-schema", type=Path, help="a file; every answer follows this schema")
 
 

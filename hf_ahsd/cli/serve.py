@@ -11,17 +11,17 @@ import uvicorn
 from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
 from hf_ahsd.frontend.routes.enable import enable
-from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
+from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.server.access import Access, is_loopback
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
+from hf_ahsd.server.warm_up import warm_up
 from hf_ahsd.stats import note_on_core
 from hf_ahsd.support.memory import free_memory_beside
 
 _MOST_CONNECTIONS = 1024
-_WARM_UP_TOKENS = 8
 _KV_SHARE_OF_FREE = 0.6  # the rest is for activations, the draft's copy and other programs
 
 
@@ -48,8 +48,7 @@ def run(options: argparse.Namespace) -> int:
             max_kv_memory=limit,
         )
         handle.shared.freeze()
-        # So that the first client does not wait for trials, timings and the draft's copy.
-        pair.model.generate(**pair.inputs([[0, 0]]), **ONE_ANSWER, max_new_tokens=_WARM_UP_TOKENS)
+        warm_up(pair, handle)
 
         service = Service(pair, handle, options.batch_size + options.max_queue)
         planner = Planner(pair, schema, options.temperature)

@@ -25,6 +25,7 @@ def ahsd_arguments(options: argparse.Namespace) -> Keywords:
         "max_divergence": options.max_divergence,
         "max_regret": options.max_regret,
         "profile": profile,
+        **({"compile": True} if options.compile else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""Chooses how a draft runs: in the core, as a lean copy, as an int8 copy, or on its own forward."""
+"""Chooses how a draft runs: in the core, as a lean or int8 copy, compiled, or as it is."""
 
 import contextlib
 import functools
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ahsd.config import AHSDConfig
+from hf_ahsd.executor.compiled.compiler import Compiler
+from hf_ahsd.executor.compiled.forward import CompiledForward
 from hf_ahsd.executor.costs import PassMethod, estimate_cost
-from hf_ahsd.executor.forward.graphs import GraphedForward
 from hf_ahsd.executor.forward.lean import LeanForward, suits_lean
 from hf_ahsd.executor.forward.selection import core_forward, suits_core
 from hf_ahsd.executor.forward.stock import stock_forward
@@ -50,11 +51,8 @@ def kept_int8_copy(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = False) -> PassMethod:
-    """What the settings `draft_precision` and `cuda_graphs` come to for this draft."""
+    """What the setting `draft_precision` comes to for a draft that is not compiled."""
     wanted, in_core = config.draft_precision, suits_core(draft)
-    if config.cuda_graphs:
-        check_graphs(draft, wanted)
-        return PassMethod("graphed")
     if wanted == "stock":
         return PassMethod("stock")
     if wanted == "int8" and draft.device.type != "cpu":
@@ -73,14 +71,6 @@ def draft_method(draft: PreTrainedModel, config: AHSDConfig, is_self: bool = Fal
     return PassMethod("stock", int8_copy=wanted == "auto" and _copy_pays(draft))
 
 
-def check_graphs(draft: PreTrainedModel, precision: str) -> None:
-    if draft.device.type != "cuda" or precision in ("int8", "stock") or not has_lean_form(draft):
-        raise ValueError(
-            "cuda_graphs=True needs an unmodified Llama, Mistral, Qwen2 or Qwen3 draft on one "
-            "CUDA device, with draft_precision 'auto' or 'native'."
-        )
-
-
 def has_lean_form(draft: PreTrainedModel) -> bool:
     """Whether the lean forward runs it, and has matched its architecture's own."""
     return suits_lean(draft) and _is_plain(draft) and passes_on_replica(draft, "slots", LeanForward)
@@ -89,8 +79,10 @@ def has_lean_form(draft: PreTrainedModel) -> bool:
 class DraftForward:
     """A draft's forward, set up at its first pass, since a draft that is too costly never runs."""
 
-    def __init__(self, draft: PreTrainedModel, method: PassMethod) -> None:
-        self._draft, self._method = draft, method
+    def __init__(
+        self, draft: PreTrainedModel, method: PassMethod, compiler: Compiler | None = None
+    ) -> None:
+        self._draft, self._method, self._compiler = draft, method, compiler
         self.device = input_device(draft)
 
     def new_cache(self, slots: int, features: Features | None) -> KVCache[Any]:
@@ -110,13 +102,14 @@ class DraftForward:
     @functools.cached_property
     def _forward(self) -> Forward:
         draft, (forward, is_copy) = self._draft, self._method
+        if forward == "compiled":
+            return CompiledForward(stock_forward(draft), draft, self._compiler or Compiler())
         model = kept_int8_copy(draft) if is_copy else draft
         if forward == "core" and (in_core := core_forward(model, cache_dtype=draft.dtype)):
             return in_core
         if forward == "stock" or not has_lean_form(model):
             return stock_forward(model)
-        lean = kept_copy(draft, "lean", lambda: LeanForward(draft))
-        return GraphedForward(lean) if forward == "graphed" else lean
+        return kept_copy(draft, "lean", lambda: LeanForward(draft))
 
 
 def _copy_pays(draft: PreTrainedModel) -> bool:

@@ -15,6 +15,10 @@ from hf_ahsd.executor.kv.prefixes import PrefixCache
 _HEADROOM = 32  # tokens for each row, so that a newcomer is not set aside again at once
 
 
+class DoesNotFit(ValueError):
+    """A request needs more memory than `max_kv_memory`, even alone."""
+
+
 class Engine:
     """Any thread may add or abort a request. One thread at a time calls `step`.
 
@@ -183,10 +187,10 @@ class Engine:
     def _fits(self, rows: Mapping[Request, Sequence[Row]], ahead: int = 0) -> bool:
         return self.max_kv_memory is None or _bytes(rows, ahead) <= self.max_kv_memory
 
-    def _too_large(self, request: Request, ahead: int = 0) -> ValueError:
+    def _too_large(self, request: Request, ahead: int = 0) -> DoesNotFit:
         tokens = sum(len(row.tokens) + ahead for row in request.rows)
         needed = _bytes({request: request.rows}, ahead)
-        return ValueError(
+        return DoesNotFit(
             f"The keys and values of this call's {tokens:,} tokens need {needed:,} bytes, and "
             f"max_kv_memory is {self.max_kv_memory:,}. Raise it, or send less text at a time."
         )

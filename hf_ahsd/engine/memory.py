@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
+from hf_ahsd.executor.compiled.cache import SPARE_CELLS
+from hf_ahsd.executor.compiled.shapes import padded_rows, padded_span
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
 
@@ -42,10 +44,16 @@ class Footprint:
     keeps_all_up_to: int = 0
     #: For recurrent layers, however long the text is.
     bytes_per_row: int = 0
+    #: For compiled passes, whose buffers are padded and keep every token: the most rows.
+    pinned_slots: int | None = None
 
     def bytes(self, demands: Iterable[Demand]) -> int:
         demands = list(demands)
         total = len(demands) * self.bytes_per_row
+        if self.pinned_slots is not None and demands:
+            span = padded_span(max(demand.tokens for demand in demands) + self.lookahead)
+            padded = padded_rows(len(demands), self.pinned_slots) * (span + SPARE_CELLS)
+            return total + padded * sum(layer.bytes_per_token for layer in self.layers)
         for layer in self.layers:
             cells = [self._cells(layer, demand) for demand in demands]
             used = len(cells) * max(cells, default=0) if layer.is_padded else sum(cells)

@@ -10,7 +10,12 @@ from hf_ahsd.engine.accept.gate import ConfidenceGate, Gatekeeper
 from hf_ahsd.engine.accept.rules import RuledRow, Rules
 from hf_ahsd.engine.params import RowInput, SamplingParams, SpeculationParams
 from hf_ahsd.engine.sampling.lockstep import RequestLockstep
-from hf_ahsd.engine.sampling.processors import RowView, is_stateless, row_scorer
+from hf_ahsd.engine.sampling.processors import (
+    RowView,
+    is_stateless,
+    row_scorer,
+    takes_all_positions,
+)
 from hf_ahsd.engine.sequence.budget import Budget
 from hf_ahsd.engine.sequence.ngrams import NgramIndex
 from hf_ahsd.engine.sequence.noise import GumbelNoise
@@ -38,6 +43,7 @@ def build_rows(
     traces: list[list[TokenTrace]] = [[] for _ in inputs]
     table = ScoreTable() if speculation.archive is None else speculation.archive.scores
     recycles = speculation.recycles and config.recycle and config.lookup and config.adaptive_blocks
+    one_by_one = not all(map(takes_all_positions, stateless))
     rows = []
     for at, (tokens, seed, source, should_stop) in enumerate(inputs):
         salt, expected = speculation.cache_salt, speculation.prediction
@@ -53,7 +59,7 @@ def build_rows(
             lookup=NgramIndex(
                 speculation.longest_ngram, source, speculation.archive, salt, vocabulary
             ),
-            recycler=Recycler(table, salt, vocabulary) if recycles else None,
+            recycler=Recycler(table, salt, vocabulary, one_by_one) if recycles else None,
             prediction=Prediction(expected, len(tokens)) if expected else None,
             cache_salt=salt,
             end_tokens=sampling.end_tokens,

@@ -34,7 +34,7 @@ _ACTIVATIONS_PER_OP = 150  # what each further token adds: one operation for thi
 # The same for the core, and the Python around each of its passes.
 _CORE_OPS, _CORE_ACTIVATIONS_PER_OP, _AROUND_CORE_OPS = 5, 500, 500
 # The same on an accelerator, in launches. They are counted from the code, and not yet measured.
-_LAUNCHES = {"stock": 100, "lean": 40, "graphed": 10}
+_LAUNCHES = {"stock": 100, "lean": 40, "compiled": 6}
 # A number of a recurrent state is read and written in fp32, at the cost of this many int8 weights.
 _WEIGHTS_PER_STATE = 8
 _DISK_BYTES_PER_MS = 2e6  # assumed, as that of a solid-state drive
@@ -48,7 +48,7 @@ _TYPICAL_GPU = Speeds(bytes=8e8, products=5e10, launches=150, uploads=2e7)
 class PassMethod(NamedTuple):
     """How a model's passes are computed."""
 
-    forward: Literal["stock", "core", "lean", "graphed"] = "stock"
+    forward: Literal["stock", "core", "lean", "compiled"] = "stock"
     #: Whether they run on an int8 copy of the model.
     int8_copy: bool = False
 
@@ -194,7 +194,7 @@ def _cpu_kernel(
         return quantized_cost("int4" if matrices.storage == "int4" else "int8", size)
     if in_core:
         return own_cost(size, dtype)
-    is_ours = takes_our_products(model)
+    is_ours = takes_our_products(model) and method.forward != "compiled"
     cost = FloatProducts(size, dtype).cost() if is_ours else stock_cost(size, dtype)
     # Weights stored in fewer bits stream faster, and take the same arithmetic.
     saving = cost(1) * max(1 - matrices.bytes / (matrices.weights * dtype.itemsize), 0)

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_ahsd.support.compat import forward_hooks
+from hf_ahsd.support.model_copies import shallow_copy
+
 
 class FeatureStore(Protocol):
     """Where a target's passes leave their features."""
@@ -25,36 +28,54 @@ class FeatureTap:
     """Catches the inputs of some layers while a model's own forward runs."""
 
     def __init__(self, model: PreTrainedModel, layers: Sequence[int]) -> None:
-        count = model.config.get_text_config(decoder=True).num_hidden_layers
-        parts = model.get_decoder().modules()
-        stack = next(
-            each for each in parts if isinstance(each, nn.ModuleList) and len(each) >= count
-        )
+        stack = _layers_of(model)
         # A layer's input is the output of the one before it, unless it is the first.
         self._taps = [(stack[max(index - 1, 0)], index > 0) for index in layers]
-        self._caught: list[list[Tensor]] = []
+        self._caught: list[list[Tensor]] = [[] for _ in layers]
+
+    @classmethod
+    def on_copy(cls, model: PreTrainedModel, layers: Sequence[int]) -> tuple[Any, "FeatureTap"]:
+        """A shallow copy that is always listened to, as a compiled pass needs, and its tap."""
+        copied = shallow_copy(model, set(_layers_of(model)).__contains__)
+        tap = cls(copied, layers)
+        for at, (layer, _) in enumerate(tap._taps):
+            # torch would compile again for each new number that registering gives a hook.
+            forward_hooks(layer)[0][-1 - at] = functools.partial(tap._note, at)
+        return copied, tap
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         thread = threading.get_ident()
 
-        def note(caught: list[Tensor], is_output: bool, _: Any, inputs: Any, output: Any) -> None:
+        def note(*call: Any) -> None:
             if threading.get_ident() == thread:  # the layer may be the user's own, and be shared
-                value = output if is_output else inputs
-                caught.append(value[0] if isinstance(value, tuple) else value)
+                self._note(*call)
 
-        self._caught = [[] for _ in self._taps]
+        self.forget()
         with contextlib.ExitStack() as hooks:
-            for (layer, is_output), caught in zip(self._taps, self._caught, strict=True):
-                hook = functools.partial(note, caught, is_output)
-                hooks.enter_context(layer.register_forward_hook(hook))
+            for at, (layer, _) in enumerate(self._taps):
+                hooks.enter_context(layer.register_forward_hook(functools.partial(note, at)))
             yield
+
+    def forget(self) -> None:
+        self._caught = [[] for _ in self._taps]
 
     def take(self, device: torch.device) -> Tensor:
         """[rows, tokens, layers * hidden], for all the passes that it has last listened to."""
-        by_pass, self._caught = zip(*self._caught, strict=True), []
+        by_pass = list(zip(*self._caught, strict=True))
+        self.forget()
         passes = [torch.cat([each.to(device) for each in layers], -1) for layers in by_pass]
         return torch.cat(passes, 1) if passes[1:] else passes[0]
+
+    def _note(self, at: int, layer: nn.Module, inputs: Any, output: Any) -> None:
+        value = output if self._taps[at][1] else inputs
+        self._caught[at].append(value[0] if isinstance(value, tuple) else value)
+
+
+def _layers_of(model: PreTrainedModel) -> nn.ModuleList:
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    parts = model.get_decoder().modules()
+    return next(each for each in parts if isinstance(each, nn.ModuleList) and len(each) >= count)
 
 
 class ColumnFeatures:

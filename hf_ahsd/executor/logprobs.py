@@ -36,8 +36,10 @@ class Logprobs(NamedTuple):
 def listed(runs: Sequence[Logprobs]) -> list[TokenLogprob]:
     if not runs:
         return []
-    values, tokens, best = (torch.cat(parts).tolist() for parts in zip(*runs, strict=True))
+    values, tokens, best = map(torch.cat, zip(*runs, strict=True))
+    # Ids are exact in fp32 up to 16 million, so one transfer carries all.
+    lines, top = torch.cat([values[:, None], tokens, best], 1).tolist(), tokens.shape[1]
     return [
-        TokenLogprob(value, list(zip(own_tokens, own_best, strict=True)))
-        for value, own_tokens, own_best in zip(values, tokens, best, strict=True)
+        TokenLogprob(value, list(zip(map(int, others[:top]), others[top:], strict=True)))
+        for value, *others in lines
     ]

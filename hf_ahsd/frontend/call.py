@@ -16,7 +16,7 @@ from hf_ahsd.engine.accept.gate import is_gate, record_decisions
 from hf_ahsd.engine.driver import Driver
 from hf_ahsd.engine.request import Observer
 from hf_ahsd.executor.abilities import Unsupported, hands_arguments_on, has_own_generate
-from hf_ahsd.executor.forward.attention import is_compiled
+from hf_ahsd.executor.compiled.graphs import graphs_of
 from hf_ahsd.executor.forward.selection import uses_our_products, why_not_core
 from hf_ahsd.executor.prompt import Prompt, intercept
 from hf_ahsd.frontend.client import GenerateClient
@@ -45,11 +45,8 @@ from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
 from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.model_kinds import unwrap
 
-_NOT_COMPILED = (
-    "AHSD runs the model without its compiled code, which would be compiled again for each shape "
-    "of pass. To keep that code in transformers' own loop, pass cache_implementation='static'."
-)
 _NOT_IN_SLOTS = "the call's inputs, its length or its draft need the model's own cache"
+_COMPILED = "the call asked for compiled passes"
 _FELL_BACK = "transformers decoded the call"
 
 
@@ -234,10 +231,7 @@ class Call:
         """How the engine runs the prepared call. Raises `Unsupported` if it cannot."""
         for length in set(prompt.mask.sum(1).tolist()):
             check_prompt(prompt.model, length)
-        plan = plan_execution(prompt, self._for_one_text())
-        if plan.target != "chain" and is_compiled(prompt.model):
-            self._warn_once(_NOT_COMPILED)
-        return plan
+        return plan_execution(prompt, self._for_one_text())
 
     def report(self, client: GenerateClient) -> list[AHSDStats]:
         """The statistics of each row of a request that has ended."""
@@ -249,7 +243,11 @@ class Call:
         for each in stats:
             each.draft_choice = client.plan.settings.draft_choice
             each.core_forward = client.request.runs_in_core
-            each.core_unused = None if each.core_forward else self._why_not_core
+            if (compiler := client.plan.compiler) is not None:
+                each.compiled = graphs_of(client.plan.model, compiler).failure is None
+                each.core_unused = _COMPILED
+            elif not each.core_forward:
+                each.core_unused = self._why_not_core
             each.kernels = core_name() if each.core_forward or self._uses_our_products else NO_CORE
         reason = stats[0].draft_unused or ""
         if reason.startswith(DRAFT_TOO_COSTLY.partition("{")[0]) and not self.settings.draft_choice:

@@ -27,6 +27,7 @@ from hf_ahsd.frontend.planning.plan import ExecutionPlan
 from hf_ahsd.frontend.spec import spec_for
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.support.compat import is_callers_cache
+from hf_ahsd.support.devices import upload_ids
 
 
 class GenerateClient(Observer):
@@ -84,7 +85,10 @@ class GenerateClient(Observer):
         """Consults the criteria that see the whole batch."""
         if not self._stopping.whole_batch:
             return
-        rows, column = self.request.rows, self._sequences.new_tensor(self.request.column(at))
+        rows, column = (
+            self.request.rows,
+            upload_ids(self.request.column(at), self._sequences.device),
+        )
         self._sequences = torch.cat([self._sequences, column[:, None]], dim=1)
         if self._scores is not None:
             latest = [row.outputs[: at + 1][-1][1] for row in rows if row.outputs]
@@ -134,6 +138,7 @@ class GenerateClient(Observer):
             target="chain",
             prompt=dataclasses.replace(prompt, input_ids=ids, inputs=inputs),
             slots_until=None,
+            compiler=None,
             written_before=row.new_tokens,
         )
         self.request.spec = spec_for(self.plan)

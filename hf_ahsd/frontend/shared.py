@@ -24,6 +24,8 @@ class Shared:
     ) -> None:
         """`slots` is the size of the running batch, which calls from all threads then share."""
         self.slots, self.max_kv_memory = slots, max_kv_memory
+        #: Whether a compiled pass brings the graphs of its other widths with it.
+        self.compiles_ahead = False
         self._prefix_memory = prefix_memory
         self._behaviours: dict[Any, object] | None = None
         self._start()
@@ -43,11 +45,14 @@ class Shared:
             return behaviour_of(model, reads_matrices)
         return self._behaviours.setdefault(model, object())
 
-    def close(self) -> None:
-        """Calls that are under way keep the engine until they end."""
+    def forget_texts(self) -> None:
         for kept in (self.prefix_cache, self.archive):
             if kept is not None:
                 kept.clear()
+
+    def close(self) -> None:
+        """Calls that are under way keep the engine until they end."""
+        self.forget_texts()
         self.prefix_cache = self.archive = None
         self.driver = Driver(Engine(self.max_kv_memory))
 

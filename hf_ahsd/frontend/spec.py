@@ -13,9 +13,13 @@ from hf_ahsd.engine.memory import Footprint, Kept, kept_by, recurrent_bytes
 from hf_ahsd.engine.prefill import Prefiller, Reader
 from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.speculator import Speculator
+from hf_ahsd.executor.compiled.compiler import Compiler
+from hf_ahsd.executor.compiled.forward import CompiledForward
+from hf_ahsd.executor.compiled.shapes import PaddedCost
 from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.features import ColumnFeatures
 from hf_ahsd.executor.forward.selection import best_forward, runs_in_core, suits_core
+from hf_ahsd.executor.forward.stock import stock_forward
 from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.model.stock_code import has_hidden_state
@@ -24,9 +28,9 @@ from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
 from hf_ahsd.executor.runners.chain import ChainRunner
 from hf_ahsd.executor.runners.prefill import PrefillRunner
 from hf_ahsd.executor.runners.sharing import SharingRunner
-from hf_ahsd.executor.runners.slots import SlotRunner
+from hf_ahsd.executor.runners.slots import Forward, SlotRunner
 from hf_ahsd.frontend.planning.plan import ExecutionPlan
-from hf_ahsd.kernels.timings.curves import Costs
+from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from hf_ahsd.quantize.layers import quantized_layers
 from hf_ahsd.support.arithmetic import ceil_div
 from hf_ahsd.support.model_kinds import unwrap
@@ -76,6 +80,7 @@ class SpeculatorSpec:
     #: Only the switches that shape blocks and drafts. A budget belongs to a request.
     config: AHSDConfig
     depth_limit: DepthLimit
+    compiler: Compiler | None
     #: With None, they are estimated from this machine's timings.
     costs: Costs | None
     #: The most tokens that the target and the draft read in one step.
@@ -101,11 +106,10 @@ class SpeculatorSpec:
     def build(self) -> Speculator:
         binding = self.binding or Binding(None, False, False, None)
         target = binding.stand_in or self._target(binding.prompt)
-        own_method = PassMethod("core" if runs_in_core(target) else "stock")
         assembly = Assembly(
             model=self.model,
             target=target,
-            target_cost=self.costs.target if self.costs else estimate_cost(self.model, own_method),
+            target_cost=self._target_cost(target),
             draft_cost=self.costs.draft if self.costs else None,
             config=self.config,
             depth_limit=self.depth_limit,
@@ -119,6 +123,7 @@ class SpeculatorSpec:
             weights=self.weights.draft,
             follows_chat=binding.follows_chat,
             keeps_all_up_to=self.keeps_all_up_to,
+            compiler=self.compiler,
         )
         proposer, scheduler, draft_reader = self.source.build(assembly)
         prefiller = Prefiller(Reader(target, self.chunk_sizes[0]), draft_reader)
@@ -132,6 +137,18 @@ class SpeculatorSpec:
             self.in_inference_mode,
         )
 
+    def _target_cost(self, target: ModelRunner) -> PassCost:
+        method = PassMethod("core" if runs_in_core(target) else "stock")
+        if self.compiler is not None:
+            method = PassMethod("compiled")
+        cost = self.costs.target if self.costs else estimate_cost(self.model, method)
+        return cost if self.compiler is None else PaddedCost.of(cost, self.slots)
+
+    def _forward(self) -> Forward:
+        if self.compiler is None:
+            return best_forward(self.model)
+        return CompiledForward(stock_forward(self.model), self.model, self.compiler)
+
     def _target(self, prompt: Prompt | None) -> ModelRunner:
         features = self.source.features(self.model)
         inner: SlotRunner | ChainRunner
@@ -140,12 +157,11 @@ class SpeculatorSpec:
                 features and ColumnFeatures(self.model, features.layers, self.device)
             )
         else:
-            forward = best_forward(self.model)
+            forward = self._forward()
             if self.target_runner == "slots":
                 cache = self.prefix_cache if self.weights.are_known else None
-                prefixes = (
-                    None if cache is None else cache.for_weights((features, self.weights.target))
-                )
+                weights = features, self.compiler is None, self.weights.target
+                prefixes = None if cache is None else cache.for_weights(weights)
                 inner = SharingRunner(forward, self.slots, features, prefixes, is_target=True)
             else:  # equal tokens may stand for other images or sounds, so nothing is shared
                 inner = SlotRunner(forward, self.slots, features)
@@ -174,12 +190,13 @@ def spec_for(plan: ExecutionPlan, slots: int = 1, has_many_rows: bool = False) -
         slots=slots,
         config=AHSDConfig(
             adaptive_blocks=config.adaptive_blocks,
-            block_buckets=config.block_buckets,
+            # A compiled pass covers all the rows, so there is nothing to gain by splitting one.
+            block_buckets=config.block_buckets and plan.compiler is None,
             lookup=config.lookup,
             draft_precision=config.draft_precision,
-            cuda_graphs=config.cuda_graphs,
         ),
         depth_limit=_depth_limit(plan),
+        compiler=plan.compiler,
         costs=settings.costs,
         chunk_sizes=chunk_sizes,
         prefix_cache=settings.prefix_cache,
@@ -188,7 +205,7 @@ def spec_for(plan: ExecutionPlan, slots: int = 1, has_many_rows: bool = False) -
         in_inference_mode=torch.is_inference_mode_enabled(),
         threads=torch.get_num_threads(),
         binding=binding,
-        footprint=_footprint(plan, max(chunk_sizes), keeps_all_up_to) if has_limit else None,
+        footprint=_footprint(plan, slots, max(chunk_sizes), keeps_all_up_to) if has_limit else None,
     )
 
 
@@ -243,10 +260,10 @@ def _longest_whole_text(plan: ExecutionPlan, slots: int) -> int:
     return int(room // max(numbers * plan.model.dtype.itemsize, 1))
 
 
-def _footprint(plan: ExecutionPlan, chunk_size: int, keeps_all_up_to: int) -> Footprint:
+def _footprint(plan: ExecutionPlan, slots: int, chunk_size: int, keeps_all_up_to: int) -> Footprint:
     """What the keys and values will take, worked out before any pass has run."""
     model, settings = plan.model, plan.settings
-    in_core = plan.target != "chain" and suits_core(model)
+    in_core = plan.target != "chain" and plan.compiler is None and suits_core(model)
     layers = kept_by(model, in_core, bool(quantized_layers(model)), chunk_size)
     if (features := settings.source.features(model)) is not None:
         layers.append(Kept(features.numbers_per_token * model.dtype.itemsize, None, not in_core))
@@ -256,4 +273,6 @@ def _footprint(plan: ExecutionPlan, chunk_size: int, keeps_all_up_to: int) -> Fo
         for each in (model, draft)
         if each is not None
     )
-    return Footprint(layers + drafts_layers, settings.max_block + 1, keeps_all_up_to, per_row)
+    pinned_slots = None if plan.compiler is None else slots
+    lookahead = settings.max_block + 1
+    return Footprint(layers + drafts_layers, lookahead, keeps_all_up_to, per_row, pinned_slots)

@@ -3,8 +3,11 @@
 No other module touches such a name, and tests/test_compat.py fails when one goes away.
 """
 
+import collections
 import copy
+import inspect
 import sys
+import threading
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, CompileConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_ahsd.support.aliases import Keywords
@@ -97,6 +100,38 @@ def with_eager_experts(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def uncompiled(model: PreTrainedModel) -> PreTrainedModel:
     return getattr(model, "_orig_mod", model)
+
+
+def compiling_context(compiled: Any) -> Any:
+    """The decorator that `torch.compile` has made this function with, if it shows."""
+    if not inspect.isfunction(compiled) or not hasattr(compiled, COMPILED_FROM):
+        return None
+    held = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True))
+    return held["self"].cell_contents if "self" in held else None
+
+
+def compiled_graphs() -> int:
+    """How many graphs torch has compiled in this process."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """A CUDA graph may then write to it. At another address, that is only recorded again."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def ready_thread_for_cuda_graphs() -> None:
+    """Older releases of torch set them up only for the thread that first imported them."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = collections.defaultdict(threading.Lock)
+
+
+def compiles_everywhere(config: CompileConfig) -> bool:
+    """Whether `generate` would follow it on a CPU too."""
+    return bool(config._compile_all_devices)
 
 
 def is_prepared(generation_config: GenerationConfig) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,6 +25,18 @@ def execution_device(model: "PreTrainedModel") -> torch.device:
     places = getattr(model, "hf_device_map", {}).values()
     accelerators = (torch.device(place) for place in places if str(place) not in ("cpu", "disk"))
     return next(accelerators, torch.device("cpu") if model.device.type == "meta" else model.device)
+
+
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Values from the host. A plain copy would first wait for all that the device has to do."""
+    if device.type == "cuda":
+        values = values.pin_memory()  # which torch keeps until the copy is done
+    # MPS would read the values after they have been freed.
+    return values.to(device, non_blocking=device.type != "mps")
+
+
+def upload_ids(ids: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
+    return upload(torch.tensor(ids, dtype=torch.int64, device="cpu"), device)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from hf_ahsd.server.access import Access
 from hf_ahsd.server.app import Api
 from hf_ahsd.server.jobs import Planner
 from hf_ahsd.server.service import Service
+from hf_ahsd.server.warm_up import warm_up
 
 
 def load_pair(saved_pair):
@@ -18,10 +19,12 @@ def load_pair(saved_pair):
 
 
 @contextlib.contextmanager
-def serving(pair):
+def serving(pair, warms_up=False, **more):
     """An HTTP client of it."""
     settings = {"continuous_batching": 2, "prefix_cache": "10MB", **pair.draft_arguments}
-    with hf_ahsd.enable(pair.model, **settings) as handle:
+    with hf_ahsd.enable(pair.model, **settings | more) as handle:
+        if warms_up:
+            warm_up(pair, handle)
         api = Api("m", Planner(pair), Service(pair, handle, 32), Access([], (), True))
         with TestClient(api.application()) as client:
             yield client

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from hf_ahsd.drafts.heads.forward import HeadForward
 from hf_ahsd.drafts.heads.runner import HeadRunner
@@ -19,9 +18,9 @@ from hf_ahsd.executor.tree import DraftTree
 class BlockRunner(HeadRunner):
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         """The states of each row's block, [slots, hidden], and not yet its logits."""
-        config, entries = self.model.head.config, []
+        config, entries = self.head_forward.head.config, []
         for row, text, *_ in requests:
-            self.model.token_products.follow(row, text)
+            self.head_forward.token_products.follow(row, text)
             slot, (*context, anchor) = self.cache.slot(row), self._own(row, text)
             slot.tree = DraftTree()
             block = slot.tree.add_chain([anchor, *[config.mask_token] * (config.block_size - 1)])
@@ -32,22 +31,22 @@ class BlockRunner(HeadRunner):
         return states
 
     def _first_token(self, row: Hashable) -> int:
-        return self.model.features.first_feature(row)
+        return self.head_forward.features.first_feature(row)
 
 
 class BlockForward(HeadForward):
     """A pass has each row's new context, and then its block. A prompt's pass has no block."""
 
-    _context: Tensor
+    @property
+    def block_size(self) -> int:  # type: ignore[override]
+        return int(self.head.config.block_size)
 
-    def __call__(self, lines: Sequence[Line], cache: DenseCache) -> Sequence[Tensor]:
-        with self.products(sum(len(line.places) for line in lines)):
-            fused = list(self.fused_features(lines))
-            self._context = pad_sequence(fused, batch_first=True, padding_side="left")
-            return super().__call__(lines, cache)
+    def states_for(self, lines: Sequence[Line], cache: DenseCache) -> list[Tensor]:
+        return list(self.fused_features(lines))
 
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
-        head, at, context = self.head, batch.placement, self._context
+        head, at, context = self.head, batch.placement, batch.states
+        assert context is not None
 
         def store(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             keys = cache.store(Part("keys", layer), keys, at)
@@ -77,6 +76,6 @@ class BlockForward(HeadForward):
             visible &= cells >= anchor - window
         elif window is not None:
             visible &= (cells - own).abs() < window
-        dtype = self._context.dtype
+        dtype = self.head.dtype
         mask = torch.zeros(visible.shape, dtype=dtype, device=slots.device)
         return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]

@@ -20,6 +20,7 @@ class Head(nn.Module):
     config: PreTrainedConfig
     layers: Any
     norm: nn.Module
+    rotary: nn.Module
     #: Without these, it borrows the target's.
     embed_tokens: nn.Embedding | None
     lm_head: nn.Linear | None
@@ -49,6 +50,14 @@ class Head(nn.Module):
         """Each layer's window."""
         kinds = getattr(self.config, "layer_types", None) or [None] * len(self.layers)
         return [self.config.sliding_window if k == "sliding_attention" else None for k in kinds]
+
+    def keep_rotary(self, rotary: nn.Module) -> None:
+        """It is no submodule, so that a cast to 16 bits does not round its frequencies."""
+        vars(self)["rotary"] = rotary
+
+    def angles(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines."""
+        return self.rotary(like, positions)
 
     def ready(self, dtype: torch.dtype | str, device: torch.device | str | int | None) -> None:
         """Sets the head up for inference, where and as `from_pretrained` was asked."""

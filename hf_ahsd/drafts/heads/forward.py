@@ -1,5 +1,6 @@
 """What the passes of all kinds of head share: their features, embeddings and logits."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class HeadForward(PaddedForward):
         self, head: Head, method: PassMethod, target: PreTrainedModel, features: FeatureStore
     ) -> None:
         self.device, self.features = head.device, features
+        head.rotary.to(head.device)  # which does not follow the head by itself
         self.token_products = TokenProducts(head, target)
         self._original, self._method, self._target = head, method, target
         self._table = (head.embed_tokens or target.get_input_embeddings()).weight.detach()
@@ -44,6 +46,9 @@ class HeadForward(PaddedForward):
     @functools.cached_property
     def _targets_products(self) -> Any:
         return faster_products(self._target)
+
+    def uncompiled(self, tokens: int) -> contextlib.AbstractContextManager[object]:
+        return self.products(tokens)
 
     def embed(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self._table.device).clamp(max=len(self._table) - 1)

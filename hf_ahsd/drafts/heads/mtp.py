@@ -38,8 +38,7 @@ class MtpDraft(Head):
         self.layers, self.norm = tower.layers, tower.norm
         norms = (copy.deepcopy(tower.norm) for _ in range(3))
         self.target_norm, self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norms
-        # No submodule, so that a cast to 16 bits does not round its frequencies.
-        vars(self)["_rotary"] = type(tower.rotary_emb)(config)
+        self.keep_rotary(type(tower.rotary_emb)(config))
         try:
             self.load_state_dict(weights, assign=True)
         except RuntimeError as error:
@@ -82,7 +81,7 @@ class MtpDraft(Head):
         """The states from which the logits follow, and which the next step reads."""
         both = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)
         hidden, [layer] = self.fc(torch.cat(both, -1)), self.layers
-        angles = vars(self)["_rotary"].to(hidden.device)(hidden, positions)
+        angles = self.angles(hidden, positions)
         hidden = hidden + _attention(layer.self_attn, layer.input_layernorm(hidden), angles, attend)
         return self.norm(hidden + layer.mlp(layer.post_attention_layernorm(hidden)))
 

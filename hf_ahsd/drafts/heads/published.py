@@ -33,8 +33,7 @@ class PublishedHead(Head):
         self._read_vocabulary(parts)
         self._build(parts)
         parts.check_all_taken()
-        # No submodule, so that a cast to 16 bits does not round its frequencies.
-        vars(self)["_rotary"] = _rotary_embedding(config)
+        self.keep_rotary(_rotary_embedding(config))
 
     @classmethod
     def from_pretrained(
@@ -87,10 +86,6 @@ class PublishedHead(Head):
         if not cap:
             return scaled
         return (cap * torch.tanh(scaled / cap)).masked_fill_(logits.isneginf(), -math.inf)
-
-    def angles(self, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """RoPE's cosines and sines."""
-        return vars(self)["_rotary"].to(like.device)(like, positions)
 
     @classmethod
     def _read_config(cls, given: Json) -> PreTrainedConfig:

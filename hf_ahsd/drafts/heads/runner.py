@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.drafts.heads.forward import HeadForward
+from hf_ahsd.executor.compiled.compiler import Compiler
+from hf_ahsd.executor.compiled.forward import CompiledForward
 from hf_ahsd.executor.forward.attention import attend
 from hf_ahsd.executor.forward.batch import ForwardBatch
 from hf_ahsd.executor.kv.dense import DenseCache, Part
@@ -19,9 +21,13 @@ _OUTPUTS = Part("outputs")  # which a node's children read
 class HeadRunner(SlotRunner):
     """Its texts begin where the target's features do."""
 
-    model: HeadForward
     follows_target = True
     reads_chains = False
+
+    def __init__(self, forward: HeadForward, slots: int, compiler: Compiler | None = None) -> None:
+        compiled = compiler and CompiledForward(forward, forward.head, compiler)
+        super().__init__(compiled or forward, slots)
+        self.head_forward = forward
 
     def length(self, row: Hashable) -> int:
         read = self._cached_length(row)
@@ -35,7 +41,7 @@ class HeadRunner(SlotRunner):
 
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         for each in requests:
-            self.model.token_products.follow(each.row, each.text)
+            self.head_forward.token_products.follow(each.row, each.text)
         own = [each._replace(text=self._own(each.row, each.text)) for each in requests]
         return super().forward(own)
 
@@ -47,7 +53,7 @@ class HeadRunner(SlotRunner):
                 super().commit_accepted([(row, self._own(row, text))])
 
     def release(self, row: Hashable) -> None:
-        self.model.token_products.release(row)
+        self.head_forward.token_products.release(row)
         super().release(row)
 
     def _own(self, row: Hashable, text: Sequence[int]) -> Sequence[int]:
@@ -55,24 +61,15 @@ class HeadRunner(SlotRunner):
 
     def _first_token(self, row: Hashable) -> int:
         """Its position p pairs the target's features at p with the token at p + 1."""
-        return self.model.features.first_feature(row) + 1
+        return self.head_forward.features.first_feature(row) + 1
 
 
 class SteppedForward(HeadForward):
     """A guess's input is its parent's output, and a committed token's is the target's features."""
 
-    _inputs: Tensor
-    #: The rows of the pass, unless it gives no logits.
-    _rows: list[Hashable]
-
-    def __call__(self, lines: Sequence[Line], cache: DenseCache) -> Sequence[Tensor]:
-        self._rows = [line.slot.row for line in lines if line.outputs]
-        with self.products(sum(len(line.places) for line in lines)):
-            self._inputs = self._hidden_inputs(lines, cache)
-            return super().__call__(lines, cache)
-
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
-        head, at, dtype = self.head, batch.placement, self._inputs.dtype
+        assert batch.states is not None
+        head, at, dtype = self.head, batch.placement, batch.states.dtype
         windows = head.windows
         masks = {w: batch.mask(dtype, w) if batch.needs_mask(w) else None for w in set(windows)}
 
@@ -81,21 +78,23 @@ class SteppedForward(HeadForward):
             values = cache.store(Part("values", layer), values, at)
             return attend(queries, keys, values, masks[windows[layer]], at.runs)
 
-        hidden = head(self.embed(batch.tokens), self._inputs, batch.positions, attend_in_slots)
+        hidden = head(self.embed(batch.tokens), batch.states, batch.positions, attend_in_slots)
         cache.store(_OUTPUTS, hidden[:, None], at)
-        states = head.normed(hidden[:, -outputs:])
-        return self.logits(states, self._rows) if self._rows else states
+        return head.normed(hidden[:, -outputs:])
 
-    def _hidden_inputs(self, lines: Sequence[Line], cache: DenseCache) -> Tensor:
-        """[rows, width, hidden], put together from views, which takes no upload."""
-        fused = self.fused_features(lines)
-        width = max(len(line.places) for line in lines)
-        padding = fused[0].new_zeros(width, fused[0].shape[1])
-        pieces: list[Tensor] = []
-        for (slot, places, _), own in zip(lines, fused, strict=True):
-            pieces += padding[: width - len(places)], own
+    def by_line(self, results: Tensor, lines: Sequence[Line]) -> list[Tensor]:
+        if outputs := max(line.outputs for line in lines):
+            results = self.logits(results[:, -outputs:], [line.slot.row for line in lines])
+        return super().by_line(results, lines)
+
+    def states_for(self, lines: Sequence[Line], cache: DenseCache) -> list[Tensor]:
+        """They are put together from views, which takes no upload."""
+        states = []
+        for (slot, places, _), own in zip(lines, self.fused_features(lines), strict=True):
+            pieces = [own]
             for place in places[len(own) :]:
                 # The last flag before its own is its parent's. With none, that is the text's end.
                 parent = place.trunk_end + place.ancestry[:-1].rfind(1)
                 pieces.append(cache.buffers[_OUTPUTS][slot.index, 0, parent : parent + 1])
-        return torch.cat(pieces).view(len(lines), width, -1)
+            states.append(torch.cat(pieces))
+        return states

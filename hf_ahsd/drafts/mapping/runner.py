@@ -1,5 +1,6 @@
 """Runs a draft whose vocabulary is not the target's, by mapping tokens in and logits out."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Generator, Hashable, Iterable, Sequence
@@ -13,9 +14,11 @@ from hf_ahsd.drafts.mapping.spelling import Tokens
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, NewRow, PrefillChunk, Texts
 from hf_ahsd.executor.tree import ROOT, DraftTree
 
-#: Yields the draft's nodes whose logits it needs, as often as it has to. Then it returns logits
-#: over the target's vocabulary, or None if those nodes lie past the draft's context.
-Prediction = Generator[list[int], None, Tensor | None]
+#: What a prediction waits for: the draft's logits after some nodes, or a tensor's numbers on the
+#: host, which it is then sent. Many predictions share each pass and each wait for the device.
+Need = list[int] | Tensor
+#: It ends in logits over the target's vocabulary, or in None past the draft's context.
+Prediction = Generator[Need, list[float], Tensor | None]
 
 
 class Spot(NamedTuple):
@@ -141,25 +144,22 @@ class MappedRunner(ModelRunner):
         return [mapped.spots[node] for node in (*wanted, *request.nodes)]
 
     def _predict(self, places: list[tuple[Hashable, Spot]]) -> list[Tensor | None]:
-        """Each pass reads what all the predictions are waiting for."""
         found: list[Tensor | None] = [None] * len(places)
-        running = {
-            at: self._mapping.predict(self._rows[row], spot)
-            for at, (row, spot) in enumerate(places)
-        }
-        while running:
-            unread: dict[Hashable, set[int]] = defaultdict(set)
-            for at, prediction in list(running.items()):
-                row = places[at][0]
+        running = [self._mapping.predict(self._rows[row], spot) for row, spot in places]
+        needs = {at: next(prediction) for at, prediction in enumerate(running)}
+        while needs:
+            if tensors := {at: need for at, need in needs.items() if isinstance(need, Tensor)}:
+                numbers = iter(torch.cat(list(tensors.values())).tolist())
+                answers = {at: list(itertools.islice(numbers, len(x))) for at, x in tensors.items()}
+            else:
+                self._read([(places[at][0], nodes) for at, nodes in needs.items()])
+                answers = {at: [] for at in needs}
+            for at, answer in answers.items():
                 try:
-                    while not (nodes := self._unread(self._rows[row], next(prediction))):
-                        pass
-                    unread[row] |= nodes
+                    needs[at] = running[at].send(answer)
                 except StopIteration as end:
                     found[at] = end.value
-                    del running[at]
-            if unread:
-                self._read({row: sorted(nodes) for row, nodes in unread.items()})
+                    del needs[at]
         return found
 
     def _no_prediction(self, others: list[Tensor | None]) -> Tensor:
@@ -175,7 +175,13 @@ class MappedRunner(ModelRunner):
                 node = tree.parents[node]
         return {node for node in unread if len(mapped.text) + tree.depths[node] <= self._context}
 
-    def _read(self, unread: dict[Hashable, list[int]]) -> None:
+    def _read(self, wanted: Iterable[tuple[Hashable, Iterable[int]]]) -> None:
+        """One pass over these nodes of each row, and their ancestors, unless all have been read."""
+        by_row: dict[Hashable, set[int]] = defaultdict(set)
+        for row, nodes in wanted:
+            by_row[row] |= self._unread(self._rows[row], nodes)
+        if not (unread := {row: sorted(nodes) for row, nodes in by_row.items() if nodes}):
+            return
         requests = [
             ForwardRequest(row, self._rows[row].text, self._rows[row].tree, [n for n in nodes if n])
             for row, nodes in unread.items()

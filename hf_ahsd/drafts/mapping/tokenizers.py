@@ -21,9 +21,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_ahsd.drafts.mapping.runner import MappedRow, Prediction, Spot, VocabularyMapping
+from hf_ahsd.drafts.mapping.runner import MappedRow, Need, Prediction, Spot, VocabularyMapping
 from hf_ahsd.drafts.mapping.spelling import Speller, Tokens
 from hf_ahsd.kernels.products import best_few
+from hf_ahsd.support.devices import upload, upload_ids
 from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.tokens import added_tokens
 
@@ -89,7 +90,7 @@ class Dictionary:
         return tokens[0] if is_longer else None
 
     def _ballot(self, written: bytes, device: torch.device) -> Tensor:
-        return torch.tensor(self.ballots[written], device=device).T.contiguous()
+        return upload_ids(self.ballots[written], device).T.contiguous()
 
 
 def _frequencies(texts: list[bytes]) -> list[float]:
@@ -153,7 +154,7 @@ class TokenizerMapping(VocabularyMapping):
         yield nodes
         if nodes[-1] not in row.logits:
             return None
-        votes, total, paths = self._count_votes(row, nodes, spot.tail)
+        votes, total, paths = yield from self._count_votes(row, nodes, spot.tail)
         last = self._target.texts[spot.last_token]
         moves: dict[int, float] = defaultdict(float)
         for path in list(paths):
@@ -165,49 +166,62 @@ class TokenizerMapping(VocabularyMapping):
         if self._branches:
             yield from self._read_ahead(row, paths, _WORTH_READING * total, moves)
         if moves:
-            tokens = torch.tensor(list(moves), device=votes.device)
-            votes[tokens] += votes.new_tensor(list(moves.values()))
+            pairs = upload(torch.tensor(list(moves.items()), device="cpu"), votes.device)
+            votes[pairs[:, 0].long()] += pairs[:, 1]
         return votes.div_(total or 1).clamp_(min=_FEWEST_VOTES).log_()
 
     def _count_votes(
         self, row: MappedRow, nodes: list[int], tail: Tokens
-    ) -> tuple[Tensor, float, list[_Path]]:
+    ) -> Generator[Need, list[float], tuple[Tensor, float, list[_Path]]]:
         """The votes from along the tail and after it, their sum, and the likeliest voters."""
         votes = row.logits[nodes[0]].new_zeros(self.target_size)
-        paths, total, reached = [], 0.0, 1.0
+        reached, counted, likeliest = votes.new_ones(()), [], []
         for at, node in enumerate(nodes):
             shares, written = row.logits[node].softmax(-1), self._draft.join(tail[at:])
-            if ballot := self._dictionary.ballots.get(written):
+            if written in self._dictionary.ballots:
                 voters, choices = self._dictionary.ballot(written, votes.device)
                 own = shares.index_select(0, voters).mul_(reached)
                 votes.scatter_add_(0, choices, own)
-                total += float(own.sum())
                 [best], _ = best_few(own[None], _FOLLOWED)
-                for place, probability in zip(best.tolist(), own[best].tolist(), strict=True):
-                    token, vote = ballot[place]
-                    text = self._draft.texts[token][len(written) :]
-                    paths.append(_Path(node, token, text, vote, probability))
+                counted += [(node, written)] * len(best)
+                likeliest.append(_as_pairs(best, own[best]))
             if at < len(tail):
-                reached *= float(shares[tail[at]])
+                reached = reached * shares[tail[at]]
+        total, *numbers = yield torch.cat([votes.sum()[None], *likeliest])
+        paths = []
+        for (node, written), (place, probability) in zip(counted, _pairs(numbers), strict=True):
+            token, vote = self._dictionary.ballots[written][place]
+            text = self._draft.texts[token][len(written) :]
+            paths.append(_Path(node, token, text, vote, probability))
         return votes, total, paths
 
     def _read_ahead(
         self, row: MappedRow, paths: list[_Path], least: float, moves: dict[int, float]
-    ) -> Generator[list[int], None, None]:
+    ) -> Generator[Need, list[float], None]:
         """Move votes to the target's tokens that take several of the draft's."""
         growth = self._dictionary.growth
         while paths := [p for p in paths if p.probability * growth.get(p.text, 0) > least]:
             nodes = [row.tree.add(path.parent, path.token) for path in paths]
             yield nodes
-            longer = []
-            for path, node in zip(paths, nodes, strict=True):
-                if node not in row.logits:
-                    continue
-                [tokens], [shares] = best_few(row.logits[node][None], _FOLLOWED)
-                for token, share in zip(tokens.tolist(), shares.tolist(), strict=True):
+            read = [each for each in zip(paths, nodes, strict=True) if each[1] in row.logits]
+            if not read:
+                return
+            tokens, shares = best_few(torch.stack([row.logits[n] for _, n in read]), _FOLLOWED)
+            followers = iter(_pairs((yield _as_pairs(tokens, shares))))
+            paths = []
+            for path, node in read:
+                for token, share in itertools.islice(followers, tokens.shape[1]):
                     rest, probability = self._draft.texts[token], share * path.probability
                     if rest and (vote := self._dictionary.joined(path.text, rest)) is not None:
                         moves[path.vote] -= probability
                         moves[vote] += probability
-                        longer.append(_Path(node, token, path.text + rest, vote, probability))
-            paths = longer
+                        paths.append(_Path(node, token, path.text + rest, vote, probability))
+
+
+def _as_pairs(indices: Tensor, probabilities: Tensor) -> Tensor:
+    """Indices are exact in fp32 up to 16 million, so one transfer carries both."""
+    return torch.stack([indices.float(), probabilities], -1).flatten()
+
+
+def _pairs(numbers: list[float]) -> list[tuple[int, float]]:
+    return list(zip(map(int, numbers[::2]), numbers[1::2], strict=True))

@@ -12,6 +12,7 @@ from hf_ahsd.engine.proposer import DraftPass, Proposer
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.executor.tree import ROOT
+from hf_ahsd.support.devices import upload_ids
 
 
 @dataclass
@@ -29,7 +30,7 @@ class BlockProposer(Proposer):
     """The scheduler asks for one depth after another, and so only for as much as pays."""
 
     def __init__(self, backbone: BlockRunner, device: torch.device) -> None:
-        self._backbone, self._forward, self._device = backbone, backbone.model, device
+        self._backbone, self._forward, self._device = backbone, backbone.head_forward, device
         self._blocks: dict[Row, _Block] = {}
 
     def admit(self, rows: Sequence[Row]) -> None:
@@ -82,7 +83,7 @@ class BlockProposer(Proposer):
         states = torch.stack([block.states[depth] for block, depth in slots])
         previous = self._last_tokens(places)
         if head.markov_head is not None:
-            logits = logits + self._markov_bias(places, states, previous)
+            logits += self._markov_bias(places, states, previous)
         if head.candidate_selector is not None:
             logits = head.candidate_selector(logits, states, previous)
         return logits, head.confidence(states, previous)
@@ -103,4 +104,4 @@ class BlockProposer(Proposer):
         tokens = [
             each.tree.tokens[node] if node != ROOT else each.text[-1] for each, node in places
         ]
-        return torch.tensor([min(token, last) for token in tokens], device=self._forward.device)
+        return upload_ids([min(token, last) for token in tokens], self._forward.device)

@@ -11,7 +11,6 @@ from hf_ahsd.engine.sequence.row import Row
 
 _FORCED = 0.95  # the text is certain, but the target may spell it with other tokens
 _WEAK_CLAIM = 0.5  # that of a match of two tokens is just below it
-_LEAST_RECYCLED = 0.002  # a guess with less of a chance does not pay for its own bookkeeping
 _SELDOM_EXCEEDED = 0.25  # as the chance of a token after a guess, unless a copy goes on there
 _SIZES_AT_ONE_PRICE = 4  # a price takes as long as a guess, and the planner trims the block anyway
 
@@ -53,7 +52,7 @@ class _Growth:
             self._offer_after(node, proposal.acceptance_prob(node))
         while self._offers and self._size < self._cap:
             negated, parent, token = heapq.heappop(self._offers)
-            if self._size % _SIZES_AT_ONE_PRICE == 0 and -negated < self._price(self._size):
+            if (1 + self._size) % _SIZES_AT_ONE_PRICE == 0 and -negated < self._price(self._size):
                 return
             node = proposal.tree.add(parent, token)
             if node in proposal.pending or not self._is_allowed(node):
@@ -80,7 +79,7 @@ class _Growth:
         recycled: list[tuple[int, float]] = []
         chances, trust = {}, None
         if row.recycler is not None:
-            least = max(bar[0], _LEAST_RECYCLED) / reached
+            least = max(bar[0], row.recycler.least_chance) / reached
             kind, recycled = row.recycler.guess(self._contexts[node], least)
             trust = row.recycler.trust[kind, prediction is not None]
             chances = {token: trust.chance(claimed) for token, claimed in recycled}

@@ -15,6 +15,7 @@ from hf_ahsd.engine.proposer import Proposer
 from hf_ahsd.engine.schedule.depth_limit import DepthLimit
 from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.engine.sequence.estimator import AcceptanceEstimator
+from hf_ahsd.executor.compiled.compiler import Compiler
 from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
@@ -52,6 +53,8 @@ class Assembly:
     follows_chat: bool
     #: Up to this length, layers with a window keep the whole text.
     keeps_all_up_to: int
+    #: If the target's passes are compiled.
+    compiler: Compiler | None
 
 
 class Drafting(NamedTuple):
@@ -124,7 +127,7 @@ class DraftSource:
         return AcceptanceEstimator()
 
     def build(self, assembly: Assembly) -> Drafting:
-        refuse_cuda_graphs(config := assembly.config)
+        config = assembly.config
         scheduler = Scheduler(assembly.target, assembly.target_cost, config, assembly.depth_limit)
         return Drafting(LookupProposer(config.lookup), scheduler)
 
@@ -165,8 +168,3 @@ class DraftSource:
     @property
     def tokenizers_differ(self) -> bool:
         return False
-
-
-def refuse_cuda_graphs(config: AHSDConfig) -> None:
-    if config.cuda_graphs:
-        raise ValueError("cuda_graphs=True needs a draft model, as `assistant_model`.")

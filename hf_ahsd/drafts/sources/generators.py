@@ -15,7 +15,6 @@ from hf_ahsd.drafts.sources.base import (
     Drafting,
     DraftSource,
     Generate,
-    refuse_cuda_graphs,
 )
 from hf_ahsd.drafts.sources.models import assisted_by
 from hf_ahsd.engine.sampling.processors import is_stateless
@@ -48,7 +47,6 @@ class GeneratorDraft(DraftSource):
         return True
 
     def build(self, assembly: Assembly) -> Drafting:
-        refuse_cuda_graphs(assembly.config)
         vocabulary = model_info(assembly.model).vocabulary
         proposer = GeneratorProposer(
             self.generator, assembly.has_many_rows, vocabulary, assembly.device

@@ -16,6 +16,7 @@ from hf_ahsd.drafts.proposers.block_head import BlockProposer
 from hf_ahsd.drafts.sources.base import Assembly
 from hf_ahsd.drafts.sources.models import SteppedDraft
 from hf_ahsd.engine.proposer import Proposer
+from hf_ahsd.executor.compiled.compiler import Compiler
 from hf_ahsd.executor.costs import PassMethod, estimate_cost
 from hf_ahsd.executor.model.info import UNBOUNDED, model_info
 from hf_ahsd.executor.prompt import Prompt
@@ -62,8 +63,6 @@ class HeadDraft(SteppedDraft):
 
     def _method(self, target: PreTrainedModel, config: AHSDConfig) -> PassMethod:
         wanted, on_cpu = config.draft_precision, self.head.device.type == "cpu"
-        if config.cuda_graphs:
-            raise ValueError("cuda_graphs=True is not available for a draft head.")
         if wanted == "int8" and not on_cpu:
             raise ValueError("draft_precision='int8' needs a draft on a CPU. Use 'auto'.")
         takes_int8 = wanted == "int8" or (wanted == "auto" and on_cpu and load_core() is not None)
@@ -71,7 +70,10 @@ class HeadDraft(SteppedDraft):
 
     def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         forward = SteppedForward(self.head, method, assembly.model, features_of(assembly.target))
-        return HeadRunner(forward, assembly.slots)
+        return HeadRunner(forward, assembly.slots, _compiler(assembly, method))
+
+    def _obstacle(self, draft: PreTrainedModel, runner: RunnerKind) -> None:
+        return None
 
     def _context(self, assembly: Assembly, runner: ModelRunner) -> int:
         return UNBOUNDED
@@ -95,7 +97,7 @@ class BlockHeadDraft(HeadDraft):
 
     def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         forward = BlockForward(self.head, method, assembly.model, features_of(assembly.target))
-        return BlockRunner(forward, assembly.slots)
+        return BlockRunner(forward, assembly.slots, _compiler(assembly, method))
 
     def _proposer(self, assembly: Assembly, runner: ModelRunner) -> Proposer:
         return BlockProposer(cast(BlockRunner, runner), assembly.device)
@@ -124,3 +126,7 @@ class BlockHeadDraft(HeadDraft):
         return BlockCosts(
             assembly.target_cost, first, head.reach, estimate(step), estimate(context)
         )
+
+
+def _compiler(assembly: Assembly, method: PassMethod) -> Compiler | None:
+    return assembly.compiler if method.forward == "compiled" else None

@@ -26,7 +26,6 @@ from hf_ahsd.drafts.sources.base import (
     Drafting,
     DraftSource,
     Generate,
-    refuse_cuda_graphs,
 )
 from hf_ahsd.engine.memory import Kept, kept_by
 from hf_ahsd.engine.prefill import Reader
@@ -40,6 +39,9 @@ from hf_ahsd.executor.abilities import (
     unsupported_model,
     unsupported_runner,
 )
+from hf_ahsd.executor.compiled.compiler import obstacle_to_compiling
+from hf_ahsd.executor.compiled.graphs import graphs_of
+from hf_ahsd.executor.compiled.shapes import PaddedCost
 from hf_ahsd.executor.costs import STOCK, PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.kv.prefixes import PrefixCache, Prefixes
@@ -82,7 +84,7 @@ class SteppedDraft(DraftSource):
         target, prompt, slots = assembly.model, assembly.prompt, assembly.slots
         draft = self._network(target)
         media = prompt is not None and sees_media(draft, prompt, self.tokenizers_differ)
-        forward = DraftForward(draft, method)
+        forward = DraftForward(draft, method, assembly.compiler)
         runner: ModelRunner
         if prompt is None or assembly.runner == "slots":
             runner = SharingRunner(forward, slots, prefixes=_prefixes(assembly, draft, method))
@@ -131,6 +133,8 @@ class SteppedDraft(DraftSource):
 
     def build(self, assembly: Assembly) -> Drafting:
         config, method = assembly.config, self._method(assembly.model, assembly.config)
+        if self._is_compiled(assembly):
+            method = PassMethod("compiled")
         runner = self._runner(assembly, method)
         scheduler = DraftScheduler(
             assembly.target,
@@ -150,7 +154,24 @@ class SteppedDraft(DraftSource):
 
     def _costs(self, assembly: Assembly, method: PassMethod) -> Costs:
         own = assembly.draft_cost or self._cost(assembly.model, method)
-        return Costs(assembly.target_cost, own)
+        is_padded = method.forward == "compiled"
+        return Costs(assembly.target_cost, PaddedCost.of(own, assembly.slots) if is_padded else own)
+
+    def _is_compiled(self, assembly: Assembly) -> bool:
+        """It is, beside a compiled target. A copy in int8 has kernels of its own."""
+        if assembly.compiler is None or self.copies_target:
+            return False
+        if assembly.config.draft_precision == "int8":
+            return False
+        draft = self._network(assembly.model)
+        graphs = graphs_of(draft, assembly.compiler)
+        if obstacle := obstacle_to_compiling(draft) or self._obstacle(draft, assembly.runner):
+            graphs.say(f"it {obstacle}")
+        return not (obstacle or graphs.failure)
+
+    def _obstacle(self, draft: PreTrainedModel, runner: RunnerKind) -> str | None:
+        """What keeps its own forward from running in KV slots."""
+        return "cannot run in KV slots" if runner == "chain" else unsupported_runner(draft, runner)
 
     def cost(self, target: PreTrainedModel, config: AHSDConfig) -> PassCost:
         return self._cost(target, self._method(target, config))
@@ -259,10 +280,6 @@ class SelfDraft(SteppedDraft):
 
     def prior(self) -> AcceptanceEstimator:
         return AcceptanceEstimator.for_copy()
-
-    def build(self, assembly: Assembly) -> Drafting:
-        refuse_cuda_graphs(assembly.config)
-        return super().build(assembly)
 
     def _runner(self, assembly: Assembly, method: PassMethod) -> ModelRunner:
         if assembly.runner == "slots" and isinstance(assembly.target, SlotRunner):

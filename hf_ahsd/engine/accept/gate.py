@@ -12,6 +12,7 @@ from hf_ahsd.config import check_number
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.stats import TokenTrace
+from hf_ahsd.support.devices import upload_ids
 from hf_ahsd.support.tokens import as_token_set
 
 #: The threshold that nothing clears, not even a confidence that rounds to 1.
@@ -128,7 +129,7 @@ class Gatekeeper:
             row.gate_estimator.observe(min(max(confidence, 0.0), 1.0), agreement)
 
     def _measure(self, text: Sequence[int], scores: Tensor) -> float:
-        input_ids = torch.tensor([text], device=scores.device)
+        input_ids = upload_ids([text], scores.device)
         return checked_confidence(self._gate, input_ids, scores[None].clone()).item()
 
 

@@ -9,6 +9,7 @@ from transformers import LogitsProcessorList
 from hf_ahsd.engine.sampling.processors import Processor
 from hf_ahsd.engine.sequence.grammar import find_guides
 from hf_ahsd.engine.sequence.row import Row
+from hf_ahsd.support.devices import upload_ids
 
 
 class RequestLockstep:
@@ -28,7 +29,7 @@ class RequestLockstep:
 
     def process(self, logits: Tensor) -> Tensor:
         if self.rows[0].new_tokens:
-            column = self._ids.new_tensor([row.tokens[-1:] for row in self.rows])
+            column = upload_ids([row.tokens[-1:] for row in self.rows], self._ids.device)
             self._ids = torch.cat([self._ids, column], 1)
         scores: Tensor = self._processors(self._ids, logits)
         if not self.rows[0].new_tokens:  # many make their matchers in their first call

@@ -16,6 +16,7 @@ from hf_ahsd.engine.sampling.top_p import keep_top_p
 from hf_ahsd.engine.sequence.row import Positions, Scorer
 from hf_ahsd.stats import TokenTrace
 from hf_ahsd.support.compat import prefix_constraint
+from hf_ahsd.support.devices import upload_ids
 
 _WARPERS = frozenset(
     f"{name}LogitsWarper" for name in "Temperature TopK TopP TopH MinP Typical Epsilon Eta".split()
@@ -33,6 +34,7 @@ _STATELESS = _WARPERS | {
     ),
 }
 _IGNORE_THE_TEXT = _WARPERS | {"LogitNormalization", "InfNanRemoveLogitsProcessor"}
+_ALL_AT_ONCE = {"SuppressTokensLogitsProcessor", "RepetitionPenaltyLogitsProcessor"}
 _PREFIX_CONSTRAINT = "PrefixConstrainedLogitsProcessor"
 _RUN_USERS_CODE = (None, _PREFIX_CONSTRAINT)
 _AT_BEGIN = "SuppressTokensAtBeginLogitsProcessor"
@@ -47,6 +49,11 @@ def is_stateless(processor: object) -> bool:
     if _stock_name(processor) == _PREFIX_CONSTRAINT:
         processor, _ = prefix_constraint(processor)
     return _stock_name(processor) in _STATELESS or getattr(processor, "stateless", False) is True
+
+
+def takes_all_positions(processor: object) -> bool:
+    """Whether one call of it serves all the nodes of a block."""
+    return _stock_name(processor) in _IGNORE_THE_TEXT | _ALL_AT_ONCE
 
 
 def row_scorer(processors: Sequence[LogitsProcessor], view: "RowView") -> Scorer:
@@ -93,12 +100,13 @@ class RowView:
         A short path is filled up with repeats of the text's last token.
         """
         text, depth = positions.text, max(map(len, positions.paths))
-        new = [
-            [*text[self._prompt_length :], *path, *[text[-1]] * (depth - len(path))]
-            for path in positions.paths
-        ]
-        prompts = self.prompts[self._row].expand(len(new), -1)
-        return torch.cat([prompts, prompts.new_tensor(new)], 1)
+        numbers, count = list(text[self._prompt_length :]), len(positions.paths)
+        written = len(numbers)
+        for path in positions.paths:
+            numbers += [*path, *[text[-1]] * (depth - len(path))]
+        new = upload_ids(numbers, self.prompts.device)
+        shared = self.prompts[self._row].expand(count, -1), new[:written].expand(count, -1)
+        return torch.cat([*shared, new[written:].view(count, depth)], 1)
 
     def _all_at_once(
         self, processor: Processor, ignored: int, positions: Positions, scores: Tensor
@@ -163,7 +171,7 @@ class RowView:
             [entry.token for entry in trace[:length]] + [0] * (length - len(trace))
             for trace in self._traces
         ]
-        batch = torch.cat([self.prompts, self.prompts.new_tensor(others)], dim=1)
+        batch = torch.cat([self.prompts, upload_ids(others, self.prompts.device)], dim=1)
         batch[self._row] = ids[0]
         return processor(batch, scores.repeat(len(batch), 1))[self._row, None]
 

@@ -197,7 +197,7 @@ class DraftScheduler(Scheduler):
         return DRAFT_TOO_COSTLY.format(self._costs.draft(1) / self._costs.target(1))
 
     def _step_width(self, rows: int) -> int:
-        cost = self._costs.further_step
+        cost = self._costs.in_round(rows, longest=0).further_step
         limit = _STEP_COST_LIMIT * cost(rows)
         return max(width for width in range(1, _WIDEST_STEP + 1) if cost(rows * width) <= limit)
 

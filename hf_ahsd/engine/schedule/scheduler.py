@@ -76,8 +76,8 @@ class Scheduler:
         return [step._replace(price=self._pace.price) if self._config.adaptive_blocks else step]
 
     def _best_pace(self, proposals: Sequence[Proposal], acceptance: float, costs: Costs) -> Pace:
-        cached = len(proposals) * max(len(proposal.text) for proposal in proposals)
-        return Pace.best(costs.over(cached), len(proposals), acceptance)
+        rows, longest = len(proposals), max(len(proposal.text) for proposal in proposals)
+        return Pace.best(costs.in_round(rows, longest), rows, acceptance)
 
     def _grow_blocks(self, step: Step) -> dict[Proposal, list[int]]:
         """Returns each row's new nodes that the proposer has yet to read."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from hf_ahsd.support.devices import upload
 from hf_ahsd.support.tokens import common_length
 
 
@@ -46,7 +47,7 @@ class Guide:
             if self.accepts(text, path) and (bits := self._bitmask()) is not None:
                 row.zero_()[: len(bits)] = bits[: len(row)]
         shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-        allowed = (words.to(logits.device)[..., None] >> shifts & 1).flatten(1)
+        allowed = (upload(words, logits.device)[..., None] >> shifts & 1).flatten(1)
         return logits.masked_fill(allowed[:, : logits.shape[1]] == 0, -math.inf)
 
     def _consume(self, token: int) -> bool:

@@ -34,6 +34,7 @@ _SMALLEST_PART = 0.5  # of the least claim; a smaller one is not added to a toke
 _PRIOR_HITS = 2.0
 _MEMORY = 0.98  # about the last 50 verdicts count
 _MOST_CHANCE = 0.95
+_LEAST_CHANCE, _LEAST_WITH_A_CALL = 0.002, 0.03  # the call is that of a logits processor
 
 _by_probability = operator.itemgetter(1)
 
@@ -94,7 +95,11 @@ class Trust:
 class Recycler:
     """One row's use of a table."""
 
-    def __init__(self, table: ScoreTable, salt: str | None, vocabulary: int) -> None:
+    def __init__(
+        self, table: ScoreTable, salt: str | None, vocabulary: int, scores_one_by_one: bool = False
+    ) -> None:
+        #: A guess with less of a chance does not pay for what the host has to do for it.
+        self.least_chance = _LEAST_WITH_A_CALL if scores_one_by_one else _LEAST_CHANCE
         # A guess that holds shows in the speed, and the vocabulary may have been cut since.
         self._table, self._scope, self._vocabulary = table, (salt, vocabulary), vocabulary
         self._recent: dict[int, float] = {}

@@ -55,8 +55,7 @@ def attend(
 
 def with_our_attention(model: PreTrainedModel) -> tuple[PreTrainedModel, list[PreTrainedConfig]]:
     """An uncompiled shallow copy with `attend` for SDPA, and its attention layers' configs."""
-    wrapped = [each for each in model.modules() if "forward" in vars(each)]
-    if wrapped and not (wrapped == [model] and _has_compiled_forward(model)):
+    if has_foreign_forward(model):
         return model, []  # such a `forward` is bound to the original, so a copy would not run
     copied = shallow_copy(model, lambda part: _uses_sdpa(part) or compiled_call(part))
     vars(copied).pop("forward", None)
@@ -77,8 +76,16 @@ def _uses_sdpa(module: nn.Module) -> bool:
     )
 
 
-def is_compiled(model: nn.Module) -> bool:
-    return _has_compiled_forward(model) or any(map(compiled_call, model.modules()))
+def has_foreign_forward(model: nn.Module) -> bool:
+    """Whether other code, such as accelerate's, has put a `forward` on one of its modules."""
+    wrapped = [each for each in model.modules() if "forward" in vars(each)]
+    return bool(wrapped) and not (wrapped == [model] and _has_compiled_forward(model))
+
+
+def compiled_parts(model: nn.Module) -> list[Any]:
+    """The functions that `torch.compile` has made of its `forward` or of its modules."""
+    own = [vars(model)["forward"]] if _has_compiled_forward(model) else []
+    return own + list(filter(None, map(compiled_call, model.modules())))
 
 
 def _has_compiled_forward(model: nn.Module) -> bool:
@@ -90,7 +97,8 @@ def _has_compiled_forward(model: nn.Module) -> bool:
 def _attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    runs = module.config.slot_runs
+    # A compiled pass covers all the slots.
+    runs = () if torch.compiler.is_compiling() else module.config.slot_runs
     is_plain = not options.get("dropout") and options.get("position_bias") is None
     is_plain &= options.get("softcap") is None and options.get("s_aux") is None
     if is_plain and attention_mask is not None and query.shape[2] <= _WIDEST_FOLDED:

@@ -1,6 +1,7 @@
 """Pads the rows of a pass into one rectangle with a mask, for any forward that runs in torch."""
 
 import array
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,22 +9,24 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_ahsd.executor.kv.cache import POSITION_SHIFT
-from hf_ahsd.executor.kv.dense import DenseCache, Placement
+from hf_ahsd.executor.kv.dense import DenseCache, DenseSlot, Placement
 from hf_ahsd.executor.kv.layout import Line, TokenPlace
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.support.arithmetic import round_up
+from hf_ahsd.support.devices import upload
 
 # Masked passes read a round number of cells, so that shapes recur and kernels keep their plans.
 _CPU_SPAN_STEP, _ACCELERATOR_SPAN_STEP = 16, 64
 
 
 # Padding attends to the first cell: a fully masked row would give NaN.
-_PADDING = TokenPlace(token=0, position=0, cell=-1, trunk_end=1)
+PADDING = TokenPlace(token=0, position=0, cell=-1, trunk_end=1)
 
 
-class _Guesses(NamedTuple):
+class Guesses(NamedTuple):
     """The draft nodes in the slots. Rows with fewer are padded with a cell past the span."""
 
     cells: Tensor  # [rows, guesses]
@@ -48,8 +51,10 @@ class ForwardBatch:
     #: Whether it is one row's first tokens, or one token that sees all of its slot.
     is_causal: bool
     _trunk_end: Tensor  # [rows, width]: each token sees the committed cells before this one
-    _guesses: _Guesses | None
+    _guesses: Guesses | None
     _windows: dict[int | None, _Window]
+    #: For a head: [rows, tokens, hidden], padded on the left.
+    states: Tensor | None = None
 
     def placement_in(self, window: int | None) -> Placement:
         return self._windows[window].placement if window in self._windows else self.placement
@@ -74,7 +79,7 @@ class ForwardBatch:
             trunk_end, own_positions = (trunk_end - first).clamp(min=1), own_positions - first
             if guesses is not None:
                 cells = (guesses.cells - first).clamp(max=span)
-                guesses = _Guesses(cells, guesses.positions - first, guesses.seen)
+                guesses = Guesses(cells, guesses.positions - first, guesses.seen)
         cells = torch.arange(span + 1, device=self.tokens.device)
         visible = cells < trunk_end[..., None]
         if guesses is not None:
@@ -90,41 +95,88 @@ class ForwardBatch:
 
 
 class PaddedForward:
-    """The base of every forward in torch, whose passes are rectangles."""
+    """The base of every forward in torch, whose passes are rectangles.
+
+    Only `run_batch` is ever compiled. So it must not wait for the device, or read the lines.
+    """
 
     device: torch.device
+    #: How many tokens end every line that is not a prompt's, and alone have outputs.
+    block_size = 0
 
     def new_cache(self, slots: int, features: Features | None) -> DenseCache:
         return DenseCache(slots, features=features)
 
     def __call__(self, lines: Sequence[Line], cache: DenseCache) -> Sequence[Tensor]:
         outputs = max(1, *(line.outputs for line in lines))
-        logits = self.run_batch(_pad(lines, cache, self.device), cache, outputs)
-        return [rows[outputs - line.outputs :] for rows, line in zip(logits, lines, strict=True)]
+        with self.uncompiled(sum(len(line.places) for line in lines)):
+            states, batch = self.states_for(lines, cache), _pad(lines, cache, self.device)
+            if states is not None:
+                batch.states = pad_sequence(states, batch_first=True, padding_side="left")
+            return self.by_line(self.run_batch(batch, cache, outputs), lines)
+
+    def uncompiled(self, tokens: int) -> contextlib.AbstractContextManager[object]:
+        """What surrounds a pass over this many tokens, and could not be compiled."""
+        return contextlib.nullcontext()
+
+    def states_for(self, lines: Sequence[Line], cache: DenseCache) -> list[Tensor] | None:
+        """Each line's part of the batch's `states`."""
+        return None
 
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         """The logits of the batch's last `outputs` columns: [rows, outputs, vocabulary]."""
         raise NotImplementedError
 
+    def by_line(self, results: Tensor, lines: Sequence[Line]) -> list[Tensor]:
+        """Each line's own part of what `run_batch` gave for these lines."""
+        columns = results.shape[1]
+        return [results[at, columns - line.outputs :] for at, line in enumerate(lines)]
 
-def _pad(lines: Sequence[Line], cache: DenseCache, device: torch.device) -> ForwardBatch:
-    width = max(len(line.places) for line in lines)
-    grid = [at for _, places, _ in lines for at in (*[_PADDING] * (width - len(places)), *places)]
+
+class Layout(NamedTuple):
+    """A pass as flat lists on the host, with its rows padded to one width."""
+
+    #: The tokens, their positions, their cells, and where their trunks end.
+    planes: list[Sequence[int]]
+    #: The cell and the position of each guess.
+    guesses: list[int]
+    #: For each token, a flag for each guess.
+    seen: bytearray
+
+    @classmethod
+    def of(cls, lines: Sequence[Line | None], width: int, guesses: int, span: int) -> "Layout":
+        """A row with no line is all padding."""
+        grid: list[TokenPlace] = []
+        spots: list[int] = []
+        for line in lines:
+            places, own = (line.places, line.slot.guesses.values()) if line else ((), ())
+            grid += [PADDING] * (width - len(places))
+            grid += places
+            spots += [number for guess in own for number in guess[:2]]
+            spots += (span, 0) * (guesses - len(own))
+        *planes, ancestries = zip(*grid, strict=True)
+        return cls(
+            list(planes), spots, bytearray().join(x.ljust(guesses, b"\0") for x in ancestries)
+        )
+
+
+def written_slots(lines: Sequence[Line], cache: DenseCache) -> list[DenseSlot]:
+    """The lines' slots, which from now on count the lines' cells as written."""
     slots = [cache.slot(line.slot.row) for line in lines]
     for slot in slots:
         slot.written = max(slot.written, slot.end)
+    return slots
+
+
+def _pad(lines: Sequence[Line], cache: DenseCache, device: torch.device) -> ForwardBatch:
+    width, slots = max(len(line.places) for line in lines), written_slots(lines, cache)
     end, count = max(slot.end for slot in slots), max(len(slot.guesses) for slot in slots)
     is_chain = len(slots) == 1 and all(g.cell == g.position for g in slots[0].guesses.values())
     is_causal = is_chain and width in (1, end)
     step = _CPU_SPAN_STEP if device.type == "cpu" else _ACCELERATOR_SPAN_STEP
     span = end if is_causal else round_up(end, step)
 
-    places = []
-    for slot in slots:
-        places += [number for guess in slot.guesses.values() for number in guess[:2]]
-        places += (span, 0) * (count - len(slot.guesses))
-    *columns, ancestries = zip(*grid, strict=True)
-    seen = bytearray().join(ancestry.ljust(count, b"\0") for ancestry in ancestries)
+    columns, places, seen = Layout.of(lines, width, count, span)
     indices = [slot.index for slot in slots]
     moved = [each for each in cache.windows if any(slot.first_cell(each) for slot in slots)]
     firsts = [slot.first_cell(window) for window in moved for slot in slots]
@@ -137,7 +189,7 @@ def _pad(lines: Sequence[Line], cache: DenseCache, device: torch.device) -> Forw
     guesses = None
     if count:
         by_row = spots.view(len(slots), count, 2).unbind(2)
-        guesses = _Guesses(by_row[0], by_row[1], flags.view(len(slots), width, count))
+        guesses = Guesses(by_row[0], by_row[1], flags.view(len(slots), width, count))
     windows = {}
     for window, first in zip(moved, first_cells.view(len(moved), len(slots), 1), strict=True):
         own_end = max(slot.end - slot.first_cell(window) for slot in slots)
@@ -148,8 +200,15 @@ def _pad(lines: Sequence[Line], cache: DenseCache, device: torch.device) -> Forw
 
 
 def _upload(numbers: list[Sequence[int]], flags: bytearray, device: torch.device) -> list[Tensor]:
-    """A tensor for each list and one for the flags, in one transfer."""
+    """A tensor for each list and one for the flags."""
+    packed, uploaded_flags = upload_together(numbers, flags, device)
+    return [*packed.split([len(each) for each in numbers]), uploaded_flags]
+
+
+def upload_together(
+    numbers: Sequence[Sequence[int]], flags: bytearray, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """All the numbers end to end, and the flags, in one transfer."""
     packed = bytearray(array.array("q", itertools.chain.from_iterable(numbers)))
-    uploaded = torch.frombuffer(packed + flags, dtype=torch.uint8).to(device)
-    lists = uploaded[: len(packed)].view(torch.int64).split([len(each) for each in numbers])
-    return [*lists, uploaded[len(packed) :].view(torch.bool)]
+    uploaded = upload(torch.frombuffer(packed + flags, dtype=torch.uint8), device)
+    return uploaded[: len(packed)].view(torch.int64), uploaded[len(packed) :].view(torch.bool)

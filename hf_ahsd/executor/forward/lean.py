@@ -66,31 +66,20 @@ class LeanForward(PaddedForward):
         self._rope_scale = torch.where(is_turned, rope.scale, 1.0).float()
 
         self._layers = [self._copy_layer(layer) for layer in spec.layers]
-        self.windows = list({layer.window for layer in self._layers})
+        self._windows = list({layer.window for layer in self._layers})
         self._head = self._linear(*_join([spec.head]), spec.final_norm)
 
-    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
-        masks = [batch.mask(self._dtype, w) if batch.needs_mask(w) else None for w in self.windows]
-        return self.run(batch.tokens, batch.positions, masks, batch.placement, cache, outputs)
-
     @torch.inference_mode()
-    def run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        masks: Sequence[Tensor | None],
-        at: Placement,
-        cache: DenseCache,
-        outputs: int,
-    ) -> Tensor:
-        """The pass itself. It never waits for the device, so a graph can capture it."""
+    def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
+        masks = [batch.mask(self._dtype, w) if batch.needs_mask(w) else None for w in self._windows]
+        tokens, positions, at = batch.tokens, batch.positions, batch.placement
         rows, width = tokens.shape
         hidden = functional.embedding(tokens.view(-1), self._embedding)
         angles = positions.view(-1, 1, 1) * self._frequencies
         turns = torch.polar(self._rope_scale, angles).flatten(1)
         # As `attend` needs them, made once for all layers.
         folded = (None if mask is None else mask.repeat(1, 1, self._groups, 1) for mask in masks)
-        by_window = dict(zip(self.windows, folded, strict=True))
+        by_window = dict(zip(self._windows, folded, strict=True))
 
         for index, layer in enumerate(self._layers):
             qkv = self._apply_rope(layer, layer.qkv(self._normalize(hidden)), turns)

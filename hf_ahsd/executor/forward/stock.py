@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
@@ -56,9 +58,13 @@ class StockForward(PaddedForward):
     def __init__(self, model: PreTrainedModel) -> None:
         self.device = input_device(model)
         self._model, self._configs = with_our_attention(model)
+        self._is_copy = self._model is not model
+        self._tap: FeatureTap | None = None
         self._dtype = model.dtype
         self._info = model_info(model)
         self._trusted = model_info(model).is_tested
+        # An unknown model may work on its keys before it attends, so it gets only its own rows'.
+        self._gathers = not (self._trusted and self._configs) or has_cross_attention(model)
         self._products = faster_products(model)
         self._switches = {
             "use_cache": True,
@@ -68,28 +74,40 @@ class StockForward(PaddedForward):
         self._trims_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
     def new_cache(self, slots: int, features: Features | None) -> DenseCache:
-        return DenseCache(slots, model_info(self._model).key_values, features)
+        if features is not None and self._tap is None:
+            if self._is_copy:
+                self._model, self._tap = FeatureTap.on_copy(self._model, features.layers)
+            else:
+                self._tap = FeatureTap(self._model, features.layers)
+        return DenseCache(slots, self._info.key_values, features)
+
+    @contextlib.contextmanager
+    def uncompiled(self, tokens: int) -> Iterator[None]:
+        with contextlib.ExitStack() as around:
+            around.enter_context(self._products(tokens))
+            if self._tap is not None and not self._is_copy:
+                around.enter_context(self._tap.listening())
+            yield
 
     def run_batch(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Tensor:
         arguments = self.arguments(batch, cache, outputs)
-        tap = None if cache.features is None else FeatureTap(self._model, cache.features.layers)
-        listening = contextlib.nullcontext() if tap is None else tap.listening()
-        with self._products(batch.tokens.numel()), listening:
-            logits: Tensor = self._model(**arguments, **self._switches).logits
-        if tap is not None:
-            cache.store(FEATURES, tap.take(self.device)[:, None], batch.placement)
+        if self._tap is not None:
+            self._tap.forget()  # what a pass that failed has left
+        logits: Tensor = self._model(**arguments, **self._switches).logits
+        if self._tap is not None:
+            cache.store(FEATURES, self._tap.take(self.device)[:, None], batch.placement)
         return logits[:, -outputs:]
 
     def arguments(self, batch: ForwardBatch, cache: DenseCache, outputs: int) -> Keywords:
-        # An unknown model may work on its keys before it attends, so it gets only its own rows'.
-        gathers = not (self._trusted and self._configs) or has_cross_attention(self._model)
-        for config in self._configs:
-            config.slot_runs = () if gathers else batch.placement.runs
+        if not torch.compiler.is_compiling():
+            runs = batch.placement.runs
+            for config in self._configs:
+                config.slot_runs = runs if runs[1:] and not self._gathers else ()
         return {
             "input_ids": batch.tokens,
             "position_ids": batch.model_positions(cache),
             "attention_mask": self._masks(batch),
-            "cache": _CacheView(cache, batch, self._trusted, gathers),
+            "cache": _CacheView(cache, batch, self._trusted, self._gathers),
             **({"logits_to_keep": outputs} if self._trims_logits else {}),
         }
 

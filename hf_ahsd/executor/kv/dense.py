@@ -19,6 +19,7 @@ from hf_ahsd.executor.kv.cache import (
 from hf_ahsd.kernels.cache_specs import Features, KeyValues
 from hf_ahsd.kernels.products import mapped_zeros
 from hf_ahsd.support.arithmetic import round_up
+from hf_ahsd.support.devices import upload_ids
 
 # Attention libraries plan anew for every stride, so sizes must recur.
 _CELL_STEP = 512
@@ -113,7 +114,6 @@ class DenseCache(KVCache[DenseSlot]):
         self.windows = list(dict.fromkeys([None, *self._layer_windows.values()]))
         self._moves: list[tuple[DenseSlot, int, int]] = []
         self._expected_rows = self._expected_cells = 0
-        self._is_pinned = False
 
     def window_of(self, layer: int | None) -> int | None:
         return self._layer_windows.get(layer)
@@ -125,20 +125,12 @@ class DenseCache(KVCache[DenseSlot]):
     def store(self, part: Part, states: Tensor, at: Placement) -> Tensor:
         """Write [rows, heads, width, size] states. Returns a view of the slots that `at` covers."""
         buffer = self._buffer(part, states, at.span)
-        visible = buffer[at.cover, :, : at.span]
         if at.first_cell is not None:
-            visible[:, :, at.first_cell : at.first_cell + states.shape[2]] = states
+            buffer[at.cover, :, at.first_cell : at.first_cell + states.shape[2]] = states
         else:
             slots, cells = at.slot_index.to(buffer.device), at.cells.to(buffer.device)
             buffer[slots[:, None], :, cells] = states.transpose(1, 2)
-        return visible
-
-    def pin(self, span: int) -> bool:
-        """Make room for all slots and `span` cells, for good. False before the first pass."""
-        self._is_pinned = True
-        for part, buffer in self.buffers.items():
-            self._buffer(part, buffer, span)
-        return bool(self.buffers)
+        return buffer[at.cover, :, : at.span]
 
     def take_moves(self) -> list[int]:
         """The slot, source and target of each window's kept guesses that have yet to move.
@@ -180,7 +172,7 @@ class DenseCache(KVCache[DenseSlot]):
 
     def attach(self, row: Hashable, name: Hashable, value: Tensor) -> None:
         if name not in self.attached:
-            self.attached[name] = value.new_empty(self.slots, *value.shape)
+            self.attached[name] = value.new_zeros(self.slots, *value.shape)
         self.attached[name][self.slot(row).index] = value
 
     def read_features(self, row: Hashable, start: int, end: int) -> list[Tensor]:
@@ -250,7 +242,7 @@ class DenseCache(KVCache[DenseSlot]):
 
     def _move_now(self) -> None:
         if moves := self.take_moves():
-            self.move(torch.tensor(moves))
+            self.move(upload_ids(moves, next(iter(self.buffers.values())).device))
 
     def _copy_parts(self, slot: DenseSlot, length: int) -> dict[Part, Tensor]:
         self._move_now()
@@ -277,13 +269,13 @@ class DenseCache(KVCache[DenseSlot]):
 
     def _buffer(self, part: Part, like: Tensor, span: int) -> Tensor:
         old = self.buffers.get(part)
-        rows = self.slots if self._is_pinned else len(self._slots)
+        rows = len(self._slots)
         if old is None or span >= old.shape[2] or rows > len(old) or old.dtype != like.dtype:
             return self._resize(part, like, span)
         return old
 
     def _shrink(self) -> None:
-        for part, buffer in () if self._is_pinned else self.buffers.items():
+        for part, buffer in self.buffers.items():
             rows, cells = self._size_for(part, span=0)
             if 2 * rows * cells < len(buffer) * buffer.shape[2]:
                 self._resize(part, buffer, span=0)
@@ -293,7 +285,7 @@ class DenseCache(KVCache[DenseSlot]):
         window = self.window_of(part.layer)
         span = max(span, *(slot.used(window) for slot in self._slots.values()))
         span = span if window else max(span, self._expected_cells)
-        rows = self.slots if self._is_pinned else max(len(self._slots), self._expected_rows)
+        rows = max(len(self._slots), self._expected_rows)
         rows = min(1 << (rows - 1).bit_length(), self.slots)
         return rows, round_up(span + span // 8 + _SPARE_CELLS, _CELL_STEP)
 

@@ -17,6 +17,7 @@ from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner, Texts
 from hf_ahsd.kernels.timings.float_products import faster_products
 from hf_ahsd.support.aliases import Arguments, Keywords
 from hf_ahsd.support.compat import next_inputs, record_past
+from hf_ahsd.support.devices import upload_ids
 
 # A recurrent layer keeps a whole state for each token of a pass. So a long stretch of committed
 # text, such as a draft has to catch up on, is read in pieces.
@@ -150,7 +151,9 @@ class ChainRunner(ModelRunner):
         model, prompt_ids = self._prompt.model, self._prompt.input_ids
         for chain, line in lines.items():
             chain.read = self._padded(line, end)
-        ids = torch.cat([prompt_ids, prompt_ids.new_tensor([chain.read for chain in lines])], 1)
+        ids = torch.cat(
+            [prompt_ids, upload_ids([chain.read for chain in lines], prompt_ids.device)], 1
+        )
         width, given = end - self._columns, self.inputs_for(end)
         inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=width, **given)
         if "logits_to_keep" in inputs:

@@ -22,15 +22,16 @@ from hf_ahsd.executor.abilities import (
     unsupported_model,
     unsupported_runner,
 )
-from hf_ahsd.executor.forward.attention import is_compiled
+from hf_ahsd.executor.compiled.compiler import Compiler
 from hf_ahsd.executor.kv.padded import self_attention
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.prompt import Prompt, is_dynamic
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
+from hf_ahsd.frontend.planning.compiling import plan_compiling
 from hf_ahsd.frontend.planning.settings import Settings, generation_setting
 from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.support.aliases import Arguments
-from hf_ahsd.support.compat import is_parallel, would_compile
+from hf_ahsd.support.compat import is_parallel
 from hf_ahsd.support.model_kinds import has_cross_attention, is_multimodal, unwrap
 
 # Settings that select another way of decoding as soon as they are set.
@@ -65,6 +66,8 @@ class ExecutionPlan:
     slots_until: int | None = None
     #: Once it has: how many new tokens it had by then, with which `prompt` now ends.
     written_before: int = 0
+    #: If the target's passes are compiled.
+    compiler: Compiler | None = None
 
     @property
     def keeps_state(self) -> bool:
@@ -162,13 +165,6 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
             raise Unsupported(
                 f"`{name}` is set, as `return_token_timestamps` sets it (leave it out)"
             )
-    is_static = type(self_attention(prompt.cache)) is StaticCache
-    compiles = would_compile(prompt.model)(prompt.inputs, prompt.config)
-    if compiles or (is_static and is_compiled(prompt.model)):
-        raise Unsupported(
-            "a static cache asks for a compiled step, which takes passes of one shape "
-            "(use a dynamic cache to run AHSD)"
-        )
     _check_text(prompt, settings)
     device, target = prompt.input_ids.device, _slots_for(prompt)
     slots_until = None
@@ -181,6 +177,8 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
         target = None
     if target is None or not runs_in_slots(prompt.model, target):
         target, slots_until = "chain", None
+    compiler = plan_compiling(prompt, settings, target)
+    if target == "chain":
         _check_chain(prompt)
     draft = settings.source.runner_for(prompt, settings.config)
     return ExecutionPlan(
@@ -192,6 +190,7 @@ def _plan(prompt: Prompt, settings: Settings) -> ExecutionPlan:
         draft,
         prompt,
         slots_until=slots_until,
+        compiler=compiler,
     )
 
 

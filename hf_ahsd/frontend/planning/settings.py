@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import CompileConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import (
     AUTO_DRAFT,
@@ -51,6 +51,7 @@ OWN_ARGUMENTS = (
     "seed",
     "cache_salt",
     "local_files_only",
+    "compile",
 )
 #: All that we read from the model's own generation config, which is a stranger's file. They can
 #: change a call's speed, and nothing else.
@@ -88,6 +89,8 @@ class Settings:
     #: The tokens that the caller expects in the answer.
     prediction: Sequence[int] = ()
     keeps_logprobs: bool = False
+    #: Whether to compile the passes, or how. With None, that goes by what `generate` would do.
+    compile: bool | CompileConfig | None = None
 
     @property
     def max_block(self) -> int:
@@ -168,10 +171,19 @@ def read_settings(
         tokenizer=first("tokenizer"),
         prediction=prediction,
         cache_salt=cache_salt,
+        compile=_as_compile(first("compile"), config),
         shared=shared,
         prefix_cache=shared and shared.prefix_cache,
         archive=shared and shared.archive,
     )
+
+
+def _as_compile(value: object, config: AHSDConfig) -> bool | CompileConfig | None:
+    if not isinstance(value, bool | CompileConfig | None):
+        raise ValueError(f"compile must be True, False or a CompileConfig, not {value!r}.")
+    if config.cuda_graphs and value is False:
+        raise ValueError("cuda_graphs=True needs compiled passes, and compile=False forbids them.")
+    return True if config.cuda_graphs and value is None else value
 
 
 def _first(layers: Sequence[Mapping[str, Any]], name: str) -> Any:

@@ -24,7 +24,7 @@ def with_toy_defaults(model: PreTrainedModel, settings: Settings) -> Settings:
     model, draft, config = unwrap(model), unwrap(settings.source.module), settings.config
     if draft is not model and not all(map(is_toy, filter(None, (model, draft)))):
         return settings
-    if draft is not None and config.draft_precision == "auto" and not config.cuda_graphs:
+    if draft is not None and config.draft_precision == "auto":
         # Rounding it to int8 would only lose acceptance.
         precision = "native" if suits_core(draft) or has_lean_form(draft) else "stock"
         config = dataclasses.replace(config, draft_precision=precision)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import CompileConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd import STRATEGY
 from hf_ahsd.config import AHSDConfig, Divergence, bytes_of, check_count
@@ -110,12 +110,14 @@ def enable(
     max_kv_memory: Size | None = None,
     cache_salt: str | None = None,
     local_files_only: bool | None = None,
+    compile: bool | CompileConfig | None = None,
 ) -> Enabled:
     """Make `model.generate` decode with AHSD. The arguments of each call win over these.
 
     With `continuous_batching`, calls from all threads share passes: up to 8 rows, or as many as it
     says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls
     with the same `cache_salt`. `max_kv_memory` limits the keys and values of all calls together.
+    `compile` has the passes compiled, as they also are if `generate` would compile its step.
     """
     stock_generate(model := uncompiled(model))  # refuses what is not a model
     defaults: Keywords = {
@@ -132,6 +134,7 @@ def enable(
         "json_schema": json_schema,
         "cache_salt": cache_salt,
         "local_files_only": local_files_only,
+        "compile": compile,
         "shared": _shared(continuous_batching, prefix_cache, max_kv_memory),
     }
     defaults["profile"] = read_settings(model, {}, defaults).profile

@@ -60,15 +60,18 @@ class PassCost:
         attention = self.per_cached_token * cached_tokens
         return PassCost(self.tokens, tuple(time + attention for time in self.milliseconds))
 
+    def in_round(self, rows: int, longest: int) -> "PassCost":
+        """The cost for these rows, whose texts have up to `longest` tokens."""
+        return self.over(rows * longest)
+
 
 @dataclass(frozen=True)
 class Costs:
     target: PassCost
     draft: PassCost
 
-    def over(self, cached_tokens: int) -> "Costs":
-        """The costs with attention to a cache of this size included."""
-        target, draft = self.target.over(cached_tokens), self.draft.over(cached_tokens)
+    def in_round(self, rows: int, longest: int) -> "Costs":
+        target, draft = self.target.in_round(rows, longest), self.draft.in_round(rows, longest)
         return dataclasses.replace(self, target=target, draft=draft)
 
     @property

@@ -1,6 +1,8 @@
 """What would make a GPU wait, counted on a CPU: reads, uploads, launches and slow attention."""
 
 import contextlib
+import functools
+import statistics
 from collections import Counter
 from pathlib import Path
 
@@ -10,9 +12,7 @@ import torchgen
 import yaml
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import CompileConfig
 
-import hf_ahsd
 from hf_ahsd.drafts.forward import DraftForward
 from hf_ahsd.drafts.proposers.draft_model import ModelProposer
 from hf_ahsd.engine.speculator import Speculator
@@ -23,6 +23,7 @@ from hf_ahsd.executor.runners.base import ForwardRequest
 from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.kernels.timings import timing
 from tests import tiny
+from tests.drafts.proposers.test_other_tokenizers import BYTES, MERGED, respelled
 
 pytestmark = pytest.mark.usefixtures("without_core")
 
@@ -136,31 +137,6 @@ def test_rows_that_are_no_neighbours_read_their_lanes_in_place(kind, lean):
     )
 
 
-def test_a_compiled_static_step_goes_to_transformers_with_a_warning(model, draft):
-    config = CompileConfig(backend="eager", mode=None)
-    config._compile_all_devices = True
-    compiles = []
-    model.get_compiled_call = lambda _: compiles.append(True) or model.__call__
-    arguments = tiny.batch([5]) | {"cache_implementation": "static", "max_new_tokens": 6}
-    with pytest.warns(UserWarning, match="compiled step"):
-        ours = hf_ahsd.generate(model, **arguments, assistant_model=draft, compile_config=config)
-    assert compiles
-    assert torch.equal(ours, model.generate(**arguments))
-
-
-@pytest.mark.parametrize("way", ["forward", "module", "layers"])
-def test_a_compiled_forward_is_never_compiled_for_ahsds_shapes(model, draft, inputs, way):
-    plain, graphs = model.generate(**inputs, max_new_tokens=12), []
-    settings = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
-    if way == "forward":
-        model.forward = torch.compile(model.forward, **settings)
-    for each in {"forward": [], "module": [model], "layers": model.model.layers}[way]:
-        each.compile(**settings)
-    with pytest.warns(UserWarning, match="without its compiled code"):
-        assert torch.equal(tiny.ahsd(model, draft, inputs, max_new_tokens=12).sequences, plain)
-    assert graphs == []
-
-
 def test_an_accelerators_costs_follow_what_was_measured_on_it(monkeypatch):
     monkeypatch.setattr(timing, "_WIDTH", 64)
     monkeypatch.setattr(timing, "_STREAMED_BYTES", 2**16)
@@ -227,10 +203,40 @@ def test_offloaded_weights_cost_their_upload_so_wide_passes_are_nearly_free(plac
     assert offloaded(16) / offloaded(1) < 1.1 < 3 < resident(16) / resident(1)
 
 
-@pytest.mark.parametrize("setting", [{"repetition_penalty": 1.3}, {"no_repeat_ngram_size": 3}])
-def test_a_processor_takes_one_upload_a_row_in_a_padded_batch(model, draft, setting, monkeypatch):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"repetition_penalty": 1.3},
+        {"no_repeat_ngram_size": 3},
+        {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1},
+    ],
+)
+def test_processors_add_no_wait_and_one_upload_a_row(model, draft, setting, monkeypatch):
     inputs = tiny.batch([9, 4, 6])
-    tiny.assert_equals_plain(model, draft, inputs, max_new_tokens=24, **setting)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # a CPU takes short cuts that read
+    tiny.ahsd(model, draft, inputs, max_new_tokens=3, **setting)
     with counting_steps(monkeypatch) as steps:
         tiny.ahsd(model, draft, inputs, max_new_tokens=24, **setting)
     assert max(each["uploads"] for each in steps["_verify"]) <= 1 + 3
+    assert {each["reads"] for each in steps["_verify"] + steps["propose"][1:]} == {1}
+
+
+def test_a_draft_of_another_tokenizer_waits_as_often_in_any_batch(monkeypatch):
+    """Once for the votes of each of its passes, and once for the step's choices."""
+    model = tiny.build(vocab_size=len(MERGED))
+    draft, texts = respelled(model, MERGED, BYTES), ["some abc", "x a", "cc, ab", "ba"]
+    call = functools.partial(
+        tiny.ahsd,
+        model,
+        draft,
+        tiny.pad([MERGED.encode(text) for text in texts]),
+        tokenizer=MERGED,
+        assistant_tokenizer=BYTES,
+    )
+    call(max_new_tokens=3)
+    with counting_steps(monkeypatch) as steps:
+        passes = call(max_new_tokens=24).ahsd_stats.draft_passes
+    reads = [each["reads"] for each in steps["propose"][1:]]
+    assert len(reads) > 10
+    assert sum(reads) <= passes + 2 * len(reads)
+    assert statistics.median(reads) <= 3

@@ -140,14 +140,17 @@ def test_the_server_answers_many_clients_as_it_answers_one(saved_pair):
 
 
 @pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="needs a CUDA device")
-def test_cuda_graphs_draft_as_well_as_eager_steps(model, draft, inputs):
-    call = (model.to(tiny.DEVICE), draft.to(tiny.DEVICE), tiny.on_device(inputs))
-    eager, graphed, again = (
-        tiny.assert_equals_plain(*call, {"cuda_graphs": flag}, max_new_tokens=300).ahsd_stats
+def test_cuda_graphs_guess_as_well_as_uncompiled_passes(model, draft):
+    call = model.to(tiny.DEVICE), draft.to(tiny.DEVICE), tiny.on_device(tiny.batch([6]))
+    config = {"adaptive_blocks": False, "lookup": False}
+    uncompiled, compiled, again = (
+        tiny.ahsd(*call, 0, config, compile=flag, num_assistant_tokens=2, max_new_tokens=200)
         for flag in (False, True, True)
     )
-    assert graphed.accepted == pytest.approx(eager.accepted, rel=0.05)
-    assert again.to_dict() == graphed.to_dict()
+    assert again.ahsd_stats.compiled
+    assert uncompiled.sequences.tolist() == compiled.sequences.tolist() == again.sequences.tolist()
+    assert compiled.ahsd_stats.accepted == pytest.approx(uncompiled.ahsd_stats.accepted, rel=0.05)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.skipif(tiny.DEVICE.type != "cuda", reason="needs a CUDA device")

@@ -1,0 +1,1 @@
+"""Passes of a few fixed shapes, which `torch.compile` turns into graphs."""
