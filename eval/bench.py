@@ -15,6 +15,7 @@ CHAT_PROMPTS = HERE / "speed/chat_prompts.txt"
 LONGEST_PIECE = 25 * 60  # seconds; a longer part is stopped, and started again from its file
 
 _PEERS = "--per-group 1 --contenders exact:int8 exact:int4 exact"
+_GGUF_PEERS = "--formats Q4_K_M --per-group 1 --contenders auto:gguf no-draft:gguf no-draft:int4"
 _STOCK = (
     "--groups translation math_reasoning qa chat --per-group 1 --max-new-tokens 64 --contenders "
     "plain plain:fp32 assisted:fp32 plain:packed exact plain:int8 no-draft:int8 exact:int8"
@@ -36,6 +37,10 @@ PARTS = {
     "peers-experts": [
         f"speed.peers {{data}} {{int4_of_experts}} {{peers_of_experts}} {_EXPERTS_PEERS}"
     ],
+    "peers-gguf": [f"speed.peers {{data}} {{int4}} {{gguf}} {{ik}} {_GGUF_PEERS}"],
+    "loss-gguf": ["quality.gguf_loss {data} {gguf}"],
+    "loading": ["speed.loading {data} {gguf}"],
+    "hybrid": ["speed.hybrid {data}"],
     "transformers": [f"speed.peers {{data}} {_STOCK}"],
     "auto": ["speed.auto {data}"],
     "cores": ["speed.cores {data}"],

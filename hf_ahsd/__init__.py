@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from hf_ahsd.frontend.routes.enable import enable as enable
     from hf_ahsd.frontend.routes.generate import generate as generate
+    from hf_ahsd.io.loading.target import load as load
     from hf_ahsd.quantize.configs import Int4Config as Int4Config
     from hf_ahsd.quantize.configs import Int8Config as Int8Config
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
@@ -46,6 +47,7 @@ _MODULES = {
     "enable": "frontend.routes.enable",
     "generate": "frontend.routes.generate",
     "generate_batch": "frontend.bulk.generate_batch",
+    "load": "io.loading.target",
     "load_draft": "drafts.loading",
     "pack_weights": "quantize.packing",
 }

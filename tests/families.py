@@ -35,6 +35,20 @@ DELTA = {
 QWEN3_5 = DELTA | {"head_dim": 32, "rope_parameters": THREE_AXES | {"partial_rotary_factor": 0.25}}
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
+GRANITE4 = MAMBA | {"layer_types": DELTA["layer_types"], "shared_intermediate_size": 24}
+NEMOTRON = HEADS | {
+    "num_hidden_layers": 5,
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention", "moe"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 6,
+    "ssm_state_size": 4,
+    "n_groups": 2,
+    "chunk_size": 4,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 9,
+}
+LFM2_MOE = EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
 GEMMA4 = MIXED | {
     "num_hidden_layers": 4,
     "layer_types": MIXED["layer_types"] * 2,
@@ -152,11 +166,22 @@ FAMILIES = {
     "starcoder2": text("StarCoder2", "chain", "starcoder2", sliding_window=6),
     "qwen3_5_text": recurrent("Qwen3.5 (text)", "qwen3_5_text", "slots", **QWEN3_5),
     "qwen3_next": recurrent(
-        "Qwen3-Next", "qwen3_next", **DELTA, **HEADS, **EXPERTS, shared_expert_intermediate_size=8
+        "Qwen3-Next",
+        "qwen3_next",
+        "slots",
+        **DELTA,
+        **HEADS,
+        **EXPERTS,
+        shared_expert_intermediate_size=8,
     ),
     "lfm2": recurrent(
         "LFM2", "lfm2", "slots", layer_types=["conv", "full_attention"], block_multiple_of=8
     ),
+    "lfm2_moe": recurrent("LFM2-MoE", "lfm2_moe", "slots", **LFM2_MOE),
+    "granitemoehybrid": recurrent(
+        "Granite 4.0", "granitemoehybrid", "slots", **GRANITE4, num_local_experts=3
+    ),
+    "nemotron_h": recurrent("Nemotron-H", "nemotron_h", "slots", **NEMOTRON),
     "mamba": recurrent("Mamba", "mamba", state_size=4),
     "mamba2": recurrent(
         "Mamba2", "mamba2", **HEADS, num_heads=8, state_size=4, n_groups=1, chunk_size=4
@@ -186,11 +211,33 @@ FAMILIES = {
         QWEN_TOWER | {"deepstack_visual_indexes": [0]},
         **QWEN_MARKS,
     ),
+    "qwen3_vl_moe": multimodal(
+        "Qwen3-VL-MoE",
+        "slots",
+        "qwen3_vl_moe",
+        HEADS | EXPERTS | {"rope_parameters": THREE_AXES},
+        QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+        **QWEN_MARKS,
+    ),
     "gemma3": multimodal(
         "Gemma 3", "slots", "gemma3", MIXED, PATCHES, mm_tokens_per_image=4, image_token_index=IMAGE
     ),
     "gemma4": gemma4("Gemma 4", GEMMA4),
     "gemma4_large": gemma4("Gemma 4 (the larger sizes)", GEMMA4_LARGE),
+    "gemma4_unified": multimodal(
+        "Gemma 4 12B",
+        "slots",
+        "gemma4_unified",
+        {name: value for name, value in GEMMA4_LARGE.items() if "per_layer" not in name},
+        {
+            "patch_size": 1,
+            "pooling_kernel_size": 2,
+            "mm_embed_dim": 16,
+            "output_proj_dims": 16,
+            "mm_posemb_size": 8,
+        },
+        image_token_id=IMAGE,
+    ),
     "mistral3": multimodal(
         "Mistral 3",
         "slots",
@@ -258,8 +305,9 @@ def with_images(name, lengths, seed=0):
         extra = {"pixel_values": pixels(rows * 16, 12), "image_grid_thw": grid}
         return batch | extra | {"mm_token_type_ids": types}
     if name.startswith("gemma4"):
-        places = torch.tensor([[[x, y] for y in range(4) for x in range(4)]] * rows)
-        extra = {"pixel_values": pixels(rows, 16, 12), "image_position_ids": places}
+        side = 2 if name.endswith("unified") else 4  # whose patches come merged
+        places = torch.tensor([[[x, y] for y in range(side) for x in range(side)]] * rows)
+        extra = {"pixel_values": pixels(rows, side**2, 12), "image_position_ids": places}
         return batch | extra | {"mm_token_type_ids": types}
     extra = {
         "gemma3": {"token_type_ids": types},

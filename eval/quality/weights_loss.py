@@ -24,7 +24,6 @@ from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.executor.tree import DraftTree
 from hf_ahsd.kernels.library import core_name, runnable_builds
 from hf_ahsd.kernels.targets import REFERENCE
-from hf_ahsd.support.pretrained import load_pretrained
 
 GROUPS = ("chat", "math_reasoning", "qa", "translation")
 FEWEST_TOKENS, MOST_PER_ANSWER, PROMPTS_AT_ONCE = 2000, 256, 18
@@ -55,7 +54,7 @@ def readers(options: argparse.Namespace, int8: Any) -> dict[str, Reader]:
         name: functools.partial(on_core, each, build) for (name, build), each in models.items()
     }
     if options.gguf:  # its weights alone, since transformers does not round the tokens
-        floats = load_pretrained(AutoModelForCausalLM, str(options.gguf), dtype="float32")
+        floats = hf_ahsd.load(options.gguf, dtype="float32")[0]
         found[options.gguf.stem] = functools.partial(in_floats, floats)
     return found
 

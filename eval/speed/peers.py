@@ -27,7 +27,8 @@ from eval.runtimes.contenders import (
 from hf_ahsd.evaluation.contenders import build_variant
 
 MODES = ("plain", "assisted", "lookup", "exact", "balanced", "self", "auto", "no-draft")
-VARIANTS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4")
+VARIANTS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4", ":gguf")
+_LOADED_APART = {"int4", "fp32", "gguf"}
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -36,7 +37,7 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
     model, draft, _ = load(options)
     variants = {name.partition(":")[2] for name in options.contenders}
     targets = {
-        variant: build_variant(model, variant or None) for variant in variants - {"int4", "fp32"}
+        variant: build_variant(model, variant or None) for variant in variants - _LOADED_APART
     }
     # torch runs fp32 faster than bf16, on a CPU with no instructions for bf16.
     if "fp32" in variants:
@@ -45,6 +46,8 @@ def transformers_contenders(options: argparse.Namespace) -> dict[str, Contender]
         )
     if "int4" in variants:
         targets["int4"] = AutoModelForCausalLM.from_pretrained(options.int4)
+    if "gguf" in variants:
+        targets["gguf"], _ = hf_ahsd.load(options.gguf)
 
     def bind(name: str) -> Callable[..., Any]:
         mode, _, variant = name.partition(":")
@@ -118,6 +121,7 @@ def main() -> None:
         "--formats", nargs="+", default=list(LLAMA_FORMATS), help="for those two"
     )
     arguments.add_argument("--int4", type=Path, help="the model's int4 folder")
+    arguments.add_argument("--gguf", type=Path, help="the model as a GGUF file")
     arguments.add_argument("--release", type=Path, help="a checkout whose exact mode runs too")
     arguments.add_argument("--groups", nargs="+", help="of Spec-Bench (default: all)")
     arguments.add_argument("--per-group", type=int, default=2)

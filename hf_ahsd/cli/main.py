@@ -17,7 +17,7 @@ _EXTRAS = {
     ),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu", "scipy"), "eval"),
     **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
-    **{name: name for name in ("gguf", "peft", "xgrammar")},
+    **{name: name for name in ("peft", "xgrammar")},
 }
 _WRITING_DATA = ("output", "redo", "batch_size", "keep_columns", "n", "logprobs", "num_beams")
 _LOADING_A_MODEL = (

@@ -16,7 +16,7 @@ from hf_ahsd.executor.recount import recount
 from hf_ahsd.frontend.bulk.generate_batch import generate_batch
 from hf_ahsd.io.loading.pair import Pair, plain_settings, tokenizer_of
 from hf_ahsd.io.loading.setup import Setup
-from hf_ahsd.io.loading.target import load_target
+from hf_ahsd.io.loading.target import checkpoint_of, load_target
 from hf_ahsd.kernels.timings.float_products import faster_products
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
@@ -25,7 +25,7 @@ from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.support.checkpoint_files import checkpoint_files
 from hf_ahsd.support.memory import drop_unedited_pages
 from hf_ahsd.support.model_kinds import is_multimodal
-from hf_ahsd.support.pretrained import is_speech_model, load_pretrained, located
+from hf_ahsd.support.pretrained import is_speech_model
 
 _CPU = torch.device("cpu")
 _PROMPTS = (
@@ -53,17 +53,17 @@ def run(options: argparse.Namespace) -> int:
 def _quantize(options: argparse.Namespace) -> None:
     check_writable(folder := options.output)
     loading = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-    config = load_pretrained(transformers.AutoConfig, options.model, **loading)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{options.model} is quantized already. Give the original model.")
     given = {name: getattr(options, name) for name in ("model", "adapter", "no_chat_template")}
     setup = Setup(**given, **loading, device="cpu")
+    config = (checkpoint := checkpoint_of(setup)).config
+    if getattr(config, "quantization_config", None) and not checkpoint.is_imported:
+        raise ValueError(f"{options.model} is quantized already. Give the original model.")
     tokenizer = tokenizer_of(setup)
-    pair = Pair(model := _load_in_int8(setup), None, tokenizer, setup)
+    pair = Pair(model := _load_in_int8(setup, checkpoint.is_imported), None, tokenizer, setup)
     if setup.adapter is not None:  # its chat template may end a turn with a token of its own
         model.generation_config.eos_token_id = sorted(pair.end_tokens) or None
     companions = [tokenizer]
-    if (is_multimodal(model) or is_speech_model(config)) and not located(setup.model)[1]:
+    if is_multimodal(model) or is_speech_model(config):
         companions.insert(0, transformers.AutoProcessor.from_pretrained(setup.model, **loading))
 
     progress = None
@@ -84,12 +84,13 @@ def _quantize(options: argparse.Namespace) -> None:
     )
 
 
-def _load_in_int8(setup: Setup) -> PreTrainedModel:
+def _load_in_int8(setup: Setup, is_imported: bool) -> PreTrainedModel:
     if setup.adapter is None:
         return load_target(setup, "auto", _CPU, "int8")
     from hf_ahsd.io.loading.adapter import merged  # PEFT is optional
 
-    pack_weights(model := merged(load_target(setup, "auto", _CPU), setup.adapter), "int8")
+    floats = load_target(setup, "bfloat16" if is_imported else "auto", _CPU)
+    pack_weights(model := merged(floats, setup.adapter), "int8")
     return model
 
 

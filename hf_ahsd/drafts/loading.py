@@ -4,19 +4,21 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, SELF_DRAFT
 from hf_ahsd.drafts.heads.block import BlockDraft
 from hf_ahsd.drafts.heads.checkpoint import head_kind
-from hf_ahsd.drafts.heads.common import check_hub_options
 from hf_ahsd.drafts.heads.eagle3 import Eagle3Draft
 from hf_ahsd.drafts.heads.mtp import own_head
 from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.executor.prompt import input_device
+from hf_ahsd.quantize.loading import Checkpoint
 from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.model_kinds import unwrap
-from hf_ahsd.support.pretrained import load_model, load_pretrained, load_tokenizer, located
+from hf_ahsd.support.pretrained import (
+    check_hub_options,
+)
 from hf_ahsd.support.tokens import added_tokens, same_vocabulary
 
 _FEWEST_TOKENS = 8
@@ -47,8 +49,9 @@ def load_draft(
     check_hub_options("load_draft", hub_options)
     name = os.fspath(name)
     placing: Keywords = {"dtype": dtype, "device_map": device_map}
-    is_gguf = located(name)[1] is not None
-    kind = None if is_gguf else head_kind(PreTrainedConfig.get_config_dict(name, **hub_options)[0])
+    checkpoint, kind = Checkpoint(name, trust_remote_code, **hub_options), None
+    if not checkpoint.gguf_files:
+        kind = head_kind(PreTrainedConfig.get_config_dict(name, **hub_options)[0])
     if kind in _HEADS:
         return _HEADS[kind].from_pretrained(name, **placing, **hub_options)
     if kind is not None:
@@ -56,9 +59,7 @@ def load_draft(
             f"{name} is a draft head of the kind {kind}, which hf_ahsd cannot run. It runs "
             "EAGLE-3, DFlash, DFlash 2 and DSpark heads, and Gemma 4's assistants."
         )
-    hub_options["trust_remote_code"] = trust_remote_code
-    config = load_pretrained(AutoConfig, name, **hub_options)
-    return load_model(name, config, **placing, **hub_options)
+    return checkpoint.model(**placing)
 
 
 def draft_for(
@@ -90,7 +91,7 @@ def draft_for(
 
 
 def load_own_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase | None:
-    tokenizer = load_tokenizer(name, **options)
+    tokenizer = Checkpoint(name, **options).tokenizer()
     # Where the files are missing, transformers makes one that has little but special tokens.
     if len(tokenizer) < len(added_tokens(tokenizer)) + _FEWEST_TOKENS:
         raise OSError(f"{name} has no tokenizer.")

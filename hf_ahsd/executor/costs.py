@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_ahsd.executor.model.info import model_info
+from hf_ahsd.kernels.formats import FORMATS
 from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.float_products import FloatProducts, own_cost, takes_our_products
 from hf_ahsd.kernels.timings.timing import (
@@ -69,7 +70,7 @@ def estimate_cost(
     workload = workload or Workload.of(model)
     groups = _grouped(workload)
     itemsize = model.dtype.itemsize
-    if method.int8_copy or any(each.storage in ("int8", "int4") for each in groups):
+    if method.int8_copy or any(each.storage in FORMATS for each in groups):
         itemsize = 2 if in_core else 4
     specs = info.key_values
     cached_bytes = itemsize * sum(layer.numbers_per_token for layer in specs)
@@ -191,7 +192,7 @@ def _cpu_kernel(
     dtype, in_core = model.dtype, method.forward == "core"
     size = "huge" if in_core else size
     if method.int8_copy or matrices.storage != "float":
-        return quantized_cost("int4" if matrices.storage == "int4" else "int8", size)
+        return quantized_cost(matrices.storage if matrices.storage in FORMATS else "int8", size)
     if in_core:
         return own_cost(size, dtype)
     is_ours = takes_our_products(model) and method.forward != "compiled"

@@ -26,6 +26,8 @@ class Recurrent(NamedTuple):
     value_heads: int = 0
     key_size: int = 0
     value_size: int = 0
+    #: Whether transformers keeps each matrix as [value size, key size], as it does for Mamba-2.
+    has_values_first: bool = False
 
     @property
     def numbers_per_row(self) -> int:

@@ -39,7 +39,8 @@ class BoundDecoder:
         """Keys and values are rounded to `dtype`. Only an all-fp32 model keeps them in 32 bits."""
         self._core, self._spec, self._bound = core, spec, DecoderBinder(spec)
         self._vocabulary, self._hidden = spec.embedding.outputs, spec.embedding.inputs
-        is_int16 = dtype.itemsize == 2 or any(each.mixer.output.format for each in spec.layers)
+        mixers = [each.mixer for each in spec.layers if each.mixer]
+        is_int16 = dtype.itemsize == 2 or any(each.output.format for each in mixers)
         key_values, recurrent = self._bound.key_values, self._bound.recurrent
         self.cache_layout = CacheLayout(core, key_values, dtype, is_int16, recurrent)
 

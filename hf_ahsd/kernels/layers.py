@@ -42,9 +42,9 @@ from hf_ahsd.kernels.structs import (
 )
 
 # As the enums of csrc/api.h.
-_ATTENTION, _GATED_DELTA, _SHORT_CONVOLUTION = range(3)
+_ATTENTION, _GATED_DELTA, _SHORT_CONVOLUTION, _MAMBA2, _NO_MIXER = range(5)
 _KEYS_AND_VALUES, _KEYS_AS_VALUES, _EARLIER_LAYER = range(3)
-_MLP, _EXPERTS, _MLP_AND_EXPERTS = range(3)
+_MLP, _EXPERTS, _MLP_AND_EXPERTS, _NO_FEED_FORWARD = range(4)
 _LARGEST_INT = 2**31 - 1
 
 
@@ -82,7 +82,8 @@ class DecoderBinder(Binder):
         )
 
     def _layer(self, index: int, layer: LayerSpec, input_size: int) -> Layer:
-        bound = Layer(self._mixer(index, layer.mixer), self._feed_forward(layer.feed_forward))
+        mixer = self._mixer(index, layer.mixer) if layer.mixer else Mixer(_NO_MIXER)
+        bound = Layer(mixer, self._feed_forward(layer.feed_forward))
         bound.output_scale = layer.output_scale
         if input_size != (layer.injection.down.inputs if layer.injection else 0):
             raise ValueError(f"Layer {index} does not take an input of {input_size} channels.")
@@ -104,10 +105,13 @@ class DecoderBinder(Binder):
             bound.cache_layer, channels = len(self.recurrent), method.keeps.channels
             self.recurrent.append(method.keeps)
             if isinstance(method, DeltaRuleSpec):
-                bound.kind, bound.delta_rule = _GATED_DELTA, self._delta_rule(method)
                 bound.convolution = self._convolution(method.convolution)
                 mixed = method.value_heads * method.value_size
                 projected = channels + mixed + 2 * method.value_heads
+                bound.kind, bound.delta_rule = _GATED_DELTA, self._delta_rule(method, projected)
+                if method.skips is not None:  # the core still writes a strength for each head
+                    self._widest_row = max(self._widest_row, projected)
+                    bound.kind, projected = _MAMBA2, projected - method.value_heads
             else:
                 bound.kind, bound.convolution = _SHORT_CONVOLUTION, self._convolution(method)
                 mixed, projected = channels, 3 * channels
@@ -155,23 +159,30 @@ class DecoderBinder(Binder):
         weights = self.vector("a convolution", spec.weights.T.flatten(), spec.weights.numel())
         return Convolution(weights, self._optional_vector("a bias", spec.bias, len(spec.weights)))
 
-    def _delta_rule(self, spec: DeltaRuleSpec) -> DeltaRule:
-        channels, _, *sizes = spec.keeps
+    def _delta_rule(self, spec: DeltaRuleSpec, projected: int) -> DeltaRule:
+        channels, _, *sizes, is_mamba = spec.keeps
         convolved = 2 * spec.key_heads * spec.key_size + spec.value_heads * spec.value_size
         if min(sizes) < 1 or spec.value_heads % spec.key_heads or channels != convolved:
             raise ValueError(f"The delta rule cannot have the shape {spec.keeps}.")
+        order = None
+        if spec.order is not None:
+            within = spec.order.clamp(0, projected - 1 - is_mamba * spec.value_heads).int()
+            order = self.address("the outputs' order", within, (projected,), [torch.int32])
         return DeltaRule(
             self.vector("the decay rates", spec.decay_rates, spec.value_heads),
             self.vector("the step biases", spec.step_biases, spec.value_heads),
-            self._norm(spec.output_norm, spec.value_size),
+            self._norm(spec.output_norm, spec.value_size * (spec.value_heads if is_mamba else 1)),
+            self._optional_vector("the skips", spec.skips, spec.value_heads),
+            order,
         )
 
     def _feed_forward(self, spec: FeedForwardSpec) -> FeedForward:
         if not (spec.mlp or spec.experts):
-            raise ValueError("A layer needs an MLP or experts.")
+            return FeedForward(_NO_FEED_FORWARD)
         bound = FeedForward(_MLP, after=self._norm(spec.after))
         if spec.mlp:
-            bound.mlp = self._mlp(spec.mlp, 2 * spec.mlp.down.inputs + bool(spec.mlp.output_gate))
+            projected = spec.mlp.activation.inputs_for(spec.mlp.down.inputs)
+            bound.mlp = self._mlp(spec.mlp, projected + bool(spec.mlp.output_gate))
         if spec.experts:
             bound.kind = _MLP_AND_EXPERTS if spec.mlp else _EXPERTS
             bound.experts = self._experts(spec.experts)
@@ -190,7 +201,8 @@ class DecoderBinder(Binder):
     def _experts(self, spec: ExpertsSpec) -> Experts:
         count, inner, hidden = spec.router.outputs, spec.down.inputs, self._hidden
         shapes = spec.gate_up.outputs, spec.gate_up.inputs, spec.down.outputs
-        if not 1 <= spec.active <= count or shapes != (2 * inner, hidden, hidden):
+        wanted = spec.activation.inputs_for(inner), hidden, hidden
+        if not 1 <= spec.active <= count or shapes != wanted:
             raise ValueError(f"The core cannot run {spec.active} of {count} experts of {shapes}.")
         return Experts(
             *(count, spec.active, spec.renormalizes),
@@ -202,6 +214,7 @@ class DecoderBinder(Binder):
             before=self._norm(spec.before),
             after=self._norm(spec.after),
             scales=self._optional_vector("the experts' scales", spec.scales, count),
+            choice_biases=self._optional_vector("the router's biases", spec.choice_biases, count),
         )
 
     def _layer_inputs(self, spec: LayerInputsSpec) -> LayerInputs:

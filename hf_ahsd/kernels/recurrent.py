@@ -21,7 +21,7 @@ class LayerState(NamedTuple):
 
     #: The convolution's latest, as [channels, kernel size].
     inputs: Tensor
-    #: [value heads, key size, value size], for the delta rule.
+    #: [value heads, key size, value size], or its transpose, unless the layer only convolves.
     matrices: Tensor | None
 
 
@@ -34,7 +34,7 @@ class RecurrentLayout:
         for at, layer in enumerate(layers):
             if layer.channels < 1 or not 1 <= layer.kernel_size <= _LONGEST_KERNEL:
                 raise ValueError(f"The core cannot keep {layer}.")
-            self.places[at] = RecurrentLayer(*layer, self.state_size, self.trace_size)
+            self.places[at] = RecurrentLayer(*layer[:6], self.state_size, self.trace_size)
             channels = round_up(layer.channels, _BAND)
             columns = layer.value_heads * round_up(layer.value_size, _BAND)
             keys_and_decays = layer.key_heads * layer.key_size + layer.value_heads
@@ -53,16 +53,23 @@ class RecurrentLayout:
         unpacked = []
         for layer, (inputs, bands) in zip(self.layers, self._views(state), strict=True):
             matrices = bands.transpose(1, 2).flatten(2)[..., : layer.value_size].clone()
+            matrices = matrices.mT.contiguous() if layer.has_values_first else matrices
             own = inputs.T.to(dtype, copy=True)
             unpacked.append(LayerState(own, matrices if layer.value_heads else None))
         return unpacked
 
     def pack(self, layers: Sequence[LayerState]) -> Tensor:
+        layers = [
+            LayerState(
+                inputs, matrices.mT if own.has_values_first and matrices is not None else matrices
+            )
+            for (inputs, matrices), own in zip(layers, self.layers, strict=False)
+        ] + list(layers[len(self.layers) :])
         found = [
             (*inputs.shape, *(() if matrices is None else matrices.shape))
             for inputs, matrices in layers
         ]
-        wanted = [(*each[:2], *(each[3:] if each.value_heads else ())) for each in self.layers]
+        wanted = [(*each[:2], *(each[3:6] if each.value_heads else ())) for each in self.layers]
         if found != wanted:
             raise ValueError("The cache that was passed is another model's: its states differ.")
         state = self.new_state()

@@ -75,11 +75,16 @@ class DeltaRuleSpec(NamedTuple):
     decay_rates: Tensor
     step_biases: Tensor
     output_norm: NormSpec
+    #: With these it is Mamba-2, which projects gates, values, keys, queries and steps. It adds this
+    #: much of each head's values to its result.
+    skips: Tensor | None = None
+    #: For each place of the projection, the output that belongs there.
+    order: Tensor | None = None
 
     @property
     def keeps(self) -> Recurrent:
         sizes = self.key_heads, self.value_heads, self.key_size, self.value_size
-        return Recurrent(*self.convolution.keeps[:2], *sizes)
+        return Recurrent(*self.convolution.keeps[:2], *sizes, self.skips is not None)
 
 
 class MixerSpec(NamedTuple):
@@ -98,12 +103,17 @@ class ActivationKind(IntEnum):
     GELU_TANH = 1
     #: gpt-oss's, in which gates and ups alternate.
     CLAMPED_SWIGLU = 2
+    #: It has no gates.
+    SQUARED_RELU = 3
 
 
 class ActivationSpec(NamedTuple):
     kind: ActivationKind
     alpha: float = 0.0
     limit: float = 0.0
+
+    def inputs_for(self, outputs: int) -> int:
+        return outputs if self.kind == ActivationKind.SQUARED_RELU else 2 * outputs
 
 
 class MlpSpec(NamedTuple):
@@ -131,10 +141,12 @@ class ExpertsSpec(NamedTuple):
     renormalizes: bool = True
     #: For each expert, a factor on its weight.
     scales: Tensor | None = None
+    #: With these, weights are sigmoids and not a softmax. They are added only to choose experts.
+    choice_biases: Tensor | None = None
 
 
 class FeedForwardSpec(NamedTuple):
-    """An MLP, experts, or the sum of both."""
+    """An MLP, experts, the sum of both, or nothing."""
 
     mlp: MlpSpec | None = None
     experts: ExpertsSpec | None = None
@@ -142,7 +154,7 @@ class FeedForwardSpec(NamedTuple):
 
 
 class LayerSpec(NamedTuple):
-    mixer: MixerSpec
+    mixer: MixerSpec | None
     feed_forward: FeedForwardSpec
     #: An MLP with gates alone, whose ups are the layer's own input.
     injection: MlpSpec | None = None

@@ -4,10 +4,10 @@ from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
-VERSION = 4
+VERSION = 5
 MOST_PARTS, ROPE_AXES = 4, 3  # of a projection, and of a position
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-INT8_TYPE, INT4_TYPE = 3, 4
+INT8_TYPE, INT4_TYPE, BLOCK4_TYPE, REORDERED_BLOCK4_TYPE = 3, 4, 5, 6
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -61,7 +61,11 @@ class Convolution(Structure):
 
 
 class DeltaRule(Structure):
-    _fields_ = (*_each(c_void_p, "decay_rates step_biases"), ("output", Norm))
+    _fields_ = (
+        *_each(c_void_p, "decay_rates step_biases"),
+        ("output", Norm),
+        *_each(c_void_p, "skips order"),
+    )
 
 
 class Mixer(Structure):
@@ -94,7 +98,7 @@ class Experts(Structure):
         *_each(Matrix, "gate_up down"),
         ("activation", Activation),
         *_each(Norm, "before_router before after"),
-        ("scales", c_void_p),
+        *_each(c_void_p, "scales choice_biases"),
     )
 
 

@@ -20,10 +20,10 @@ from hf_ahsd.quantize.quantizing import (
     quantize_weight_of,
 )
 from hf_ahsd.support.checkpoint_files import (
-    MTP_PREFIX,
     check_no_scales,
     checkpoint_files,
     open_weights,
+    read_mtp_head,
     read_tensors,
 )
 from hf_ahsd.support.compat import keep_own_names_when_saving, mark_loaded
@@ -112,8 +112,9 @@ def prepare_for_saved(model: PreTrainedModel, files: Sequence[Path], config: Any
             raise misfit(key, f"Its shape is {found.shape}, and not {wanted}.")
         if has_panels:
             panels = torch.empty(found.shape, dtype=torch.uint8, device="meta")
+            is_exact = config.precision == "int8" or find(name.replace(".weight", ".exact_rows"))
             try:
-                mark_loaded(quantize_weight_of(model, name, panels, config.precision == "int8"))
+                mark_loaded(quantize_weight_of(model, name, panels, bool(is_exact)))
             except ValueError as error:
                 raise misfit(key, str(error)) from error
             names.add(key)
@@ -190,7 +191,7 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     keep_own_names_when_saving(model)
     # A text model that reads a multimodal model's folder takes its dtype from here.
     model.config.get_text_config(decoder=True).dtype = model.dtype
-    head = read_tensors(checkpoint_files(model), lambda name: name.startswith(MTP_PREFIX))
+    head = read_mtp_head(checkpoint_files(model))
     # Copies, since the file that they are mapped from may be the one that is about to be written.
     tensors = {name: each.clone() for name, each in head.items()}
     return tensors | _rounded_frequencies(model) | model.state_dict()

@@ -71,7 +71,15 @@ class Int4Config(_Config):
         self.seed = seed
 
 
+class ImportedConfig(_Config):
+    """Of a model from another library's quantized checkpoint, in four-bit blocks and int8."""
+
+    precision = "imported"
+
+
+#: The precisions that can be asked for, and then all that a folder can have.
 CONFIGS: dict[str, type[_Config]] = {"int8": Int8Config, "int4": Int4Config}
+SAVED_CONFIGS = CONFIGS | {"imported": ImportedConfig}
 
 
 def saved_precision(config: Any) -> str | None:

@@ -15,7 +15,7 @@ def quantize_tables(model: PreTrainedModel) -> None:
     head, tokens = head_of(model), len(model.get_input_embeddings().weight)
     own_buffers(head).pop("exact_rows", None)
     for name, table in model.named_modules():
-        if _is_plain_table(table) and table.num_embeddings == tokens:
+        if is_plain_table(table) and table.num_embeddings == tokens:
             floats = table.weight
             stop_upcasting(table)
             quantize_weight_of(model, f"{name}.weight")
@@ -25,7 +25,7 @@ def quantize_tables(model: PreTrainedModel) -> None:
             drop_mapped_pages(floats)
 
 
-def _is_plain_table(table: nn.Module) -> bool:
+def is_plain_table(table: nn.Module) -> bool:
     """Whether it only looks its rows up, and perhaps scales them."""
     kind = type(table)
     is_stock = kind.__module__.startswith("transformers.")

@@ -61,7 +61,7 @@ def pack_weights(model: nn.Module, precision: str | Int4Config | None = None) ->
         raise ValueError(f"pack_weights is for CPU models, and this one has weights on {places}.")
     if (present := precision_of(model)) and present == precision:
         return Packed(model)
-    if present == "int4" or (present and precision is None):
+    if present not in (None, "int8") or (present and precision is None):
         raise ValueError(f"The model is packed to {present} already.")
     if precision is None:
         _pack_losslessly(model)

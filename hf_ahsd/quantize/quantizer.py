@@ -1,4 +1,4 @@
-"""Int8 and int4 as two of transformers' quantization methods.
+"""Our formats as some of transformers' quantization methods.
 
 Importing this registers them. That may happen while transformers itself is half imported, so the
 rest of the package is imported only once a model is loaded.
@@ -13,7 +13,13 @@ import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from hf_ahsd.quantize.configs import CONFIGS, METHOD_PREFIX, Int4Config, Int8Config
+from hf_ahsd.quantize.configs import (
+    METHOD_PREFIX,
+    SAVED_CONFIGS,
+    ImportedConfig,
+    Int4Config,
+    Int8Config,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,8 +31,10 @@ _CPU_PLACES = ("None", "auto", "balanced", "balanced_low_0", "sequential", "cpu"
 # Pickles of earlier releases look for the two configs in this module.
 register_quantization_config(METHOD_PREFIX + "int8")(Int8Config)
 register_quantization_config(METHOD_PREFIX + "int4")(Int4Config)
+register_quantization_config(METHOD_PREFIX + "imported")(ImportedConfig)
 
 
+@register_quantizer(METHOD_PREFIX + "imported")
 @register_quantizer(METHOD_PREFIX + "int4")
 @register_quantizer(METHOD_PREFIX + "int8")
 class Quantizer(HfQuantizer):
@@ -109,7 +117,7 @@ def mark_as_quantized(
 ) -> None:
     """Let a model that was packed in memory be saved as one that was loaded quantized."""
     for part in _parts(model):
-        part.hf_quantizer = Quantizer(config := CONFIGS[precision]())
+        part.hf_quantizer = Quantizer(config := SAVED_CONFIGS[precision]())
         part.hf_quantizer.source_files = list(map(str, source_files))
         part.quantization_method = config.quant_method
         vars(part).pop("is_quantized", None)  # which would forbid `.float()`

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from hf_ahsd.kernels.structs import FLOATS
 from hf_ahsd.quantize.counting import start_counting
@@ -62,12 +63,10 @@ def quantize_weight_of(
     layer = model.get_submodule(path)
     own = own_parameters(layer)[attribute]
     if own.dim() == 3:
-        # Llama 4's experts do not say how they are laid out.
-        transposed = getattr(layer, "is_transposed", type(layer).__name__.startswith("Llama4"))
         del own_parameters(layer)[attribute]
         if hasattr(layer, "config"):
             layer.config = with_eager_experts(layer.config)
-        layer.add_module(attribute, experts := QuantizedExperts(own.dtype, transposed))
+        layer.add_module(attribute, experts := QuantizedExperts(own.dtype, holds_transposed(layer)))
         layer = experts
     elif isinstance(layer, nn.Embedding):
         vars(layer)["float_class"], layer.__class__ = type(layer), QuantizedEmbedding
@@ -84,6 +83,12 @@ def quantize_weight_of(
         own_parameters(layer)["weight"] = empty_parameter(own.dtype)
     layer.take(own if values is None else values, (own.mT if layer.is_transposed else own).shape)
     return layer
+
+
+def holds_transposed(layer: nn.Module) -> bool:
+    """Whether its matrices have their inputs first. Llama 4's experts do not say so themselves."""
+    is_known = isinstance(layer, Conv1D) or type(layer).__name__ == "Llama4TextExperts"
+    return bool(getattr(layer, "is_transposed", is_known))
 
 
 @torch.inference_mode(False)

@@ -93,7 +93,7 @@ def stored_shape(shape: Sequence[int], format: str) -> tuple[int, ...]:
 
 
 def format_of(stored: Sequence[int], shape: Sequence[int]) -> str:
-    """The shape of the bytes tells, since no two formats give them as many dimensions."""
+    """The shape of the bytes tells, since no two formats give them the same one."""
     shapes = {stored_shape(shape, name): name for name in FORMATS}
     if tuple(stored) not in shapes:
         wanted = " or ".join(f"{each} in {name}" for each, name in shapes.items())

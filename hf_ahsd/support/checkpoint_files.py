@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 #: What the names of a head for multi-token prediction begin with.
 MTP_PREFIX = "mtp."
 _LAST_NORM = "model.norm.weight"
-_SCALES = re.compile(r"[._](weight_scale\w*|scale_inv|scales|scale_weight|absmax|qweight|SCB)$")
+_SCALES = re.compile(
+    r"[._](weight_\w*scale\w*|proj_scale|scale_inv|scales|scale_weight|absmax|qweight|SCB)$"
+)
 
 
 def checkpoint_files(model: "PreTrainedModel") -> list[Path]:
@@ -51,6 +53,12 @@ def check_no_scales(unused_tensors: Iterable[str]) -> None:
             f"Nothing uses the tensor {scales[0]}, so the model is quantized in a way that "
             "transformers does not know. Give the original model."
         )
+
+
+def read_mtp_head(files: Iterable[Path]) -> dict[str, Tensor]:
+    """Its tensors, or none if another library has quantized it."""
+    tensors = read_tensors(files, lambda name: name.startswith(MTP_PREFIX))
+    return {} if any(map(_SCALES.search, tensors)) else tensors
 
 
 def read_tensors(files: Iterable[Path], is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:

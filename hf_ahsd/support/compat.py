@@ -6,9 +6,12 @@ No other module touches such a name, and tests/test_compat.py fails when one goe
 import collections
 import copy
 import inspect
+import struct
 import sys
 import threading
+from collections.abc import Collection
 from operator import attrgetter, methodcaller
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -166,3 +169,25 @@ def next_inputs(model: PreTrainedModel, outputs: ModelOutput, inputs: Keywords) 
 def record_past(cache: Cache) -> None:
     """Have sliding and recurrent layers keep what a rollback needs."""
     cache.activate_past_recording(recurrent_states_to_keep=sys.maxsize)
+
+
+def gguf_header(file: Path, whole_lists: Collection[str]) -> tuple[dict[str, Any], list[Any], int]:
+    """The metadata, each tensor's name, shape, type and offset, and the end of the header.
+
+    Any other list of texts than the `whole_lists` is given as its length. The public readers take
+    many seconds over a vocabulary, or refuse common types.
+    """
+    from transformers.integrations.gguf import reader
+
+    blob = memoryview(reader._mapped(str(file)))
+    try:
+        metadata, count, place = reader._read_metadata(blob, str(file), whole_lists)
+    except ValueError as error:  # the later parts of a split model name no architecture
+        if "general.architecture" not in str(error):
+            raise
+        count, keys = struct.unpack_from("<QQ", blob, 8)
+        metadata, place = {}, 24
+        for _ in range(keys):
+            key, place = reader._read_string(blob, place)
+            metadata[key], place = reader._read_value(blob, place + 4, blob[place])
+    return metadata, *reader._read_tensor_table(blob, count, place)

@@ -1,7 +1,6 @@
-"""Loads by name: from a Hub id, a folder or a GGUF file."""
+"""Loads through transformers, from a Hub id or a folder, with errors that name the cause."""
 
 import contextlib
-import importlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,25 +8,39 @@ from typing import Any
 
 import transformers
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.integrations.mistral import convert_tekken_tokenizer
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import (
+    GENERATION_CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    cached_file,
+)
 
 from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.checkpoint_files import check_no_scales
 
+_HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "token"}
 _JSON_FILES = (
     *("config.json", "model.safetensors.index.json", "tokenizer_config.json", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "tekken.json"),
 )
 
 
+def check_hub_options(function: str, names: Iterable[str]) -> None:
+    if unknown := set(names) - _HUB_OPTIONS:
+        raise TypeError(f"{function} does not take {sorted(unknown)}.")
+
+
 def load_model(
     name: str, config: PreTrainedConfig, kind: Any = None, **options: Any
 ) -> PreTrainedModel:
-    """Loads a model as `kind`, or by its `config`. GGUF weights become floats."""
-    if located(name)[1] is not None:
-        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
+    """Loads a model as `kind`, or by its `config`."""
     # transformers would go on without a damaged one, and so without the model's end tokens.
     _check_json_files(name, options, [GENERATION_CONFIG_NAME])
     try:
@@ -47,7 +60,7 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     """Loads a tokenizer with the model's chat template, in whichever file that is."""
     # Mistral's own back end has no template, and none of the methods that a server needs.
     tokenizer = load_pretrained(transformers.AutoTokenizer, name, mistral_format=False, **options)
-    if tokenizer.chat_template or located(name)[1]:
+    if tokenizer.chat_template:
         return tokenizer
     if tekken := _find_own_file(name, "tekken.json", options):
         native = convert_tekken_tokenizer(str(tekken))
@@ -61,15 +74,23 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
 
 def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """A config, a tokenizer or a model."""
-    source, gguf_file = located(name)
-    if gguf_file:
-        importlib.import_module("gguf")  # so that the command can name the extra that brings it
-        options["gguf_file"] = gguf_file
     try:
-        return kind.from_pretrained(source, **options)
+        return kind.from_pretrained(name, **options)
     except Exception:
         _check_json_files(name, options, _JSON_FILES)  # a parser's own error names no file
         raise
+
+
+def load_generation_config(name: str, **options: Any) -> GenerationConfig | None:
+    path = _find_own_file(name, GENERATION_CONFIG_NAME, options)
+    return path and GenerationConfig.from_dict(_read_json(path))
+
+
+def safetensors_files(name: str, **options: Any) -> list[Path]:
+    """A model's weights, downloaded if need be."""
+    index = _find_own_file(name, SAFE_WEIGHTS_INDEX_NAME, options)
+    files = set(_read_json(index)["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    return [Path(cached_file(name, file, **options)) for file in sorted(files)]
 
 
 def find_file(source: str, name: str, revision: str | None = None, **options: Any) -> Path | None:
@@ -81,8 +102,7 @@ def find_file(source: str, name: str, revision: str | None = None, **options: An
 
 
 def _find_own_file(name: str, file: str, options: Keywords) -> Path | None:
-    local = options.get("local_files_only", False)
-    return find_file(name, file, options.get("revision"), local_files_only=local)
+    return find_file(name, file, **{key: options[key] for key in _HUB_OPTIONS & options.keys()})
 
 
 def _check_json_files(name: str, options: Keywords, files: Iterable[str]) -> None:
@@ -96,20 +116,6 @@ def _read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged or empty: {error}") from error
-
-
-def located(name: str) -> tuple[str, str | None]:
-    """A model's folder or Hub id, and the GGUF file in it if `name` ends in one."""
-    path = Path(name)
-    if path.suffix.lower() != ".gguf" or path.is_dir():
-        return name, None
-    if not path.is_file() and (path.is_absolute() or len(path.parts) < 3 or path.parent.exists()):
-        raise ValueError(
-            f"There is no file {name}. For one on the Hub, write OWNER/NAME/FILE.gguf."
-        )
-    if path.is_file():
-        return str(path.absolute().parent), path.name
-    return "/".join(path.parts[:2]), "/".join(path.parts[2:])
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -32,7 +32,8 @@ class Matrices(NamedTuple):
 
     weights: int
     bytes: int
-    storage: Literal["float", "int8", "int4", "dynamic int8"] = "float"
+    #: "float", "dynamic int8", or the name of one of the core's formats.
+    storage: str = "float"
     number: int = 1
     #: The share of them that one token goes through: below 1 for experts.
     share: float = 1.0

@@ -33,6 +33,8 @@ TOLERANCES = {
     "pass-bfloat16": 0.03,
     "pass-int8": 0.05,
     "pass-int4": 0.05,
+    "pass-block4": 0.05,
+    "pass-reordered": 0.05,
 }
 
 

@@ -74,7 +74,33 @@ Matrix random_int4(Matrix made, int count) {
   return made;
 }
 
-bool is_quantized(Type type) { return type == Type::kInt8 || type == Type::kInt4; }
+// The reordered one has levels that are too wide for 16-bit sums, and an order that strays.
+Matrix random_block4(Matrix made, Type type, int count) {
+  made.type = type;
+  const bool reorders = type == Type::kReorderedBlock4;
+  const int blocks = ceil_div(made.inputs, kBlock);
+  uint8_t* to = allocate<uint8_t>(count * format_of(made).bytes(made));
+  made.weights = to;
+  auto append = [&](const void* from, int bytes) {
+    to = std::copy_n(static_cast<const uint8_t*>(from), bytes, to);
+  };
+  for (int expert = 0; expert < count; ++expert) {
+    Block4Header header{{}, reorders ? 1 / 128.f : 1 / 16.f, {}};
+    for (int8_t& level : header.levels) level = reorders ? next_byte() - 128 : next_byte() % 33 - 16;
+    append(&header, sizeof header);
+    for (int place = 0; reorders && place < blocks * kBlock; ++place) {
+      const int32_t input = place * 7 % (made.inputs + 2) - 1;
+      append(&input, sizeof input);
+    }
+    for (int block = 0; block < ceil_div(made.outputs, kPanel) * blocks; ++block) {
+      for (unsigned at = 0; at < sizeof(Block4::words); ++at) *to++ = next_byte();
+      append(numbers(Type::kFloat16, 2 * kPanel, 0.25f), 2 * kPanel * sizeof(Float16));
+    }
+  }
+  return made;
+}
+
+bool is_quantized(Type type) { return type >= Type::kInt8; }
 
 Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
   Matrix made{};
@@ -84,11 +110,12 @@ Matrix matrix(Type type, int outputs, int inputs, int count = 1) {
   made.inputs = inputs;
   made.bias = floats(count * outputs, 0.25f);
   if (type == Type::kInt4) return random_int4(made, count);
+  if (type >= Type::kBlock4) return random_block4(made, type, count);
   return type == Type::kInt8 ? quantized(made, count) : made;
 }
 
 void print(const char* kind, Type type, const float* values, int count) {
-  const char* names[] = {"float32", "bfloat16", "float16", "int8", "int4"};
+  const char* names[] = {"float32", "bfloat16", "float16", "int8", "int4", "block4", "reordered"};
   std::printf("%s-%s", kind, names[int(type)]);
   for (int at = 0; at < count; ++at) std::printf(" %.9g", values[at]);
   std::puts("");
@@ -324,14 +351,14 @@ void ranking(int size, int count) {
 }  // namespace
 
 int main() {
-  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8, Type::kInt4}) {
+  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8, Type::kInt4, Type::kBlock4, Type::kReorderedBlock4}) {
     for (int tokens = 1; tokens <= 13; ++tokens)
       product(type, tokens, 5 * tokens - 4, 29 * tokens - 28);
     product(type, 75, 33, 47);
     product(type, 7, 3, 2301);
     const Type cache_type = is_quantized(type) ? Type::kBfloat16 : type;
-    passes({type, cache_type, 6, 3, 1}, 71);
-    passes({type, cache_type, 70, 2, 2}, 58);
+    if (type < Type::kBlock4) passes({type, cache_type, 6, 3, 1}, 71);
+    if (type < Type::kBlock4) passes({type, cache_type, 70, 2, 2}, 58);
     passes({type, cache_type, 10, 4, 2}, 59, true);
   }
   // The tree lies across two spans.

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 
-import gguf
 import peft
 import pytest
 import torch
@@ -131,42 +130,3 @@ def test_a_command_reads_the_text_model_of_a_multimodal_folder(capsys):
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained("int8")), logits(model))
     assert run("generate", "Hi", "--model=int8", "--max-new-tokens=4") == 0
     assert "4 tokens in" in capsys.readouterr().out
-
-
-def write_gguf(path, model):
-    config, writer = model.config, gguf.GGUFWriter(path, "qwen2")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    vocabulary = tiny.byte_tokenizer().get_vocab()
-    writer.add_token_list([*sorted(vocabulary, key=vocabulary.get), "ab"])
-    writer.add_token_types([1] * 258)
-    writer.add_token_merges(["a b"])
-    writer.add_eos_token_id(256)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, config.num_hidden_layers)
-    for name, weight in model.state_dict().items():
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def test_a_gguf_file_is_a_model(tmp_path, capsys):
-    write_gguf("tiny.gguf", model := tiny.build("qwen2", vocab_size=258, sliding_window=99))
-    assert run("quantize", "--model=tiny.gguf", "--output=int8") == 0
-    assert error(logits(AutoModelForCausalLM.from_pretrained("int8")), logits(model)) < 0.12
-    bulk = ["generate", "--model=tiny.gguf", "--draft=tiny.gguf", "--data=in.jsonl"]
-    bulk += ["--max-new-tokens=4", "--output=out.jsonl"]
-    assert run(*bulk) == 0
-    assert all(row["tokens"] for row in read_rows(tmp_path / "out.jsonl"))
-    write_gguf("tiny.gguf", tiny.noised(model))
-    assert run(*bulk) == 2
-    assert run("generate", "Hi", "--model=other.gguf") == 2
-    assert "no file other.gguf" in capsys.readouterr().err

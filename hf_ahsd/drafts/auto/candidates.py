@@ -1,6 +1,7 @@
 """Lists what could draft for a target, with the gain to expect of each. Nothing is loaded."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
@@ -27,6 +28,11 @@ STRANGER = Kind("a small model of another family", 0.6)
 OWN_COPY = Kind("an int8 copy of the model", 0.96)
 WINNER = Kind("the winner of the profile's race", 0.0)
 
+#: What the name of a quantized copy adds to the model's.
+_QUANTIZED_AS = (
+    r"([-_.:](gguf|awq|gptq|int[48]|(mx|nv)?fp[48]|dynamic|quantized|w\da\d+|bnb|[48]bit|ud|b?f16"
+    r"|i?q\d\w*|\d{5}-of-\d{5}))*"
+)
 _STEP_OF_A_BLOCK = 0.05  # what each further token takes, as a share of a block head's pass
 
 
@@ -110,7 +116,8 @@ def _published(model: PreTrainedModel) -> Iterator[tuple[Kind, Known]]:
 
 def _is_named(model: PreTrainedModel, name: str) -> bool:
     """A fine-tuned model has another name, and other hidden states than the head has learnt."""
-    return PurePath(model.name_or_path).name.lower() == name.lower()
+    own = PurePath(model.name_or_path).name
+    return re.fullmatch(re.escape(name) + _QUANTIZED_AS, own, re.IGNORECASE) is not None
 
 
 def _belongs_to(model: PreTrainedModel, family: Family) -> bool:

@@ -1,6 +1,6 @@
 """What the kinds of head share."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,6 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 #: From a layer's index and its new queries, keys and values, to [rows, width, heads, size].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-_HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "token"}
 
 
 class Head(nn.Module):
@@ -67,11 +65,6 @@ class Head(nn.Module):
         if isinstance(dtype, str):
             dtype = self.dtype if dtype == "auto" else getattr(torch, dtype)
         self.to(device, dtype)
-
-
-def check_hub_options(function: str, names: Collection[str]) -> None:
-    if unknown := set(names) - _HUB_OPTIONS:
-        raise TypeError(f"{function} does not take {sorted(unknown)}.")
 
 
 def turned(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

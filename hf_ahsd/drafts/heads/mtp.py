@@ -12,10 +12,16 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from hf_ahsd.drafts.heads.common import Attend, Head, check_hub_options, turned
+from hf_ahsd.drafts.heads.common import Attend, Head, turned
 from hf_ahsd.support.aliases import Keywords
-from hf_ahsd.support.checkpoint_files import MTP_PREFIX, checkpoint_files, read_tensors
+from hf_ahsd.support.checkpoint_files import (
+    MTP_PREFIX,
+    checkpoint_files,
+    read_mtp_head,
+    read_tensors,
+)
 from hf_ahsd.support.memo import Memo
+from hf_ahsd.support.pretrained import check_hub_options
 
 _FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
 _TARGET_NORMS = ("model.norm.weight", "model.language_model.norm.weight")
@@ -149,6 +155,8 @@ def _read_weights(name: str | os.PathLike[str], files: list[Path]) -> dict[str, 
             f"{name} has no `mtp.*` weights. transformers drops them from a model that it saves, "
             "so give MtpDraft.from_pretrained the original checkpoint."
         )
+    if not read_mtp_head(files):
+        raise ValueError(f"The head of {name} is quantized. Load it from the original checkpoint.")
     renamed = dict.fromkeys(_TARGET_NORMS, "target_norm.weight")
     return _with_fused_experts(
         {renamed.get(key, key.removeprefix(MTP_PREFIX)): value for key, value in weights.items()}

@@ -17,7 +17,7 @@ from hf_ahsd.drafts.heads.common import Head
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.int8_format import PANEL
 from hf_ahsd.kernels.products import linear
-from hf_ahsd.quantize.layers import is_quantized
+from hf_ahsd.quantize.layers import is_quantized, precision_of
 from hf_ahsd.support.arithmetic import round_up
 from hf_ahsd.support.workload import Workload
 
@@ -41,7 +41,8 @@ def plan_cut(head: Head, target: PreTrainedModel) -> Cut | None:
         head.lm_head or target.get_output_embeddings(),
         model_info(target).vocabulary,
     )
-    is_plain = is_quantized(layer) or (type(layer) is nn.Linear and layer.weight.is_cpu)
+    is_int8 = precision_of(layer) == "int8" and is_quantized(layer)
+    is_plain = is_int8 or (type(layer) is nn.Linear and layer.weight.is_cpu)
     common = round_up(max(int(COMMON_SHARE * vocabulary), _FEWEST_COMMON), PANEL)
     if not is_plain or head.device.type != "cpu" or 2 * common > vocabulary:
         return None

@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from hf_ahsd.drafts.heads.checkpoint import Parts, head_kind, read_weights
-from hf_ahsd.drafts.heads.common import Head, check_hub_options
+from hf_ahsd.drafts.heads.common import Head
 from hf_ahsd.support.aliases import Json
+from hf_ahsd.support.pretrained import check_hub_options
 
 _VOCABULARY_PADDING = 1024
 

@@ -27,12 +27,12 @@ class Gemma4Reader(Gemma3Reader):
         # Where no image or sound takes its place, the model reads a placeholder as padding.
         placeholders = (getattr(self.model.config, name, None) for name in _PLACEHOLDERS)
         aliases = {token: self.config.pad_token_id for token in placeholders if token is not None}
-        inputs = self._layer_inputs() if self.tower.hidden_size_per_layer_input else None
+        inputs = self._layer_inputs() if _has_own_inputs(self.tower) else None
         return super().decoder()._replace(layer_inputs=inputs, aliases=aliases)
 
     def layer(self, index: int, layer: Any) -> LayerSpec:
         spec = super().layer(index, layer)._replace(output_scale=layer.layer_scalar.item())
-        if not layer.hidden_size_per_layer_input:
+        if not _has_own_inputs(layer):
             return spec
         gate, down = linears(layer, "per_layer_input_gate", "per_layer_projection")
         after = self.norm(layer.post_per_layer_input_norm)
@@ -54,7 +54,7 @@ class Gemma4Reader(Gemma3Reader):
 
     def feed_forward(self, layer: Any, before: NormSpec) -> FeedForwardSpec:
         mlp = self.mlp(layer.mlp, before)
-        if not layer.enable_moe_block:
+        if not getattr(layer, "enable_moe_block", False):
             return FeedForwardSpec(mlp)
         router = layer.router
         experts = self.experts(router, layer.experts, self.norm(layer.pre_feedforward_layernorm_2))
@@ -86,3 +86,8 @@ class Gemma4Reader(Gemma3Reader):
         gain, epsilon = self.norm(tower.per_layer_projection_norm)
         norm = NormSpec(gain.float() * after, epsilon / before**2)
         return LayerInputsSpec(table, scale * after, linear(tower.per_layer_model_projection), norm)
+
+
+def _has_own_inputs(module: nn.Module) -> bool:
+    """Gemma 4 12B lacks even the setting."""
+    return bool(getattr(module, "hidden_size_per_layer_input", 0))

@@ -1,11 +1,11 @@
-"""LFM2, in which most layers are gated short convolutions."""
+"""LFM2, dense or with experts, in which most layers are gated short convolutions."""
 
 from typing import Any
 
 from torch import nn
 
 from hf_ahsd.executor.families.llama import LlamaReader
-from hf_ahsd.executor.families.modules import convolution, linears
+from hf_ahsd.executor.families.modules import convolution, linears, require
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.specs import (
     ActivationKind,
@@ -18,6 +18,8 @@ from hf_ahsd.kernels.specs import (
     NormSpec,
 )
 
+_SILU = ActivationSpec(ActivationKind.SILU)
+
 
 class Lfm2Reader(LlamaReader):
     def layer(self, index: int, layer: Any) -> LayerSpec:
@@ -27,10 +29,18 @@ class Lfm2Reader(LlamaReader):
         else:
             projection, output = linears(self.own(layer.conv, "ShortConv"), "in_proj", "out_proj")
             mixer = MixerSpec(convolution(layer.conv.conv), [projection], output, before)
-        gate, up, down = linears(self.own(layer.feed_forward, "MLP"), "w1", "w3", "w2")
-        silu = ActivationSpec(ActivationKind.SILU)
-        mlp = MlpSpec([gate, up], down, silu, self.norm(layer.ffn_norm))
-        return LayerSpec(mixer, FeedForwardSpec(mlp))
+        return LayerSpec(mixer, self.feed_forward(layer, self.norm(layer.ffn_norm)))
+
+    def feed_forward(self, layer: Any, before: NormSpec) -> FeedForwardSpec:
+        if hasattr(block := layer.feed_forward, "experts"):
+            biases = block.expert_bias if self.own(block, "MoeBlock").use_expert_bias else None
+            return FeedForwardSpec(experts=self.sigmoid_experts(block, biases, before))
+        gate, up, down = linears(self.own(block, "MLP"), "w1", "w3", "w2")
+        return FeedForwardSpec(MlpSpec([gate, up], down, _SILU, before))
+
+    def experts_activation(self, module: Any) -> ActivationSpec:
+        require(module.act_fn is nn.functional.silu, "experts without SiLU")
+        return _SILU
 
     def attention_weights(self, module: nn.Module) -> list[Weights]:
         return linears(module, "q_proj", "k_proj", "v_proj", "out_proj")

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_ahsd.executor.families.modules import (
@@ -38,6 +38,9 @@ class LlamaReader:
     A method raises ValueError or AttributeError at a part that the core has no kernel for.
     """
 
+    #: How the name of its layers' class ends.
+    layer_class = "DecoderLayer"
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.tower = model, model.get_decoder()
         self.config = self.tower.config
@@ -45,15 +48,20 @@ class LlamaReader:
         kinds = getattr(self.config, "layer_types", None) or [None] * len(self.layers)
         self.layer_types: list[str | None] = list(kinds)[: len(self.layers)]
         self._windows = model_info(model).windows
-        has_rope_by_type = isinstance(self.tower.rotary_emb.rope_type, dict)
-        self._ropes = list(dict.fromkeys(self.layer_types if has_rope_by_type else [None]))
+        self._ropes: list[str | None] = []
+        if (rotary := getattr(self.tower, "rotary_emb", None)) is not None:
+            has_rope_by_type = isinstance(rotary.rope_type, dict)
+            self._ropes = list(dict.fromkeys(self.layer_types if has_rope_by_type else [None]))
 
     def decoder(self) -> DecoderSpec:
         self.own(self.tower, "Model")
-        table, scale = self.embedding(self.tower.embed_tokens)
+        table, scale = self.embedding(self.tower.get_input_embeddings())
         return DecoderSpec(
             table,
-            [self.layer(at, self.own(each, "DecoderLayer")) for at, each in enumerate(self.layers)],
+            [
+                self.layer(at, self.own(each, self.layer_class))
+                for at, each in enumerate(self.layers)
+            ],
             [self.rope(kind) for kind in self._ropes],
             self.final_norm(),
             linear(self.model.lm_head),
@@ -96,7 +104,7 @@ class LlamaReader:
             heads // module.num_key_value_groups,
             module.head_dim,
             float(module.scaling),
-            rope if getattr(module, "use_rope", True) else None,
+            rope if self._ropes and getattr(module, "use_rope", True) else None,
             self._windows[kind],
             query_norm=self.optional_norm(module, "q_norm"),
             key_norm=self.optional_norm(module, "k_norm"),
@@ -110,14 +118,22 @@ class LlamaReader:
         return MlpSpec([gate, up], down, activation(module.act_fn), before)
 
     def experts(self, router: Any, module: Any, before: NormSpec) -> ExpertsSpec:
+        has_gates = hasattr(module, "gate_up_proj")
         return ExpertsSpec(
             *self.router(self.own(router, "Router")),
-            expert_stack(self.own(module, "Experts"), "gate_up_proj"),
+            expert_stack(self.own(module, "Experts"), "gate_up_proj" if has_gates else "up_proj"),
             expert_stack(module, "down_proj"),
             self.experts_activation(module),
             before_router=before,
             before=before,
             renormalizes=getattr(router, "norm_topk_prob", True),
+        )
+
+    def sigmoid_experts(self, block: Any, biases: Tensor | None, before: NormSpec) -> ExpertsSpec:
+        ones = torch.ones(block.gate.num_experts, device="cpu")
+        return self.experts(block.gate, block.experts, before)._replace(
+            scales=block.gate.routed_scaling_factor * ones,
+            choice_biases=0 * ones if biases is None else biases,
         )
 
     def router(self, module: Any) -> tuple[Weights, int]:

@@ -13,6 +13,7 @@ from hf_ahsd.quantize.layers import is_quantized
 _ACTIVATIONS = {
     "SiLU": ActivationKind.SILU,
     "SiLUActivation": ActivationKind.SILU,
+    "ReLUSquaredActivation": ActivationKind.SQUARED_RELU,
     "GELUTanh": ActivationKind.GELU_TANH,
 }
 

@@ -1,8 +1,9 @@
-"""Qwen3.5, dense or with experts, in which most layers use the gated delta rule."""
+"""Qwen3.5, dense or with experts, and Qwen3-Next. Most of their layers use the gated delta rule."""
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from hf_ahsd.executor.families.mixtral import MixtralReader
 from hf_ahsd.executor.families.modules import convolution, linear, linears, require
@@ -38,5 +39,16 @@ class Qwen35Reader(MixtralReader):
             step_biases=module.dt_bias,
             output_norm=NormSpec(norm.weight, norm.variance_epsilon),
         )
-        projection = linears(module, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        if hasattr(module, "in_proj_qkvz"):
+            projection = linears(module, "in_proj_qkvz", "in_proj_ba")
+            rule = rule._replace(order=_order_of_outputs(module))
+        else:
+            projection = linears(module, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
         return MixerSpec(rule, projection, linear(module.out_proj), before)
+
+
+def _order_of_outputs(module: Any) -> Tensor:
+    """Qwen3-Next groups its outputs by key head. Given their numbers, it shows where each goes."""
+    sizes = [module.in_proj_qkvz.out_features, module.in_proj_ba.out_features]
+    numbers = torch.arange(sum(sizes), device="cpu")[None, None].split(sizes, -1)
+    return torch.cat([each.flatten() for each in module.fix_query_key_value_ordering(*numbers)])

@@ -8,6 +8,7 @@ from hf_ahsd.executor.families.gpt_oss import GptOssReader
 from hf_ahsd.executor.families.granite import GraniteMoeReader, GraniteReader
 from hf_ahsd.executor.families.lfm2 import Lfm2Reader
 from hf_ahsd.executor.families.llama import LlamaReader
+from hf_ahsd.executor.families.mamba2 import GraniteHybridReader, NemotronHReader
 from hf_ahsd.executor.families.ministral3 import Ministral3Reader
 from hf_ahsd.executor.families.mixtral import MixtralReader
 from hf_ahsd.executor.families.olmo import OlmoReader
@@ -20,14 +21,18 @@ from hf_ahsd.support.model_kinds import is_multimodal
 READERS: dict[str, type[LlamaReader]] = {
     "gemma3_text": Gemma3Reader,
     "gemma4_text": Gemma4Reader,
+    "gemma4_unified_text": Gemma4Reader,
     "gpt_oss": GptOssReader,
     "granite": GraniteReader,
     "granitemoe": GraniteMoeReader,
+    "granitemoehybrid": GraniteHybridReader,
     "lfm2": Lfm2Reader,
+    "lfm2_moe": Lfm2Reader,
     "llama": LlamaReader,
     "ministral3": Ministral3Reader,
     "mistral": LlamaReader,
     "mixtral": MixtralReader,
+    "nemotron_h": NemotronHReader,
     "olmo2": OlmoReader,
     "olmo3": OlmoReader,
     "phi3": Phi3Reader,
@@ -38,12 +43,15 @@ READERS: dict[str, type[LlamaReader]] = {
     "qwen3_5_moe_text": Qwen35Reader,
     "qwen3_5_text": Qwen35Reader,
     "qwen3_moe": MixtralReader,
+    "qwen3_next": Qwen35Reader,
+    "qwen3_vl_moe_text": MixtralReader,
     "qwen3_vl_text": LlamaReader,
     "smollm3": LlamaReader,
 }
 #: Multimodal models that hand text to their tower as it is.
 _WRAPPERS = frozenset(
-    "gemma3 gemma4 idefics3 llava mistral3 qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl smolvlm".split()
+    "gemma3 gemma4 gemma4_unified idefics3 llava mistral3 qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl "
+    "qwen3_vl_moe smolvlm".split()
 )
 
 

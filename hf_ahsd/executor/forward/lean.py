@@ -118,8 +118,9 @@ class LeanForward(PaddedForward):
             qk, v = qkv.unflatten(0, (-1, size)).split([turned, self._kv_heads])
             return torch.cat([qk[:, pairs], v]).flatten(0, 1)
 
-        attention, mlp = _parts(layer)
-        qkv, qkv_bias = _join(layer.mixer.projection)
+        (attention, mlp), mixer = _parts(layer), layer.mixer
+        assert mixer is not None
+        qkv, qkv_bias = _join(mixer.projection)
         qkv_bias = None if qkv_bias is None else arrange(qkv_bias)
         qk_gain = None
         if attention.query_norm and attention.key_norm:
@@ -129,8 +130,8 @@ class LeanForward(PaddedForward):
             )
             qk_gain = torch.cat(gains)[:, pairs].to(self._dtype)
         return _Layer(
-            qkv=self._linear(arrange(qkv), qkv_bias, layer.mixer.before),
-            out=self._linear(*_join([layer.mixer.output])),
+            qkv=self._linear(arrange(qkv), qkv_bias, mixer.before),
+            out=self._linear(*_join([mixer.output])),
             gate_up=self._linear(*_join(mlp.gate_up), mlp.before),
             down=self._linear(*_join([mlp.down])),
             qk_gain=qk_gain,
@@ -144,7 +145,7 @@ class LeanForward(PaddedForward):
 
 
 def _parts(layer: LayerSpec) -> tuple[AttentionSpec, MlpSpec]:
-    attention, mlp = layer.mixer.method, layer.feed_forward.mlp
+    attention, mlp = layer.mixer and layer.mixer.method, layer.feed_forward.mlp
     assert isinstance(attention, AttentionSpec) and mlp is not None
     return attention, mlp
 

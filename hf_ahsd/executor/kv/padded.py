@@ -1,11 +1,13 @@
 """Moves states between transformers' padded caches and the engine's unpadded rows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.cache_utils import DummyLayer
 
 from hf_ahsd.executor.kv.cache import States
 from hf_ahsd.kernels.recurrent import LayerState
@@ -35,12 +37,11 @@ def extend_cache(cache: Cache, rows: Sequence[States], mask: Tensor) -> None:
         recurrent, zip(*(row.recurrent for row in rows), strict=True), strict=True
     ):
         _set_state(cache.layers[at], states, mask.shape[1])
-    for layer in range(len(rows[0].layers) + len(recurrent)):
-        if layer not in recurrent:
-            keys, values = zip(*(row.layers.pop(0) for row in rows), strict=True)
-            cache.update(
-                *(_pad(each, lengths, mask)[:, :, past:] for each in (keys, values)), layer
-            )
+    idle = [at for at, layer in enumerate(cache.layers) if isinstance(layer, DummyLayer)]
+    attending = (at for at in itertools.count() if at not in recurrent and at not in idle)
+    for layer in itertools.islice(attending, len(rows[0].layers)):
+        keys, values = zip(*(row.layers.pop(0) for row in rows), strict=True)
+        cache.update(*(_pad(each, lengths, mask)[:, :, past:] for each in (keys, values)), layer)
 
 
 def is_recurrent(layer: nn.Module) -> bool:

@@ -18,7 +18,12 @@ TESTED_ARCHITECTURES = frozenset(
     "llama mistral mixtral qwen2 qwen3 gemma2 gemma3_text phi3 gpt2 gpt_neox opt whisper".split()
 )
 _ONE_WINDOW_FOR_ALL_LAYERS = frozenset({"ministral3", "mistral", "mixtral", "phi3"})
-_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
+_WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
+#: A config's names for Mamba-2's kernel size, groups, heads, state size and head size.
+_MAMBA2_SIZES = {
+    "granitemoehybrid": "mamba_d_conv mamba_n_groups mamba_n_heads mamba_d_state mamba_d_head",
+    "nemotron_h": "conv_kernel n_groups mamba_num_heads ssm_state_size mamba_head_dim",
+}
 _CONTEXTS = ("max_position_embeddings", "max_target_positions")
 _LIMITING_WORDS = ("window", "attention_chunk", "topk")
 
@@ -57,7 +62,7 @@ class ModelInfo:
         for index, kind in enumerate(kinds[:with_own_keys]):
             own = config.per_layer_config[index] if config.is_heterogeneous else config
             heads = getattr(own, "num_attention_heads", None)
-            if heads and kind not in _RECURRENT_LAYERS:
+            if heads and kind not in _WITHOUT_KEYS:
                 size = getattr(own, "head_dim", None) or own.hidden_size // heads
                 key_heads = getattr(own, "num_key_value_heads", None) or heads
                 specs.append(KeyValues(key_heads, size, self.windows.get(kind)))
@@ -65,7 +70,7 @@ class ModelInfo:
 
     @functools.cached_property
     def recurrent(self) -> list[Recurrent]:
-        """What each layer with the delta rule or a short convolution keeps."""
+        """What each layer with the delta rule, Mamba-2 or a short convolution keeps."""
         config, specs = self.config, []
         for kind in getattr(config, "layer_types", None) or ():
             if kind == "conv" and hasattr(config, "conv_L_cache"):
@@ -75,6 +80,11 @@ class ModelInfo:
                 sizes = config.linear_key_head_dim, config.linear_value_head_dim
                 channels = 2 * heads[0] * sizes[0] + heads[1] * sizes[1]
                 specs.append(Recurrent(channels, config.linear_conv_kernel_dim, *heads, *sizes))
+            elif kind == "linear_attention" and config.model_type in _MAMBA2_SIZES:
+                names = _MAMBA2_SIZES[config.model_type].split()
+                kernel, groups, count, state, size = (getattr(config, name) for name in names)
+                channels = 2 * groups * state + count * size
+                specs.append(Recurrent(channels, kernel, groups, count, state, size, True))
         return specs
 
     @property

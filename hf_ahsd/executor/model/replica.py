@@ -17,15 +17,18 @@ _MOST_LAYERS = 6  # a whole period of Gemma 3's sliding and full layers
 _HEADS, _SIZE = 2, 64
 _DEPTHS = ("num_hidden_layers", "n_layer", "encoder_layers", "decoder_layers")
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim")
-_BY_LAYER = ("layer_types", "no_rope_layers")
+_BY_LAYER = ("layer_types", "layers_block_type", "no_rope_layers")
 _NEW_VALUES = {
     _HEADS: "num_attention_heads n_head encoder_attention_heads decoder_attention_heads "
-    "num_experts_per_tok top_k_experts linear_num_key_heads",
+    "num_experts_per_tok top_k_experts linear_num_key_heads mamba_n_groups n_groups",
     _SIZE: "vocab_size intermediate_size n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim "
-    "moe_intermediate_size shared_expert_intermediate_size vocab_size_per_layer_input",
-    1: "num_key_value_heads",
-    4: "sliding_window num_experts num_local_experts linear_num_value_heads",
-    16: "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
+    "moe_intermediate_size shared_expert_intermediate_size vocab_size_per_layer_input "
+    "shared_intermediate_size moe_shared_expert_intermediate_size",
+    1: "num_key_value_heads n_group topk_group",
+    4: "sliding_window num_experts num_local_experts n_routed_experts linear_num_value_heads "
+    "mamba_n_heads mamba_num_heads",
+    16: "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input mamba_d_state "
+    "ssm_state_size mamba_head_dim mamba_chunk_size chunk_size",
 }
 _SHRUNK = {name: value for value, names in _NEW_VALUES.items() for name in names.split()}
 
@@ -47,7 +50,10 @@ def replica_of(model: PreTrainedModel) -> PreTrainedModel:
         is_gain = weight.dim() == 1 and name.endswith(("weight", "scale"))
         weight.data.normal_(is_gain, max(weight.shape[-1], 25) ** -0.5, generator=generator)
     for name, buffer in replica.named_buffers():
-        buffer.copy_(model.get_buffer(name))
+        if ".layers." in name and "bias" in name:  # a router's, which has fewer experts now
+            buffer.normal_(0, 0.1, generator=generator)
+        else:
+            buffer.copy_(model.get_buffer(name))
     return replica
 
 
@@ -60,6 +66,9 @@ def _shrink(config: PreTrainedConfig) -> None:
     # Heads keep their size, so that RoPE's buffers fit.
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     changes = _SHRUNK | dict.fromkeys(_WIDTHS, _HEADS * size)
+    changes["mamba_d_head"] = (
+        settings.get("mamba_expand", 0) * _HEADS * size // _SHRUNK["mamba_n_heads"]
+    )
     if shared := settings.get("num_kv_shared_layers"):
         first_shared = config.num_hidden_layers - shared
         changes["num_kv_shared_layers"] = sum(layer >= first_shared for layer in layers)
@@ -79,10 +88,11 @@ def _shrink(config: PreTrainedConfig) -> None:
 
 
 def _kept_layers(config: PreTrainedConfig) -> Sequence[int]:
-    """The first few. Where layers differ in more than their type, the first of each sort."""
+    """The first few. Where those would leave out some sort of layer, the first of each sort."""
     shared = getattr(config, "num_kv_shared_layers", 0)
-    if not (shared or config.is_heterogeneous):
+    kinds = list(getattr(config, "layer_types", None) or ())
+    if not (shared or config.is_heterogeneous or set(kinds) - set(kinds[:_MOST_LAYERS])):
         return range(_MOST_LAYERS)
     first_shared = config.num_hidden_layers - shared
-    sorts = [(kind, at >= first_shared) for at, kind in enumerate(config.layer_types)]
+    sorts = [(kind, at >= first_shared) for at, kind in enumerate(kinds)]
     return [sorts.index(sort) for sort in dict.fromkeys(sorts)]

@@ -23,9 +23,10 @@ from hf_ahsd.io.data.records import Chat
 from hf_ahsd.io.loading.prompting import Prompting
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.io.loading.target import load_target
+from hf_ahsd.quantize.loading import Checkpoint
 from hf_ahsd.support.aliases import Keywords
 from hf_ahsd.support.model_kinds import unwrap
-from hf_ahsd.support.pretrained import find_file, is_speech_model, load_tokenizer
+from hf_ahsd.support.pretrained import find_file, is_speech_model
 from hf_ahsd.support.tokens import as_token_set
 
 #: These override a model's generation config. Its stop strings apply as those of --stop do.
@@ -154,7 +155,7 @@ def tokenizer_of(setup: Setup) -> Any:
             )
         return setup.tokenizer
     source, revision = setup.tokenizer_source
-    tokenizer = load_tokenizer(source, revision=revision, trust_remote_code=setup.trust_remote_code)
+    tokenizer = Checkpoint(source, setup.trust_remote_code, revision=revision).tokenizer()
     if setup.adapter and setup.tokenizer is None:
         if template := find_file(setup.adapter, "chat_template.jinja"):
             tokenizer.chat_template = template.read_text(encoding="utf-8")

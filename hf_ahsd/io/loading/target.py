@@ -1,38 +1,58 @@
 """Loads a target by its name, with the precision, the device and the adapter that it is to have."""
 
+import os
+from typing import Any
+
 import torch
-from transformers import AutoConfig, PreTrainedModel
+import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.io.loading.setup import Setup
-from hf_ahsd.quantize.configs import CONFIGS, saved_precision
-from hf_ahsd.quantize.packing import pack_weights
-from hf_ahsd.support.aliases import Keywords
-from hf_ahsd.support.pretrained import load_model, load_pretrained, located
+from hf_ahsd.quantize.configs import saved_precision
+from hf_ahsd.quantize.loading import Checkpoint
+from hf_ahsd.support.pretrained import check_hub_options
+
+
+def load(
+    name: str | os.PathLike[str],
+    precision: str | None = None,
+    *,
+    dtype: torch.dtype | str = "auto",
+    device_map: Any = None,
+    trust_remote_code: bool = False,
+    **hub_options: Any,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Loads any checkpoint as an ordinary transformers model, with its tokenizer.
+
+    A float checkpoint stays as it is, and a quantized one stays about its size. `precision` may ask
+    for "int8" or "int4" instead, and a `dtype` alone for floats. `hub_options` are `revision`,
+    `token` and the like.
+    """
+    check_hub_options("load", hub_options)
+    checkpoint = Checkpoint(os.fspath(name), trust_remote_code, **hub_options)
+    config, kind = checkpoint.config, None
+    # The usual class of some multimodal models would leave their vision tower out.
+    seeing = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if getattr(seeing, "__name__", None) in (config.architectures or ()):
+        kind = transformers.AutoModelForImageTextToText
+    tokenizer = checkpoint.tokenizer()  # first, since it fails sooner
+    return checkpoint.model(precision, dtype, device_map, kind), tokenizer
+
+
+def checkpoint_of(setup: Setup) -> Checkpoint:
+    return Checkpoint(setup.model, setup.trust_remote_code, revision=setup.revision)
 
 
 def load_target(
     setup: Setup, dtype: str, device: torch.device, precision: str | None = None
 ) -> PreTrainedModel:
-    name, is_gguf = setup.model, located(setup.model)[1] is not None
-    options: Keywords = {
-        "revision": setup.revision,
-        "trust_remote_code": setup.trust_remote_code,
-    }
-    config = load_pretrained(AutoConfig, name, **options)
-    if saved := saved_precision(config):
-        if precision not in (None, saved):
-            raise ValueError(f"{name} is in {saved} already. For {precision}, give the original.")
-        # Anywhere else it would become floats, so that has to be asked for.
-        device = device if setup.device else torch.device("cpu")
-    elif precision and not is_gguf:
-        options["quantization_config"] = CONFIGS[precision]()
-    adapter = None
-    if setup.adapter is not None:
-        from hf_ahsd.io.loading.adapter import Adapter  # PEFT is optional
+    checkpoint = checkpoint_of(setup)
+    if saved_precision(checkpoint.config) and not setup.device:
+        device = torch.device("cpu")  # anywhere else it would become floats
+    if setup.adapter is None:
+        return checkpoint.model(precision, dtype, device)
+    from hf_ahsd.io.loading.adapter import Adapter  # PEFT is optional
 
-        adapter = Adapter(setup.adapter)
-        options["kind"] = adapter.model_class(config)
-    model = load_model(name, config, dtype=dtype, device_map=device, **options)
-    if precision and is_gguf:  # transformers takes only one quantizer, and has its own for these
-        pack_weights(model, precision)
-    return model if adapter is None else adapter.applied_to(model)
+    adapter = Adapter(setup.adapter)
+    kind = adapter.model_class(checkpoint.config)
+    return adapter.applied_to(checkpoint.model(precision, dtype, device, kind))

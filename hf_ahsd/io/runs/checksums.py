@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from hf_ahsd.config import AUTO_DRAFT, MTP_DRAFT, SELF_DRAFT
 from hf_ahsd.io.loading.setup import Setup
-from hf_ahsd.support.pretrained import find_file, located
+from hf_ahsd.quantize.imported.gguf.finding import gguf_files
+from hf_ahsd.support.pretrained import find_file
 
 #: In the order in which transformers and PEFT prefer them.
 _WEIGHTS = (
@@ -46,9 +47,11 @@ def checksums(setup: Setup) -> dict[str, str]:
 
 def _model_bytes(model: PreTrainedModel | None, revision: str | None = None) -> Iterator[Any]:
     if isinstance(model, str):
-        source, gguf_file = located(model)
-        for name in [gguf_file] if gguf_file else (*_CONFIGS, *_weight_files(source, revision)):
-            yield from _file_bytes(source, name, revision)
+        parts = gguf_files(model, revision=revision)
+        for part in parts:
+            yield from _file_bytes(str(part.absolute().parent), part.name, None)
+        for name in () if parts else (*_CONFIGS, *_weight_files(model, revision)):
+            yield from _file_bytes(model, name, revision)
     elif model is not None:
         yield repr(vars(model).get("active_adapter")).encode()
         for value in model.state_dict().values():

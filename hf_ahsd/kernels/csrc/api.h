@@ -13,9 +13,17 @@
 namespace ahsd {
 
 // Rises with any change to this file or to a layout of weights. An exported folder checks it.
-constexpr int kVersion = 4;
+constexpr int kVersion = 5;
 
-enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
+enum class Type : int32_t {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kInt8,
+  kInt4,
+  kBlock4,
+  kReorderedBlock4
+};
 
 struct Threads {
   int32_t count;
@@ -90,12 +98,15 @@ struct Convolution {
   const float* bias;     // or null
 };
 
+// The gated delta rule, or Mamba-2, which is that rule without its recall.
 struct DeltaRule {
   const float *decay_rates, *step_biases;  // for each value head
   Norm output;
+  const float* skips;    // Mamba-2 adds this much of each value head's input to its result
+  const int32_t* order;  // for each place of the projection, the output that belongs there; or null
 };
 
-enum class MixerKind : int32_t { kAttention, kGatedDelta, kShortConvolution };
+enum class MixerKind : int32_t { kAttention, kGatedDelta, kShortConvolution, kMamba2, kNone };
 
 // The part of a layer in which tokens see each other.
 struct Mixer {
@@ -108,8 +119,9 @@ struct Mixer {
   DeltaRule delta_rule;
 };
 
-// kClampedSwiglu is gpt-oss's, in which gates and ups alternate. The others have the gates first.
-enum class ActivationKind : int32_t { kSilu, kGeluTanh, kClampedSwiglu };
+// kClampedSwiglu is gpt-oss's, in which gates and ups alternate. kSquaredRelu has no gates. The
+// others have the gates first.
+enum class ActivationKind : int32_t { kSilu, kGeluTanh, kClampedSwiglu, kSquaredRelu };
 
 struct Activation {
   ActivationKind kind;
@@ -117,7 +129,7 @@ struct Activation {
 };
 
 struct Mlp {
-  // If `gate_up` has an odd number of outputs, the last one's sigmoid weighs the result.
+  // If `gate_up` has an output after its gates and ups, that one's sigmoid weighs the result.
   Projection gate_up, down;
   Activation activation;
   Norm before, after;
@@ -131,9 +143,11 @@ struct Experts {
   Activation activation;
   Norm before_router, before, after;
   const float* scales;  // for each expert's weight, or null
+  // With these, weights are sigmoids and not a softmax. They are added only to choose the experts.
+  const float* choice_biases;
 };
 
-enum class FeedForwardKind : int32_t { kMlp, kExperts, kMlpAndExperts };
+enum class FeedForwardKind : int32_t { kMlp, kExperts, kMlpAndExperts, kNone };
 
 struct FeedForward {
   FeedForwardKind kind;

@@ -34,7 +34,7 @@ class Pass {
         attention_.emplace_back(threads, model, attention, cache, batch, rows_, longest_);
       }
       const Experts& experts = layer->feed_forward.experts;
-      if (layer->feed_forward.kind != FeedForwardKind::kMlp && !step_for(experts, experts_)) {
+      if (experts.count && !step_for(experts, experts_)) {
         experts_.emplace_back(threads, experts, rows_, longest_);
       }
     }
@@ -80,8 +80,11 @@ class Pass {
   // Past the last layer that writes to the cache, only the tokens that want logits go on.
   int last_layer_for_all_tokens() const {
     int last = model_.layer_count - 1;
-    while (last > 0 && model_.layers[last].mixer.attention.key_source == KeySource::kEarlierLayer)
-      --last;
+    auto writes = [](const Mixer& mixer) {
+      return mixer.kind != MixerKind::kNone &&
+             mixer.attention.key_source != KeySource::kEarlierLayer;
+    };
+    while (last > 0 && !writes(model_.layers[last].mixer)) --last;
     for (int at = 0; at < batch_.feature_count; ++at)
       last = std::max(last, batch_.feature_layers[at]);
     return last;
@@ -154,6 +157,10 @@ class Pass {
 
   // All of the chunk goes into the cache, and the `remaining` tokens go on. It returns those.
   Chunk mix(Worker& worker, const Mixer& mixer, Chunk chunk, Chunk remaining) const {
+    if (mixer.kind == MixerKind::kNone) {
+      narrow_down(worker, chunk, remaining);
+      return remaining;
+    }
     project_normed(worker, mixer.before, mixer.in, chunk.count);
     if (mixer.kind == MixerKind::kAttention) {
       const AttentionStep<Number>& step = *step_for(mixer.attention, attention_);
@@ -165,8 +172,9 @@ class Pass {
         step.attend(worker, mixer, remaining);
       }
     } else {
-      if (mixer.kind == MixerKind::kGatedDelta) recurrent_.gated_delta(worker, mixer, chunk);
-      else recurrent_.short_convolution(worker, mixer, chunk);
+      if (mixer.kind == MixerKind::kShortConvolution)
+        recurrent_.short_convolution(worker, mixer, chunk);
+      else recurrent_.delta_rule(worker, mixer, chunk);
       narrow_down(worker, chunk, remaining);
     }
     auto fill = [&](int row, Slice slice, float* to) {
@@ -177,12 +185,13 @@ class Pass {
   }
 
   void feed_forward(Worker& worker, const FeedForward& part, int count) const {
+    if (part.kind == FeedForwardKind::kNone) return;
     const Mlp& mlp = part.mlp;
     const bool has_mlp = part.kind != FeedForwardKind::kExperts;
     const bool has_experts = part.kind != FeedForwardKind::kMlp;
-    const bool is_weighted = outputs_of(mlp.gate_up) % 2;
     const ExpertsStep* experts = has_experts ? step_for(part.experts, experts_) : nullptr;
     const int inner = mlp.down.parts[0].inputs, size = rows_.hidden_size;
+    const bool is_weighted = outputs_of(mlp.gate_up) > 2 * inner;
     if (has_mlp) {
       project_normed(worker, mlp.before, mlp.gate_up, count);
       auto fill = [&](int row, Slice slice, float* to) {

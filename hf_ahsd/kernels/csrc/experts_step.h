@@ -17,7 +17,7 @@ class ExpertsStep {
         inner_(shape.down.inputs),
         picks_(most_tokens * active_),
         scratch_(threads, round_up(std::max(rows.hidden_size, inner_), kBlock)),
-        scores_(most_tokens, count_),
+        scores_(most_tokens, 2 * count_),
         chosen_(1, picks_),
         weights_(1, picks_),
         seats_(1, picks_),
@@ -43,15 +43,17 @@ class ExpertsStep {
       if (tokens == 1) route(experts, 0);
       seat(picks);
     });
-    share_slices(worker, tokens, size, [&](int token, Slice slice) {
-      rms_norm(experts.before, rows_.hidden[token], size, slice, row);
-      put(experts.gate_up, row, slice, token * active_, active_);
-    });
+    share_slices(worker, tokens, size, format_of(experts.gate_up).reorders,
+                 [&](int token, Slice slice) {
+                   rms_norm(experts.before, rows_.hidden[token], size, slice, row);
+                   put(experts.gate_up, row, slice, token * active_, active_);
+                 });
     multiply(worker, experts.gate_up, picks);
-    share_slices(worker, picks, inner_, [&](int pick, Slice slice) {
-      activate(experts.activation, product(pick), inner_, slice, row);
-      put(experts.down, row, slice, pick, 1);
-    });
+    share_slices(worker, picks, inner_, format_of(experts.down).reorders,
+                 [&](int pick, Slice slice) {
+                   activate(experts.activation, product(pick), inner_, slice, row);
+                   put(experts.down, row, slice, pick, 1);
+                 });
     multiply(worker, experts.down, picks);
   }
 
@@ -79,13 +81,26 @@ class ExpertsStep {
   void route(const Experts& experts, int token) const {
     int64_t* const chosen = chosen_[0] + token * active_;
     float* const weights = weights_[0] + token * active_;
-    best_few(scores_[token], count_, active_, chosen, weights);
+    if (experts.choice_biases) choose_by_sigmoid(experts, scores_[token], chosen, weights);
+    else best_few(scores_[token], count_, active_, chosen, weights);
     float total = 0;
     for (int at = 0; at < active_; ++at) total += weights[at];
     for (int at = 0; at < active_; ++at) {
       if (experts.renormalizes) weights[at] /= total;
       if (experts.scales) weights[at] *= experts.scales[chosen[at]];
     }
+  }
+
+  // The second half of a token's `scores` is scratch.
+  void choose_by_sigmoid(const Experts& experts, float* scores, int64_t* chosen,
+                         float* weights) const {
+    float* const biased = scores + count_;
+    for (int at = 0; at < count_; ++at) {
+      scores[at] = 1 / (1 + std::exp(-scores[at]));
+      biased[at] = scores[at] + experts.choice_biases[at];
+    }
+    rank(biased, count_, active_, chosen);
+    for (int at = 0; at < active_; ++at) weights[at] = scores[chosen[at]];
   }
 
   // Sorts the picks by expert. An expert with more than a stack of them gets several even jobs.
@@ -113,7 +128,7 @@ class ExpertsStep {
   void put(const Matrix& experts, float* row, Slice slice, int first, int count) const {
     pad_to_block(row, slice);
     const Seat* const seats = seats_[0];
-    if (!format_of(experts).has_gains)
+    if (!format_of(experts).has_own_tokens)
       return tokens_.put(experts, row, slice, seats + first, count);
     for (int pick = first; pick < first + count; ++pick) {
       tokens_.put(expert_of(experts, chosen_[0][pick]), row, slice, seats + pick, 1);

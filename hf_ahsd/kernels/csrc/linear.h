@@ -45,11 +45,13 @@ class Projector {
                int64_t stride, Then then) const {
     const Split chunks(tokens, chunk_for(worker.threads));
     const int size = projection.parts[0].inputs;
+    const bool reorders = std::any_of(projection.parts, projection.parts + projection.count,
+                                      [](const Matrix& part) { return format_of(part).reorders; });
     float* const row = rows_[worker.index];
     for (int chunk = 0; chunk < chunks.pieces; ++chunk) {
       const int first = chunks.start(chunk), count = chunks.length(chunk);
       const Split stacks(count, kStack);
-      share_slices(worker, count, size, [&](int token, Slice slice) {
+      share_slices(worker, count, size, reorders, [&](int token, Slice slice) {
         fill(first + token, slice, row);
         prepare(projection, row, slice, seat_in(stacks, token));
       });
@@ -72,7 +74,7 @@ class Projector {
  private:
   // Parts that read their tokens in the same form share the first one's.
   static int buffer_of(const Projection& projection, int part) {
-    if (format_of(projection.parts[part]).has_gains) return part;
+    if (format_of(projection.parts[part]).has_own_tokens) return part;
     int first = 0;
     while (projection.parts[first].type != projection.parts[part].type) ++first;
     return first;

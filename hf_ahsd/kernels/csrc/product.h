@@ -1,8 +1,8 @@
 // What each format of weights does, and tokens in the form that a matrix's product reads.
 #pragma once
 
+#include "block4_product.h"
 #include "float_product.h"
-#include "quantized_product.h"
 #include "team.h"
 
 namespace ahsd {
@@ -18,11 +18,11 @@ constexpr int chunk_for(int threads) {
 }
 
 // Calls `run(row, slice)` for all of the rows. With fewer rows than threads, each is cut into
-// slices that can be rounded on their own.
+// slices that can be rounded on their own, unless they have to stay whole.
 template <class Run>
-void share_slices(Worker& worker, int rows, int size, Run run) {
-  const int groups = ceil_div(size, kWidestGroup);
-  const Split slices(groups, ceil_div(groups, ceil_div(worker.threads, std::max(rows, 1))));
+void share_slices(Worker& worker, int rows, int size, bool stay_whole, Run run) {
+  const int groups = ceil_div(size, kWidestGroup), threads = stay_whole ? 1 : worker.threads;
+  const Split slices(groups, ceil_div(groups, ceil_div(threads, std::max(rows, 1))));
   worker.share(rows * slices.pieces, [&](int task) {
     const int slice = task % slices.pieces, end = slices.start(slice + 1) * kWidestGroup;
     run(task / slices.pieces, Slice{slices.start(slice) * kWidestGroup, std::min(end, size)});
@@ -37,7 +37,7 @@ struct Seat {
 
 template <class Weight>
 struct FloatFormat {
-  static constexpr bool kHasGains = false;
+  static constexpr bool kHasOwnTokens = false, kReorders = false;
 
   static int64_t bytes(const Matrix& matrix) {
     return int64_t{matrix.outputs} * matrix.inputs * sizeof(Weight);
@@ -70,7 +70,7 @@ struct FloatFormat {
 
 template <int bits>
 struct QuantizedFormat {
-  static constexpr bool kHasGains = bits == 4;
+  static constexpr bool kHasGains = bits == 4, kHasOwnTokens = kHasGains, kReorders = false;
 
   static int64_t bytes(const Matrix& matrix) {
     const Groups groups(matrix.inputs);
@@ -111,9 +111,57 @@ struct QuantizedFormat {
   }
 };
 
+// If it `reorders`, its header is followed by the input that stands in each place of its blocks.
+template <bool reorders>
+struct Block4Format {
+  static constexpr bool kHasOwnTokens = reorders, kReorders = reorders;
+
+  static int64_t bytes(const Matrix& matrix) {
+    return before_panel(matrix, ceil_div(matrix.outputs, kPanel));
+  }
+
+  static void prepare(const Matrix& matrix, const float* row, Slice slice, const Seat* seats,
+                      int count, void* tokens) {
+    const auto* order = reinterpret_cast<const uint32_t*>(header(matrix) + 1);
+    for (int input = slice.first; input < slice.end; input += kBlock) {
+      float gathered[kBlock];
+      for (int at = 0; reorders && at < kBlock; ++at) {  // the order comes from a file
+        gathered[at] = row[std::min<uint32_t>(order[input + at], matrix.inputs - 1)];
+      }
+      TokenBlock rounded;
+      quantize_token_block(reorders ? gathered : row + input, rounded);
+      for (const Seat* seat = seats; seat < seats + count; ++seat) {
+        from(matrix, tokens, seat->first)[input / kBlock * seat->count + seat->index] = rounded;
+      }
+    }
+  }
+
+  static void multiply(const Matrix& matrix, int panel, void* tokens, int first, int count,
+                       Totals* totals) {
+    const auto* own = static_cast<const uint8_t*>(matrix.weights) + before_panel(matrix, panel);
+    block4_panel(*header(matrix), reinterpret_cast<const Block4*>(own), blocks(matrix),
+                 from(matrix, tokens, first), count, totals);
+  }
+
+ private:
+  static int blocks(const Matrix& matrix) { return ceil_div(matrix.inputs, kBlock); }
+  static const Block4Header* header(const Matrix& matrix) {
+    return static_cast<const Block4Header*>(matrix.weights);
+  }
+  static int64_t before_panel(const Matrix& matrix, int64_t panel) {
+    const int64_t order = reorders ? kBlock * sizeof(uint32_t) : 0;
+    return sizeof(Block4Header) + blocks(matrix) * (order + panel * sizeof(Block4));
+  }
+  static TokenBlock* from(const Matrix& matrix, void* tokens, int64_t first) {
+    return static_cast<TokenBlock*>(tokens) + first * blocks(matrix);
+  }
+};
+
 struct Format {
   // If so, each matrix needs the tokens prepared for itself.
-  bool has_gains;
+  bool has_own_tokens;
+  // If so, it prepares only whole rows.
+  bool reorders;
   int64_t (*bytes)(const Matrix&);
   // Puts a slice of one token into several seats. `row` is padded with zeros to a whole block.
   void (*prepare)(const Matrix&, const float* row, Slice slice, const Seat* seats, int count,
@@ -123,12 +171,14 @@ struct Format {
 };
 
 template <class Kind>
-constexpr Format kFormat{Kind::kHasGains, Kind::bytes, Kind::prepare, Kind::multiply};
+constexpr Format kFormat{Kind::kHasOwnTokens, Kind::kReorders, Kind::bytes, Kind::prepare,
+                         Kind::multiply};
 
 // In the order of `Type`.
 inline constexpr Format kFormats[] = {
     kFormat<FloatFormat<float>>, kFormat<FloatFormat<Bfloat16>>, kFormat<FloatFormat<Float16>>,
-    kFormat<QuantizedFormat<8>>, kFormat<QuantizedFormat<4>>,
+    kFormat<QuantizedFormat<8>>, kFormat<QuantizedFormat<4>>,    kFormat<Block4Format<false>>,
+    kFormat<Block4Format<true>>,
 };
 
 inline const Format& format_of(const Matrix& matrix) { return kFormats[int(matrix.type)]; }

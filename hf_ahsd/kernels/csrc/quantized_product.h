@@ -11,6 +11,7 @@ namespace ahsd {
 // With a dot product instruction, a block's products go straight into the 32-bit sums.
 struct Int8Dot {
   static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 12 : 6;
+  static constexpr bool kHasWideSums = true;
   Ints sums;
 
 #if defined(AHSD_NEON)  // which multiplies signed bytes on both sides
@@ -18,11 +19,14 @@ struct Int8Dot {
     return Ints(load<Words>(from) ^ 0x80808080);
   }
   static AHSD_INLINE Ints start(const TokenGroup&) { return Ints{}; }
+  static int32_t correction(int, int) { return 0; }
 #else
   static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
   static AHSD_INLINE Ints start(const TokenGroup& token) { return Ints{} + token.offset; }
+  static int32_t correction(int first_half, int second_half) { return first_half + second_half; }
 #endif
   AHSD_INLINE void open(Ints so_far, const TokenGroup&, int) { sums = so_far; }
+  AHSD_INLINE void open_with(int32_t correction) { sums = Ints{} + correction; }
   AHSD_INLINE Ints close(Ints) const { return sums; }
 
   AHSD_INLINE void add(Ints weights, Ints inputs) {
@@ -48,13 +52,18 @@ struct Int8Dot {
 struct Int8Dot {
   using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
   static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 8 : 5;
+  static constexpr bool kHasWideSums = false;
   Pairs sums;
 
   static AHSD_INLINE Ints weights(const uint8_t* from) { return load<Ints>(from); }
   static AHSD_INLINE Ints start(const TokenGroup&) { return Ints{}; }
   AHSD_INLINE void open(Ints, const TokenGroup& token, int block) {
-    sums = Pairs(Ints{} + load<int32_t>(token.block_offsets[block]));
+    open_with(load<int32_t>(token.block_offsets[block]));
   }
+  static int32_t correction(int first_half, int second_half) {
+    return int32_t(uint16_t(first_half) | uint32_t(second_half) << 16);
+  }
+  AHSD_INLINE void open_with(int32_t correction) { sums = Pairs(Ints{} + correction); }
 
   AHSD_INLINE void add(Ints weights, Ints inputs) {
 #if defined(AHSD_AVX512)
@@ -83,6 +92,12 @@ constexpr int kLookahead = 4096;  // bytes
 struct Fetch {
   const uint8_t* base;
   int next, end, per_block;
+
+  AHSD_INLINE void share_of_a_block() {
+    for (const int stop = std::min(next + per_block, end); next < stop; next += kCacheLine) {
+      prefetch<kL1>(base, next);
+    }
+  }
 };
 
 // The weights of the step at `input` of a block, for a vector of outputs from `channel` on.
@@ -110,10 +125,7 @@ AHSD_INLINE void quantized_tile(const uint8_t* group, int size, int channel,
   }
   for (int block = 0; block < size / kBlock; ++block) {
     const uint8_t* steps = group + block * kBlockBytes;
-    for (const int stop = std::min(fetch.next + fetch.per_block, fetch.end); fetch.next < stop;
-         fetch.next += kCacheLine) {
-      prefetch<kL1>(fetch.base, fetch.next);
-    }
+    fetch.share_of_a_block();
     Int8Dot dots[width][kVectors];
     AHSD_UNROLL
     for (int token = 0; token < width; ++token) {

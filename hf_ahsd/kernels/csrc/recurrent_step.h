@@ -1,11 +1,11 @@
-// The recurrent mixers, as steps of a parallel region: LFM2's short convolution, and Qwen3.5's
-// gated delta rule. A prompt, a guess and a lone token all take the same arithmetic.
+// The recurrent mixers, as steps of a parallel region: LFM2's short convolution, Qwen3.5's gated
+// delta rule, and Mamba-2. A prompt, a guess and a lone token all take the same arithmetic.
 #pragma once
 
 #include "cache.h"
 #include "chunk.h"
+#include "linear.h"
 #include "recurrent_state.h"
-#include "rowwise.h"
 
 namespace ahsd {
 
@@ -31,10 +31,11 @@ class RecurrentStep {
     });
   }
 
-  void gated_delta(Worker& worker, const Mixer& mixer, Chunk chunk) const {
+  void delta_rule(Worker& worker, const Mixer& mixer, Chunk chunk) const {
     const RecurrentLayer& shape = cache_.recurrent_layers[mixer.cache_layer];
+    worker.share(mixer.delta_rule.order ? chunk.count : 0, [&](int row) { reorder(mixer, row); });
     each_piece(worker, mixer, chunk, [&](int row, int first, int count) {
-      float* const values = rows_.projected[row] + first;
+      float* const values = DeltaInputs(mixer, shape, rows_.projected[row]).convolved + first;
       convolve(mixer, chunk.tokens[row], first, count, values);
       for (int at = 0; at < count; at += kLanes) {
         narrow(silu(widen(values + at, count - at)), values + at, count - at);
@@ -47,15 +48,7 @@ class RecurrentStep {
       const int run = task / bands;
       walk(mixer, chunk, runs.start(run), runs.end(run), task % bands, matrices_[worker.index]);
     });
-    worker.share(chunk.count, [&](int row) {
-      float* const results = rows_.mixed[row];
-      const int size = shape.value_size, all = shape.value_heads * size;
-      for (float* head = results; head < results + all; head += size) {
-        rms_norm(mixer.delta_rule.output, head, size, head);
-      }
-      const float* gates = DeltaInputs(shape, rows_.projected[row]).gates;
-      apply_gates(results, gates, all, [](Floats each) { return silu(each); });
-    });
+    worker.share(chunk.count, [&](int row) { gate_and_norm(mixer, shape, row); });
   }
 
  private:
@@ -64,18 +57,49 @@ class RecurrentStep {
   // Below this a decay becomes 0, since some CPUs are slow on the tiny products that would follow.
   static constexpr float kLowestLogDecay = -40;
 
-  // A token's projection. The convolution covers the first three parts.
+  // A token's projection. The convolution covers the queries, the keys and the values.
   struct DeltaInputs {
-    float *queries, *keys, *values, *gates, *strengths, *decays;
+    float *convolved, *queries, *keys, *values, *gates, *decays;
+    // Mamba-2 has no outputs for them. They are its steps, and follow its projection.
+    float* strengths;
 
-    DeltaInputs(const RecurrentLayer& shape, float* row)
-        : queries(row),
-          keys(queries + shape.key_heads * shape.key_size),
-          values(keys + shape.key_heads * shape.key_size),
-          gates(values + shape.value_heads * shape.value_size),
-          strengths(gates + shape.value_heads * shape.value_size),
-          decays(strengths + shape.value_heads) {}
+    DeltaInputs(const Mixer& mixer, const RecurrentLayer& shape, float* row) {
+      auto take = [&row](int count) { return std::exchange(row, row + count); };
+      const int all_keys = shape.key_heads * shape.key_size, heads = shape.value_heads;
+      const int all_values = heads * shape.value_size;
+      if (mixer.kind == MixerKind::kMamba2) {
+        gates = take(all_values), convolved = values = take(all_values);
+        keys = take(all_keys), queries = take(all_keys), decays = take(heads), strengths = row;
+      } else {
+        convolved = queries = take(all_keys), keys = take(all_keys), values = take(all_values);
+        gates = take(all_values), strengths = take(heads), decays = row;
+      }
+    }
   };
+
+  void reorder(const Mixer& mixer, int row) const {
+    float *const projected = rows_.projected[row], *const copy = rows_.mixed[row];
+    const int size = outputs_of(mixer.in);
+    std::copy_n(projected, size, copy);
+    for (int at = 0; at < size; ++at) projected[at] = copy[mixer.delta_rule.order[at]];
+  }
+
+  // The delta rule norms each head and then gates it. Mamba-2 gates first, and norms the heads that
+  // share their keys together.
+  void gate_and_norm(const Mixer& mixer, const RecurrentLayer& shape, int row) const {
+    const bool is_mamba = mixer.kind == MixerKind::kMamba2;
+    const int all = shape.value_heads * shape.value_size;
+    const int size = is_mamba ? all / shape.key_heads : shape.value_size;
+    float* const results = rows_.mixed[row];
+    const float* gates = DeltaInputs(mixer, shape, rows_.projected[row]).gates;
+    auto gate = [&] { apply_gates(results, gates, all, [](Floats each) { return silu(each); }); };
+    if (is_mamba) gate();
+    const auto [gain, epsilon] = mixer.delta_rule.output;
+    for (int first = 0; first < all; first += size) {
+      rms_norm({is_mamba ? gain + first : gain, epsilon}, results + first, size, results + first);
+    }
+    if (!is_mamba) gate();
+  }
 
   // Its number among its row's guesses, or -1 if it is committed.
   static int guess_of(const Token& token) { return token.cell - token.trunk_end; }
@@ -131,11 +155,13 @@ class RecurrentStep {
     }
   }
 
-  // Norms the queries and the keys, and works out each head's strength and decay, all in place.
+  // Norms the delta rule's queries and keys, and works out each head's strength and decay, all in
+  // place.
   void prepare_delta(const Mixer& mixer, const Token& token, int row) const {
     const RecurrentState state(cache_, mixer.cache_layer, token.slot);
     const RecurrentLayer& shape = state.shape;
-    const DeltaInputs inputs(shape, rows_.projected[row]);
+    const DeltaInputs inputs(mixer, shape, rows_.projected[row]);
+    const bool is_mamba = mixer.kind == MixerKind::kMamba2;
     const int size = shape.key_size;
     auto set_length = [size](float* vector, float length) {
       const float scale = length / std::sqrt(dot(vector, vector, size) + kNormEpsilon);
@@ -143,14 +169,13 @@ class RecurrentStep {
     };
     for (int head = 0; head < shape.key_heads; ++head) {
       float *query = inputs.queries + head * size, *key = inputs.keys + head * size;
-      set_length(query, 1 / std::sqrt(float(size)));
-      set_length(key, 1);
+      if (!is_mamba) set_length(query, 1 / std::sqrt(float(size))), set_length(key, 1);
       overlaps_[row][head] = dot(query, key, size);
     }
     for (int head = 0; head < shape.value_heads; ++head) {
-      inputs.strengths[head] = 1 / (1 + std::exp(-inputs.strengths[head]));
       const float step = inputs.decays[head] + mixer.delta_rule.step_biases[head];
       const float softplus = std::max(step, 0.f) + std::log1p(std::exp(-std::fabs(step)));
+      inputs.strengths[head] = is_mamba ? softplus : 1 / (1 + std::exp(-inputs.strengths[head]));
       const float log_decay = -mixer.delta_rule.decay_rates[head] * softplus;
       inputs.decays[head] = log_decay < kLowestLogDecay ? 0 : std::exp(log_decay);
     }
@@ -168,6 +193,7 @@ class RecurrentStep {
     const int start = band % RecurrentState::bands_per_head(shape) * kBand;
     const int width = std::min(kBand, shape.value_size - start);
     const int column = head * shape.value_size + start;
+    const float* const skips = mixer.delta_rule.skips;
     float* const committed = state.matrix(band);
     int held = -1;  // the guess after which `scratch` holds the matrix
 
@@ -185,17 +211,20 @@ class RecurrentStep {
 
     for (int row = first; row < end; ++row) {
       const Token& token = chunk.tokens[row];
-      const DeltaInputs inputs(shape, rows_.projected[row]);
+      const DeltaInputs inputs(mixer, shape, rows_.projected[row]);
       const float *key = inputs.keys + key_head * shape.key_size, decay = inputs.decays[head];
       Band recalled, answered, deltas = {};
-      read(matrix_before(token), shape.key_size, key, inputs.queries + key_head * shape.key_size,
-           recalled, answered);
+      const float *matrix = matrix_before(token),
+                  *query = inputs.queries + key_head * shape.key_size;
+      if (skips) read<false>(matrix, shape.key_size, key, query, recalled, answered);
+      else read<true>(matrix, shape.key_size, key, query, recalled, answered);
       for (int at = 0; at < width; at += kLanes) {
         const Floats values = widen(inputs.values + column + at, width - at);
         Floats& delta = deltas[at / kLanes];
         delta = (values - decay * recalled[at / kLanes]) * inputs.strengths[head];
         // This is what the query would read from the matrix after the token's step.
-        const Floats result = decay * answered[at / kLanes] + overlaps_[row][key_head] * delta;
+        Floats result = decay * answered[at / kLanes] + overlaps_[row][key_head] * delta;
+        if (skips) result += skips[head] * values;
         narrow(result, rows_.mixed[row] + column + at, width - at);
       }
       if (guess_of(token) >= 0) {
@@ -209,7 +238,8 @@ class RecurrentStep {
     }
   }
 
-  // The products of a key and of a query with one band of a matrix.
+  // The products of a key and of a query with one band of a matrix. Mamba-2 recalls nothing.
+  template <bool recalls>
   static AHSD_INLINE void read(const float* matrix, int rows, const float* key, const float* query,
                                Band& recalled, Band& answered) {
     Band by_key = {}, by_query = {};
@@ -218,7 +248,7 @@ class RecurrentStep {
       AHSD_UNROLL
       for (int at = 0; at < kBandVectors; ++at) {
         const Floats numbers = load_once(matrix + at * kLanes);
-        by_key[at] = multiply_add(broadcast(key[row]), numbers, by_key[at]);
+        if (recalls) by_key[at] = multiply_add(broadcast(key[row]), numbers, by_key[at]);
         by_query[at] = multiply_add(broadcast(query[row]), numbers, by_query[at]);
       }
     }

@@ -71,6 +71,12 @@ constexpr int odd_lane(int lane) { return 2 * lane + 1; }
 
 inline void activate(const Activation& activation, const float* gate_up, int size, Slice slice,
                      float* to) {
+  if (activation.kind == ActivationKind::kSquaredRelu) {
+    for (int at = slice.first; at < slice.end; ++at) {
+      to[at] = gate_up[at] < 0 ? 0 : gate_up[at] * gate_up[at];
+    }
+    return;
+  }
   if (activation.kind != ActivationKind::kClampedSwiglu) {
     return activate(activation.kind, gate_up, gate_up + size, slice, to);
   }

@@ -57,6 +57,11 @@ FAMILIES = {
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA | SHARED,
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
+    "lfm2_moe": families.LFM2_MOE | {"num_experts": 5, "routed_scaling_factor": 1.5},
+    "qwen3_next": families.DELTA | SHARED | {"head_dim": 8, "linear_num_value_heads": 4},
+    "granitemoehybrid": GRANITE | families.GRANITE4 | {"num_local_experts": 5, "mamba_n_groups": 2},
+    "nemotron_h": families.NEMOTRON | {"routed_scaling_factor": 2.5},
+    "gemma4_unified_text": families.MIXED | {"global_head_dim": 16, "attention_k_eq_v": True},
 }
 PRECISIONS = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06, "int8": 0.06, "int4": 0.06}
 
@@ -87,7 +92,8 @@ def errors_on_a_tree(model):
 
 
 def test_every_reader_is_tested():
-    towers = {"qwen2_5_vl_text", "qwen3_vl_text"}  # with their images, in test_families.py
+    # These run with their images, in test_families.py.
+    towers = {"qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
     assert {name.partition(":")[0] for name in FAMILIES} | towers == set(READERS)
 
 

@@ -93,7 +93,9 @@ def test_the_core_reads_embedded_images_unless_the_tower_does_more_with_them(nam
     resumed, resume = [], SlotRunner.resume
     monkeypatch.setattr(SlotRunner, "resume", lambda *a: resumed.append(resume(*a)))
     assert_equals_plain(families.pair(name)[0], None, families.with_images(name, [6, 3]))
-    assert bool(resumed) == (name in ("gemma3", "gemma4_large", "qwen3_vl"))
+    assert bool(resumed) == (
+        name in ("gemma3", "gemma4_large", "gemma4_unified", "qwen3_vl", "qwen3_vl_moe")
+    )
 
 
 @pytest.mark.parametrize("name", ["llava", "gemma4_large"])

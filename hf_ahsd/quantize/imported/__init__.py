@@ -1,0 +1,1 @@
+"""Reads the checkpoints that other libraries have quantized, a tensor at a time."""
