@@ -46,6 +46,8 @@ PARTS = {
     "cores": ["speed.cores {data}"],
     "serving": ["speed.serving clients {data} {servers}"],
     "long-prompts": ["speed.long_prompts {data} {ik}"],
+    "prefill": ["speed.prefill {data} {release}"],
+    "disk-cache": ["speed.disk_cache {data}"],
     "soak": ["speed.serving soak {data} --model HuggingFaceTB/SmolLM2-135M-Instruct"],
     "quality": [
         f"quality.task_scores {task} {{{data}}} {{kept}}"
@@ -117,6 +119,7 @@ def main() -> None:
             "peers_of_3b": handed_on(options, "llama_cpp", "ik_llama", inside="3b"),
             "peers_of_experts": handed_on(options, "llama_cpp", "ik_llama", inside="experts"),
             "servers": handed_on(options, "llama_cpp", "ik_llama", "release"),
+            "release": handed_on(options, "release"),
             "ik": handed_on(options, "ik_llama"),
         }
         for part in options.parts or [name for name in PARTS if not name.endswith("quality")]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_ahsd.quantize.registration import register_quantizers
 from hf_ahsd.quantize.text_writer import register_text_writer
+from hf_ahsd.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hf_ahsd.config import AHSDConfig as AHSDConfig
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from hf_ahsd.quantize.packing import pack_weights as pack_weights
     from hf_ahsd.stats import AHSDStats as AHSDStats
 
-__version__ = "0.3.0"
 
 #: The folder to pass as `custom_generate=`.
 STRATEGY = str(Path(__file__).parent / "frontend" / "strategy")

@@ -26,6 +26,8 @@ USUAL_BUDGETS = (0, IMPLIED_BUDGET, BALANCED)
 SELF_DRAFT = "self"
 #: As `assistant_model`: the draft that is expected to be fastest, which may be downloaded.
 AUTO_DRAFT = "auto"
+#: What the prefix cache may take of a disk.
+DEFAULT_PREFIX_DISK = "10GB"
 #: As `--draft`: the head in the target's own checkpoint, and lookup alone.
 MTP_DRAFT, NO_DRAFT = "mtp", "none"
 #: To which a target can be quantized.

@@ -19,6 +19,7 @@ from hf_ahsd.evaluation.environment import PeakMemory
 
 LONG, NEW_TOKENS, TUNING_TOKENS = 4000, 128, 800
 OURS = "hf_ahsd"
+SUM_UP = "Sum up each of these articles at length."
 _PEER_CONTEXT = LONG + 1024
 #: Each is a format, and then the flags.
 _PEER_SETTINGS = (
@@ -29,11 +30,13 @@ _PEER_SETTINGS = (
 _PEER_DRAFT = f"--spec-type draft:n_max=3,p_min=0 --batch-size {_PEER_CONTEXT}"
 
 
-def long_prompt(options: argparse.Namespace, tokenizer: Any, length: int) -> list[int]:
-    """News articles, and a request to sum them up."""
+def long_prompt(
+    options: argparse.Namespace, tokenizer: Any, length: int, question: str = SUM_UP
+) -> list[int]:
+    """News articles, and a question about them."""
     articles = spec_bench(options.data, tokenizer)["summarization"]
     text = tokenizer.decode(list(itertools.chain(*articles)), skip_special_tokens=True)
-    chat = [{"role": "user", "content": f"{text}\n\nSum up each of these articles at length."}]
+    chat = [{"role": "user", "content": f"{text}\n\n{question}"}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     return [*ids[: length - 20], *ids[-20:]]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
+from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, disk_cache, printable, read_json_schema
 from hf_ahsd.config import divergence_text, spread_seed
 from hf_ahsd.frontend.routes.generate import generate
 from hf_ahsd.frontend.schema.grammar import schema_processor
@@ -79,7 +79,8 @@ def run(options: argparse.Namespace) -> int:
                 yield name, rate
 
     if not options.compare:
-        stream(with_ahsd)
+        with disk_cache(options, pair.model):
+            stream(with_ahsd)
         return 0
     rates = dict(race(""))
     if packs_later:

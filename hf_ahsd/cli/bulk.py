@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, printable, read_json_schema
+from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, disk_cache, printable, read_json_schema
 from hf_ahsd.frontend.bulk.job import BatchJob, Sample
 from hf_ahsd.io.data.examples import Example, Examples
 from hf_ahsd.io.data.reader import Source, read_examples
@@ -62,7 +62,8 @@ def run(options: argparse.Namespace) -> int:
                     record(place, {"error": error})
             if todo := [place for place in todo if not examples[place.row].error]:
                 pair = Pair.load(setup, str(state.device))
-                _generate(options, pair, arguments, examples, todo, record)
+                with disk_cache(options, pair.model):
+                    _generate(options, pair, arguments, examples, todo, record)
         journal.collect()
         lines = answers.arrange()
     if state.is_main_process:

@@ -17,7 +17,7 @@ from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.io.loading.target import load_target
 from hf_ahsd.kernels.library import NO_CORE, core_name, runnable_builds, shares_torchs_threads
 from hf_ahsd.kernels.timings.machine import cpu_name, is_quiet
-from hf_ahsd.kernels.timings.timing import device_name, memory_bandwidth
+from hf_ahsd.kernels.timings.timing import device_name, memory_bandwidth, peak_products
 from hf_ahsd.quantize.layers import precision_of
 from hf_ahsd.support.cpus import allowed_cpus, cpu_quota, physical_cores
 from hf_ahsd.support.devices import execution_device
@@ -79,6 +79,8 @@ def _kernels() -> Lines:
         yield "kernels", error
     else:
         yield "kernels", "torch's own, with no compiled core" if name == NO_CORE else name
+        if peak := peak_products():
+            yield "peak", f"{peak / 1e9:.0f} billion int8 products a second"
 
 
 def _memory() -> Lines:

@@ -12,9 +12,7 @@ from hf_ahsd.cli.options import build_parser
 
 #: The extra that brings each optional module.
 _EXTRAS = {
-    **dict.fromkeys(
-        ("datasets", "openpyxl", "pandas", "pyarrow", "python_calamine", "xxhash"), "data"
-    ),
+    **dict.fromkeys(("datasets", "openpyxl", "pandas", "pyarrow", "python_calamine"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu", "scipy"), "eval"),
     **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
     **{name: name for name in ("peft", "xgrammar")},
@@ -40,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _check_quantize(options)
         if options.command == "doctor" and options.model is None:
             _refuse(options, _LOADING_A_MODEL, "--model")
+        if getattr(options, "prefix_cache_dir", "") is None:
+            _refuse(options, ["max_prefix_disk"], "--prefix-cache-dir")
         module = _generate_module(options) if options.command == "generate" else options.command
         return _run(module, options)
     except ModuleNotFoundError as error:
@@ -84,6 +84,8 @@ def _generate_module(options: argparse.Namespace) -> str:
         _refuse(options, (*_WRITING_DATA, *_READING_DATA), "--data")
         if not options.prompt.strip():
             raise ValueError("The prompt is empty.")
+        if options.compare and options.prefix_cache_dir:
+            raise ValueError("--compare would be unfair with --prefix-cache-dir. Leave one out.")
         return "answer"
     if options.output is None:
         raise ValueError("--data needs --output.")

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from hf_ahsd import __version__
-from hf_ahsd.config import BALANCED, PRECISIONS, USUAL_BUDGETS, Divergence, check_number
+from hf_ahsd.config import (
+    BALANCED,
+    DEFAULT_PREFIX_DISK,
+    PRECISIONS,
+    USUAL_BUDGETS,
+    Divergence,
+    check_number,
+)
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -86,6 +93,13 @@ def _add_budget(parser: argparse.ArgumentParser) -> None:
     add("--profile", type=Path, help="a file from `hf-ahsd calibrate`")
     add("--compile", action="store_true", help="compile the passes, as CUDA graphs on a GPU")
     add("--json-schema", type=Path, help="a file; every answer follows this schema")
+    add(
+        "--prefix-cache-dir",
+        type=Path,
+        metavar="DIR",
+        help="keep what has been read there, so that no later run reads it again",
+    )
+    add("--max-prefix-disk", help=f"the most that it may hold (default {DEFAULT_PREFIX_DISK})")
 
 
 def _add_eval(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from hf_ahsd.kernels.timings.float_products import faster_products
 from hf_ahsd.quantize.configs import Int4Config
 from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.quantize.packing import pack_weights
-from hf_ahsd.quantize.quantizer import mark_as_quantized
+from hf_ahsd.quantize.registration import mark_as_quantized
 from hf_ahsd.support.checkpoint_files import checkpoint_files
 from hf_ahsd.support.memory import drop_unedited_pages
 from hf_ahsd.support.model_kinds import is_multimodal

@@ -8,7 +8,7 @@ import sys
 
 import uvicorn
 
-from hf_ahsd.cli.shared import ahsd_arguments, read_json_schema
+from hf_ahsd.cli.shared import ahsd_arguments, disk_cache_arguments, read_json_schema
 from hf_ahsd.config import bytes_of
 from hf_ahsd.frontend.routes.enable import enable
 from hf_ahsd.io.loading.pair import Pair
@@ -46,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
             continuous_batching=options.batch_size,
             prefix_cache=memory or None,
             max_kv_memory=limit,
+            **disk_cache_arguments(options),
         )
         handle.shared.freeze()
         warm_up(pair, handle)

@@ -1,11 +1,16 @@
 """Turns the options that subcommands share into the library's arguments."""
 
 import argparse
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 
-from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT, Divergence
+from transformers import PreTrainedModel
+
+from hf_ahsd.config import IMPLIED_BUDGET, NO_DRAFT, Divergence, bytes_of
 from hf_ahsd.executor.profile import Profile
+from hf_ahsd.frontend.routes.enable import enable
 from hf_ahsd.frontend.schema.grammar import schema_text
 from hf_ahsd.support.aliases import Keywords
 
@@ -27,6 +32,24 @@ def ahsd_arguments(options: argparse.Namespace) -> Keywords:
         "profile": profile,
         **({"compile": True} if options.compile else {}),
     }
+
+
+def disk_cache_arguments(options: argparse.Namespace) -> Keywords:
+    """Those of `enable`."""
+    if options.max_prefix_disk is not None:
+        bytes_of("--max-prefix-disk", options.max_prefix_disk)
+    return {name: getattr(options, name) for name in ("prefix_cache_dir", "max_prefix_disk")}
+
+
+@contextlib.contextmanager
+def disk_cache(options: argparse.Namespace, model: PreTrainedModel) -> Iterator[None]:
+    """For a command that passes all its other settings with each call."""
+    if options.prefix_cache_dir is None:
+        yield
+        return
+    with enable(model, **disk_cache_arguments(options)) as handle:
+        handle.shared.freeze()
+        yield
 
 
 def budget_asked(options: argparse.Namespace) -> Divergence | None:

@@ -10,10 +10,9 @@ from transformers import PreTrainedModel
 
 from hf_ahsd.executor.compiled.cache import SPARE_CELLS
 from hf_ahsd.executor.compiled.shapes import padded_rows, padded_span
+from hf_ahsd.executor.kv.prefixes import PrefixCache
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.kernels.cache import BLOCK_CELLS, SCALE_BYTES
-
-_STATES_WITH_PREFIX_CACHE = 5  # its own, the one that it started from, and three to be cached
 
 
 class Kept(NamedTuple):
@@ -92,9 +91,13 @@ def kept_by(model: PreTrainedModel, in_core: bool, is_int8: bool, chunk_size: in
     ]
 
 
-def recurrent_bytes(model: PreTrainedModel, max_block: int, has_prefix_cache: bool) -> int:
+def recurrent_bytes(
+    model: PreTrainedModel, max_block: int, prefix_cache: PrefixCache | None
+) -> int:
     """A row's recurrent state, its usual checkpoints, and the traces of its guesses, in fp32."""
-    states = _STATES_WITH_PREFIX_CACHE if has_prefix_cache else 2
+    states = 2  # its own, and the one that it started from
+    if prefix_cache is not None:  # those near the prompt's end, and one where it parts from others
+        states += len(prefix_cache.checkpoint_offsets) + 1
     return 4 * sum(
         states * layer.numbers_per_row + max_block * layer.numbers_per_guess
         for layer in model_info(model).recurrent

@@ -98,7 +98,7 @@ def estimate_cost(
         + sum(_products(each, kernel, tokens) for each, kernel in kernels.items())
         for tokens in _WIDTHS
     ]
-    per_byte, per_product = _attention_rates(in_core, workload.size)
+    per_byte, per_product = _attention_rates(in_core, itemsize, workload.size)
     attention = per_byte * cached_bytes, per_product * attention_products
     cost = PassCost(_WIDTHS, tuple(curve), *attention).rising()
     audio = cost.over(getattr(config, "max_source_positions", 0))  # Whisper attends to all of it
@@ -122,15 +122,13 @@ def typical_cost(
     return PassCost(_WIDTHS, tuple(curve)).rising()
 
 
-def _attention_rates(in_core: bool, size: Size) -> tuple[float, float]:
-    """A CPU's milliseconds for a byte of the cache, and for a product of two fp32 numbers."""
+def _attention_rates(in_core: bool, itemsize: int, size: Size) -> tuple[float, float]:
+    """A CPU's milliseconds for a byte of the cache, and for a product of two of its numbers."""
     kernel = quantized_cost("int8", "huge") if in_core else stock_cost(size, torch.float32)
-    bytes_per_weight = 1 if in_core else 4
-    per_byte = kernel(1) / bytes_per_weight / 1e9
-    per_product = kernel(WIDTHS[-1]) / WIDTHS[-1] / 1e9
-    # A block streams the cache at about half the speed of a lone token's weights. A vector holds
-    # four times as many int8 numbers as fp32 ones.
-    return 2 * per_byte, per_product * 4 / bytes_per_weight
+    per_weight, per_product = kernel(1) / 1e9, kernel(WIDTHS[-1]) / WIDTHS[-1] / 1e9
+    if in_core:  # a vector holds fewer of the cache's numbers than of int8 ones
+        return per_weight, per_product * itemsize
+    return 2 * per_weight / 4, per_product  # torch's attention streams at about half the speed
 
 
 def _offloaded_bytes(model: PreTrainedModel) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The spec of a speculator: all that it is built from, and so the key by which calls share it."""
 
+import functools
 import warnings
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from hf_ahsd.executor.features import ColumnFeatures
 from hf_ahsd.executor.forward.selection import best_forward, runs_in_core, suits_core
 from hf_ahsd.executor.forward.stock import stock_forward
 from hf_ahsd.executor.kv.prefixes import PrefixCache
+from hf_ahsd.executor.model.fingerprint import fingerprint_of
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.model.stock_code import has_hidden_state
 from hf_ahsd.executor.prompt import Prompt
@@ -160,8 +162,9 @@ class SpeculatorSpec:
             forward = self._forward()
             if self.target_runner == "slots":
                 cache = self.prefix_cache if self.weights.are_known else None
-                weights = features, self.compiler is None, self.weights.target
-                prefixes = None if cache is None else cache.for_weights(weights)
+                method = features, self.compiler is None, type(forward).__name__
+                fingerprint = functools.partial(fingerprint_of, self.model, *method)
+                prefixes = cache and cache.for_weights((method, self.weights.target), fingerprint)
                 inner = SharingRunner(forward, self.slots, features, prefixes, is_target=True)
             else:  # equal tokens may stand for other images or sounds, so nothing is shared
                 inner = SlotRunner(forward, self.slots, features)
@@ -269,7 +272,7 @@ def _footprint(plan: ExecutionPlan, slots: int, chunk_size: int, keeps_all_up_to
         layers.append(Kept(features.numbers_per_token * model.dtype.itemsize, None, not in_core))
     drafts_layers, draft = settings.source.cache_memory(model, settings.config, chunk_size)
     per_row = sum(
-        recurrent_bytes(each, settings.max_block, settings.prefix_cache is not None)
+        recurrent_bytes(each, settings.max_block, settings.prefix_cache)
         for each in (model, draft)
         if each is not None
     )

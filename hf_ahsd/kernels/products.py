@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from hf_ahsd.kernels.binding import Binder, Format, Weights, check_tensor, is_readable
 from hf_ahsd.kernels.library import load_core
-from hf_ahsd.kernels.structs import FLOATS, TYPES
+from hf_ahsd.kernels.structs import FLOATS, TYPES, Nucleus
 
 _RESCORED = 8  # as in csrc/linear.h
 _SMALLEST_MAPPED = 2**18  # bytes
@@ -87,6 +87,17 @@ def best_few(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     probabilities = scores.new_empty(rows, count)
     core.call("best_few", scores, rows, size, count, tokens, probabilities, threaded=rows > 1)
     return tokens, probabilities
+
+
+def keep_nucleus(scores: Tensor, top_p: float, filler: float) -> Tensor | None:
+    """Top-p truncation in linear time. Returns None if the core cannot take the scores."""
+    if not is_readable(scores, [torch.float32]) or not (core := load_core()):
+        return None
+    (rows, size), kept = scores.shape, torch.empty_like(scores)
+    core.call(
+        "keep_nucleus", scores, rows, size, Nucleus(1 - top_p, filler), kept, threaded=rows > 1
+    )
+    return kept
 
 
 def _linear_in_torch(tokens: Tensor, weights: Weights) -> Tensor:

@@ -1,10 +1,10 @@
 """The structs of csrc/api.h."""
 
-from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_double, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
-VERSION = 5
+VERSION = 6
 MOST_PARTS, ROPE_AXES = 4, 3  # of a projection, and of a position
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 INT8_TYPE, INT4_TYPE, BLOCK4_TYPE, REORDERED_BLOCK4_TYPE = 3, 4, 5, 6
@@ -169,3 +169,7 @@ class Batch(Structure):
         ("feature_count", c_int32),
         *_each(c_void_p, "feature_layers features"),
     )
+
+
+class Nucleus(Structure):
+    _fields_ = (("spare", c_double), ("filler", c_float))

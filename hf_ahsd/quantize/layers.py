@@ -229,7 +229,7 @@ def quantized_layers(model: nn.Module) -> list[Any]:
 def precision_of(model: nn.Module) -> str | None:
     """The coarsest format that it has, or None if it has only floats."""
     formats = {layer.quantized.format for layer in quantized_layers(model)}
-    return min(formats - {"int8"} or formats, default=None)
+    return max(formats - {"int8"} or formats, default=None)
 
 
 def _refuse_a_move(convert: Callable[[Tensor], Tensor]) -> None:

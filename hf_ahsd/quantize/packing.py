@@ -11,13 +11,13 @@ from hf_ahsd.quantize.configs import CONFIGS, Int4Config
 from hf_ahsd.quantize.int4.conversion import check_convertible, convert_to_int4
 from hf_ahsd.quantize.layers import precision_of, quantized_layers
 from hf_ahsd.quantize.packed_layers import float_layers, pack, packed_layers, unpack
-from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.quantize.quantizing import (
     check_quantizable,
     finish_quantizing,
     quantizable_weights,
     quantize_weight_of,
 )
+from hf_ahsd.quantize.registration import mark_as_quantized
 from hf_ahsd.quantize.usage import changing
 from hf_ahsd.quantize.weight import refuse
 from hf_ahsd.support.checkpoint_files import checkpoint_files

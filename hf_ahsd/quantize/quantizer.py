@@ -83,12 +83,12 @@ class Quantizer(HfQuantizer):
         if self._arrival.error is not None:
             raise self._arrival.error
         _checkpoint().finish_loading(model, self.source_files, self.pre_quantized)
-        mark_as_quantized(
+        attach_quantizer(
             model, config.precision if self.pre_quantized else "int8", self.source_files
         )
         if isinstance(config, Int4Config) and not self.pre_quantized:
             _int4_conversion().convert_to_int4(model, config)
-            mark_as_quantized(model, "int4", self.source_files)
+            attach_quantizer(model, "int4", self.source_files)
         if self._accelerator is not None:
             self.dequantize(model, dtype).to(self._accelerator).tie_weights(recompute_mapping=False)
 
@@ -112,10 +112,9 @@ class Quantizer(HfQuantizer):
         return _checkpoint().prepare_to_save(model), {}
 
 
-def mark_as_quantized(
+def attach_quantizer(
     model: "PreTrainedModel", precision: str, source_files: Sequence[object]
 ) -> None:
-    """Let a model that was packed in memory be saved as one that was loaded quantized."""
     for part in _parts(model):
         part.hf_quantizer = Quantizer(config := SAVED_CONFIGS[precision]())
         part.hf_quantizer.source_files = list(map(str, source_files))

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,12 @@ def register_quantizers() -> None:
         importlib.import_module(_OURS)
     else:
         sys.meta_path.insert(0, _AfterImport())
+
+
+def mark_as_quantized(model: "nn.Module", precision: str, source_files: Sequence[object]) -> None:
+    """Let a model that was packed in memory be saved as one that was loaded quantized."""
+    # Not before, or an exported folder's copy of the package would register our formats again.
+    importlib.import_module(_OURS).attach_quantizer(model, precision, source_files)
 
 
 class _AfterImport:

@@ -91,7 +91,7 @@ def test_what_cannot_be_quantized_or_read_is_refused():
         QuantizedWeight.of(weight, "int3")
     with pytest.raises(ValueError, match="not finite"):
         QuantizedWeight.of(weight, "int4", torch.full((2, 32), torch.inf))
-    with pytest.raises(ValueError, match=r"stored as .* in int4, not \(9, 64\)"):
+    with pytest.raises(ValueError, match=r"stored as .* in int4 .*, not \(9, 64\)"):
         QuantizedWeight.stored_as(QuantizedWeight.of(weight, "int4").panels[:-1], (8, 32))
 
 

@@ -86,7 +86,8 @@ Matrix random_block4(Matrix made, Type type, int count) {
   };
   for (int expert = 0; expert < count; ++expert) {
     Block4Header header{{}, reorders ? 1 / 128.f : 1 / 16.f, {}};
-    for (int8_t& level : header.levels) level = reorders ? next_byte() - 128 : next_byte() % 33 - 16;
+    for (int8_t& level : header.levels)
+      level = reorders ? next_byte() - 128 : next_byte() % 33 - 16;
     append(&header, sizeof header);
     for (int place = 0; reorders && place < blocks * kBlock; ++place) {
       const int32_t input = place * 7 % (made.inputs + 2) - 1;
@@ -346,12 +347,17 @@ void ranking(int size, int count) {
   ahsd_best_few(&kThreads, floats(2 * size, 8), 2, size, count, best, chances);
   print("chances", Type::kFloat32, chances, 2 * count);
   print("ranks", Type::kFloat32, std::vector<float>(best, best + 2 * count).data(), 2 * count);
+  const Nucleus nucleus{0.2, -99};
+  float* kept = allocate<float>(2 * size);
+  ahsd_keep_nucleus(&kThreads, floats(2 * size, 8), 2, size, &nucleus, kept);
+  print("nucleus", Type::kFloat32, kept, 2 * size);
 }
 
 }  // namespace
 
 int main() {
-  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8, Type::kInt4, Type::kBlock4, Type::kReorderedBlock4}) {
+  for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kInt8, Type::kInt4,
+                    Type::kBlock4, Type::kReorderedBlock4}) {
     for (int tokens = 1; tokens <= 13; ++tokens)
       product(type, tokens, 5 * tokens - 4, 29 * tokens - 28);
     product(type, 75, 33, 47);

@@ -94,6 +94,9 @@ class MappedRunner(ModelRunner):
         mapped = self._rows[row]
         return max(mapped.covered - len(mapped.text) + self._draft.length(row), 0)
 
+    def skipped(self, row: Hashable) -> int:
+        return min(self._draft.skipped(row), self.length(row))
+
     def backlog(self, row: Hashable, text: Sequence[int]) -> int:
         self._catch_up([(row, text)])
         own = self._rows[row].text

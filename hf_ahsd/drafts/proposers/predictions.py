@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def _processed(proposal: Proposal, nodes: Sequence[int], logits: Tensor) -> Tens
     """Processors may raise on NaN, so they do not get to see it."""
     if not (proposal.row.scorer or proposal.row.guide):
         return logits
-    usable = logits.amax(-1, keepdim=True).isfinite()
-    if logits.is_cpu and usable.numpy().all():  # asking waits for no device there
+    if logits.is_cpu and np.isfinite(logits.numpy().max(-1)).all():  # this waits for no device
         return proposal.score(nodes, logits)
+    usable = logits.amax(-1, keepdim=True).isfinite()
     return proposal.score(nodes, logits.where(usable, 0.0)).where(usable, math.nan)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd.config import AHSDConfig
+from hf_ahsd.drafts.abridged import AbridgedRunner
 from hf_ahsd.drafts.forward import (
     DraftForward,
     check_self_draft,
@@ -45,6 +46,7 @@ from hf_ahsd.executor.compiled.shapes import PaddedCost
 from hf_ahsd.executor.costs import STOCK, PassMethod, estimate_cost
 from hf_ahsd.executor.forward.selection import suits_core
 from hf_ahsd.executor.kv.prefixes import PrefixCache, Prefixes
+from hf_ahsd.executor.model.fingerprint import fingerprint_of
 from hf_ahsd.executor.model.info import UNBOUNDED, model_info
 from hf_ahsd.executor.prompt import Prompt
 from hf_ahsd.executor.runners.base import ModelRunner, RunnerKind
@@ -89,6 +91,12 @@ class SteppedDraft(DraftSource):
         if prompt is None or assembly.runner == "slots":
             runner = SharingRunner(forward, slots, prefixes=_prefixes(assembly, draft, method))
             runner.keeps_all_up_to = assembly.keeps_all_up_to
+            if (
+                assembly.config.lookup
+                and assembly.config.adaptive_blocks
+                and not self.copies_target
+            ):
+                runner = AbridgedRunner(runner)
         else:
             reader = kept_int8_copy(draft) if method.int8_copy else draft
             inner = ChainRunner() if assembly.runner == "chain" else SlotRunner(forward, slots)
@@ -309,5 +317,5 @@ def _prefixes(assembly: Assembly, draft: PreTrainedModel, method: PassMethod) ->
         build = functools.partial(PrefixCache.for_one_job, assembly.slots)
         weights = weakref.ref(draft), method, draft.device
         return Prefixes(_CHAT_STATES.get(assembly.prompt.cache, build, weights), None)
-    cache = assembly.prefix_cache
-    return None if cache is None else cache.for_weights((method, assembly.weights))
+    cache, fingerprint = assembly.prefix_cache, functools.partial(fingerprint_of, draft, method)
+    return cache and cache.for_weights((method, assembly.weights), fingerprint)

@@ -83,7 +83,9 @@ class DraftScheduler(Scheduler):
             self._throughput.record(last.promised(), last.delivered())
             self._drafting = None
         acceptance = statistics.fmean(proposal.row.estimator.acceptance for proposal in proposals)
-        self._pace = self._best_pace(proposals, acceptance, self._costs)
+        longest = max(len(proposal.text) for proposal in proposals)
+        costs = self._costs.in_round(len(proposals), longest, max(map(self._own_length, proposals)))
+        self._pace = Pace.best(costs, len(proposals), acceptance)
         able = [
             each for each in proposals if not each.row.follows_prediction and self._has_room(each)
         ]
@@ -138,13 +140,17 @@ class DraftScheduler(Scheduler):
             proposal.row.awaits_draft = total > self._chunk_size
         return [proposal for proposal in able if not proposal.row.awaits_draft]
 
+    def _own_length(self, proposal: Proposal) -> int:
+        return len(proposal.text) - self._draft.skipped(proposal.row)
+
     def _unread(self, proposal: Proposal) -> int:
         return len(proposal.text) - self._draft.length(proposal.row)
 
     def _cost_of_catching_up(self, able: Sequence[Proposal]) -> float:
         """The milliseconds in which the draft would read what it has missed of these texts."""
         cost, rows = self._costs.reading, self._pace.rows
-        missed = [(self._draft.length(each.row), len(each.text) - 1) for each in able]
+        ends = [self._own_length(each) - 1 for each in able]
+        missed = [(end + 1 - self._unread(x), end) for x, end in zip(able, ends, strict=True)]
         products = cost(rows + sum(end - start for start, end in missed)) - cost(rows)
         return products + sum(cost.prefill_attention(start, end) for start, end in missed)
 
@@ -197,7 +203,7 @@ class DraftScheduler(Scheduler):
         return DRAFT_TOO_COSTLY.format(self._costs.draft(1) / self._costs.target(1))
 
     def _step_width(self, rows: int) -> int:
-        cost = self._costs.in_round(rows, longest=0).further_step
+        cost = self._costs.in_round(rows, 0, 0).further_step
         limit = _STEP_COST_LIMIT * cost(rows)
         return max(width for width in range(1, _WIDEST_STEP + 1) if cost(rows * width) <= limit)
 

@@ -35,9 +35,9 @@ class Scheduler:
 
     def start_round(self, proposals: Sequence[Proposal]) -> Step:
         """Set the pace by which the round's tokens are weighed, and plan its first step."""
-        self._pace = self._best_pace(
-            proposals, _LOOKUP_ACCEPTANCE, Costs(self._costs.target, _FREE)
-        )
+        rows, longest = len(proposals), max(len(proposal.text) for proposal in proposals)
+        costs = Costs(self._costs.target.in_round(rows, longest), _FREE)
+        self._pace = Pace.best(costs, rows, _LOOKUP_ACCEPTANCE)
         return self._lookup_step(proposals)
 
     def next_step(self, step: Step) -> Step:
@@ -74,10 +74,6 @@ class Scheduler:
             return []
         step = DraftPass(frontiers, self._depth_limit.max_block, lookup)
         return [step._replace(price=self._pace.price) if self._config.adaptive_blocks else step]
-
-    def _best_pace(self, proposals: Sequence[Proposal], acceptance: float, costs: Costs) -> Pace:
-        rows, longest = len(proposals), max(len(proposal.text) for proposal in proposals)
-        return Pace.best(costs.in_round(rows, longest), rows, acceptance)
 
     def _grow_blocks(self, step: Step) -> dict[Proposal, list[int]]:
         """Returns each row's new nodes that the proposer has yet to read."""

@@ -41,8 +41,8 @@ class PaddedCost(PassCost):
         )
 
     def in_round(self, rows: int, longest: int) -> PassCost:
-        padded = padded_rows(rows, self.slots)
-        cost, points, first = self.over(padded * padded_span(longest)), {}, 1
+        padded, span = padded_rows(rows, self.slots), padded_span(longest)
+        cost, points, first = self.over(padded * span, span), {}, 1
         for width in widths_for(padded):
             points[first] = points[rows * width] = cost(padded * width)
             first = rows * width + 1

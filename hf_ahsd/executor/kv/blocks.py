@@ -1,6 +1,7 @@
 """The core's cache. A row takes blocks as it grows, and shares the full ones with other rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from hf_ahsd.executor.kv.cache import (
     KVCache,
     KVSlot,
+    Segment,
+    Segments,
     Snapshot,
     States,
     first_kept_cell,
@@ -37,13 +40,19 @@ class _BlockSnapshot(Snapshot):
     #: For each layer, the states after those. A block for them would be mostly empty.
     rest: list[Tensor]
     features: Tensor | None
-    first_feature: int
-    #: With recurrent layers, a row can start only at these lengths.
-    checkpoints: dict[int, Tensor]
 
-    def longest_start(self, length: int) -> int:
-        length = _latest(self.checkpoints, length) if self.checkpoints else length
-        return super().longest_start(length)
+    def segments(self) -> Segments:
+        states: defaultdict[int, Segment] = defaultdict(dict)
+        for table, (first, blocks) in enumerate(self.tables):
+            for index, block in enumerate(blocks, first // BLOCK_CELLS):
+                states[index * BLOCK_CELLS][f"table {table}"] = block
+        if left := self.length % BLOCK_CELLS:
+            for layer, rest in enumerate(self.rest):
+                states[self.length - left][f"rest {layer}"] = rest
+        if self.features is not None:
+            for index, features in enumerate(self.features.split(BLOCK_CELLS)):
+                states[index * BLOCK_CELLS]["features"] = features
+        return Segments(states, {at: {"state": state} for at, state in self.checkpoints.items()})
 
 
 class BlockCache(KVCache[BlockSlot]):
@@ -135,7 +144,7 @@ class BlockCache(KVCache[BlockSlot]):
         tensors += checkpoints.values()
         shortest = max(shortest, min(checkpoints, default=0))
         return _BlockSnapshot(
-            length, shortest, tensors, tables, rest, features, slot.first_feature, checkpoints
+            length, shortest, tensors, slot.first_feature, checkpoints, tables, rest, features
         )
 
     def restore(self, row: Hashable, snapshot: Snapshot, length: int) -> None:
@@ -157,6 +166,19 @@ class BlockCache(KVCache[BlockSlot]):
             slot.blocks.write(layer, full * BLOCK_CELLS, states[:, :, :left].contiguous())
         if slot.features is not None and snapshot.features is not None:
             slot.features[:length] = snapshot.features[:length]
+
+    def assemble(self, segments: Segments, length: int, first_feature: int) -> Snapshot:
+        def named(name: str) -> list[Tensor]:
+            return [each[name] for _, each in sorted(segments.states.items()) if name in each]
+
+        tables = []
+        for table in range(len(self._layout.windows)):
+            blocks = named(f"table {table}")
+            tables.append(((length // BLOCK_CELLS - len(blocks)) * BLOCK_CELLS, blocks))
+        rest = [each for at in range(len(self._layout.layers)) for each in named(f"rest {at}")]
+        features = torch.cat(parts) if (parts := named("features")) else None
+        checkpoints = {at: each["state"] for at, each in segments.checkpoints.items()}
+        return _BlockSnapshot(length, 0, [], first_feature, checkpoints, tables, rest, features)
 
     def release(self, row: Hashable) -> None:
         self._slots.pop(row, None)
@@ -208,7 +230,3 @@ class BlockCache(KVCache[BlockSlot]):
         for layer, (first, own) in enumerate(zip(firsts, states, strict=True)):
             slot.blocks.read(layer, first, own)
         return states
-
-
-def _latest(checkpoints: dict[int, Tensor], length: int) -> int:
-    return max((at for at in checkpoints if at <= length), default=0)

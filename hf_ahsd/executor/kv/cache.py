@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from hf_ahsd.executor.tree import ROOT, DraftTree
+from hf_ahsd.kernels.cache import BLOCK_CELLS
 from hf_ahsd.kernels.cache_specs import Features
 from hf_ahsd.kernels.recurrent import LayerState
 
@@ -17,6 +18,7 @@ POSITION_SHIFT = "position shift"
 EMBEDDINGS, PROMPT_POSITIONS = "embeddings", "prompt positions"
 #: Tokens that a layer keeps beyond its window, so that the end of a text can be taken back.
 WINDOW_MARGIN = 16
+SEGMENT_LENGTH = BLOCK_CELLS
 
 
 class Guess(NamedTuple):
@@ -61,6 +63,19 @@ class States(NamedTuple):
     recurrent: Sequence[LayerState] = ()
 
 
+#: Tensors by name: the states of up to `SEGMENT_LENGTH` positions, or a recurrent state.
+Segment = dict[str, Tensor]
+
+
+class Segments(NamedTuple):
+    """A snapshot in parts, of which texts that begin alike have the first ones in common."""
+
+    #: By their first position, which is a multiple of `SEGMENT_LENGTH`.
+    states: dict[int, Segment]
+    #: The recurrent state at some lengths.
+    checkpoints: dict[int, Segment]
+
+
 @dataclass(eq=False)
 class Snapshot:
     """A row's committed states in a cache's own form, from which other rows can start."""
@@ -70,10 +85,17 @@ class Snapshot:
     shortest: int
     #: All the memory that it holds. Some may be shared with other snapshots.
     tensors: list[Tensor]
+    first_feature: int
+    #: With recurrent layers, a row can start only at these lengths.
+    checkpoints: dict[int, Tensor]
 
     def longest_start(self, length: int) -> int:
         """How many of a text's first `length` tokens it can spare, if they are its own."""
-        return length if length >= self.shortest else 0
+        return longest_start(length, self.shortest, self.checkpoints)
+
+    def segments(self) -> Segments:
+        """Views of all that it holds."""
+        raise NotImplementedError
 
 
 Slot = TypeVar("Slot", bound=KVSlot)
@@ -157,6 +179,10 @@ class KVCache(Generic[Slot]):
         """Start a row from the first tokens of a snapshot that this kind of cache has made."""
         raise NotImplementedError
 
+    def assemble(self, segments: Segments, length: int, first_feature: int) -> Snapshot:
+        """A snapshot from its segments up to `length`, for a row that starts in the last one."""
+        raise NotImplementedError
+
     def release(self, row: Hashable) -> None:
         raise NotImplementedError
 
@@ -186,3 +212,10 @@ def first_kept_cell(length: int, window: int | None) -> int:
 def shortest_start(first_cells: Iterable[tuple[int | None, int]]) -> int:
     """The shortest text that can go on from states whose windows begin at these cells."""
     return max((first + window - 1 for window, first in first_cells if window and first), default=0)
+
+
+def longest_start(length: int, shortest: int, checkpoints: Collection[int]) -> int:
+    """The most of `length` tokens that a snapshot can spare."""
+    if checkpoints:
+        length = max((at for at in checkpoints if at <= length), default=0)
+    return length if length >= shortest else 0

@@ -1,6 +1,8 @@
 """The cache of the forwards that run in torch: buffers of shape [slots, heads, cells, size]."""
 
 import itertools
+import json
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,8 +11,11 @@ import torch
 from torch import Tensor
 
 from hf_ahsd.executor.kv.cache import (
+    SEGMENT_LENGTH,
     KVCache,
     KVSlot,
+    Segment,
+    Segments,
     Snapshot,
     States,
     first_kept_cell,
@@ -55,7 +60,15 @@ class DenseSlot(KVSlot):
 class _DenseSnapshot(Snapshot):
     #: Each is [heads, positions, size], and ends at the snapshot's length.
     parts: dict[Part, Tensor]
-    first_feature: int
+
+    def segments(self) -> Segments:
+        segments: defaultdict[int, Segment] = defaultdict(dict)
+        for part, states in self.parts.items():
+            first = self.length - states.shape[1]
+            for start in range(first - first % SEGMENT_LENGTH, self.length, SEGMENT_LENGTH):
+                own = states[:, max(start - first, 0) : start + SEGMENT_LENGTH - first]
+                segments[start][json.dumps(part)] = own
+        return Segments(segments, {})
 
 
 class Run(NamedTuple):
@@ -200,13 +213,21 @@ class DenseCache(KVCache[DenseSlot]):
         if length < (shortest := shortest_start(slot.first_cells.items())):
             return None
         parts = self._copy_parts(slot, length)
-        return _DenseSnapshot(length, shortest, list(parts.values()), parts, slot.first_feature)
+        return _DenseSnapshot(length, shortest, list(parts.values()), slot.first_feature, {}, parts)
 
     def restore(self, row: Hashable, snapshot: Snapshot, length: int) -> None:
         assert isinstance(snapshot, _DenseSnapshot)
         end = length - snapshot.length or None
         parts = {part: states[:, :end] for part, states in snapshot.parts.items()}
         self._fill(self.slot(row), parts, length, min(snapshot.first_feature, length))
+
+    def assemble(self, segments: Segments, length: int, first_feature: int) -> Snapshot:
+        pieces = defaultdict(list)
+        for _, segment in sorted(segments.states.items()):
+            for name, states in segment.items():
+                pieces[Part(*json.loads(name))].append(states)
+        parts = {part: torch.cat(each, dim=1) for part, each in pieces.items()}
+        return _DenseSnapshot(length, 0, [], first_feature, {}, parts)
 
     @torch.inference_mode()
     def release(self, row: Hashable) -> None:

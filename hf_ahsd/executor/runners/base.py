@@ -62,6 +62,10 @@ class ModelRunner:
         """How many of the row's committed tokens have been read."""
         raise NotImplementedError
 
+    def skipped(self, row: Hashable) -> int:
+        """How many of those it has left out, as a draft may."""
+        return 0
+
     def forward(self, requests: Sequence[ForwardRequest]) -> list[Tensor]:
         """Logits for each request: after its text if that has new tokens, then after each node."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_ahsd.executor.kv.cache import Segments, Snapshot
 from hf_ahsd.executor.kv.prefixes import Match, Prefixes
 from hf_ahsd.executor.runners.base import ForwardRequest, NewRow, PrefillChunk, Texts
 from hf_ahsd.executor.runners.slots import Forward, SlotRunner
@@ -18,8 +19,6 @@ from hf_ahsd.support.tokens import common_length
 
 # A prefix gets a pass of its own, which costs about as much as this many tokens do.
 _SHORTEST_ON_CPU, _SHORTEST_ON_ACCELERATOR = 16, 64
-# A chat's next turn may part from its prompt this far before the end, as templates drop reasoning.
-_TEMPLATE_TAIL = 8
 
 
 @dataclass(eq=False)
@@ -115,9 +114,8 @@ class SharingRunner(SlotRunner):
             self._sorted.remove(text)
             self._forks.pop(row, None)
             if self._prefixes and (read := self._cached_length(row)) >= self._shortest:
-                cache, weights = self._prefixes
                 snapshot_of = functools.partial(self.cache.snapshot, row)
-                cache.add(weights, text.salt, list(text.tokens[:read]), snapshot_of)
+                self._prefixes.add(text.salt, list(text.tokens[:read]), snapshot_of)
         super().release(row)
         if any(fork.leader is text for fork in self._forks.values()):
             self._start_again([self._texts[each] for each in self._forks])
@@ -126,10 +124,11 @@ class SharingRunner(SlotRunner):
         """Find the best source of the row's first states."""
         held, snapshot, parts_at = Match()
         if self._prefixes is not None:
-            cache, weights = self._prefixes
-            held, snapshot, parts_at = cache.find(weights, text.salt, text.shareable)
-            end = len(text.shareable)
-            self._restart_points[text.row] |= {end, end - _TEMPLATE_TAIL}
+            held, snapshot, parts_at = self._prefixes.find(
+                text.salt, text.shareable, self._shortest, self._assemble
+            )
+            offsets = self._prefixes.cache.checkpoint_offsets
+            self._restart_points[text.row] |= {len(text.shareable) - each for each in offsets}
             if parts_at >= held + self._shortest:  # as at the end of a system prompt
                 self._restart_points[text.row].add(parts_at)
         at = bisect.bisect(self._sorted, _sort_key(text), key=_sort_key)
@@ -148,6 +147,9 @@ class SharingRunner(SlotRunner):
                 self._restart_points[row].add(fork.length)
         elif snapshot is not None:
             self.cache.restore(text.row, snapshot, held)
+
+    def _assemble(self, segments: Segments, length: int, first_feature: int) -> Snapshot:
+        return self.cache.assemble(segments, length, first_feature)  # which makes the cache
 
     def _shared_length(self, leader: _Text, text: _Text) -> int:
         if self._is_target and leader.prompt == text.prompt:

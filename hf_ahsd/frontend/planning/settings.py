@@ -60,6 +60,10 @@ _BLOCK_SETTINGS = ("num_assistant_tokens", "prompt_lookup_num_tokens", "max_matc
 ENSEMBLE_WEIGHT = "assistant_ensemble_weight"
 _ONLY_FROM_THE_CALLER = (*OWN_ARGUMENTS, "assistant_model", ENSEMBLE_WEIGHT)
 _FINER_SETTINGS = [each.name for each in dataclasses.fields(AHSDConfig)]
+_SPANNING_CALLS = (
+    *("continuous_batching", "max_kv_memory"),
+    *("prefix_cache", "prefix_cache_dir", "max_prefix_disk"),
+)
 _REPLACED_BY_THE_COST_MODEL = ("assistant_confidence_threshold", "num_assistant_tokens_schedule")
 
 
@@ -399,7 +403,7 @@ def _refuse_misspellings(names: Iterable[str]) -> None:
     for name in set(names).difference(OWN_ARGUMENTS):
         if name in _FINER_SETTINGS:
             raise ValueError(f"`{name}` is set with ahsd_config=hf_ahsd.AHSDConfig({name}=...).")
-        if name in ("continuous_batching", "prefix_cache", "max_kv_memory"):
+        if name in _SPANNING_CALLS:
             raise ValueError(f"`{name}` spans calls, so it is an argument of hf_ahsd.enable.")
         if close := difflib.get_close_matches(name, OWN_ARGUMENTS, n=1, cutoff=0.8):
             raise ValueError(f"Unknown argument `{name}`. Did you mean `{close[0]}`?")

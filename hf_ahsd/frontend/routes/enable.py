@@ -10,7 +10,7 @@ from typing import Any
 from transformers import CompileConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_ahsd import STRATEGY
-from hf_ahsd.config import AHSDConfig, Divergence, bytes_of, check_count
+from hf_ahsd.config import DEFAULT_PREFIX_DISK, AHSDConfig, Divergence, bytes_of, check_count
 from hf_ahsd.engine.accept.gate import ConfidenceGate
 from hf_ahsd.frontend.planning.settings import read_settings
 from hf_ahsd.frontend.routes.entry import (
@@ -107,6 +107,8 @@ def enable(
     json_schema: Any = None,
     continuous_batching: bool | int = False,
     prefix_cache: Size | None = None,
+    prefix_cache_dir: str | os.PathLike[str] | None = None,
+    max_prefix_disk: Size | None = None,
     max_kv_memory: Size | None = None,
     cache_salt: str | None = None,
     local_files_only: bool | None = None,
@@ -116,7 +118,8 @@ def enable(
 
     With `continuous_batching`, calls from all threads share passes: up to 8 rows, or as many as it
     says. `prefix_cache` is the memory, such as "1GB", in which texts are kept for later calls
-    with the same `cache_salt`. `max_kv_memory` limits the keys and values of all calls together.
+    with the same `cache_salt`. `prefix_cache_dir` keeps them on disk for later processes, in up to
+    `max_prefix_disk` bytes. `max_kv_memory` limits the keys and values of all calls together.
     `compile` has the passes compiled, as they also are if `generate` would compile its step.
     """
     stock_generate(model := uncompiled(model))  # refuses what is not a model
@@ -135,7 +138,12 @@ def enable(
         "cache_salt": cache_salt,
         "local_files_only": local_files_only,
         "compile": compile,
-        "shared": _shared(continuous_batching, prefix_cache, max_kv_memory),
+        "shared": _shared(
+            continuous_batching,
+            prefix_cache,
+            max_kv_memory,
+            _disk(prefix_cache_dir, max_prefix_disk),
+        ),
     }
     defaults["profile"] = read_settings(model, {}, defaults).profile
     if json_schema is not None:
@@ -155,7 +163,12 @@ def current_handle(model: PreTrainedModel) -> Enabled | None:
     return None if switch is None else switch.current()
 
 
-def _shared(batching: bool | int, prefix_cache: Size | None, max_kv_memory: Size | None) -> Shared:
+def _shared(
+    batching: bool | int,
+    prefix_cache: Size | None,
+    max_kv_memory: Size | None,
+    disk: tuple[Path, int] | None,
+) -> Shared:
     slots = None
     if batching is not False:
         check_count("continuous_batching", slots := DEFAULT_SLOTS if batching is True else batching)
@@ -163,7 +176,19 @@ def _shared(batching: bool | int, prefix_cache: Size | None, max_kv_memory: Size
         slots,
         None if prefix_cache is None else bytes_of("prefix_cache", prefix_cache),
         None if max_kv_memory is None else bytes_of("max_kv_memory", max_kv_memory),
+        disk,
     )
+
+
+def _disk(folder: object, limit: Size | None) -> tuple[Path, int] | None:
+    if folder is None:
+        if limit is not None:
+            raise ValueError("max_prefix_disk needs prefix_cache_dir.")
+        return None
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ValueError(f"prefix_cache_dir must be the path of a folder, not {folder!r}.")
+    most_bytes = bytes_of("max_prefix_disk", DEFAULT_PREFIX_DISK if limit is None else limit)
+    return Path(folder).expanduser().absolute(), most_bytes
 
 
 def _switch_of(model: PreTrainedModel) -> _Switch | None:

@@ -13,7 +13,7 @@
 namespace ahsd {
 
 // Rises with any change to this file or to a layout of weights. An exported folder checks it.
-constexpr int kVersion = 5;
+constexpr int kVersion = 6;
 
 enum class Type : int32_t {
   kFloat32,
@@ -243,6 +243,12 @@ struct Batch {
   float* features = nullptr;
 };
 
+// Top-p: the least likely tokens get the score `filler`, up to a probability of `spare` in all.
+struct Nucleus {
+  double spare;
+  float filler;
+};
+
 }  // namespace ahsd
 
 AHSD_API int ahsd_version();
@@ -267,3 +273,7 @@ AHSD_API int ahsd_write_cells(const ahsd::Threads*, const ahsd::Cache*, int32_t 
 // For each row of scores: its `count` best tokens, and their softmax probabilities.
 AHSD_API int ahsd_best_few(const ahsd::Threads*, const float* scores, int32_t rows, int32_t size,
                            int32_t count, int64_t* tokens, float* probabilities);
+AHSD_API int ahsd_keep_nucleus(const ahsd::Threads*, const float* scores, int32_t rows,
+                               int32_t size, const ahsd::Nucleus*, float* kept);
+// Each thread does so many million int8 products, and leaves one number in `sums`.
+AHSD_API int ahsd_multiply_in_registers(const ahsd::Threads*, int32_t millions, int32_t* sums);

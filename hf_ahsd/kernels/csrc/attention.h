@@ -118,6 +118,7 @@ class Attender {
         queries_(most_queries, padded_),
         weights_(most_queries, kBlockCells),
         scales_(2, most_queries),
+        ends_(1, most_queries),
         copy_(1, Block::bytes(size)) {
     std::fill_n(copy_[0], Block::bytes(size), 0);
   }
@@ -165,8 +166,10 @@ class Attender {
           end(std::min(token.position + 1 - start, kBlockCells)),
           needs_copy(token.cell != token.position && token.trunk_end < start + end) {}
 
+    // In int16, a weight of 0 hides any value, so tokens that see less can share a tile.
     bool joins(const View& next) const {
-      return first == next.first && end == next.end && !needs_copy && !next.needs_copy;
+      const bool ends_agree = end == next.end || (kPerWord > 1 && first < std::min(end, next.end));
+      return first == next.first && ends_agree && !needs_copy && !next.needs_copy;
     }
   };
 
@@ -191,10 +194,17 @@ class Attender {
           copy.copy_cells(block, std::max(token.trunk_end - start, 0));
         copy_ancestors(run, token, start, copy);
       }
+      for (int each = at; each < end; ++each) {
+        std::fill_n(ends_[0] + each * run.group, run.group, View(run, run.tokens[each], start).end);
+      }
       const Block& seen = view.needs_copy ? copy : block;
-      weigh(seen, view, at * run.group, (end - at) * run.group, outputs);
-      mix(seen, next, view, at * run.group, (end - at) * run.group, outputs);
+      weigh(seen, view.first, at * run.group, (end - at) * run.group, outputs);
+      mix(seen, next, view.first, at * run.group, (end - at) * run.group, outputs);
     }
+  }
+
+  int latest_end(int first_query, int count) const {
+    return *std::max_element(ends_[0] + first_query, ends_[0] + first_query + count);
   }
 
   static void copy_ancestors(const Run& run, const Token& token, int start, const Block& to) {
@@ -209,16 +219,16 @@ class Attender {
   }
 
   // Scores the queries against the keys in view, and leaves their weights in `weights_`.
-  void weigh(const Block& block, const View& view, int first_query, int count,
+  void weigh(const Block& block, int first_cell, int first_query, int count,
              const Outputs& outputs) const {
     const int words = Block::key_words(size_);
-    const int begin = view.first / kStrip * kStrip, end = round_up(view.end, kStrip);
+    const int begin = first_cell / kStrip * kStrip;
     each_query_tile(count, [&](int first, auto width, int tile, int tiles) {
       first += first_query;
       const WordRows queries{queries_[first], queries_.stride() / kPerWord};
       float* const scores = floats_[0];
       const int64_t stride = floats_.stride();
-      for (int cell = begin; cell < end; cell += kStrip) {
+      for (int cell = begin, end = latest_end(first, width); cell < end; cell += kStrip) {
         const float *key_scales = block.key_scales() + cell, *scales = query_scales() + first;
         auto finish = [=](int row, int column, Floats sums) {
           store(scores + row * stride + cell + column,
@@ -227,22 +237,24 @@ class Attender {
         multiply_strip<Number, width>(queries, {block.key(cell), kPanelCells}, words,
                                       Lookahead(block.value(cell), words, tile, tiles), finish);
       }
-      softmax(block, view, first, width, outputs);
+      softmax(block, first_cell, first, width, outputs);
     });
   }
 
   // Each stage ends in a slow sum across lanes, so it is done for all rows before the next.
-  void softmax(const Block& block, const View& view, int first, int rows,
+  void softmax(const Block& block, int first_cell, int first, int rows,
                const Outputs& outputs) const {
-    const int begin = view.first / kLanes * kLanes, end = round_up(view.end, kLanes);
-    auto hide_edges = [&](float* scores, float value) {
-      if (view.first == begin && view.end == end) return;
-      std::fill(scores + begin, scores + view.first, value);
-      std::fill(scores + view.end, scores + end, value);
+    const int begin = first_cell / kLanes * kLanes, *const ends = ends_[0] + first;
+    auto end_of = [&](int row) { return round_up(ends[row], kLanes); };
+    auto hide_edges = [&](int row, float value) {
+      if (first_cell == begin && ends[row] == end_of(row)) return;
+      std::fill(floats_[row] + begin, floats_[row] + first_cell, value);
+      std::fill(floats_[row] + ends[row], floats_[row] + end_of(row), value);
     };
     float peaks[kTileQueries];
     for (int row = 0; row < rows; ++row) {
-      hide_edges(floats_[row], -INFINITY);
+      const int end = end_of(row);
+      hide_edges(row, -INFINITY);
       Floats lanes = broadcast(-INFINITY);
 #pragma GCC unroll 4
       for (int cell = begin; cell < end; cell += kLanes)
@@ -254,6 +266,7 @@ class Attender {
       const Mixture mixture = outputs[first + row];
       mixture.raise_peak(peaks[row]);
       float *const scores = floats_[row], peak = mixture.peak();
+      const int end = end_of(row);
       Floats totals{};
 #pragma GCC unroll 4
       for (int cell = begin; cell < end; cell += kLanes) {
@@ -261,27 +274,30 @@ class Attender {
         totals += weights;
         store(scores + cell, weights * load(value_scales + cell));
       }
-      hide_edges(scores, 0);  // a hidden cell's scale may be anything
+      hide_edges(row, 0);  // a hidden cell's scale may be anything
       mixture.total() += sum_of_lanes(totals);
     }
     for (int row = 0; row < rows; ++row) {
-      weight_scales()[first + row] = factor_scale<Number>(floats_[row] + begin, end - begin);
+      weight_scales()[first + row] =
+          factor_scale<Number>(floats_[row] + begin, end_of(row) - begin);
     }
-    for (int row = 0; row < rows; ++row) {
-      to_factors(floats_[row] + begin, end - begin, weight_scales()[first + row],
-                 weights_[first + row] + begin);
+    for (int row = 0, latest = round_up(latest_end(first, rows), kLanes); row < rows; ++row) {
+      Number* const weights = weights_[first + row];
+      to_factors(floats_[row] + begin, end_of(row) - begin, weight_scales()[first + row],
+                 weights + begin);
+      std::fill(weights + end_of(row), weights + latest, 0);
     }
   }
 
   // Adds the weighted values. A strip may reach past the head's size, into sums that nothing reads.
-  void mix(const Block& block, const Block& next, const View& view, int first_query, int count,
+  void mix(const Block& block, const Block& next, int first_cell, int first_query, int count,
            const Outputs& outputs) const {
-    const int begin = view.first / kPerWord * kPerWord,
-              words = ceil_div(view.end - begin, kPerWord);
+    const int begin = first_cell / kPerWord * kPerWord;
     for (int line = 0; line < 8 * kBlockCells; line += kCacheLine)
       prefetch<kL2>(next.key_scales(), line);
     each_query_tile(count, [&](int first, auto width, int tile, int tiles) {
       first += first_query;
+      const int words = ceil_div(latest_end(first, width) - begin, kPerWord);
       const WordRows weights{weights_[first] + begin, weights_.stride() / kPerWord};
       const float* scales = weight_scales() + first;
       for (int channel = 0; channel < size_; channel += kStrip) {
@@ -301,6 +317,7 @@ class Attender {
   Rows<float> floats_;
   Rows<Number> queries_, weights_;
   Rows<float> scales_;
+  Rows<int> ends_;  // of each query's view of the block at hand
   Rows<uint8_t> copy_;
 };
 

@@ -64,10 +64,9 @@ inline void look_up_stretch(const Stretch& stretch, LookedUp& to) {
 
 // Adds a stretch's products to `totals`, for `width` tokens and the outputs from `channel` on.
 // `tokens` is [blocks, stride].
-template <bool is_looked_up, int width>
-__attribute__((noinline)) void block4_tile(const Stretch& stretch, int channel,
-                                           const TokenBlock* tokens, int stride, Fetch fetch,
-                                           Totals* totals) {
+template <bool is_looked_up, int width, class Prefetch>
+AHSD_INLINE void block4_tile(const Stretch& stretch, int channel, const TokenBlock* tokens,
+                             int stride, Prefetch& fetch, Totals* totals) {
   constexpr int kVectors = Int8Dot::kVectors, kWords = kBlock / kStep / 2;
   const Ints table = stretch.table;
   const float digit_value = stretch.digit_value;
@@ -115,6 +114,26 @@ __attribute__((noinline)) void block4_tile(const Stretch& stretch, int channel,
   }
 }
 
+template <bool is_looked_up, int width>
+__attribute__((noinline)) void lone_block4_tile(const Stretch& stretch, int channel,
+                                                const TokenBlock* tokens, int stride, Fetch fetch,
+                                                Totals* totals) {
+  block4_tile<is_looked_up, width>(stretch, channel, tokens, stride, fetch, totals);
+}
+
+// As `run_of_tiles`.
+template <int width>
+__attribute__((noinline)) int run_of_block4_tiles(const Stretch stretch, const TokenBlock* tokens,
+                                                  int stride, int count, Trickle fetch,
+                                                  Totals* totals) {
+  for (; count > 0; --count, tokens += width, totals += width) {
+    for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
+      block4_tile<true, width>(stretch, channel, tokens, stride, fetch, totals);
+    }
+  }
+  return fetch.next;
+}
+
 template <bool is_looked_up>
 AHSD_INLINE void each_block4_tile(const Stretch& stretch, const TokenBlock* tokens, int count,
                                   const Split& tiles, Fetch fetch, Totals* totals) {
@@ -122,8 +141,8 @@ AHSD_INLINE void each_block4_tile(const Stretch& stretch, const TokenBlock* toke
     const int first = tiles.start(tile);
     for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
       with_width<Int8Dot::kTokens>(tiles.length(tile), [&](auto width) {
-        block4_tile<is_looked_up, width>(stretch, channel, tokens + first, count, fetch,
-                                         totals + first);
+        lone_block4_tile<is_looked_up, width>(stretch, channel, tokens + first, count, fetch,
+                                              totals + first);
       });
       fetch.next += fetch.per_block * stretch.count;
     }
@@ -148,10 +167,18 @@ inline void block4_panel(const Block4Header& header, const Block4* blocks, int b
                             digit ? 16.f : 1.f};
       if (tiles.pieces == 1) {
         each_block4_tile<false>(stretch, own, count, tiles, fetch, totals);
-      } else {
-        look_up_stretch(stretch, looked_up);
-        each_block4_tile<true>(stretch, own, count, tiles, fetch, totals);
+        continue;
       }
+      look_up_stretch(stretch, looked_up);
+      if (tiles.pieces < kManyTiles) {
+        each_block4_tile<true>(stretch, own, count, tiles, fetch, totals);
+        continue;
+      }
+      Trickle trickle{base, ahead, ceil_div(sizeof(Block4), turns)};
+      each_run_of_tiles(tiles, [&](auto width, int token, int tile_count) {
+        trickle.next = run_of_block4_tiles<width>(stretch, own + token, count, tile_count, trickle,
+                                                  totals + token);
+      });
     }
   }
   for (int token = 0; token < count; ++token) {

@@ -4,6 +4,8 @@
 
 #include "cpu.h"
 #include "decoder.h"
+#include "nucleus.h"
+#include "peak.h"
 
 using namespace ahsd;
 
@@ -142,6 +144,28 @@ int ahsd_best_few(const Threads* threads, const float* scores, int32_t rows, int
         best_few(scores + row * size, size, count, tokens + row * count,
                  probabilities + row * count);
       });
+    });
+  });
+}
+
+int ahsd_keep_nucleus(const Threads* threads, const float* scores, int32_t rows, int32_t size,
+                      const Nucleus* nucleus, float* kept) {
+  return unless_out_of_memory([&] {
+    const Rows<float> weights(threads->count, round_up(size, kLanes));
+    const Rows<Candidate> candidates(threads->count, size);
+    in_parallel(*threads, [&](Worker& worker) {
+      worker.share(rows, [&](int64_t row) {
+        keep_nucleus(scores + row * size, size, nucleus->spare, nucleus->filler,
+                     weights[worker.index], candidates[worker.index], kept + row * size);
+      });
+    });
+  });
+}
+
+int ahsd_multiply_in_registers(const Threads* threads, int32_t millions, int32_t* sums) {
+  return unless_out_of_memory([&] {
+    in_parallel(*threads, [&](Worker& worker) {
+      worker.share(threads->count, [&](int task) { sums[task] = multiply_in_registers(millions); });
     });
   });
 }

@@ -143,6 +143,11 @@ class Projector {
     const Matrix& matrix = projection.parts[part];
     const int first = tokens.first, count = tokens.size();
     for (int at = 0; at < matrix.adapter_count; ++at) prefetch_up_panel(matrix.adapters[at], panel);
+    for (int token = first; token < tokens.end; ++token) {  // a stack's outputs exceed the cache
+      for (unsigned line = 0; line < sizeof(Totals); line += kCacheLine) {
+        prefetch<kL2>(outputs + token * stride + panel * kPanel, line);
+      }
+    }
     alignas(kCacheLine) Totals totals[kStack];
     tokens_[buffer_of(projection, part)].multiply(matrix, panel, first, count, totals);
     each_adapter(projection, [&](const Adapter& adapter, int owner, int column) {

@@ -215,7 +215,9 @@ inline void write_panel(const Matrix& matrix, int panel, Totals* totals, int tok
   const int first = panel * kPanel, count = std::min(kPanel, matrix.outputs - first);
   for (int token = 0; token < tokens; ++token) {
     for (int at = 0; matrix.bias && at < count; ++at) totals[token][at] += matrix.bias[first + at];
-    convert(totals[token], count, outputs + token * stride + first);
+    float* const to = outputs + token * stride + first;
+    if (count < kPanel) convert(totals[token], count, to);
+    else convert(totals[token], kPanel, to);  // a constant length saves the tests for an end
   }
 }
 

@@ -100,6 +100,23 @@ struct Fetch {
   }
 };
 
+// From this many tiles on, each has so little to prefetch that a loop for it would cost more.
+constexpr int kManyTiles = ceil_div(36, Int8Dot::kTokens);
+
+// A prefetch of a fixed few lines for each block, which moves on by `stride` bytes.
+struct Trickle {
+  static constexpr int kLines =
+      ceil_div(kBlock * kPanel / kCacheLine, kManyTiles* kPanel / kTileOutputs);
+  const uint8_t* base;
+  int next, stride;
+
+  AHSD_INLINE void share_of_a_block() {
+    AHSD_UNROLL
+    for (int line = 0; line < kLines; ++line) prefetch<kL1>(base, next + line * kCacheLine);
+    next += stride;
+  }
+};
+
 // The weights of the step at `input` of a block, for a vector of outputs from `channel` on.
 template <int bits>
 AHSD_INLINE Ints step_weights(const uint8_t* block, int input, int channel) {
@@ -113,9 +130,9 @@ AHSD_INLINE Ints step_weights(const uint8_t* block, int input, int channel) {
 }
 
 // Adds one group's products to `totals`, for `width` tokens and the outputs from `channel` on.
-template <int bits, int width>
+template <int bits, int width, class Prefetch>
 AHSD_INLINE void quantized_tile(const uint8_t* group, int size, int channel,
-                                const TokenGroup* tokens, Fetch fetch, Totals* totals) {
+                                const TokenGroup* tokens, Prefetch& fetch, Totals* totals) {
   constexpr int kVectors = Int8Dot::kVectors, kBlockBytes = kBlock * kPanel * bits / 8;
   Ints sums[width][kVectors];
   AHSD_UNROLL
@@ -175,7 +192,8 @@ __attribute__((noinline)) void quantized_tiles(const uint8_t* group, Groups grou
                                                Totals* totals) {
   for (int left = groups.count; left > 0; --left, tokens += stride) {
     prefetch<kL1>(fetch.base, fetch.end - kCacheLine);
-    quantized_tile<bits, width>(group, groups.size, channel, tokens, fetch, totals);
+    Fetch own = fetch;
+    quantized_tile<bits, width>(group, groups.size, channel, tokens, own, totals);
     group += groups.bytes(bits);
     if (left > 1) fetch.base = group;
   }
@@ -197,11 +215,54 @@ AHSD_INLINE void each_tile(const uint8_t* weights, Groups groups, const TokenGro
   }
 }
 
+// Takes `count` tiles of one width through a group, with no call or branch between them.
+template <int width>
+__attribute__((noinline)) int run_of_tiles(const uint8_t* group, int size, const TokenGroup* tokens,
+                                           int count, Trickle fetch, Totals* totals) {
+  for (; count > 0; --count, tokens += width, totals += width) {
+    for (int channel = 0; channel < kPanel; channel += kTileOutputs) {
+      quantized_tile<8, width>(group, size, channel, tokens, fetch, totals);
+    }
+  }
+  return fetch.next;
+}
+
+// Calls `run(width, first token, tiles)` for the wider tiles of a tall stack, and then the others.
+template <class Run>
+AHSD_INLINE void each_run_of_tiles(const Split& tiles, Run run) {
+  for (const auto [first, end] : {Slice{0, tiles.longer}, Slice{tiles.longer, tiles.pieces}}) {
+    if (first == end) continue;
+    with_width<Int8Dot::kTokens, Int8Dot::kTokens*(kManyTiles - 1) / kManyTiles>(
+        tiles.length(first), [&](auto width) { run(width, tiles.start(first), end - first); });
+  }
+}
+
+// For a prompt, whose time goes to arithmetic.
+template <int bits>
+void tall_quantized_panel(const uint8_t* weights, Groups groups, const TokenGroup* tokens,
+                          int count, const Split& tiles, Totals* totals) {
+  const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes(bits);
+  const int stride = ceil_div(bytes, turns * groups.size / kBlock);
+  for (int group = 0; group < groups.count; ++group, weights += bytes, tokens += count) {
+    alignas(kCacheLine) uint8_t expanded[kPanel * (kWidestGroup + sizeof(Bfloat16))];
+    if (bits == 4) expand_group(weights, groups.size, expanded);
+    Trickle fetch{weights, bytes, stride};
+    each_run_of_tiles(tiles, [&](auto width, int first, int length) {
+      fetch.next = run_of_tiles<width>(bits == 4 ? expanded : weights, groups.size, tokens + first,
+                                       length, fetch, totals + first);
+    });
+  }
+}
+
 // A group of weights stays in the L1 cache while all the tiles pass. A lone tile runs straight on.
 template <int bits>
 void quantized_panel(const uint8_t* panels, Groups groups, int64_t panel, const TokenGroup* tokens,
                      int count, Totals* totals) {
   const Split tiles(count, Int8Dot::kTokens);
+  panels += panel * groups.count * groups.bytes(bits);
+  if (tiles.pieces >= kManyTiles) {
+    return tall_quantized_panel<bits>(panels, groups, tokens, count, tiles, totals);
+  }
   // The tiles that read a group each prefetch a share of a later one, so that memory never idles.
   const int turns = tiles.pieces * (kPanel / kTileOutputs), bytes = groups.bytes(bits);
   const int ahead = turns == 1 ? kLookahead : std::max(kLookahead, bytes);
@@ -209,7 +270,7 @@ void quantized_panel(const uint8_t* panels, Groups groups, int64_t panel, const 
   Groups at_once = groups;
   if (turns > 1) at_once.count = 1;
   for (int group = 0; group < groups.count; group += at_once.count, tokens += count) {
-    const uint8_t* weights = panels + (panel * groups.count + group) * bytes;
+    const uint8_t* weights = panels + int64_t{group} * bytes;
     const Fetch fetch{weights, ahead, ahead + bytes, per_block};
     if (bits == 4 && tiles.pieces > 1) {  // once for all the tiles, and not in each
       alignas(kCacheLine) uint8_t expanded[kPanel * (kWidestGroup + sizeof(Bfloat16))];

@@ -87,6 +87,17 @@ AHSD_INLINE Floats load_once(const float* from) {
   return values;
 }
 
+// Keeps the compiler from working anything out from the value ahead of time.
+AHSD_INLINE void forget_value(Ints& value) {
+#if defined(AHSD_AVX512) || defined(AHSD_AVX2)
+  asm volatile("" : "+v"(value));
+#elif defined(AHSD_NEON)
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+m"(value));
+#endif
+}
+
 enum Level { kL2 = 2, kL1 = 3 };
 
 // Past the end of an array, pointer arithmetic is undefined, where a prefetch is harmless.
@@ -182,10 +193,10 @@ AHSD_INLINE void transpose(Floats (&rows)[kLanes]) {
 }
 
 // Calls `run` with `width` as a constant, so that each width of a tile has a kernel of its own.
-template <int widest, class Run>
+template <int widest, int narrowest = 1, class Run>
 AHSD_INLINE void with_width(int width, Run run) {
   if (width == widest) run(std::integral_constant<int, widest>{});
-  else if constexpr (widest > 1) with_width<widest - 1>(width, run);
+  else if constexpr (widest > narrowest) with_width<widest - 1, narrowest>(width, run);
 }
 
 // Some neighbours in a row of numbers, or of tokens.

@@ -12,12 +12,13 @@
 
 namespace ahsd {
 
-// Rows of uninitialized values, each starting on a cache line.
+// Rows of uninitialized values. Each takes an odd number of cache lines, so that a column of them
+// spreads over all the sets of a cache.
 template <class Value>
 class Rows {
  public:
   Rows(int count, int size)
-      : stride_(round_up(size * sizeof(Value), kCacheLine) / sizeof(Value)),
+      : stride_((ceil_div(size * sizeof(Value), kCacheLine) | 1) * kCacheLine / sizeof(Value)),
         values_(static_cast<Value*>(operator new(count * stride_ * sizeof(Value), kAlignment))) {}
   Rows(const Rows&) = delete;
   ~Rows() { operator delete(values_, kAlignment); }

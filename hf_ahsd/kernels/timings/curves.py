@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class PassCost:
     milliseconds: tuple[float, ...]
     #: What attention adds to a pass for each token in the cache, which it has to stream.
     per_cached_token: float = 0.0
-    #: What it adds to a prefill, where arithmetic sets its time, for each query and key that meet.
+    #: What its arithmetic takes for each query and key that meet.
     per_query_and_key: float = 0.0
 
     def __call__(self, tokens: float) -> float:
@@ -56,13 +57,22 @@ class PassCost:
         times = itertools.accumulate(means, lambda a, b: max(b, _LEAST_RISE * a))
         return dataclasses.replace(self, milliseconds=tuple(times))
 
-    def over(self, cached_tokens: int) -> "PassCost":
-        attention = self.per_cached_token * cached_tokens
-        return PassCost(self.tokens, tuple(time + attention for time in self.milliseconds))
+    def over(self, cached_tokens: int, longest: int = 0) -> "PassCost":
+        """With attention to a cache of this size, of which each token sees `longest` tokens.
+
+        A narrow pass waits for the cache to arrive, and a wide one for the arithmetic.
+        """
+        streaming, per_token = (
+            self.per_cached_token * cached_tokens,
+            self.per_query_and_key * longest,
+        )
+        points = zip(self.tokens, self.milliseconds, strict=True)
+        times = (time + math.hypot(streaming, per_token * tokens) for tokens, time in points)
+        return PassCost(self.tokens, tuple(times))
 
     def in_round(self, rows: int, longest: int) -> "PassCost":
         """The cost for these rows, whose texts have up to `longest` tokens."""
-        return self.over(rows * longest)
+        return self.over(rows * longest, longest)
 
 
 @dataclass(frozen=True)
@@ -70,8 +80,9 @@ class Costs:
     target: PassCost
     draft: PassCost
 
-    def in_round(self, rows: int, longest: int) -> "Costs":
-        target, draft = self.target.in_round(rows, longest), self.draft.in_round(rows, longest)
+    def in_round(self, rows: int, longest: int, longest_for_draft: int) -> "Costs":
+        target = self.target.in_round(rows, longest)
+        draft = self.draft.in_round(rows, longest_for_draft)
         return dataclasses.replace(self, target=target, draft=draft)
 
     @property

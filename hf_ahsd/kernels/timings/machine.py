@@ -22,7 +22,7 @@ from hf_ahsd.kernels.library import core_name
 from hf_ahsd.support.cpus import fitting_threads
 from hf_ahsd.support.saving import cache_folder, save_files
 
-_METHOD = 3  # rises when figures are measured in a new way, which outdates the stored ones
+_METHOD = 4  # rises when figures are measured in a new way, which outdates the stored ones
 _STEPS_PER_DOUBLING = 6  # 12% apart, so that measuring again mostly gives the same figures
 # These hold the libraries to older instructions than the CPU has.
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "FBGEMM_ENABLE_INSTRUCTIONS")

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from hf_ahsd.kernels.binding import Weights
 from hf_ahsd.kernels.formats import format_named
+from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.products import linear, quantize_weight
 from hf_ahsd.kernels.timings.curves import PassCost
 from hf_ahsd.kernels.timings.machine import cpu_name, measured
@@ -21,7 +22,7 @@ from hf_ahsd.support.workload import Size
 Linear = Callable[[Tensor], Tensor]
 Build = Callable[[Tensor], Linear]
 
-WIDTHS = (1, 2, 4, 6, 8, 12, 16, 32, 128)
+WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 128)
 _SHAPES: dict[Size, tuple[int, int]] = {
     "small": (1536, 768),
     "large": (4096, 2048),
@@ -36,6 +37,7 @@ _ROUNDS = 5  # one to warm up, and four chances of a quiet moment
 _ENOUGH_MS = 150  # for all rounds of one width; several times what a first round's page faults take
 _HOPELESS_MS = 2000  # a billion weights at one token; torch has fallen back on reference code
 _SMALL_OPS = 200
+_PEAK_MILLIONS = 2000  # products for each thread, which take about 20 ms
 _WIDTH = 4096
 _STREAMED_BYTES = 2**27  # more than any device's cache holds
 _MANY_TOKENS = 1024  # enough for arithmetic, not memory, to set the time
@@ -78,6 +80,15 @@ def memory_bandwidth() -> float:
     """The bytes a second that the CPU's threads read, from more memory than its caches hold."""
     values = torch.ones(_BEYOND_ALL_CACHES // 4, dtype=torch.float32, device="cpu")
     return 1e3 * values.nbytes / min(milliseconds(values.sum) for _ in range(_ROUNDS))
+
+
+def peak_products() -> float | None:
+    """The int8 products a second that the CPU's threads do on registers alone, given a core."""
+    if (core := load_core()) is None:
+        return None
+    sums = torch.empty(torch.get_num_threads(), dtype=torch.int32, device="cpu")
+    run = functools.partial(core.call, "multiply_in_registers", _PEAK_MILLIONS, sums)
+    return 1e9 * _PEAK_MILLIONS * len(sums) / min(milliseconds(run) for _ in range(_ROUNDS))
 
 
 def made_up(rows: int, columns: int) -> Tensor:

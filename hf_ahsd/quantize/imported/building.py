@@ -13,7 +13,6 @@ from transformers.utils import logging
 from hf_ahsd.quantize.checks import check_finite
 from hf_ahsd.quantize.embeddings import is_plain_table
 from hf_ahsd.quantize.imported.stored import Stored
-from hf_ahsd.quantize.quantizer import mark_as_quantized
 from hf_ahsd.quantize.quantizing import (
     finish_quantizing,
     head_of,
@@ -21,6 +20,7 @@ from hf_ahsd.quantize.quantizing import (
     quantizable_weights,
     quantize_weight_of,
 )
+from hf_ahsd.quantize.registration import mark_as_quantized
 from hf_ahsd.support.compat import own_parameters
 from hf_ahsd.support.memory import return_freed_memory
 

@@ -27,7 +27,8 @@ def model():
 
 
 def passes(model, draft, profile, config=None, **arguments):
-    arguments |= {"max_new_tokens": 40, "no_repeat_ngram_size": 2}
+    # Not `no_repeat_ngram_size`, whose call for each node makes unlikely guesses too dear.
+    arguments |= {"max_new_tokens": 40, "repetition_penalty": 1.3}
     inputs = tiny.batch([9], vocabulary=200)
     with tiny.passes_of(model) as log:
         output = tiny.ahsd(model, draft, inputs, 0, config, profile=profile, **arguments)

@@ -61,7 +61,7 @@ def stats_after_a_long_prompt(prefill_cost, is_repetitive=False, **arguments):
     """The draft is never wrong, and reads the prompt in the time of `prefill_cost` passes."""
     model, length = tiny.build(vocab_size=4000, max_position_embeddings=4096), 300
     target, draft = tiny.PROFILE.costs.target, tiny.PROFILE.costs.draft
-    draft = dataclasses.replace(draft, per_query_and_key=prefill_cost / (length**2 / 2))
+    draft = PassCost((1, 101, length), (*draft.milliseconds, prefill_cost))
     arguments = {"max_new_tokens": 200, "do_sample": True, "top_k": 0, "seed": 0} | arguments
     if is_repetitive:
         arguments["sequence_bias"] = [[[5], 100.0]]

@@ -111,7 +111,6 @@ def test_a_greedy_round_sends_few_operations_beside_its_graphs(layers, monkeypat
         return 0 if event.name == INSIDE else sum(map(sent, event.cpu_children))
 
     counts = [sent(each) for each in profile.events() if each.name == "round"]
-    print(counts)
     assert len(counts) > 10
     assert max(counts[2:]) <= 40
 

@@ -87,7 +87,10 @@ def test_the_store_keeps_the_latest_texts_within_its_bound():
     cache = PrefixCache(most_bytes=100)
     for first in range(3):
         cache.add(
-            None, None, [first] * 10, lambda length: Snapshot(length, 0, [torch.zeros(length)])
+            None,
+            None,
+            [first] * 10,
+            lambda length: Snapshot(length, 0, [torch.zeros(length)], 0, {}),
         )
         cache.find(None, None, [0])
     assert [cache.find(None, None, [first] * 4)[0] for first in range(3)] == [4, 0, 4]

@@ -1,0 +1,3 @@
+"""The release, in a module that an exported folder carries too."""
+
+__version__ = "0.3.0"
