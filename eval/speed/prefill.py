@@ -18,6 +18,7 @@ from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.kernels.timings.timing import peak_products
 
 LENGTH = 700
+SUSTAINED = 30_000  # million products for each thread, so that no lucky moment sets the peak
 
 
 def products_in(model: torch.nn.Module, length: int) -> int:
@@ -59,7 +60,7 @@ def main() -> None:
         for name in rotated(list(contenders), turn):
             tally.time("prefill", name, lambda run=contenders[name]: (run(), LENGTH)[1])
         drafts_seconds.append(drafts_reading())
-        peaks.append(peak_products())
+        peaks.append(peak_products(SUSTAINED))
         tally.save()
     tally.report()
     seconds = sum(tally.results["prefill"]["target"]["seconds"])

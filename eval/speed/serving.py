@@ -1,6 +1,8 @@
 """Many callers at once, on an int8 target in exact mode.
 
 `clients` compares our server with those of llama.cpp, ik_llama.cpp and another release.
+`adapters` compares clients that have an adapter each with clients that share one.
+`neighbours` times a small request beside others, some of them with costly schemas.
 `soak` sends many requests, some of them broken, and watches its memory.
 """
 
@@ -14,6 +16,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,8 +25,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import peft
 from transformers import AutoTokenizer
 
+import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 
@@ -38,6 +43,7 @@ PEER_SETTINGS = {
     ),
     "ik_llama": ("Q8_0 -fa on -rtr", "Q4_K_M -fa on", "Q4_K_M -fa on -rtr", "Q4_K_M -fa off -rtr"),
 }
+HEAD_START_SECONDS = 2
 SOAK_REQUESTS, SOAK_PROMPTS, SOAK_TOKENS = 5000, 99, 8
 
 
@@ -67,15 +73,19 @@ def post(address: str, body: str) -> http.client.HTTPConnection:
     return connection
 
 
-def request(prompt: list[int], limit: int) -> str:
+def request(prompt: list[int], limit: int, **fields: Any) -> str:
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps({"prompt": prompt, "max_tokens": limit, "temperature": 0, **streaming})
+    return json.dumps(
+        {"prompt": prompt, "max_tokens": limit, "temperature": 0, **streaming, **fields}
+    )
 
 
-def complete(address: str, limit: int, prompt: list[int]) -> tuple[str, int, float]:
+def complete(
+    address: str, limit: int, prompt: list[int], model: str | None = None
+) -> tuple[str, int, float]:
     """The text, its tokens, and the seconds to its first chunk."""
     start = time.perf_counter()
-    with contextlib.closing(post(address, request(prompt, limit))) as connection:
+    with contextlib.closing(post(address, request(prompt, limit, model=model))) as connection:
         lines = (line[6:] for line in connection.getresponse() if line.startswith(b"data: {"))
         chunks = [(json.loads(line), time.perf_counter() - start) for line in lines]
     text = "".join(choice["text"] for chunk, _ in chunks for choice in chunk["choices"])
@@ -128,6 +138,76 @@ def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
         )
 
 
+def save_adapters(options: argparse.Namespace, folder: str) -> list[str]:
+    """Random, of rank 16 on all linear layers, and too weak to lose the draft. Returns flags."""
+    config = peft.LoraConfig(
+        r=16, lora_alpha=0.05, target_modules="all-linear", init_lora_weights=False
+    )
+    model = peft.get_peft_model(hf_ahsd.load(options.model)[0], config, "0")
+    for number in range(1, CLIENTS):
+        model.add_adapter(str(number), config)
+    model.save_pretrained(folder)
+    return [f"--adapter={number}={folder}/{number}" for number in range(CLIENTS)]
+
+
+def adapters(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
+    names = {"one adapter": ["0"] * CLIENTS, "an adapter each": list(map(str, range(CLIENTS)))}
+    flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}", "--prefix-cache=0"
+    with contextlib.ExitStack() as held:
+        folder = held.enter_context(tempfile.TemporaryDirectory())
+        address, _ = held.enter_context(
+            our_server(options, *flags, *save_adapters(options, folder))
+        )
+        ask, texts = functools.partial(complete, address, NEW_TOKENS), {}
+
+        def serve(name: str, batch: Prompts) -> int:
+            texts[name], tokens, _ = zip(
+                *ThreadPoolExecutor(CLIENTS).map(ask, batch, names[name]), strict=True
+            )
+            return sum(tokens)
+
+        answers(address, prompts[-1:], 4)
+        for turn in range(TURNS):
+            batch = turn_of(prompts, turn)[:CLIENTS]
+            for name in rotated(list(names), turn):
+                tally.time("clients", name, functools.partial(serve, name, batch))
+        alone = tuple(text for text, *_ in map(ask, batch, names["an adapter each"]))
+    tally.results["checks"]["the answers are those that each gets alone"] = (
+        alone == texts["an adapter each"]
+    )
+    tally.save()
+
+
+def neighbours(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
+    def with_pattern(pattern: str) -> dict[str, Any]:
+        schema = {"schema": {"type": "string", "pattern": pattern}}
+        # Without a bias, the string could end before its masks get slow.
+        bias = {str(token): -100 for token in quotes}
+        return {
+            "response_format": {"type": "json_schema", "json_schema": schema},
+            "logit_bias": bias,
+        }
+
+    vocabulary = AutoTokenizer.from_pretrained(options.model).get_vocab()
+    quotes = [number for token, number in vocabulary.items() if '"' in token]
+    others = {
+        "a plain request": [{"ignore_eos": True}],
+        "slow masks": [with_pattern(r"^(\S+\s*){1,200}$")],
+        "two slow compiles": [with_pattern(rf"^(\w+\s?){{1,{most}}}$") for most in (100, 101)],
+    }
+    with our_server(options, f"--draft={options.draft}", "--prefix-cache=0") as (address, _):
+        answers(address, prompts[-1:], 4)
+        for turn in range(TURNS):
+            for name in rotated(list(others), turn):
+                with contextlib.ExitStack() as connections:
+                    for fields in others[name]:
+                        sent = post(address, request(prompts[-1], 2000, **fields))
+                        connections.callback(sent.close)
+                    time.sleep(HEAD_START_SECONDS)
+                    small = functools.partial(complete, address, NEW_TOKENS // 2, prompts[turn])
+                    tally.time("beside", name, lambda small=small: small()[1])
+
+
 def soak(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
     with our_server(options, "--prefix-cache=64MB") as (address, pid):
         ask = functools.partial(complete, address, SOAK_TOKENS)
@@ -152,7 +232,7 @@ def soak(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
 
 def main() -> None:
     arguments = parser(__doc__)
-    benchmarks = {each.__name__: each for each in (clients, soak)}
+    benchmarks = {each.__name__: each for each in (clients, adapters, neighbours, soak)}
     arguments.add_argument("benchmark", choices=benchmarks)
     arguments.add_argument("--llama-cpp", type=Path, help="a folder with its server and models")
     arguments.add_argument("--ik-llama", type=Path, help="the same for ik_llama.cpp")

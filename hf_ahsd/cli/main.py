@@ -14,7 +14,7 @@ from hf_ahsd.cli.options import build_parser
 _EXTRAS = {
     **dict.fromkeys(("datasets", "openpyxl", "pandas", "pyarrow", "python_calamine"), "data"),
     **dict.fromkeys(("evaluate", "rouge_score", "sacrebleu", "scipy"), "eval"),
-    **dict.fromkeys(("prometheus_client", "pydantic", "starlette", "uvicorn"), "serve"),
+    **dict.fromkeys(("prometheus_client", "starlette", "uvicorn"), "serve"),
     **{name: name for name in ("peft", "xgrammar")},
 }
 _WRITING_DATA = ("output", "redo", "batch_size", "keep_columns", "n", "logprobs", "num_beams")
@@ -82,6 +82,8 @@ def _generate_module(options: argparse.Namespace) -> str:
         raise ValueError("Give either a prompt or --data.")
     if options.data is None:
         _refuse(options, (*_WRITING_DATA, *_READING_DATA), "--data")
+        if options.prompt == "-":
+            options.prompt = sys.stdin.read().removesuffix("\n")
         if not options.prompt.strip():
             raise ValueError("The prompt is empty.")
         if options.compare and options.prefix_cache_dir:

@@ -49,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     _add_generate(command("generate", "Answer one prompt, or every prompt of a data set."))
+    _add_chat(command("chat", "Talk with a model in the terminal."))
     _add_eval(command("eval", "Measure what AHSD gains and loses against plain greedy decoding."))
     _add_calibrate(command("calibrate", "Find the fastest budget that keeps quality."))
     _add_serve(command("serve", "Answer OpenAI's chat and completion requests over HTTP."))
@@ -60,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", nargs="?", help="the prompt, unless --data is given")
+    add("prompt", nargs="?", help="the prompt, or - for standard input, unless --data is given")
     _add_models(parser)
     _add_budget(parser)
     add("--compare", action="store_true", help="also run plain decoding and exact mode")
@@ -76,6 +77,14 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     )
     data.add_argument("--logprobs", action="store_true", help="the target's, for each new token")
     data.add_argument("--num-beams", type=_count, help="have transformers run a beam search")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    _add_models(parser, most_new_tokens=2048, command="chat")
+    _add_budget(parser)
+    add = parser.add_argument
+    add("--show-draft", action="store_true", help="colour the tokens that were guessed")
+    add("--show-speed", action="store_true", help="after each answer")
 
 
 def _add_redo(parser: Any) -> None:
@@ -126,7 +135,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_calibrate(parser: argparse.ArgumentParser) -> None:
-    _add_models(parser, needs_draft=True)
+    _add_models(parser, command="calibrate")
     budgets = [0, 0.02, 0.1, BALANCED]
     _add_measurement(parser, ",".join(map(str, budgets)))
     parser.set_defaults(max_divergence=budgets)
@@ -140,7 +149,7 @@ def _add_calibrate(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
-    _add_models(parser, most_new_tokens=2048)
+    _add_models(parser, most_new_tokens=2048, command="serve")
     _add_budget(parser)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default %(default)s, which only this machine reaches")
@@ -229,23 +238,33 @@ def _add_measurement(parser: argparse.ArgumentParser, usual_budgets: str) -> Non
 
 
 def _add_models(
-    parser: argparse.ArgumentParser, needs_draft: bool = False, most_new_tokens: int = 256
+    parser: argparse.ArgumentParser, most_new_tokens: int = 256, command: str = ""
 ) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="the target: a Hub id, a folder or a GGUF file")
+    target = "the target: a Hub id, a folder or a GGUF file"
+    if command == "chat":
+        add("model", help=target)
+    else:
+        add("--model", required=True, help=target)
     draft = (
         "`auto`, which may download one; a smaller model; an EAGLE-3 head; `mtp` for Qwen3.5's "
         "own; `self` for an int8 copy; or `none` for lookup alone"
     )
-    if needs_draft:
+    if command == "calibrate":
         several = f"{draft}. Several, or all of `auto`'s, are raced, and the best is calibrated"
         add("--draft", required=True, nargs="+", action="extend", help=several)
     else:
-        add("--draft", help=f"{draft} (default: a profile's winner, or else none)")
+        usual = "auto" if command == "chat" else "none"
+        add("--draft", help=f"{draft} (default: a profile's winner, or else {usual})")
     add("--revision", help="the target's branch, tag or commit on the Hub")
     add("--trust-remote-code", action="store_true", help="run the models' own code")
     add("--tokenizer", help="a Hub id or a folder (default: the target's)")
-    add("--adapter", help="a PEFT adapter for the target: a Hub id or a folder")
+    adapter = "a PEFT adapter for the target: a Hub id or a folder"
+    if command == "serve":
+        named = "As NAME=FOLDER it is served beside the model under that name, and may be repeated"
+        add("--adapter", action="append", help=f"{adapter}. {named}")
+    else:
+        add("--adapter", help=adapter)
     add("--dtype", default="auto", choices=["auto", *_DTYPES])
     add("--target-precision", choices=PRECISIONS, help="on a CPU: much faster, with some loss")
     add("--device", help="such as cpu or cuda:1 (default: an accelerator if any)")

@@ -29,6 +29,8 @@ class RowInput(NamedTuple):
     source: Sequence[int] = ()
     #: Any reason to end but the limit and the end tokens, such as a stop string.
     should_stop: Callable[[Sequence[int]], bool] | None = None
+    #: The name of its LoRA adapter, in place of the target's active ones.
+    adapter: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

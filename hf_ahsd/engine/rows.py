@@ -45,7 +45,7 @@ def build_rows(
     recycles = speculation.recycles and config.recycle and config.lookup and config.adaptive_blocks
     one_by_one = not all(map(takes_all_positions, stateless))
     rows = []
-    for at, (tokens, seed, source, should_stop) in enumerate(inputs):
+    for at, (tokens, seed, source, should_stop, adapter) in enumerate(inputs):
         salt, expected = speculation.cache_salt, speculation.prediction
         view = RowView(padded, at, len(tokens), traces)
         stream = torch.Generator(padded.device).manual_seed(seed) if sampling.do_sample else None
@@ -62,6 +62,7 @@ def build_rows(
             recycler=Recycler(table, salt, vocabulary, one_by_one) if recycles else None,
             prediction=Prediction(expected, len(tokens)) if expected else None,
             cache_salt=salt,
+            adapter=adapter,
             end_tokens=sampling.end_tokens,
             pad_token=sampling.pad_token,
             should_stop=should_stop,

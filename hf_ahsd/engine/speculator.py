@@ -17,6 +17,8 @@ from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.executor.runners.base import ModelRunner
 
+_IDLE_SECONDS = 0.002
+
 
 @dataclass
 class Speculator:
@@ -38,7 +40,7 @@ class Speculator:
         return self.target.passes, self.proposer.passes
 
     def admit(self, rows: Sequence[Row]) -> None:
-        self.target.admit([row.as_new() for row in rows])
+        self.target.admit([row.as_new()._replace(adapter=row.adapter) for row in rows])
         self.proposer.admit(rows)
         for row in rows:
             row.awaits_draft = False
@@ -55,7 +57,10 @@ class Speculator:
 
     def step(self, groups: Sequence[Group]) -> Iterator[None]:
         """A chunk of the prompts, and a round for the rest. It pauses when rows have new tokens."""
-        if rows := self.prefiller.read_chunk(groups):
+        ready = [own for own in groups if own[0].lockstep is None or own[0].lockstep.is_ready()]
+        if not ready:
+            time.sleep(_IDLE_SECONDS)
+        elif rows := self.prefiller.read_chunk(ready):
             yield from self._round(rows)
 
     def _round(self, rows: Sequence[Row]) -> Iterator[None]:

@@ -17,7 +17,12 @@ from hf_ahsd.engine.driver import Driver
 from hf_ahsd.engine.request import Observer
 from hf_ahsd.executor.abilities import Unsupported, hands_arguments_on, has_own_generate
 from hf_ahsd.executor.compiled.graphs import graphs_of
-from hf_ahsd.executor.forward.selection import uses_our_products, why_not_core
+from hf_ahsd.executor.forward.selection import (
+    Mendable,
+    picks_adapters,
+    uses_our_products,
+    why_not_core,
+)
 from hf_ahsd.executor.prompt import Prompt, intercept
 from hf_ahsd.frontend.client import GenerateClient
 from hf_ahsd.frontend.inputs import (
@@ -43,15 +48,28 @@ from hf_ahsd.kernels.library import NO_CORE, core_name
 from hf_ahsd.kernels.timings.machine import has_disturbed_timings
 from hf_ahsd.stats import DRAFT_TOO_COSTLY, AHSDStats, combine
 from hf_ahsd.support.aliases import Arguments, Keywords
+from hf_ahsd.support.memo import Memo
 from hf_ahsd.support.model_kinds import unwrap
 
 _NOT_IN_SLOTS = "the call's inputs, its length or its draft need the model's own cache"
 _COMPILED = "the call asked for compiled passes"
 _FELL_BACK = "transformers decoded the call"
 
+#: For each model: the reasons against the core of which the user has been told.
+_SAID = Memo[set[str]]()
+
 
 class _DictOutput(dict[str, Any]):
     """A dict that can carry `ahsd_stats`, as Whisper returns its segments."""
+
+
+def _with_adapters(plan: ExecutionPlan, adapters: Sequence[str]) -> ExecutionPlan:
+    if not adapters:
+        return plan
+    is_on_core = plan.target == "slots" and plan.slots_until is None and plan.compiler is None
+    if not is_on_core or plan.prompt is None or len(adapters) != len(plan.prompt.input_ids):
+        raise Unsupported("the core cannot pick these rows' adapters")
+    return dataclasses.replace(plan, adapters=adapters)
 
 
 class Call:
@@ -115,16 +133,13 @@ class Call:
         """
         parts: list[AHSDStats] = []  # Whisper runs the loop once for each stretch of audio
 
-        def loop(prompt: Prompt) -> Any:
-            output, stats = self.decode(self.plan(prompt), seeds)
+        def loop(prompt: Prompt, adapters: Sequence[str] = ()) -> Any:
+            output, stats = self.decode(_with_adapters(self.plan(prompt), adapters), seeds)
             parts.append(stats)
             return output
 
         try:
-            # For `adapter_names` PEFT hooks the model before the loop, which others would see.
-            hooks = self.arguments.get("adapter_names")
-            with self._driver.turn() if hooks else contextlib.nullcontext():
-                output = None if reason else self.intercept(inputs, loop)
+            output = None if reason else self._intercept_with_adapters(inputs, loop)
         except Unsupported as error:
             reason = str(error)
         if reason is not None:
@@ -141,6 +156,19 @@ class Call:
         if isinstance(output, ModelOutput | _DictOutput):
             vars(output)["ahsd_stats"] = stats
         return output, stats
+
+    def _intercept_with_adapters(self, inputs: Arguments, loop: Callable[..., Any]) -> Any:
+        """`loop` is given the call's `adapter_names`, if the core can take them in PEFT's place."""
+        if not (names := inputs.get("adapter_names") or self.arguments.get("adapter_names")):
+            return self.intercept(inputs, loop)
+        model = unwrap(self.model)
+        # As PEFT does, it takes them only for a wrapped model in eval mode.
+        if model is not self.model and not model.training and picks_adapters(model, names):
+            with contextlib.suppress(Unsupported):
+                unhooked = {**inputs, "adapter_names": None}
+                return self.intercept(unhooked, functools.partial(loop, adapters=list(names)))
+        with self._driver.turn():  # PEFT hooks the model before the loop, which others would see
+            return self.intercept(inputs, loop)
 
     @torch.no_grad()
     def decode(self, plan: ExecutionPlan, seeds: Sequence[int] = ()) -> tuple[Any, AHSDStats]:
@@ -261,7 +289,11 @@ class Call:
 
     @functools.cached_property
     def _why_not_core(self) -> str:
-        return why_not_core(unwrap(self.model)) or _NOT_IN_SLOTS
+        reason = why_not_core(model := unwrap(self.model)) or _NOT_IN_SLOTS
+        if isinstance(reason, Mendable) and reason not in (said := _SAID.get(model, set)):
+            said.add(reason)
+            warnings.warn(f"AHSD runs without its fast CPU core, because {reason}.", stacklevel=2)
+        return str(reason)
 
     def _fall_back(self, inputs: Arguments, reason: str, seeds: Sequence[int]) -> Any:
         arguments = self._with_schema({**self.arguments, **inputs})

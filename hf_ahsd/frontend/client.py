@@ -57,9 +57,14 @@ class GenerateClient(Observer):
         most = max(stopping.max_length - padded.shape[1], 1)
         self._max_new_tokens = most if limit is None else min(most, limit)
         inputs = [
-            RowInput(text, seed, source, stopping.for_row(row, len(text)))
-            for text, seed, source, row in zip(
-                texts, seeds, source_rows(prompt), padded, strict=True
+            RowInput(text, seed, source, stopping.for_row(row, len(text)), adapter)
+            for text, seed, source, row, adapter in zip(
+                texts,
+                seeds,
+                source_rows(prompt),
+                padded,
+                plan.adapters or [None] * len(texts),
+                strict=True,
             )
         ]
         sampling = self._sampling(len(texts[0]))

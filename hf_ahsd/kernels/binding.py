@@ -18,6 +18,9 @@ class LoRA(NamedTuple):
     down: Tensor
     up: Tensor
     scale: float
+    #: A token that picks this name gets this adapter alone. Any other gets the active ones.
+    name: str = ""
+    is_active: bool = True
 
 
 class Format(NamedTuple):
@@ -78,6 +81,8 @@ class Binder:
 
     def __init__(self) -> None:
         self._held: list[object] = []
+        #: By name: the number with which a token picks an adapter.
+        self.adapter_numbers: dict[str, int] = {}
 
     def address(
         self,
@@ -141,7 +146,8 @@ class Binder:
         rank, dtype = len(lora.down), lora.down.dtype
         down = self.address("LoRA's A", lora.down, (rank, inputs))
         up = self.address("LoRA's B", lora.up, (outputs, rank), [dtype])
-        return Adapter(down, up, TYPES[dtype], rank, lora.scale)
+        number = self.adapter_numbers.setdefault(lora.name, len(self.adapter_numbers) + 1)
+        return Adapter(down, up, TYPES[dtype], rank, lora.scale, number, lora.is_active)
 
 
 def _type_of(weights: Weights) -> int:

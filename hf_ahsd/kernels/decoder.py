@@ -30,6 +30,8 @@ class Token(NamedTuple):
     checkpoint: Tensor | None = None
     #: In place of its row of the table, as for a part of an image.
     embedding: Tensor | None = None
+    #: The name of its only adapter, in place of the active ones. An unknown name stands for none.
+    adapter: str | None = None
 
 
 class BoundDecoder:
@@ -55,6 +57,7 @@ class BoundDecoder:
         `features` are some layers, and the [tokens, layers, hidden] tensor that gets their inputs.
         """
         cache, aliases = self.cache_layout.bind(rows), self._spec.aliases
+        adapters = self._bound.adapter_numbers
         numbers, flags = array.array("i"), array.array("B")
         checkpoints, embeddings = array.array("Q"), array.array("Q")
         for token in tokens:
@@ -63,6 +66,7 @@ class BoundDecoder:
             numbers.extend((*token.rope_positions, token.wants_logits, len(flags)))
             numbers.append(_listed(token.checkpoint, checkpoints))
             numbers.append(_listed(token.embedding, embeddings))
+            numbers.append(0 if token.adapter is None else adapters.get(token.adapter, -1))
             flags.frombytes(token.ancestry)
         arrays = numbers, flags, checkpoints, embeddings
         batch = Batch(len(tokens), *(each.buffer_info()[0] for each in arrays))

@@ -20,7 +20,12 @@ class Threads(Structure):
 
 
 class Adapter(Structure):
-    _fields_ = (*_each(c_void_p, "down up"), *_each(c_int32, "type rank"), ("scale", c_float))
+    _fields_ = (
+        *_each(c_void_p, "down up"),
+        *_each(c_int32, "type rank"),
+        ("scale", c_float),
+        *_each(c_int32, "number is_active"),
+    )
 
 
 class Matrix(Structure):

@@ -4,8 +4,9 @@ import asyncio
 import functools
 import json
 import logging
+import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,17 +20,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from hf_ahsd.engine.sampling.background_grammar import GrammarTooSlow
 from hf_ahsd.server.access import Access, cache_salt
-from hf_ahsd.server.jobs import Planner
+from hf_ahsd.server.jobs import Job, Planner
 from hf_ahsd.server.protocol import ApiError, Body, ChatRequest, CompletionRequest, Json, Shared
 from hf_ahsd.server.replies import Reply
 from hf_ahsd.server.responses import ResponseReply
-from hf_ahsd.server.responses_request import ResponsesRequest
+from hf_ahsd.server.responses_request import ResponsesRequest, TranslatedRequest
 from hf_ahsd.server.service import Run, Service
 
 MOST_BODY_BYTES = 2**22
 #: A tool call is sent only when it is whole, and a proxy would hang up on a long silence.
 _KEEP_ALIVE_SECONDS = 10.0
+_MOST_COMPILES = 16
 
 Parsed = TypeVar("Parsed", bound=Shared)
 
@@ -37,11 +40,29 @@ _log = logging.getLogger("hf_ahsd.server")
 
 
 class Api:
-    def __init__(self, name: str, planner: Planner, service: Service, access: Access) -> None:
-        self._name, self._planner, self._service, self._access = name, planner, service, access
+    def __init__(
+        self, models: Mapping[str, str | None], planner: Planner, service: Service, access: Access
+    ) -> None:
+        """`models` has each name that a request may give, the default first, with its adapter."""
+        self._adapters, self._planner, self._service, self._access = (
+            models,
+            planner,
+            service,
+            access,
+        )
         self._started = int(time.time())
-        #: A grammar can take seconds to compile, and other requests must not wait behind it.
-        self._grammar_threads = ThreadPoolExecutor(2, "hf_ahsd grammar")
+        #: They wait for the processes that compile, and other requests must not wait behind them.
+        self._grammar_threads = ThreadPoolExecutor(_MOST_COMPILES, "hf_ahsd grammar")
+        #: For each request that is being planned: whether nobody waits for it any more.
+        self._planning: set[threading.Event] = set()
+        self._has_ended = False
+
+    def end_answers(self) -> None:
+        """Tells every client that is still waiting that the server is going away."""
+        self._has_ended = True
+        for is_abandoned in self._planning:
+            is_abandoned.set()
+        self._service.fail_all(_shutting_down())
 
     def application(self) -> Starlette:
         routes = [
@@ -51,6 +72,7 @@ class Api:
             Route("/v1/responses/{rest:path}", _refuse_stored, methods=["GET", "POST", "DELETE"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
+            Route("/load_model", self._load_model, methods=["POST"]),
             Route("/metrics", self._metrics),
             Route("/health", lambda _: JSONResponse({"status": "ok"})),
         ]
@@ -71,14 +93,17 @@ class Api:
 
     async def _models(self, request: Request) -> Response:
         self._access.identify(request)
-        self._check_name(name := request.path_params.get("name"))
-        model = {
-            "id": self._name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "hf_ahsd",
-        }
-        return JSONResponse(model if name else {"object": "list", "data": [model]})
+        self._checked_name(wanted := request.path_params.get("name"))
+        about = {"object": "model", "created": self._started, "owned_by": "hf_ahsd"}
+        models = [{"id": name, **about} for name in self._adapters if wanted in (None, name)]
+        return JSONResponse(models[0] if wanted else {"object": "list", "data": models})
+
+    async def _load_model(self, request: Request) -> Response:
+        """`transformers chat` asks for this first. Nothing is ever loaded."""
+        self._access.identify(request)
+        self._checked_name(_parse(await _read(request), Shared).model)
+        event = json.dumps({"status": "ready", "cached": True})
+        return Response(f"data: {event}\n\n", media_type="text/event-stream")
 
     async def _metrics(self, request: Request) -> Response:
         self._access.identify(request)
@@ -92,17 +117,15 @@ class Api:
         raw = await _read(request)
         try:  # in threads, so that a large request holds nobody up
             given, body = await asyncio.to_thread(_understood, raw, kind)
-            self._check_name(body.model)
-            threads = self._grammar_threads if body.asks_for_grammar else None
-            plan = functools.partial(self._planner.jobs, body, cache_salt(caller, body))
-            jobs = await asyncio.get_running_loop().run_in_executor(threads, plan)
+            name = self._checked_name(body.model)
+            jobs = await self._plan(request, body, cache_salt(caller, body), self._adapters[name])
         except Exception as error:
             raise _as_api_error(error) from None
         run = self._service.start(jobs, arrival)
-        reply: Reply | ResponseReply = Reply(body, run, self._name)
+        reply: Reply | ResponseReply = Reply(body, run, name)
         if isinstance(given, ResponsesRequest):
-            reply = ResponseReply(given, body, run, self._name)
-        watcher = asyncio.create_task(_watch(request, run))
+            reply = ResponseReply(given, body, run, name)
+        watcher = asyncio.create_task(_watch(request, run.cancel))
         # Even a stream waits for its first chunk, so that a call that fails at once has a status.
         chunks = _with_signs_of_life(reply.chunks())
         try:
@@ -120,13 +143,29 @@ class Api:
         watcher.cancel()
         return Response(json.dumps(first), media_type="application/json")
 
-    def _check_name(self, name: str | None) -> None:
-        """Refuses another model's name.
+    async def _plan(
+        self, request: Request, body: Body, salt: str, adapter: str | None
+    ) -> list[Job]:
+        self._planning.add(is_abandoned := threading.Event())
+        watcher = asyncio.create_task(_watch(request, is_abandoned.set))
+        threads = self._grammar_threads if body.asks_for_grammar else None
+        plan = functools.partial(self._planner.jobs, body, salt, adapter, is_abandoned)
+        try:
+            jobs = await asyncio.get_running_loop().run_in_executor(threads, plan)
+        finally:
+            is_abandoned.set()
+            self._planning.remove(is_abandoned)
+            watcher.cancel()
+        if self._has_ended:
+            raise _shutting_down()
+        return jobs
 
-        It is only compared, so no request can have anything loaded.
-        """
-        if name not in (None, self._name):
-            raise ApiError(404, f"This server has only {self._name!r}.", "model", "model_not_found")
+    def _checked_name(self, name: str | None) -> str:
+        """A name is only compared, so no request can have anything loaded."""
+        if name is not None and name not in self._adapters:
+            known = ", ".join(map(repr, self._adapters))
+            raise ApiError(404, f"This server has only {known}.", "model", "model_not_found")
+        return name or next(iter(self._adapters))
 
     async def _refuse(self, request: Request, error: ApiError | HTTPException) -> Response:
         error = error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
@@ -152,9 +191,9 @@ async def _read(request: Request) -> bytes:
 def _understood(raw: bytes, kind: type[Body | ResponsesRequest]) -> tuple[Shared, Body]:
     """The request as it came, and in the planner's terms."""
     given = _parse(raw, kind)
-    return given, _parse(given.as_chat(), ChatRequest) if isinstance(
-        given, ResponsesRequest
-    ) else given
+    if isinstance(given, ResponsesRequest):
+        return given, _parse(given.as_chat(), TranslatedRequest)
+    return given, given
 
 
 def _parse(given: bytes | Json, kind: type[Parsed]) -> Parsed:
@@ -180,10 +219,14 @@ async def _refuse_stored(request: Request) -> Response:
     raise ApiError(400, "This server stores nothing, so it has no earlier response.")
 
 
-async def _watch(request: Request, run: Run) -> None:
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Try again later.", code="shutting_down")
+
+
+async def _watch(request: Request, on_hang_up: Callable[[], None]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    run.cancel()
+    on_hang_up()
 
 
 async def _with_signs_of_life(chunks: AsyncIterator[Json]) -> AsyncIterator[Json | None]:
@@ -228,6 +271,8 @@ async def _as_events(
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, GrammarTooSlow):
+        return ApiError(400, str(error), code="schema_too_complex")
     _log.error("A request failed.", exc_info=error)
     return ApiError(
         500, f"Generation failed with {type(error).__name__}. The server's log has more."

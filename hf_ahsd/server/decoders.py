@@ -1,10 +1,11 @@
 """The two ways in which a job is decoded: as a request to the engine, or by `generate`."""
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,6 +15,7 @@ from hf_ahsd.config import spread_seed
 from hf_ahsd.engine.params import RowInput
 from hf_ahsd.engine.request import Request, RequestOutput
 from hf_ahsd.executor.abilities import Unsupported
+from hf_ahsd.executor.forward.selection import BASE_MODEL, picks_adapters
 from hf_ahsd.executor.logprobs import Logprobs, TokenLogprob, listed
 from hf_ahsd.executor.model.info import model_info
 from hf_ahsd.executor.recount import recount
@@ -26,7 +28,7 @@ from hf_ahsd.frontend.stopping import Stopping
 from hf_ahsd.io.loading.pair import ONE_ANSWER, Pair
 from hf_ahsd.server.jobs import Job
 from hf_ahsd.server.protocol import ApiError, Json
-from hf_ahsd.stats import AHSDStats
+from hf_ahsd.stats import AHSDStats, Origin
 from hf_ahsd.support.devices import execution_device, working_on
 
 #: A model's generation config may bring these. They are the same whatever the prompt is.
@@ -51,11 +53,30 @@ class Progress(NamedTuple):
     #: The last report has one of these two.
     stats: AHSDStats | None = None
     error: BaseException | None = None
+    #: Where each of the tokens came from, if that is known.
+    origins: Sequence[Origin] = ()
 
 
 #: It is called in the thread that decodes.
 Report = Callable[[Progress], object]
 Abort = Callable[[], None]
+
+
+class Decoders:
+    """Starts each job in the best way that the model allows."""
+
+    def __init__(self, pair: Pair, handle: Enabled) -> None:
+        self._engine = EngineDecoder.for_model(pair, handle)
+        self._generate = GenerateDecoder(pair, handle)
+
+    def start(self, job: Job, report: Report) -> Abort:
+        is_scored = job.sampling.prompt_logprobs and len(job.prompt) > 1
+        if not job.sampling.max_new_tokens and not is_scored:
+            report(Progress(stats=AHSDStats()))
+            return lambda: None
+        if self._engine is not None and self._engine.takes(job):
+            return self._engine.start(job, report)
+        return self._generate.start(job, report)
 
 
 class EngineDecoder:
@@ -67,6 +88,13 @@ class EngineDecoder:
         self._spec, self._speculation = spec_for(plan, handle.shared.slots), plan.speculation
         self._models_processors = plan.prompt.processors
         self._longest_text = model_info(plan.model).exact_length
+        names = {*getattr(plan.model, "peft_config", ()), BASE_MODEL}
+        #: Those that it can give to single rows. They are tried before any call hooks the model.
+        self._adapters = {
+            name
+            for name in names
+            if len(names) > 1 and not plan.compiler and picks_adapters(plan.model, [name])
+        }
 
     @classmethod
     def for_model(cls, pair: Pair, handle: Enabled) -> "EngineDecoder | None":
@@ -94,6 +122,8 @@ class EngineDecoder:
 
     def takes(self, job: Job) -> bool:
         """A longer text has to leave its KV slot."""
+        if job.adapter is not None and job.adapter not in self._adapters:
+            return False
         return len(job.prompt) + job.sampling.max_new_tokens <= self._longest_text
 
     def start(self, job: Job, report: Report) -> Abort:
@@ -110,7 +140,8 @@ class EngineDecoder:
             if is_first and row.prompt_logprobs is not None and not row.is_unscored:
                 scored, is_first = listed(row.prompt_logprobs), False
             stats = row.stats(keep_trace=False) if output.is_last else None
-            report(Progress(tokens, listed(new), scored, stats, output.error))
+            origins = [each.origin for each in row.trace[written - len(tokens) : written]]
+            report(Progress(tokens, listed(new), scored, stats, output.error, origins))
 
         try:
             self._driver.submit(request, deliver)
@@ -131,7 +162,9 @@ class EngineDecoder:
             self._speculation, config=config, cache_salt=job.cache_salt, prediction=job.prediction
         )
         seed = draw_seed() if job.seed is None else spread_seed(job.seed)
-        return Request(self._spec, [RowInput(job.prompt, seed)], sampling, speculation)
+        return Request(
+            self._spec, [RowInput(job.prompt, seed, adapter=job.adapter)], sampling, speculation
+        )
 
 
 class GenerateDecoder:
@@ -161,7 +194,7 @@ class GenerateDecoder:
     def _generate(self, job: Job, tap: "_Tap", report: Report) -> AHSDStats:
         model, sampling, (first, *others) = self._pair.model, job.sampling, job.prompt
         if sampling.prompt_logprobs and others:
-            with self._handle.shared.driver.turn():
+            with self._handle.shared.driver.turn(), _using(model, job.adapter):
                 [counted] = recount(model, [first], [others], sampling.top_logprobs)
             report(Progress(prompt_logprobs=counted.logprobs))
         if not sampling.max_new_tokens:
@@ -178,6 +211,23 @@ class GenerateDecoder:
         return call.execute({})[1]
 
 
+@contextlib.contextmanager
+def _using(model: Any, adapter: str | None) -> Iterator[None]:
+    """For passes that are no call of `generate`."""
+    if adapter is None:
+        yield
+    elif adapter == BASE_MODEL:
+        with model.disable_adapter():
+            yield
+    else:
+        before = model.active_adapter
+        model.set_adapter(adapter, inference_mode=True)
+        try:
+            yield
+        finally:
+            model.set_adapter(before, inference_mode=True)
+
+
 def _arguments(job: Job) -> Json:
     sampling = job.sampling
     arguments: Json = {
@@ -191,6 +241,8 @@ def _arguments(job: Job) -> Json:
         "prediction": job.prediction,
         "cache_salt": job.cache_salt,
     }
+    if job.adapter is not None:
+        arguments["adapter_names"] = [job.adapter]
     if sampling.do_sample:
         arguments |= {"temperature": sampling.temperature, "top_k": sampling.top_k}
         arguments |= {"top_p": sampling.top_p, "min_p": sampling.min_p or None}

@@ -1,17 +1,21 @@
 """Turns an HTTP request into a job for each choice. Whatever is wrong with it is found here."""
 
 import dataclasses
+import functools
+import json
+import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_ahsd.config import Divergence
 from hf_ahsd.engine.params import SamplingParams
+from hf_ahsd.engine.sampling.background_grammar import BackgroundGrammar
 from hf_ahsd.executor.model.info import model_info
-from hf_ahsd.frontend.schema.grammar import grammar_compiler, grammar_processor, schema_grammar
+from hf_ahsd.frontend.schema.grammar import tokenizer_info
 from hf_ahsd.io.data.records import as_message
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.server.chat.formats import format_of, spelled
-from hf_ahsd.server.chat.grammars import Demands, checked_schema, structural_tag, without_source
+from hf_ahsd.server.chat.grammars import Demands, GrammarOrder, Markers
 from hf_ahsd.server.chat.history import History
 from hf_ahsd.server.chat.parsing import AnswerParser, Dialect
 from hf_ahsd.server.choice import Choice, PlainText
@@ -29,6 +33,9 @@ from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.text_stream import TextStream
 from hf_ahsd.support.tokens import added_tokens
 
+if TYPE_CHECKING:
+    from hf_ahsd.server.grammar_compiler import GrammarCompiler
+
 
 @dataclass(frozen=True)
 class Job:
@@ -43,6 +50,8 @@ class Job:
     max_divergence: Divergence | None
     prediction: list[int]
     cache_salt: str
+    #: PEFT's name for it, if the server has several.
+    adapter: str | None = None
     #: Whether the answer starts with the prompt.
     echoes: bool = False
 
@@ -66,7 +75,14 @@ class Planner:
         opening, closing = map(spelled, format.reasoning)
         self._may_reason = closing in self._dialect.tokens or opening.strip() in template
 
-    def jobs(self, body: Body, cache_salt: str) -> list[Job]:
+    def jobs(
+        self,
+        body: Body,
+        cache_salt: str,
+        adapter: str | None = None,
+        is_abandoned: threading.Event | None = None,
+    ) -> list[Job]:
+        """Raises ApiError. It gives up on a grammar once the request `is_abandoned`."""
         if body.stream_options is not None and not body.stream:
             raise ApiError(400, "stream_options needs stream=true.", "stream_options")
         demands, field = Demands(self._format(body)), "prompt"
@@ -83,7 +99,9 @@ class Planner:
             raise ApiError(400, str(error), field) from error
         if len(prompts) * body.n > MOST_CHOICES:
             raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices at most.", "prompt")
-        grammar = self._grammar(body, prompts[0], demands) if demands.need_grammar else None
+        grammar = None
+        if demands.need_grammar:
+            grammar = self._grammar(body, prompts[0], demands, is_abandoned or threading.Event())
         prediction = self._prediction(body)
         seed = self._setup.seed if body.seed is None else body.seed
         return [
@@ -94,7 +112,8 @@ class Planner:
                 None if seed is None else seed + sample * 2**64,
                 0 if _top_logprobs(body) is not None else body.max_divergence,
                 prediction,
-                cache_salt,
+                cache_salt if adapter is None else f"{cache_salt} {adapter}",
+                adapter,
                 echoes=isinstance(body, CompletionRequest) and body.echo,
             )
             for prompt in prompts
@@ -104,7 +123,7 @@ class Planner:
     def _sampling(self, body: Body, prompt: list[int], grammar: Any) -> SamplingParams:
         start, top = 1 if self._is_seq2seq else len(prompt), _top_logprobs(body)
         processors = self.sampling.processors(body, start)
-        processors += [grammar_processor(grammar)] if grammar else []
+        processors += [BackgroundGrammar(grammar)] if grammar else []
         return dataclasses.replace(
             self.sampling.params(body),
             max_new_tokens=min(self._limit(body), self._info.context - start),
@@ -145,23 +164,33 @@ class Planner:
     def _ends(self, body: Body) -> frozenset[int]:
         return frozenset() if body.ignore_eos else self._end_tokens
 
-    def _grammar(self, body: Body, prompt: list[int], demands: Demands) -> Any:
+    def _grammar(
+        self, body: Body, prompt: list[int], demands: Demands, is_abandoned: threading.Event
+    ) -> Any:
         if body.ignore_eos:
             raise ApiError(
                 400, "An answer with a format or an enforced tool has to end.", "ignore_eos"
             )
-        try:
-            compiler = grammar_compiler(
-                unwrap(self._pair.model), self._pair.tokenizer, sorted(self._end_tokens)
-            )
-            if isinstance(body, CompletionRequest):
-                return compiler.compile_grammar(schema_grammar(str(demands.schema)))
+        order = GrammarOrder(demands, is_servers_schema=body.response_format is None)
+        if isinstance(body, ChatRequest):
             state = self._dialect.reasoning_state(prompt)
-            may_reason = self._may_reason and state != "closed"
-            tag = structural_tag(self._dialect, demands, may_reason, state == "open")
-            return compiler.compile_structural_tag(tag)
-        except (ValueError, RuntimeError) as error:
-            raise ApiError(400, without_source(error)) from error
+            order = dataclasses.replace(
+                order,
+                markers=Markers(self._dialect.format, self._dialect.tokens),
+                may_reason=self._may_reason and state != "closed",
+                is_reasoning=state == "open",
+            )
+        try:
+            return self._compiler.compile(order, is_abandoned)
+        except ValueError as error:
+            raise ApiError(400, str(error)) from error
+
+    @functools.cached_property
+    def _compiler(self) -> "GrammarCompiler":
+        from hf_ahsd.server.grammar_compiler import GrammarCompiler  # a chat needs no xgrammar
+
+        model, ends = unwrap(self._pair.model), sorted(self._end_tokens)
+        return GrammarCompiler(functools.partial(tokenizer_info, model, self._pair.tokenizer, ends))
 
     def _chat_prompt(
         self, body: ChatRequest, offered: list[Function], demands: Demands
@@ -205,7 +234,7 @@ class Planner:
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise ApiError(400, "The type json_schema goes with json_schema.", "response_format")
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-        return None if wanted.type == "text" else checked_schema(schema, "response_format")
+        return None if wanted.type == "text" else json.dumps(schema)
 
 
 def _with_calls(demands: Demands, body: ChatRequest, offered: list[Function]) -> Demands:

@@ -1,6 +1,9 @@
 """The requests that the server takes, in OpenAI's terms. A field that is not here is refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import functools
+import json
+import logging
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -11,11 +14,19 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 Json = dict[str, Any]
 T = TypeVar("T")
 #: Checking stops at the first bad item, since a million errors would take gigabytes.
 Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+#: The settings of a generation config that a request has too, with their names there.
+_GENERATION_SETTINGS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"} | {
+    name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+}
+_ABOUT_THE_MODEL = ("transformers_version", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class ApiError(Exception):
@@ -30,10 +41,21 @@ class ApiError(Exception):
             403: "permission_error",
             429: "rate_limit_error",
             500: "server_error",
+            503: "server_error",
         }
         kind = kinds.get(status, "invalid_request_error")
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        error = self.body["error"]
+        return ApiError, (self.status, error["message"], error["param"], error["code"])
+
+
+@functools.lru_cache(64)
+def note_left_out(what: str) -> None:
+    """Logs once what a request asks for that is only a hint, or only OpenAI can run."""
+    logging.getLogger("hf_ahsd.server").warning("Requests go on without %s.", what)
 
 
 class Strict(BaseModel):
@@ -96,6 +118,8 @@ class Shared(Strict):
     prediction: Prediction | None = None
     #: These change nothing, since there is one tier and nothing is stored.
     metadata: Json | None = None
+    client_metadata: Json | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
     service_tier: Literal["auto", "default", "flex", "scale", "priority"] | None = None
     #: Requests share the prefix cache only if these, and `cache_salt`, are the same.
     user: str | None = None
@@ -126,6 +150,9 @@ class _Completion(Shared):
 
 
 class ChatRequest(_Completion):
+    #: Whether an effort that the chat template has no setting for is left out, and not refused.
+    effort_is_hint: ClassVar[bool] = False
+
     messages: Annotated[Items[Json], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -135,6 +162,7 @@ class ChatRequest(_Completion):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     modalities: Items[Literal["text"]] = []
     store: Literal[False] = False
 
@@ -142,6 +170,28 @@ class ChatRequest(_Completion):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_generation_config(cls, fields: Any) -> Any:
+        """`transformers chat` sends its settings as the JSON text of a generation config."""
+        if not isinstance(fields, dict) or fields.get("generation_config") is None:
+            return fields
+        config = (fields := dict(fields)).pop("generation_config")
+        config = json.loads(config) if isinstance(config, str) else config
+        if not isinstance(config, dict):
+            raise ValueError("generation_config must be a JSON object")
+        given = {name: value for name, value in config.items() if name not in _ABOUT_THE_MODEL}
+        if given.pop("do_sample", True) is False:
+            given["temperature"] = 0
+        if unknown := sorted(given.keys() - _GENERATION_SETTINGS.keys()):
+            raise ApiError(
+                400,
+                f"generation_config has {unknown[0][:60]!r}, which is not supported.",
+                "generation_config",
+            )
+        own = {name: value for name, value in fields.items() if value is not None}
+        return {_GENERATION_SETTINGS[name]: value for name, value in given.items()} | own
 
     @property
     def asks_for_grammar(self) -> bool:

@@ -7,9 +7,10 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 
 from hf_ahsd.server.choice import Piece
-from hf_ahsd.server.protocol import Body, Json
+from hf_ahsd.server.protocol import Body, Function, Json
 from hf_ahsd.server.replies import chat_logprobs, new_call_id, usage_of
 from hf_ahsd.server.responses_request import ResponsesRequest
+from hf_ahsd.server.responses_tools import OfferedTool, custom_input
 from hf_ahsd.server.service import Run
 
 #: For each kind of text: the type of its item, that item's prefix, and the type of its part.
@@ -36,6 +37,7 @@ class ResponseReply:
     def __init__(self, request: ResponsesRequest, body: Body, run: Run, model: str) -> None:
         self._body, self._run, self._numbers = body, run, itertools.count()
         self._output: list[Json] = []
+        self._tools = {each.function.name: each for each in request.offered_tools}
         self._response = request.model_dump(include=_ECHOED) | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -70,8 +72,18 @@ class ResponseReply:
 
     def _add(self, piece: Piece) -> Iterator[Json]:
         if piece.kind == "call":
-            call = {"call_id": new_call_id(), "name": piece.text, "arguments": ""}
-            yield from self._open("function_call", "fc", call)
+            tool = self._tools.get(piece.text) or OfferedTool(
+                Function.model_construct(), piece.text
+            )
+            call = {"call_id": new_call_id(), "name": tool.name}
+            call |= {"namespace": tool.namespace} if tool.namespace else {}
+            if tool.is_custom:
+                yield from self._open("custom_tool_call", "ctc", call | {"input": ""})
+            else:
+                yield from self._open("function_call", "fc", call | {"arguments": ""})
+        elif piece.kind == "arguments" and self._output[-1]["type"] == "custom_tool_call":
+            self._output[-1]["input"] = text = custom_input(piece.text)
+            yield self._about_item("custom_tool_call_input.delta", delta=text)
         elif piece.kind == "arguments":
             self._output[-1]["arguments"] += piece.text
             yield self._about_item("function_call_arguments.delta", delta=piece.text)
@@ -111,6 +123,8 @@ class ResponseReply:
         if item["type"] == "function_call":
             call = {"name": item["name"], "arguments": item["arguments"]}
             yield self._about_item("function_call_arguments.done", **call)
+        if item["type"] == "custom_tool_call":
+            yield self._about_item("custom_tool_call_input.done", input=item["input"])
         for part in item.get("content", ()):
             text = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield self._about_item(f"{part['type']}.done", content_index=0, **text)
@@ -127,7 +141,7 @@ class ResponseReply:
         )
         self._response["usage"] = {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": usage["prompt_tokens_details"],
+            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": usage["completion_tokens_details"],
             "total_tokens": usage["total_tokens"],

@@ -1,6 +1,7 @@
 """A request to OpenAI's Responses API, and the chat request that means the same."""
 
-from typing import Any, Literal
+import functools
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -9,13 +10,20 @@ from hf_ahsd.server.protocol import (
     ChatRequest,
     Count,
     Effort,
-    Function,
     Items,
     Json,
     Shared,
     StreamOptions,
     Strict,
     TopCount,
+    Verbosity,
+)
+from hf_ahsd.server.responses_tools import (
+    AnyTool,
+    OfferedTool,
+    custom_arguments,
+    flat_name,
+    offered,
 )
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "store")
@@ -23,36 +31,48 @@ _NO_STATE = (
     "This server stores nothing, so it cannot take {}. Send the whole conversation as input."
 )
 _LOGPROBS = "message.output_text.logprobs"
+_Included = Literal[
+    "message.output_text.logprobs",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
 
 
-class _Tool(Function):
-    type: Literal["function"]
+class TranslatedRequest(ChatRequest):
+    """Agents such as Codex send an effort whatever the model is."""
+
+    effort_is_hint: ClassVar[bool] = True
+
+
+class _NamedTool(Strict):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
 
 
 class _Text(Strict):
     format: Json = Field(default_factory=lambda: {"type": "text"})
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Verbosity = "medium"
 
 
 class _Reasoning(Strict):
     effort: Effort | None = None
     #: The reasoning itself is always given.
-    summary: Literal["auto", "concise", "detailed"] | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
 
 class ResponsesRequest(Shared):
     input: str | Items[Json]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    tools: Items[AnyTool] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | _NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     #: Reasoning comes in the clear, and can be sent back as it is.
-    include: Items[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = Field(
-        default_factory=list
-    )
+    include: Items[_Included] = Field(default_factory=list)
     top_logprobs: TopCount | None = None
     stream_options: StreamOptions | None = None
     truncation: Literal["disabled"] = "disabled"
@@ -69,6 +89,17 @@ class ResponsesRequest(Shared):
                 raise ApiError(400, _NO_STATE.format(name), name)
         return fields
 
+    @functools.cached_property
+    def offered_tools(self) -> list[OfferedTool]:
+        tools = list(offered(self.tools))
+        if len({each.function.name for each in tools}) < len(
+            {(x.namespace, x.name) for x in tools}
+        ):
+            raise ApiError(
+                400, "Two tools get the same name when namespaces are flattened.", "tools"
+            )
+        return tools
+
     def as_chat(self) -> Json:
         """The fields of a `ChatRequest`."""
         common = type(self).model_fields.keys() & ChatRequest.model_fields.keys()
@@ -81,19 +112,22 @@ class ResponsesRequest(Shared):
         return fields | {
             "messages": system + _messages(items),
             "max_tokens": self.max_output_tokens,
-            "tools": list(map(_nested, self.tools)),
-            "tool_choice": choice if isinstance(choice, str) else _nested(choice),
+            "tools": [_nested(each.function.model_dump()) for each in self.offered_tools],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else _nested({"name": flat_name(choice.name, choice.namespace)}),
             "response_format": None
             if "format" not in self.text.model_fields_set
             else {"type": wanted.pop("type", None), "json_schema": wanted or None},
+            "verbosity": self.text.verbosity,
             "reasoning_effort": self.reasoning.effort,
             "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),
             "top_logprobs": self.top_logprobs or None,
         }
 
 
-def _nested(tool: _Tool) -> Json:
-    return {"type": "function", "function": tool.model_dump(exclude={"type"})}
+def _nested(function: Json) -> Json:
+    return {"type": "function", "function": function}
 
 
 def _messages(items: list[Json]) -> list[Json]:
@@ -118,11 +152,13 @@ def _messages(items: list[Json]) -> list[Json]:
                 raise ApiError(400, "The content of reasoning is a list of parts.", "input")
             text = "".join(str(part.get("text", "")) for part in parts)
             turn(must_lack=("reasoning", "content", "tool_calls"))["reasoning"] = text
-        elif kind == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        elif kind in ("function_call", "custom_tool_call"):
+            name, is_custom = flat_name(item.get("name"), item.get("namespace")), "input" in item
+            arguments = custom_arguments(item["input"]) if is_custom else item.get("arguments")
+            function = {"name": name, "arguments": arguments}
             call = {"id": item.get("call_id"), "function": function}
             turn(must_lack=()).setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
             messages.append({"role": "tool", **result})
         elif kind == "item_reference":

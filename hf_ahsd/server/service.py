@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from hf_ahsd.executor.logprobs import TokenLogprob
 from hf_ahsd.frontend.routes.enable import Enabled
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.server.choice import Piece
-from hf_ahsd.server.decoders import Abort, EngineDecoder, GenerateDecoder, Progress
+from hf_ahsd.server.decoders import Abort, Decoders, Progress
 from hf_ahsd.server.jobs import Job
 from hf_ahsd.server.logprobs import Entry, entry_for
 from hf_ahsd.server.metrics import Metrics
 from hf_ahsd.server.protocol import ApiError
 from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.text_stream import token_texts
+
+_KEPT_FREE = 4  # one slot in so many is kept from the further choices of requests
 
 
 class Ending(NamedTuple):
@@ -36,43 +39,56 @@ class Service:
 
     def __init__(self, pair: Pair, handle: Enabled, most_jobs: int) -> None:
         self.metrics = Metrics(handle.shared.driver.engine)
-        self._pair, self._most_jobs, self._jobs = pair, most_jobs, 0
-        self._engine = EngineDecoder.for_model(pair, handle)
-        self._generate = GenerateDecoder(pair, handle)
+        self._pair, self._most_jobs = pair, most_jobs
+        self._decoders = Decoders(pair, handle)
+        slots = handle.shared.slots or 1
+        #: A request's further choices start only while fewer jobs than this have.
+        self._room_for_choices = slots - max(slots // _KEPT_FREE, 1)
+        #: Those with jobs that have not ended, oldest first.
+        self._runs: list[Run] = []
 
     def check_room(self, jobs: int = 1) -> None:
-        if self._jobs + jobs > self._most_jobs:
+        if sum(len(run.waiting) + run.active for run in self._runs) + jobs > self._most_jobs:
             raise ApiError(429, "The queue is full. Try again later.", code="queue_full")
 
     def start(self, jobs: Sequence[Job], arrival: float) -> "Run":
         self.check_room(len(jobs))
-        run, loop = Run(jobs), asyncio.get_running_loop()
-        for index, job in enumerate(jobs):
-            answer = _Answer(
-                job, self._pair, self.metrics, arrival, functools.partial(run.add, index)
-            )
-            report = functools.partial(
-                _in_loop, loop, functools.partial(self._take, run, index, answer)
-            )
-            is_scored = job.sampling.prompt_logprobs and len(job.prompt) > 1
-            if not job.sampling.max_new_tokens and not is_scored:
-                report(Progress(stats=AHSDStats()))
-                run.aborts.append(lambda: None)
-            elif self._engine is not None and self._engine.takes(job):
-                run.aborts.append(self._engine.start(job, report))
-            else:
-                run.aborts.append(self._generate.start(job, report))
-            self._jobs += 1
+        self._runs.append(run := Run(jobs, arrival))
+        self._start_jobs()
         return run
 
+    def fail_all(self, error: ApiError) -> None:
+        for run in self._runs:
+            run.add(0, error)
+            run.cancel()
+
+    def _start_jobs(self) -> None:
+        """Each request gets one job at once. Those with the fewest share the room that is left."""
+        self._runs = [run for run in self._runs if run.waiting or run.active]
+        while run := min(
+            filter(lambda x: x.waiting, self._runs), key=lambda x: x.active, default=None
+        ):
+            if run.active and sum(each.active for each in self._runs) >= self._room_for_choices:
+                return
+            self._start(run, run.waiting.popleft())
+
+    def _start(self, run: "Run", index: int) -> None:
+        job, send = run.jobs[index], functools.partial(run.add, index)
+        answer = _Answer(job, self._pair, self.metrics, run.arrival, send)
+        take = functools.partial(self._take, run, index, answer)
+        report = functools.partial(_in_loop, asyncio.get_running_loop(), take)
+        run.aborts[index] = self._decoders.start(job, report)
+        run.active += 1
+
     def _take(self, run: "Run", index: int, answer: "_Answer", progress: Progress) -> None:
-        is_last = progress.stats is not None or progress.error is not None
-        self._jobs -= is_last
         try:
             answer.take(progress)
         except Exception as error:
             run.add(index, error)
-        if run.jobs[index].choice.has_stopped and not is_last:
+        if progress.stats is not None or progress.error is not None:
+            run.active -= 1
+            self._start_jobs()
+        elif run.jobs[index].choice.has_stopped:
             run.aborts[index]()
 
 
@@ -146,10 +162,11 @@ class _Answer:
 class Run:
     """The jobs of one request."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
-        #: For each job that has been started.
-        self.aborts: list[Abort] = []
+    def __init__(self, jobs: Sequence[Job], arrival: float) -> None:
+        self.jobs, self.arrival = jobs, arrival
+        #: The numbers of the jobs that have not been started, and how many are running.
+        self.waiting, self.active = deque(range(len(jobs))), 0
+        self.aborts: dict[int, Abort] = {}
         self.endings: dict[int, Ending] = {}
         self._events: asyncio.Queue[tuple[int, Content] | None] = asyncio.Queue()
 
@@ -157,7 +174,8 @@ class Run:
         self._events.put_nowait((index, content))
 
     def cancel(self) -> None:
-        for abort in self.aborts:
+        self.waiting.clear()
+        for abort in self.aborts.values():
             abort()
         self._events.put_nowait(None)
 

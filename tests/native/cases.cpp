@@ -188,7 +188,7 @@ struct Shape {
     auto* adapters = allocate<Adapter>(queries.adapter_count = 2);
     for (int at = 0, rank = 3; at < 2; ++at, rank = 18) {
       adapters[at] = {numbers(cache_type, rank * kHidden, 0.25f),
-                      numbers(cache_type, queries.outputs * rank, 0.25f), cache_type, rank, 0.5f};
+                      numbers(cache_type, queries.outputs * rank, 0.25f), cache_type, rank, 0.5f, at + 1};
     }
     queries.adapters = adapters;
     return layer;
@@ -302,7 +302,7 @@ void passes(Shape shape, int prompt, bool is_hybrid = false) {
 
   auto committed = [&](int slot, int at) {
     const int id = (7 * at + slot) % kVocabulary;
-    return Token{id, at, slot, at, at + 1, {at, at, 2 * at}, at == prompt - 1, 0, -1, -1};
+    return Token{id, at, slot, at, at + 1, {at, at, 2 * at}, at == prompt - 1, 0, -1, -1, at % 4};
   };
   auto guess = [&](int id, int at, int cell, int ancestry) {
     return Token{id, at, 1, cell, prompt, {at, at, at}, 1, ancestry, -1, -1};

@@ -19,12 +19,14 @@ def load_pair(saved_pair):
 
 
 @contextlib.contextmanager
-def serving(pair, warms_up=False, **more):
+def serving(pair, warms_up=False, models=None, **more):
     """An HTTP client of it."""
     settings = {"continuous_batching": 2, "prefix_cache": "10MB", **pair.draft_arguments}
     with hf_ahsd.enable(pair.model, **settings | more) as handle:
         if warms_up:
             warm_up(pair, handle)
-        api = Api("m", Planner(pair), Service(pair, handle, 32), Access([], (), True))
+        api = Api(
+            models or {"m": None}, Planner(pair), Service(pair, handle, 32), Access([], (), True)
+        )
         with TestClient(api.application()) as client:
             yield client

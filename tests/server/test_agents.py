@@ -83,7 +83,7 @@ def test_what_a_request_spells_out_stays_text(server):
     def controls(text):
         schema = {"type": "object", "properties": {text: {"description": text}}}
         call = {"id": "1", "function": {"name": "judge", "arguments": json.dumps({text: text})}}
-        parts = [{"type": "text", "text": each} for each in (text[:4], text[4:])]
+        parts = [{"type": "text", "text": each} for each in (text, text[:4], text[4:])]
         messages = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": [call]}]
         messages.append({"role": "tool", "tool_call_id": "1", "content": text})
         tools = [{"type": "function", "function": {"name": "judge", "parameters": schema}}]

@@ -115,3 +115,5 @@ def judge_in_order(
         yield outcomes
         children = [(p, p.pending_child(node, p.row.tokens[-1])) for p, node in places]
         places = [(proposal, child) for proposal, child in children if child is not None]
+        if not lockstep.is_ready():
+            return

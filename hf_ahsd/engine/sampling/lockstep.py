@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from hf_ahsd.engine.sampling.background_grammar import BackgroundGrammar
 from hf_ahsd.engine.sampling.processors import Processor
 from hf_ahsd.engine.sequence.grammar import find_guides
 from hf_ahsd.engine.sequence.row import Row
@@ -25,7 +26,14 @@ class RequestLockstep:
         self._processors = LogitsProcessorList(processors)
         self._ids = prompts
         self._prompt_lengths = [len(row.tokens) for row in rows]
+        self._grammars = [each for each in processors if isinstance(each, BackgroundGrammar)]
+        for grammar in self._grammars:
+            rows[0].guide = grammar.guide(self._prompt_lengths[0])
         self._look_for_grammar()
+
+    def is_ready(self) -> bool:
+        row, start = self.rows[0], self._prompt_lengths[0]
+        return row.finished or all(each.is_ready(row.tokens[start:]) for each in self._grammars)
 
     def process(self, logits: Tensor) -> Tensor:
         if self.rows[0].new_tokens:

@@ -42,13 +42,8 @@ class Guide:
         return self._forced() if self.accepts(text, path) else []
 
     def masked(self, text: Sequence[int], paths: Sequence[list[int]], logits: Tensor) -> Tensor:
-        words = torch.full((len(paths), -(-logits.shape[1] // 32)), -1, dtype=torch.int32)
-        for row, path in zip(words, paths, strict=True):
-            if self.accepts(text, path) and (bits := self._bitmask()) is not None:
-                row.zero_()[: len(bits)] = bits[: len(row)]
-        shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
-        allowed = (upload(words, logits.device)[..., None] >> shifts & 1).flatten(1)
-        return logits.masked_fill(allowed[:, : logits.shape[1]] == 0, -math.inf)
+        masks = [self.bitmask() if self.accepts(text, path) else None for path in paths]
+        return masked_by(masks, logits)
 
     def _consume(self, token: int) -> bool:
         raise NotImplementedError
@@ -56,14 +51,25 @@ class Guide:
     def _forced(self) -> list[int]:
         raise NotImplementedError
 
-    def _bitmask(self) -> Tensor | None:
+    def bitmask(self) -> Tensor | None:
+        """A bit for each token that may come next, or None if any may."""
         raise NotImplementedError
 
 
-class _XGrammarGuide(Guide):
-    def __init__(self, matcher: Any, prompt_length: int, vocabulary: int) -> None:
-        super().__init__(matcher, prompt_length)
-        self._bits = sys.modules["xgrammar"].allocate_token_bitmask(1, vocabulary)
+def masked_by(bitmasks: Sequence[Tensor | None], logits: Tensor) -> Tensor:
+    words = torch.full((len(bitmasks), -(-logits.shape[1] // 32)), -1, dtype=torch.int32)
+    for row, bits in zip(words, bitmasks, strict=True):
+        if bits is not None:
+            row.zero_()[: len(bits)] = bits[: len(row)]
+    shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+    allowed = (upload(words, logits.device)[..., None] >> shifts & 1).flatten(1)
+    return logits.masked_fill(allowed[:, : logits.shape[1]] == 0, -math.inf)
+
+
+class XGrammarGuide(Guide):
+    def __init__(self, grammar: Any, prompt_length: int) -> None:
+        super().__init__(sys.modules["xgrammar"].GrammarMatcher(grammar), prompt_length)
+        self._vocabulary = grammar.tokenizer_info.vocab_size
 
     def _consume(self, token: int) -> bool:
         return not self._matcher.is_terminated() and self._matcher.accept_token(token)
@@ -71,11 +77,12 @@ class _XGrammarGuide(Guide):
     def _forced(self) -> list[int]:
         return list(self._matcher.find_jump_forward_tokens())
 
-    def _bitmask(self) -> Tensor | None:
+    def bitmask(self) -> Tensor | None:
         if self._matcher.is_terminated():
             return None
-        self._matcher.fill_next_token_bitmask(self._bits)
-        return self._bits[0]
+        bits = sys.modules["xgrammar"].allocate_token_bitmask(1, self._vocabulary)
+        self._matcher.fill_next_token_bitmask(bits)
+        return bits[0]
 
 
 class _LLGuidanceGuide(Guide):
@@ -85,7 +92,7 @@ class _LLGuidanceGuide(Guide):
     def _forced(self) -> list[int]:
         return [] if self._matcher.is_stopped() else list(self._matcher.compute_ff_tokens())
 
-    def _bitmask(self) -> Tensor | None:
+    def bitmask(self) -> Tensor | None:
         return torch.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=torch.int32)
 
 
@@ -100,8 +107,7 @@ def find_guides(
             continue
         rows = zip(held, prompt_lengths, strict=True)
         if kind_of(held[0]) == "xgrammar.CompiledGrammar":
-            matcher = sys.modules["xgrammar"].GrammarMatcher
-            return [_XGrammarGuide(matcher(g), n, g.tokenizer_info.vocab_size) for g, n in rows]
+            return [XGrammarGuide(grammar, length) for grammar, length in rows]
         if kind_of(held[0]) == "llguidance.LLMatcher":
             return [_LLGuidanceGuide(each.deep_copy(), length) for each, length in rows]
     return []

@@ -44,6 +44,9 @@ class LockstepGroup(Protocol):
     def process(self, logits: Tensor) -> Tensor:
         """The scores of the next column, from its [rows, vocabulary] logits."""
 
+    def is_ready(self) -> bool:
+        """Whether `process` would return at once. Until then the rows sit rounds out."""
+
 
 @dataclass(eq=False)
 class Row:
@@ -61,6 +64,8 @@ class Row:
     prediction: Prediction | None = None
     #: It shares states and earlier answers only with rows of the same salt.
     cache_salt: str | None = None
+    #: The name of its LoRA adapter, in place of the target's active ones.
+    adapter: str | None = None
     end_tokens: frozenset[int] = frozenset()
     #: Any other reason to end after these tokens, such as a stop string.
     should_stop: Callable[[Sequence[int]], bool] | None = None

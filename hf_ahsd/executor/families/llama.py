@@ -168,5 +168,4 @@ class LlamaReader:
         kind = type(module)
         is_own = kind.__module__ == type(self.tower).__module__ and kind.__name__.endswith(ending)
         require(is_own, f"a {kind.__name__}")
-        require(not module.training, "training mode (call `.eval()`)")
         return module

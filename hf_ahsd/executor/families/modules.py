@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hf_ahsd.executor.model.stock_code import is_lora_layer
-from hf_ahsd.kernels.binding import LoRA, Weights
+from hf_ahsd.kernels.binding import LoRA, Weights, is_readable
 from hf_ahsd.kernels.specs import ActivationKind, ActivationSpec, ConvolutionSpec
 from hf_ahsd.quantize.layers import is_quantized
 
@@ -69,10 +69,26 @@ def _with_adapters(layer: Any) -> Weights:
     adapters, bias = [], weights.bias
     for name in filter(layer.lora_A.__contains__, layer.active_adapters):
         require(name not in layer.lora_variant, "variants of LoRA, such as DoRA")
-        dropout, scale = layer.lora_dropout[name], float(layer.scaling[name])
-        require(type(dropout) is nn.Identity or not dropout.training, "dropout")
-        down, up = linear(layer.lora_A[name]), linear(layer.lora_B[name])
-        adapters.append(LoRA(down.data, up.data, scale))
-        if up.bias is not None:
-            bias = scale * up.bias if bias is None else torch.add(bias, up.bias, alpha=scale)
+        adapters.append(lora := _lora(layer, name, is_active=True))
+        if (own := layer.lora_B[name].bias) is not None:
+            bias = lora.scale * own if bias is None else torch.add(bias, own, alpha=lora.scale)
+    inactive = (name for name in layer.lora_A if name not in layer.active_adapters)
+    adapters += [_lora(layer, name, is_active=False) for name in inactive if can_pick(layer, name)]
     return weights._replace(bias=bias, adapters=adapters)
+
+
+def _lora(layer: Any, name: str, is_active: bool) -> LoRA:
+    down, up = linear(layer.lora_A[name]), linear(layer.lora_B[name])
+    return LoRA(down.data, up.data, float(layer.scaling[name]), name, is_active)
+
+
+def can_pick(layer: Any, name: str) -> bool:
+    """Whether the core can switch this adapter of a LoRA layer on and off token by token."""
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    return (
+        name not in layer.lora_variant
+        and up.bias is None
+        and is_readable(down.weight)
+        and is_readable(up.weight, [down.weight.dtype])
+        and getattr(layer.base_layer, "exact_rows", None) is None
+    )

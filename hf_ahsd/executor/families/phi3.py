@@ -13,7 +13,7 @@ from hf_ahsd.kernels.specs import LayerSpec, MlpSpec, NormSpec
 class Phi3Reader(LlamaReader):
     def layer(self, index: int, layer: nn.Module) -> LayerSpec:
         for dropout in (layer.resid_attn_dropout, layer.resid_mlp_dropout):
-            require(type(dropout) is nn.Dropout and not dropout.training, "dropout")
+            require(type(dropout) is nn.Dropout, "this dropout")
         return super().layer(index, layer)
 
     def attention_weights(self, module: nn.Module) -> list[Weights]:

@@ -20,6 +20,9 @@ from hf_ahsd.kernels.structs import ROPE_AXES
 
 
 class CoreForward:
+    #: Each row may have its own.
+    picks_adapters = True
+
     def __init__(self, model: PreTrainedModel, cache_dtype: torch.dtype | None = None) -> None:
         """Raises ValueError or AttributeError if the core cannot run the model."""
         if (core := load_core()) is None:
@@ -62,7 +65,8 @@ def _tokens(line: Line, slot: BlockSlot, index: int, cache: BlockCache) -> list[
         elif is_shifted:
             turns = [max(position + shift, 0) for shift in shifts]
         place = token_id, position, index, cell, trunk_end, turns, ancestry
-        tokens.append(Token(*place, number >= first_output, checkpoints.get(cell + 1), embedding))
+        extras = checkpoints.get(cell + 1), embedding, slot.adapter
+        tokens.append(Token(*place, number >= first_output, *extras))
     return tokens
 
 

@@ -1,12 +1,23 @@
 """Chooses how a model's passes run. The core gets them only once it has matched the model."""
 
+from collections.abc import Collection
+
 import torch
 from transformers import PreTrainedModel
 
+from hf_ahsd.executor.families.modules import can_pick
 from hf_ahsd.executor.families.readers import has_reader
 from hf_ahsd.executor.forward.core import CoreForward
 from hf_ahsd.executor.forward.stock import stock_forward
-from hf_ahsd.executor.model.stock_code import code_of, modification_of, settings_of
+from hf_ahsd.executor.model.stock_code import (
+    active_dropout,
+    adapter_name_hooks,
+    code_of,
+    hooked_module,
+    is_lora_layer,
+    modification_of,
+    settings_of,
+)
 from hf_ahsd.executor.runners.base import ForwardRequest, ModelRunner
 from hf_ahsd.executor.runners.prefill import holder_of_cache
 from hf_ahsd.executor.runners.slots import Forward, SlotRunner
@@ -15,7 +26,7 @@ from hf_ahsd.executor.trial import passes_on_replica, trial_tokens
 from hf_ahsd.kernels.library import load_core
 from hf_ahsd.kernels.timings.float_products import faster_products, float_products
 from hf_ahsd.quantize.layers import quantized_layers
-from hf_ahsd.support.compat import attention_back_end
+from hf_ahsd.support.compat import ACCELERATE_HOOK, attention_back_end
 from hf_ahsd.support.memo import Memo
 
 # The passes of a usual call, by width: lone tokens, blocks, and a prompt.
@@ -25,7 +36,14 @@ _TRIAL_TOKENS = 6
 # Of the logits' length. One bit can tip an activation's rounding to 8 or 16 bits.
 _FP32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 
+#: PEFT's name for no adapter.
+BASE_MODEL = "__base__"
+
 _PASSES_TRIAL = Memo[bool]()
+
+
+class Mendable(str):
+    """A reason against the core that the user can remove."""
 
 
 def best_forward(model: PreTrainedModel) -> Forward:
@@ -51,6 +69,20 @@ def suits_core(model: PreTrainedModel) -> bool:
     return _obstacle(model) is None
 
 
+def picks_adapters(model: PreTrainedModel, names: Collection[str]) -> bool:
+    """Whether the core can give each row one of these LoRA adapters, or `BASE_MODEL`."""
+    layers = [each for each in model.modules() if is_lora_layer(each) and hasattr(each, "lora_A")]
+    if not set(names) <= {BASE_MODEL, *(name for layer in layers for name in layer.lora_A)}:
+        return False
+    if why_not_core(model) or any(each.merged or each.disable_adapters for each in layers):
+        return False
+    return bool(layers) and all(
+        can_pick(layer, name)
+        for layer in layers
+        for name in {*names, *layer.active_adapters}.intersection(layer.lora_A)
+    )
+
+
 def uses_our_products(model: PreTrainedModel) -> bool:
     """Whether the model's own forward does, in a pass of any usual width."""
     products = float_products(model)
@@ -64,9 +96,17 @@ def _obstacle(model: PreTrainedModel) -> str | None:
         return f"the core does not know the architecture of {type(model).__name__}"
     back_end = attention_back_end(model.config.get_text_config(decoder=True))
     if back_end not in ("eager", "sdpa"):
-        return f"the model asks for {back_end} attention, and not for eager or SDPA"
+        return Mendable(f"the model asks for {back_end} attention (ask for eager or SDPA)")
     if load_core() is None:
         return "the compiled core is not installed, or is turned off"
+    if dropout := active_dropout(model):
+        return Mendable(f"{dropout} is at work in training mode (set it to 0, or call `.eval()`)")
+    if hooked := hooked_module(model):
+        is_placed = any(hasattr(each, ACCELERATE_HOOK) for each in model.modules())
+        cause = f"there is a hook or a patched forward on {hooked}"
+        return (
+            cause if is_placed or any(map(adapter_name_hooks, model.modules())) else Mendable(cause)
+        )
     return modification_of(model, allows_lora=True)
 
 
@@ -74,7 +114,7 @@ def _try_core(model: PreTrainedModel, cache_dtype: torch.dtype | None = None) ->
     if obstacle := _obstacle(model):
         return obstacle
     if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
+        return Mendable("autocast is on (generate outside it)")
     if _torch_is_faster(model):
         return "torch's own products were timed as much faster on this CPU"
     try:
@@ -105,7 +145,9 @@ def _matches(model: PreTrainedModel) -> bool:
     [ours] = SlotRunner(CoreForward(model), slots=1).forward([request])
     with faster_products(model)(len(tokens)):
         ids = torch.tensor([tokens], device="cpu")
-        own = model(input_ids=ids, use_cache=False, return_dict=True).logits[0].float()
+        # The class's forward, since a trainer may have put mixed precision around the model's.
+        output = type(model).forward(model, input_ids=ids, use_cache=False, return_dict=True)
+        own = output.logits[0].float()
     if own.shape != ours.shape:
         return False
     is_rounded = model.dtype != torch.float32 or quantized_layers(model)

@@ -48,6 +48,8 @@ class KVSlot:
     guesses: dict[int, Guess] = field(default_factory=dict)
     #: Lengths from which it may have to start again, or another row may start.
     restart_points: Collection[int] = ()
+    #: As in `NewRow`.
+    adapter: str | None = None
 
     @property
     def end(self) -> int:

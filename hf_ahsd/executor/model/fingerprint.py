@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_ahsd.executor.model.stock_code import code_of, has_hidden_state
+from hf_ahsd.executor.model.stock_code import adapter_name_hooks, code_of, has_hidden_state
 from hf_ahsd.kernels.library import core_name
 from hf_ahsd.kernels.structs import VERSION
 from hf_ahsd.kernels.timings.timing import device_name
@@ -31,7 +31,8 @@ def fingerprint_of(model: PreTrainedModel, *how_it_runs: object) -> str | None:
     Returns None for a model with a hook, or with weights that have no bytes to read.
     """
     tensors = dict(_tensors(model := unwrap(model)))
-    if has_hidden_state(model) or not all(map(_has_bytes, tensors.values())):
+    is_hooked = has_hidden_state(model) or any(map(adapter_name_hooks, model.modules()))
+    if is_hooked or not all(map(_has_bytes, tensors.values())):
         return None
     device = execution_device(model)
     description = [

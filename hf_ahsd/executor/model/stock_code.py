@@ -1,6 +1,7 @@
 """Tells whether a model still runs the code that torch and transformers ship, and nothing else."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -29,6 +30,10 @@ _STOCK_CLASSES = (
     "transformers.models.",
     "transformers.pytorch_utils",
 )
+#: A hook that trainers leave on the embedding. It changes no number.
+_FOR_CHECKPOINTING = ".enable_input_require_grads.<locals>.make_inputs_require_grads"
+_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+_NOISE = re.compile("drop|jitter")
 _METHODS = ("__call__", "forward", NORM_HELPER)
 # Where `kernels` is installed, transformers wraps some of its functions in that package's objects.
 # It calls `fla` and `causal_conv1d` only on a GPU.
@@ -41,19 +46,51 @@ def is_unmodified(model: PreTrainedModel) -> bool:
 
 def modification_of(model: PreTrainedModel, allows_lora: bool = False) -> str | None:
     """What the model runs beside stock code. Our packed and quantized layers count as stock."""
-    if any(GLOBAL_HOOKS):
-        return "there is a hook on all modules"
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
-        if "forward" in vars(module) or _foreign_hooks(module):
-            return f"there is a hook or a patched forward on {name or 'the model'}"
-    classes = _classes(modules.values())
+    if hooked := hooked_module(model):
+        return f"there is a hook or a patched forward on {hooked}"
+    classes = _classes(model.modules())
     for kind in classes:
         if not (kind.__module__.startswith(_STOCK_CLASSES) or (allows_lora and _is_lora(kind))):
             return f"the model has a module of the class {kind.__module__}.{kind.__name__}"
     for function in _code(classes, model.config):
         if not _is_stock(function):
             return f"the model's code is patched, at {getattr(function, '__name__', function)}"
+    return None
+
+
+def hooked_module(model: PreTrainedModel) -> str | None:
+    """The first module in which a hook or a patched forward runs."""
+    if any(GLOBAL_HOOKS):
+        return "all modules"
+    for name, module in model.named_modules():
+        if _foreign_hooks(module) or ("forward" in vars(module) and not _is_trainers(module)):
+            return name or "the model"
+    return None
+
+
+def _is_trainers(module: nn.Module) -> bool:
+    """Whether its patched forward is the class's own, inside only what trainers put around it.
+
+    accelerate adds mixed precision, and TRL a loss that is computed only if it is asked for.
+    """
+    function = getattr(vars(module)["forward"], "__func__", None)
+    while function is not None and function is not type(module).forward:
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if home == "trl.trainer.utils":
+            inner = inspect.getclosurevars(function).nonlocals.get("original_forward")
+            function = getattr(inner, "__func__", None)
+        else:
+            function = getattr(function, "__wrapped__", None) if home in _MIXED_PRECISION else None
+    return function is not None
+
+
+def active_dropout(model: PreTrainedModel) -> str | None:
+    """The name of a setting that makes the model's passes random, if it is in training mode."""
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items() if module.training else ():
+            is_noise = _NOISE.search(name) or (name == "p" and "Dropout" in type(module).__name__)
+            if is_noise and isinstance(value, float) and value > 0:
+                return f"{prefix}.{name}".lstrip(".")
     return None
 
 
@@ -123,6 +160,7 @@ def _foreign_hooks(module: nn.Module) -> list[object]:
         for hook in hooks.values()
         if not getattr(hook, "__module__", "").startswith("transformers.utils.")
         and hook is not upcast_embedding
+        and not getattr(hook, "__qualname__", "").endswith(_FOR_CHECKPOINTING)
     ]
 
 
@@ -138,7 +176,7 @@ def has_hidden_state(model: PreTrainedModel) -> bool:
     def is_patched(module: nn.Module) -> bool:
         patch = vars(module).get("forward")
         is_known = hasattr(module, ACCELERATE_HOOK) or hasattr(patch, COMPILED_FROM)
-        return patch is not None and not is_known
+        return patch is not None and not (is_known or _is_trainers(module))
 
     def is_hooked(module: nn.Module) -> bool:
         return len(_foreign_hooks(module)) > len(adapter_name_hooks(module))

@@ -23,6 +23,8 @@ class NewRow(NamedTuple):
     keeps_all_states: bool = False
     #: Whether it needs the logits of its whole prompt, and so can start from no other's states.
     scores_prompt: bool = False
+    #: The name of its LoRA adapter, in place of the model's active ones. Only the core takes one.
+    adapter: str | None = None
 
 
 class PrefillChunk(NamedTuple):

@@ -71,8 +71,10 @@ class SharingRunner(SlotRunner):
 
     def admit(self, rows: Sequence[NewRow]) -> None:
         super().admit(rows)
-        for row, prompt, salt, _, scores_prompt in rows:
+        for row, prompt, salt, _, scores_prompt, adapter in rows:
             if not (self._cached_length(row) or scores_prompt):
+                if adapter is not None:  # whose states are its own
+                    salt = f"\0{[salt, adapter]!r}"
                 self._texts[row] = _Text(row, salt, list(prompt), list(prompt))
                 self._start(self._texts[row])
         self._fork_ready_rows()

@@ -41,6 +41,7 @@ class SlotRunner(ModelRunner):
         self._slots, self._features = slots, features
         self._keeping_all: set[Hashable] = set()
         self._restart_points: defaultdict[Hashable, set[int]] = defaultdict(set)
+        self._adapters: dict[Hashable, str | None] = {}
         self._expected = 0, 0
         #: Whether idle rows join a pass, since gathering the others' states would cost more.
         self._fills_gaps = False
@@ -65,6 +66,9 @@ class SlotRunner(ModelRunner):
 
     def admit(self, rows: Sequence[NewRow]) -> None:
         for each in rows:
+            if each.adapter is not None and not getattr(self.model, "picks_adapters", False):
+                raise RuntimeError("A row has its own adapter, and the model has left the core.")
+            self._adapters[each.row] = each.adapter
             if each.keeps_all_states:
                 self._keeping_all.add(each.row)
                 self._restart_points[each.row].add(len(each.prompt) - 1)
@@ -107,6 +111,7 @@ class SlotRunner(ModelRunner):
 
     def release(self, row: Hashable) -> None:
         self._keeping_all.discard(row)
+        self._adapters.pop(row, None)
         self._restart_points.pop(row, None)
         if self._has_cache:
             self.cache.release(row)
@@ -126,6 +131,7 @@ class SlotRunner(ModelRunner):
     def _run(self, entries: Sequence[Entry]) -> list[Tensor]:
         for slot, *_ in entries:
             slot.restart_points = self._restart_points[slot.row]
+            slot.adapter = self._adapters.get(slot.row)
             if slot.length > self.keeps_all_up_to and slot.row not in self._keeping_all:
                 self.cache.slide(slot.row)
         idle = self.cache.between([each.slot for each in entries]) if self._fills_gaps else []

@@ -1,5 +1,6 @@
 """Decides how a call runs: on which runners, or else why transformers has to decode it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,6 +69,8 @@ class ExecutionPlan:
     written_before: int = 0
     #: If the target's passes are compiled.
     compiler: Compiler | None = None
+    #: The name of each row's LoRA adapter, if the core is to pick them.
+    adapters: Sequence[str] = ()
 
     @property
     def keeps_state(self) -> bool:

@@ -54,7 +54,8 @@ def schema_processor(
 ) -> Any:
     """A logits processor for one call."""
     compiler = grammar_compiler(model, tokenizer, end_tokens)
-    return grammar_processor(compiler.compile_grammar(schema_grammar(schema)))
+    grammar = compiler.compile_grammar(schema_grammar(schema))
+    return _xgrammar("xgrammar.contrib.hf").LogitsProcessor(grammar)
 
 
 def schema_grammar(schema: str, style: str = "json") -> str:
@@ -111,8 +112,14 @@ def _replace_strings(root: Schema) -> list[Schema]:
     return strings
 
 
-def grammar_processor(grammar: Any) -> Any:
-    return _xgrammar("xgrammar.contrib.hf").LogitsProcessor(grammar)
+def tokenizer_info(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, end_tokens: Sequence[int]
+) -> Any:
+    if not end_tokens:
+        raise ValueError("json_schema needs an `eos_token_id`, with which the answer can end.")
+    return _xgrammar().TokenizerInfo.from_huggingface(
+        tokenizer, vocab_size=model_info(model).vocabulary, stop_token_ids=end_tokens
+    )
 
 
 def grammar_compiler(
@@ -122,15 +129,11 @@ def grammar_compiler(
 ) -> Any:
     if tokenizer is None:
         raise ValueError("json_schema needs `tokenizer=`, in the call or in hf_ahsd.enable.")
-    if not (stops := sorted(as_token_set(end_tokens))):
-        raise ValueError("json_schema needs an `eos_token_id`, with which the answer can end.")
-    xgrammar, size = _xgrammar(), model_info(model).vocabulary
+    stops, size = sorted(as_token_set(end_tokens)), model_info(model).vocabulary
 
     def build() -> Any:
-        info = xgrammar.TokenizerInfo.from_huggingface(
-            tokenizer, vocab_size=size, stop_token_ids=stops
-        )
-        return xgrammar.GrammarCompiler(info, cache_limit_bytes=_COMPILED_BYTES)
+        info = tokenizer_info(model, tokenizer, stops)
+        return _xgrammar().GrammarCompiler(info, cache_limit_bytes=_COMPILED_BYTES)
 
     return _COMPILER.get(tokenizer, build, state=(len(tokenizer), size, stops))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -55,11 +55,14 @@ class Pair:
         )
 
     @classmethod
-    def load(cls, setup: Setup, default_device: str | None = None) -> "Pair":
+    def load(
+        cls, setup: Setup, default_device: str | None = None, adapters: Sequence[str] = ()
+    ) -> "Pair":
+        """`adapters` are loaded side by side, for calls that pick among them."""
         tokenizer, model = tokenizer_of(setup), setup.model
         if isinstance(model, str):
             device = choose_device(setup, default_device)
-            model = load_target(setup, setup.dtype, device, setup.target_precision)
+            model = load_target(setup, setup.dtype, device, setup.target_precision, adapters)
             if is_speech_model(model.config):
                 raise ValueError(f"{setup.model} takes audio, and the commands give only text.")
         return cls(model, None, tokenizer, setup).with_draft(setup.draft)

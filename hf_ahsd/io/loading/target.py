@@ -1,6 +1,7 @@
 """Loads a target by its name, with the precision, the device and the adapter that it is to have."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,15 +45,21 @@ def checkpoint_of(setup: Setup) -> Checkpoint:
 
 
 def load_target(
-    setup: Setup, dtype: str, device: torch.device, precision: str | None = None
+    setup: Setup,
+    dtype: str,
+    device: torch.device,
+    precision: str | None = None,
+    adapters: Sequence[str] = (),
 ) -> PreTrainedModel:
+    """`adapters` stand side by side, in place of the setup's one."""
     checkpoint = checkpoint_of(setup)
     if saved_precision(checkpoint.config) and not setup.device:
         device = torch.device("cpu")  # anywhere else it would become floats
-    if setup.adapter is None:
+    if setup.adapter is None and not adapters:
         return checkpoint.model(precision, dtype, device)
-    from hf_ahsd.io.loading.adapter import Adapter  # PEFT is optional
+    from hf_ahsd.io.loading.adapter import Adapter, side_by_side  # PEFT is optional
 
-    adapter = Adapter(setup.adapter)
-    kind = adapter.model_class(checkpoint.config)
-    return adapter.applied_to(checkpoint.model(precision, dtype, device, kind))
+    loaded = [Adapter(name) for name in adapters or [str(setup.adapter)]]
+    kind = next(filter(None, (each.model_class(checkpoint.config) for each in loaded)), None)
+    model = checkpoint.model(precision, dtype, device, kind)
+    return side_by_side(model, loaded) if adapters else loaded[0].applied_to(model)

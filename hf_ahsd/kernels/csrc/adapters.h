@@ -9,9 +9,22 @@ namespace ahsd {
 
 constexpr int kTileRanks = 4, kAdapterTokens = 3;
 
+// Calls `run(tokens)` for each stretch of the tokens that the adapter serves. `picks` has each
+// token's `adapter`, unless it is null.
+template <class Run>
+AHSD_INLINE void each_served(const Adapter& adapter, const int32_t* picks, Slice tokens, Run run) {
+  auto serves = [&](int token) {
+    return picks && picks[token] ? picks[token] == adapter.number : adapter.is_active != 0;
+  };
+  for (int first = tokens.first, end; first < tokens.end; first = end + 1) {
+    for (end = first; end < tokens.end && serves(end);) ++end;
+    if (first < end) run(Slice{first, end});
+  }
+}
+
 // Writes `kTileRanks` ranks from `first` on, for each token: down * input, scaled.
 inline void lower_ranks(const Adapter& adapter, int first, int size, const Rows<float>& inputs,
-                        int tokens, float* ranks, int64_t stride) {
+                        Slice tokens, float* ranks, int64_t stride) {
   const int count = std::min(kTileRanks, adapter.rank - first);
   auto tile = [&](auto* down, int token, auto known) {
     constexpr int width = known;
@@ -39,8 +52,8 @@ inline void lower_ranks(const Adapter& adapter, int first, int size, const Rows<
   };
   with_type(adapter.type, [&](auto weight) {
     const auto* down = static_cast<const decltype(weight)*>(adapter.down);
-    for (int token = 0; token < tokens; token += kAdapterTokens) {
-      with_width<kAdapterTokens>(std::min(kAdapterTokens, tokens - token),
+    for (int token = tokens.first; token < tokens.end; token += kAdapterTokens) {
+      with_width<kAdapterTokens>(std::min(kAdapterTokens, tokens.end - token),
                                  [&](auto width) { tile(down, token, width); });
     }
   });

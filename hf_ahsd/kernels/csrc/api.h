@@ -37,6 +37,8 @@ struct Adapter {
   Type type;
   int32_t rank;
   float scale;
+  int32_t number = 0;     // above 0, by which a token can pick it
+  int32_t is_active = 1;  // whether it serves the tokens that pick none
 };
 
 struct Matrix {
@@ -220,9 +222,10 @@ struct Token {
   int32_t id, position, slot, cell, trunk_end;
   int32_t rope_positions[kRopeAxes];  // an image or the caller may have shifted them
   int32_t wants_logits;
-  int32_t ancestry;    // where its flags start in the batch's
-  int32_t checkpoint;  // which of the batch's gets the recurrent state after it, or -1
-  int32_t embedding;   // which of the batch's stands in for its row of the table, or -1
+  int32_t ancestry;     // where its flags start in the batch's
+  int32_t checkpoint;   // which of the batch's gets the recurrent state after it, or -1
+  int32_t embedding;    // which of the batch's stands in for its row of the table, or -1
+  int32_t adapter = 0;  // the number of its only adapter, or 0 for the active ones
 };
 
 // An accepted guess goes to the cell of its position.

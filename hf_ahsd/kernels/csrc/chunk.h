@@ -41,7 +41,8 @@ struct Activations {
         projected(tokens, model.widest_row),
         mixed(tokens, model.widest_row),
         angles(tokens, model.rope_count * angles_per_rope),
-        layer_inputs(tokens, model.layer_count * model.layer_inputs.size) {}
+        layer_inputs(tokens, model.layer_count * model.layer_inputs.size),
+        adapters(1, tokens) {}
 
   const int hidden_size, angles_per_rope;
   const Rows<float> hidden;     // the residual stream
@@ -49,8 +50,10 @@ struct Activations {
   const Rows<float> projected;  // by that part's first projection
   const Rows<float> mixed;      // what a mixer's second projection reads
   const Rows<float> angles, layer_inputs;
+  const Rows<int32_t> adapters;  // one row, with each token's pick
 
   void move_row(int from, int to) const {
+    adapters[0][to] = adapters[0][from];
     for (const Rows<float>* rows : {&hidden, &projected, &mixed, &angles, &layer_inputs}) {
       std::copy_n((*rows)[from], rows->stride(), (*rows)[to]);
     }

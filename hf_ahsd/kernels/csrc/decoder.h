@@ -26,7 +26,7 @@ class Pass {
         longest_(chunks_.length(0)),
         last_for_all_(last_layer_for_all_tokens()),
         rows_(model, longest_),
-        projector_(threads, longest_, model.widest_row, model.most_ranks),
+        projector_(threads, longest_, model.widest_row, model.most_ranks, rows_.adapters[0]),
         recurrent_(threads, cache, batch, rows_, longest_) {
     for (const Layer* layer = model.layers; layer < model.layers + model.layer_count; ++layer) {
       const Attention& attention = layer->mixer.attention;
@@ -113,6 +113,7 @@ class Pass {
     worker.share(chunk.count, [&](int row) {
       const Token& token = chunk.tokens[row];
       float* const hidden = rows_.hidden[row];
+      rows_.adapters[0][row] = token.adapter;
       if (token.embedding < 0) look_up(model_.embedding, model_.embedding_scale, token.id, hidden);
       else std::copy_n(batch_.embeddings[token.embedding], rows_.hidden_size, hidden);
       for (int rope = 0; rope < model_.rope_count; ++rope) {

@@ -30,8 +30,11 @@ AHSD_INLINE void each_adapter(const Projection& projection, Visit visit) {
 
 class Projector {
  public:
-  Projector(int threads, int tokens, int widest_input, int most_ranks = 0)
-      : chunk_(std::min(tokens, chunk_for(threads))),
+  // `picks` has the `adapter` of each token that is going to be projected.
+  Projector(int threads, int tokens, int widest_input, int most_ranks = 0,
+            const int32_t* picks = nullptr)
+      : picks_(picks),
+        chunk_(std::min(tokens, chunk_for(threads))),
         rows_(threads, round_up(widest_input, kBlock)),
         adapter_inputs_(most_ranks ? chunk_ : 0, round_up(widest_input, kBlock)),
         ranks_(chunk_, most_ranks) {
@@ -55,8 +58,9 @@ class Projector {
         fill(first + token, slice, row);
         prepare(projection, row, slice, seat_in(stacks, token));
       });
-      lower(worker, projection, count);
-      multiply(worker, projection, stacks, outputs + first * stride, stride,
+      const int32_t* const picks = picks_ ? picks_ + first : nullptr;
+      lower(worker, projection, picks, count);
+      multiply(worker, projection, picks, stacks, outputs + first * stride, stride,
                [&](int token, Slice slice) { then(first + token, slice); });
     }
     worker.share(projection.parts[0].exact_rows ? tokens : 0, [&](int token) {
@@ -98,7 +102,7 @@ class Projector {
     std::copy(row + slice.first, row + round_up(slice.end, kBlock), copy + slice.first);
   }
 
-  void lower(Worker& worker, const Projection& projection, int tokens) const {
+  void lower(Worker& worker, const Projection& projection, const int32_t* picks, int tokens) const {
     int tiles = 0;
     each_adapter(projection, [&](const Adapter& adapter, int, int) {
       tiles += ceil_div(adapter.rank, kTileRanks);
@@ -106,8 +110,10 @@ class Projector {
     worker.share(tiles, [&](int tile) {
       each_adapter(projection, [&](const Adapter& adapter, int, int column) {
         if (const int first = tile * kTileRanks; 0 <= first && first < adapter.rank) {
-          lower_ranks(adapter, first, projection.parts[0].inputs, adapter_inputs_, tokens,
-                      ranks_[0] + column, ranks_.stride());
+          each_served(adapter, picks, {0, tokens}, [&](Slice served) {
+            lower_ranks(adapter, first, projection.parts[0].inputs, adapter_inputs_, served,
+                        ranks_[0] + column, ranks_.stride());
+          });
         }
         tile -= ceil_div(adapter.rank, kTileRanks);
       });
@@ -116,8 +122,8 @@ class Projector {
 
   // A panel's stacks are neighbouring tasks, so that its weights come from memory only once.
   template <class Then>
-  void multiply(Worker& worker, const Projection& projection, const Split& stacks, float* outputs,
-                int64_t stride, Then then) const {
+  void multiply(Worker& worker, const Projection& projection, const int32_t* picks,
+                const Split& stacks, float* outputs, int64_t stride, Then then) const {
     int panels = 0;
     for (int part = 0; part < projection.count; ++part) {
       panels += ceil_div(projection.parts[part].outputs, kPanel);
@@ -130,7 +136,7 @@ class Projector {
         column += projection.parts[part].outputs;
       }
       const Slice tokens{stacks.start(stack), stacks.start(stack + 1)};
-      multiply_panel(projection, part, panel, tokens, outputs + column, stride);
+      multiply_panel(projection, part, panel, picks, tokens, outputs + column, stride);
       const int end = std::min((panel + 1) * kPanel, projection.parts[part].outputs);
       for (int token = tokens.first; token < tokens.end; ++token) {
         then(token, Slice{column + panel * kPanel, column + end});
@@ -138,22 +144,22 @@ class Projector {
     });
   }
 
-  void multiply_panel(const Projection& projection, int part, int panel, Slice tokens,
-                      float* outputs, int64_t stride) const {
+  void multiply_panel(const Projection& projection, int part, int panel, const int32_t* picks,
+                      Slice tokens, float* outputs, int64_t stride) const {
     const Matrix& matrix = projection.parts[part];
     const int first = tokens.first, count = tokens.size();
-    for (int at = 0; at < matrix.adapter_count; ++at) prefetch_up_panel(matrix.adapters[at], panel);
-    for (int token = first; token < tokens.end; ++token) {  // a stack's outputs exceed the cache
-      for (unsigned line = 0; line < sizeof(Totals); line += kCacheLine) {
-        prefetch<kL2>(outputs + token * stride + panel * kPanel, line);
-      }
+    for (int at = 0; at < matrix.adapter_count; ++at) {
+      const Adapter& adapter = matrix.adapters[at];
+      each_served(adapter, picks, tokens, [&](Slice) { prefetch_up_panel(adapter, panel); });
     }
     alignas(kCacheLine) Totals totals[kStack];
     tokens_[buffer_of(projection, part)].multiply(matrix, panel, first, count, totals);
     each_adapter(projection, [&](const Adapter& adapter, int owner, int column) {
       if (owner != part) return;
-      add_up_panel(adapter, panel, matrix.outputs, ranks_[first] + column, ranks_.stride(), count,
-                   totals);
+      each_served(adapter, picks, tokens, [&](Slice served) {
+        add_up_panel(adapter, panel, matrix.outputs, ranks_[served.first] + column, ranks_.stride(),
+                     served.size(), totals + (served.first - first));
+      });
     });
     write_panel(matrix, panel, totals, count, outputs + first * stride, stride);
   }
@@ -171,6 +177,7 @@ class Projector {
     });
   }
 
+  const int32_t* picks_;
   int chunk_;
   Rows<float> rows_;
   Rows<float> adapter_inputs_, ranks_;

@@ -82,13 +82,13 @@ def memory_bandwidth() -> float:
     return 1e3 * values.nbytes / min(milliseconds(values.sum) for _ in range(_ROUNDS))
 
 
-def peak_products() -> float | None:
+def peak_products(millions: int = _PEAK_MILLIONS) -> float | None:
     """The int8 products a second that the CPU's threads do on registers alone, given a core."""
     if (core := load_core()) is None:
         return None
     sums = torch.empty(torch.get_num_threads(), dtype=torch.int32, device="cpu")
-    run = functools.partial(core.call, "multiply_in_registers", _PEAK_MILLIONS, sums)
-    return 1e9 * _PEAK_MILLIONS * len(sums) / min(milliseconds(run) for _ in range(_ROUNDS))
+    run = functools.partial(core.call, "multiply_in_registers", millions, sums)
+    return 1e9 * millions * len(sums) / min(milliseconds(run) for _ in range(_ROUNDS))
 
 
 def made_up(rows: int, columns: int) -> Tensor:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from hf_ahsd.frontend.schema.grammar import schema_grammar, schema_text
 from hf_ahsd.server.chat.arguments import Tagged
-from hf_ahsd.server.chat.formats import MARKER
-from hf_ahsd.server.chat.parsing import Dialect
+from hf_ahsd.server.chat.formats import MARKER, Format
 from hf_ahsd.server.protocol import ApiError, Function, Json
 
 MOST_SCHEMA_BYTES = 2**16
@@ -35,6 +35,37 @@ class Demands:
         return bool(self.schema) or self.must_call or any(each.strict for each in self.functions)
 
 
+class Markers(NamedTuple):
+    """What a grammar needs of a `Dialect`."""
+
+    format: Format
+    #: The ids of the markers that are tokens.
+    tokens: dict[str, int]
+
+
+@dataclass(frozen=True)
+class GrammarOrder:
+    """All that another process needs to build an answer's grammar. No schema is checked yet."""
+
+    demands: Demands
+    #: With None, the answer is the JSON alone.
+    markers: Markers | None = None
+    may_reason: bool = False
+    is_reasoning: bool = False
+    #: That of the command line has been checked, and may be of any size.
+    is_servers_schema: bool = False
+
+    def compiled_by(self, compiler: Any) -> Any:
+        demands = self.demands
+        if demands.schema is not None and not self.is_servers_schema:
+            checked = checked_schema(json.loads(demands.schema), "response_format")
+            demands = replace(demands, schema=checked)
+        if self.markers is None:
+            return compiler.compile_grammar(schema_grammar(str(demands.schema)))
+        tag = structural_tag(self.markers, demands, self.may_reason, self.is_reasoning)
+        return compiler.compile_structural_tag(tag)
+
+
 def checked_schema(schema: Json, field: str) -> str:
     if len(json.dumps(schema)) > MOST_SCHEMA_BYTES:
         raise ApiError(400, f"The schema is larger than {MOST_SCHEMA_BYTES} bytes.", field)
@@ -50,7 +81,7 @@ def without_source(error: Exception) -> str:
 
 
 def structural_tag(
-    dialect: Dialect, demands: Demands, may_reason: bool, is_reasoning: bool
+    dialect: Markers, demands: Demands, may_reason: bool, is_reasoning: bool
 ) -> Json:
     format = dialect.format
     opening, closing = format.reasoning
@@ -88,7 +119,7 @@ def structural_tag(
     }
 
 
-def _call(dialect: Dialect, function: Function, demands: Demands) -> Json:
+def _call(dialect: Markers, function: Function, demands: Demands) -> Json:
     schema = json.dumps(_ANY_ARGUMENTS)
     if function.strict or demands.must_call:
         schema = checked_schema(function.parameters or _NO_ARGUMENTS, "tools")
@@ -108,7 +139,7 @@ def _grammar(ebnf: str) -> Json:
     return {"type": "grammar", "grammar": ebnf}
 
 
-def _literal(dialect: Dialect, text: str) -> list[Json]:
+def _literal(dialect: Markers, text: str) -> list[Json]:
     """A marker that is a token has to be written as that token, or the parser would miss it."""
     return [
         {"type": "token", "token": dialect.tokens[part]}
@@ -119,7 +150,7 @@ def _literal(dialect: Dialect, text: str) -> list[Json]:
     ]
 
 
-def _text_up_to(dialect: Dialect, text: str) -> Json:
+def _text_up_to(dialect: Markers, text: str) -> Json:
     """Any text, short of the start of this one."""
     first = _literal(dialect, text.partition("NAME")[0])[0]
     if first["type"] == "token":

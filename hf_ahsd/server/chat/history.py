@@ -21,7 +21,7 @@ from hf_ahsd.server.chat.rewrites import (
     with_plain_parameters,
     without_reasoning,
 )
-from hf_ahsd.server.protocol import ChatRequest, Function, Json
+from hf_ahsd.server.protocol import ChatRequest, Function, Json, note_left_out
 
 _TRIAL = "a_trial_text"
 
@@ -80,6 +80,8 @@ class History:
             raise ValueError(
                 "add_generation_prompt is false with continue_final_message, and only then."
             )
+        if body.verbosity != "medium":
+            note_left_out("their verbosity, for which chat templates have no setting")
         if (effort := body.reasoning_effort) is not None:
             settings = {
                 "reasoning_effort": effort,
@@ -89,7 +91,11 @@ class History:
                 name: value for name, value in settings.items() if name in prompting.template
             }
             if not settings and effort != "none":
-                raise ValueError("This model's chat template has no setting for reasoning_effort.")
+                if not body.effort_is_hint:
+                    raise ValueError(
+                        "This model's chat template has no setting for reasoning_effort."
+                    )
+                note_left_out("their reasoning effort, for which the chat template has no setting")
             variables |= settings
         return variables | body.chat_template_kwargs
 

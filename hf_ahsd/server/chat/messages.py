@@ -31,7 +31,9 @@ def template_message(given: Json) -> Json:
     role = "system" if given.get("role") == "developer" else given.get("role")
     if role not in _ROLES:
         raise ValueError(f"A message's role must be one of {', '.join(_ROLES)}.")
-    message = as_message({"role": role, "content": given.get("content", given.get("refusal", ""))})
+    if isinstance(content := given.get("content", given.get("refusal", "")), list):
+        content = "\n".join(as_message({"role": role, "content": [x]})["content"] for x in content)
+    message = as_message({"role": role, "content": content})
     message |= {"name": str(given["name"])} if "name" in given else {}
     if role == "tool":
         message["tool_call_id"] = _short_id(given.get("tool_call_id"))
