@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= auto
 SPEC_BENCH ?= question.jsonl
 GSM8K ?= test.jsonl
-PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
+PROMPT ?= Why do we have leap years?
 
 # The shell gets these through its environment, so that quotes and $$ in them stay text.
 override PROMPT := $(value PROMPT)

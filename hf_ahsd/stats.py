@@ -2,10 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hf_ahsd.support.aliases import Json
-from hf_ahsd.support.display import COLOURS, Html, coloured_text, legend, table, threshold_plot
+from hf_ahsd.support.display import COLOURS, Html, as_image, coloured_text, legend, table
+from hf_ahsd.support.trace_plots import bucket_plot, threshold_plot
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,12 +32,27 @@ class TokenTrace:
     #: The target's best score minus this token's, under sampling with the noise.
     regret: float = 0.0
     audited: bool = True
+    #: Whether the draft's first choice here was the target's. The threshold learns from this.
+    draft_was_right: bool | None = None
 
     @property
     def verdict(self) -> str:
         if not self.audited:
             return "unaudited"
         return "diverged" if self.divergence else "agreed"
+
+
+class BlockTrace(NamedTuple):
+    """A row's place in one round of a batch, after the round that read its prompt."""
+
+    round: int
+    #: Which of the round's target passes it was in.
+    bucket: int
+    #: The tokens that it gave the target to read.
+    size: int
+    #: The largest size in its bucket, and in the whole round.
+    width: int
+    widest: int
 
 
 @dataclass
@@ -86,6 +102,12 @@ class AHSDStats:
     predicted: int = 0
     #: Whether the target's passes were compiled by `torch.compile`.
     compiled: bool = False
+    #: The tokens by which blocks fell short of their bucket's width.
+    padding: int = 0
+    #: How much more that would have been with one bucket in each round.
+    padding_saved: int = 0
+    #: With `AHSDConfig(trace=True)`, in a row's statistics: its rounds beside other rows.
+    blocks: list[BlockTrace] | None = field(default=None, repr=False, compare=False)
     #: For `generate_batch`, in a row's statistics.
     logprobs: list[float] | None = field(default=None, repr=False)
 
@@ -111,21 +133,32 @@ class AHSDStats:
 
     def to_html(self, tokenizer: "PreTrainedTokenizerBase") -> Html:
         """Each row's text coloured by origin, and its threshold over time. Notebooks render it."""
-        if self.trace is None:
-            cause = f"transformers decoded the call, because {self.fallback}"
-            advice = "pass ahsd_config=hf_ahsd.AHSDConfig(trace=True)"
-            raise ValueError(f"There is no trace: {cause if self.fallback else advice}.")
+        self._require_trace()
         rows = (
-            coloured_text(row.trace, tokenizer) + threshold_plot(row.trace)
+            coloured_text(row.trace, tokenizer) + as_image(threshold_plot(row.trace))
             for row in self.rows or [self]
             if row.trace
         )
         return Html(legend() + "".join(rows))
 
+    def buckets_to_html(self) -> Html:
+        """Each row's blocks, round by round, coloured by the bucket that they were in."""
+        self._require_trace()
+        if not any(blocks := [row.blocks or [] for row in self.rows]):
+            raise ValueError("There are no buckets to show: they need a batch of several rows.")
+        return Html(as_image(bucket_plot(blocks)))
+
+    def _require_trace(self) -> None:
+        if self.trace is None:
+            cause = f"transformers decoded the call, because {self.fallback}"
+            advice = "pass ahsd_config=hf_ahsd.AHSDConfig(trace=True)"
+            raise ValueError(f"There is no trace: {cause if self.fallback else advice}.")
+
     def _repr_html_(self) -> str:
         if self.fallback:
             return table([("decoded by transformers, because", self.fallback)])
         per_pass = f"{self.tokens_per_target_pass:.2f} tokens each"
+        padding = f"{self.padding} tokens, and buckets saved {self.padding_saved}"
         return table(
             [
                 ("prompt tokens", str(self.prompt_tokens)),
@@ -137,6 +170,7 @@ class AHSDStats:
                 *([("choice of draft", self.draft_choice)] if self.draft_choice else []),
                 ("draft passes", str(self.draft_passes)),
                 *([("draft unused, because", self.draft_unused)] if self.draft_unused else []),
+                *([("padding", padding)] if self.padding or self.padding_saved else []),
                 ("acceptance rate", f"{self.acceptance_rate:.0%}"),
                 ("prefill", f"{self.prefill_seconds:.2f} s"),
                 ("drafting", f"{self.draft_seconds:.2f} s"),

@@ -44,10 +44,13 @@ def test_each_row_gets_a_plot_of_its_threshold(model, draft, inputs):
     stats = tiny.ahsd(model, draft, inputs, 0.2, max_new_tokens=20).ahsd_stats
     images = re.findall(r'base64,(.*?)"', stats.to_html(tiny.byte_tokenizer()))
     for row, image in zip(stats.rows, images, strict=True):
-        dots = ElementTree.fromstring(base64.b64decode(image)).find(".//*[@id='PathCollection_1']")
-        assert (
-            len(dots.findall(".//{*}use")) == sum(t.confidence is not None for t in row.trace) > 0
+        plot = ElementTree.fromstring(base64.b64decode(image))
+        right, bypassed, wrong = (
+            len(plot.findall(f".//*[@id='{kind}']//{{*}}use"))
+            for kind in ("right", "bypassed", "wrong")
         )
+        assert right + bypassed + wrong == sum(t.confidence is not None for t in row.trace) > 0
+        assert wrong >= sum(t.confidence is not None and t.divergence > 0 for t in row.trace)
     assert f"new tokens{stats.new_tokens}" in parsed(stats._repr_html_())[1]
 
 

@@ -4,7 +4,9 @@ import argparse
 
 from hf_ahsd.cli.shared import given_options, printable
 from hf_ahsd.evaluation import evaluate
-from hf_ahsd.evaluation.results.tables import build_notes, build_opening, build_tables
+from hf_ahsd.evaluation.results.notes import build_notes
+from hf_ahsd.evaluation.results.questions import build_advice, build_questions
+from hf_ahsd.evaluation.results.tables import LEGEND, main_tables
 from hf_ahsd.io.runs.journal import join_processes
 
 
@@ -13,11 +15,12 @@ def run(options: argparse.Namespace) -> int:
     state = join_processes(options.device)
     if state.is_main_process:
         parts = [
-            "\n".join(build_opening(results)),
-            " ".join(build_notes(results)),
-            *build_tables(results),
+            *("\n  ".join([text, *answers]) for text, answers in build_questions(results)),
+            "\n".join(build_advice(results)),
+            " ".join([*build_notes(results), LEGEND]),
+            *main_tables(results),
         ]
         print(printable("\n\n".join(map(str, parts))))
-        print(f"\nThe report is {options.output / 'report.html'}.")
+        print(f"\nThe details are in {options.output / 'report.html'}.")
     state.destroy_process_group()
     return 1 if results["check"] and results["check"]["failures"] else 0

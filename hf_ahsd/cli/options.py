@@ -14,6 +14,7 @@ from hf_ahsd.config import (
     Divergence,
     check_number,
 )
+from hf_ahsd.evaluation.results.ablations import ABLATIONS
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -121,8 +122,10 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
         "--compare",
         type=_names,
         action="extend",
-        help="any of assisted, lookup, ensemble, draft; packed, int8, int4, widened; and the "
-        "ablations bypass-only, relax-only, fixed-threshold, no-siblings, no-lookup, stock-draft",
+        help="any of: assisted, lookup and ensemble, which are transformers' own methods; draft, "
+        "for the draft alone; packed, int8, int4 and widened, which give plain decoding our "
+        "kernels too; and the ablations: "
+        + "; ".join(f"{name} {each.meaning}" for name, each in ABLATIONS.items()),
     )
     add("--profile", type=Path, help="take pass costs from this profile")
     add("--recount-dtype", choices=_DTYPES, help="judge with a second copy")
@@ -203,6 +206,12 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the folder to write or update")
     parser.add_argument("--results", type=Path, help="a results.json from `hf-ahsd eval`")
     parser.add_argument("--repo-id", help="for the card's example (default: the folder's name)")
+    parser.add_argument(
+        "--max-divergence",
+        type=_divergence,
+        default=0,
+        help="a budget that --results measured, for the card's example to pass (default 0: exact)",
+    )
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:

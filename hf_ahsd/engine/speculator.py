@@ -16,6 +16,7 @@ from hf_ahsd.engine.schedule.scheduler import Scheduler
 from hf_ahsd.engine.sequence.proposal import Proposal
 from hf_ahsd.engine.sequence.row import Row
 from hf_ahsd.executor.runners.base import ModelRunner
+from hf_ahsd.stats import BlockTrace
 
 _IDLE_SECONDS = 0.002
 
@@ -33,6 +34,7 @@ class Speculator:
     device: torch.device
     #: That of the thread which asked for it. Another thread may run it.
     in_inference_mode: bool = False
+    _rounds: int = 0
 
     @property
     def passes(self) -> tuple[int, int]:
@@ -52,6 +54,7 @@ class Speculator:
         self.proposer.release(row)
 
     def reset(self) -> None:
+        self._rounds = 0
         self.scheduler.reset()
         self.prefiller.reset()
 
@@ -75,7 +78,8 @@ class Speculator:
                     proposal.row.commit(bypassed)
                     yield
 
-        for bucket in self.scheduler.buckets(proposals):
+        self._record(buckets := self.scheduler.buckets(proposals))
+        for bucket in buckets:
             with _timed(bucket, "verify"):
                 yield from self._verify(bucket)
             self.proposer.observe(bucket)
@@ -91,6 +95,19 @@ class Speculator:
                     (draft_pass.proposer or self.proposer).propose(draft_pass)
             yield
             step = self.scheduler.next_step(step)
+
+    def _record(self, buckets: Sequence[Sequence[Proposal]]) -> None:
+        """Notes each row's bucket, apart from the rows that have yet to read their prompts."""
+        self._rounds += 1
+        sizes = [{x.row: 1 + len(x.block) for x in own if x.row.target_passes} for own in buckets]
+        if sum(map(len, sizes)) < 2:
+            return
+        sizes = sorted(filter(None, sizes), key=lambda own: max(own.values()))
+        widest = max(sizes[-1].values())
+        for number, own in enumerate(sizes):
+            width = max(own.values())
+            for row, size in own.items():
+                row.blocks.append(BlockTrace(self._rounds, number, size, width, widest))
 
     def _verify(self, bucket: Sequence[Proposal]) -> Iterator[None]:
         """One target pass, and the commit of what it accepts."""

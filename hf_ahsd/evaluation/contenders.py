@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from hf_ahsd.config import BALANCED, PRECISIONS, Divergence, divergence_text
 from hf_ahsd.drafts.sources.resolve import resolve_source
 from hf_ahsd.evaluation.methods import Method
-from hf_ahsd.evaluation.results.file import PLAIN
+from hf_ahsd.evaluation.results.ablations import ABLATIONS
+from hf_ahsd.evaluation.results.file import EXACT, PLAIN
 from hf_ahsd.frontend.routes.entry import generate_as_given, stock_generate
 from hf_ahsd.io.runs.keys import digest
 from hf_ahsd.kernels.timings.float_products import takes_our_products
@@ -28,18 +29,6 @@ _PEERS: dict[str, dict[str, Any]] = {
     "lookup": {"prompt_lookup_num_tokens": 10},
     "ensemble": {"assistant_ensemble_weight": 0.7},
     "draft": {},
-}
-#: These change how a budget is spent, so at 0 each would only repeat exact mode.
-_SPENDING_ABLATIONS: dict[str, dict[str, Any]] = {
-    "bypass-only": {"relax": False},
-    "relax-only": {"bypass": False},
-    "fixed-threshold": {"fixed_threshold": 0.9},
-}
-_ABLATIONS: dict[str, dict[str, Any]] = {
-    **_SPENDING_ABLATIONS,
-    "no-siblings": {"siblings": False},
-    "no-lookup": {"lookup": False},
-    "stock-draft": {"draft_precision": "stock"},
 }
 #: Gains that are not AHSD's own, each with the contenders that are run again with it, and its name.
 _VARIANTS = {
@@ -60,12 +49,23 @@ class Contender:
     variant: str | None = None
     #: How to ask for it, if it may be recommended. Ablations are there to be looked at.
     setting: str | None = None
-    #: The mode that does the same with no budget.
-    exact_mode: str = "ahsd 0"
+    #: The part of the method that it does without.
+    ablation: str | None = None
 
     @property
     def name(self) -> str:
         return self.on_variant(self.mode)
+
+    @property
+    def exact_mode(self) -> str:
+        """The name of the contender that does the same with no budget."""
+        has_own = self.ablation is not None and not ABLATIONS[self.ablation].needs_budget
+        return self.on_variant(f"{EXACT} {self.ablation}" if has_own else EXACT)
+
+    @property
+    def whole_method(self) -> str:
+        """The name of the contender that does the same with no ablation."""
+        return self.on_variant(self.mode.removesuffix(f" {self.ablation}"))
 
     @functools.cached_property
     def key(self) -> str:
@@ -118,11 +118,11 @@ def choose_contenders(
 ) -> list[Contender]:
     """Plain decoding, the peers in `compare`, `base` at each budget, and the user's `methods`."""
     for name in compare:
-        if name not in (known := [*_PEERS, *_ABLATIONS, *_VARIANTS]):
+        if name not in (known := [*_PEERS, *ABLATIONS, *_VARIANTS]):
             raise ValueError(f"Cannot compare with {name!r}. Choose from {', '.join(known)}.")
-        if name not in ("lookup", *_VARIANTS) and not has_draft:
+        if name not in ("lookup", "no-buckets", *_VARIANTS) and not has_draft:
             raise ValueError(f"Comparing with {name!r} needs a draft.")
-        if name in _SPENDING_ABLATIONS and not any(budgets):
+        if name in ABLATIONS and ABLATIONS[name].needs_budget and not any(budgets):
             raise ValueError(f"Comparing with {name!r} needs a max_divergence above 0.")
     contenders = [Contender(PLAIN)]
     contenders += [Contender(name, None, _PEERS[name]) for name in _PEERS if name in compare]
@@ -132,9 +132,9 @@ def choose_contenders(
         mode, written = f"ahsd {text}", f'"{text}"' if budget == BALANCED else text
         contenders.append(ours(mode, method, setting=f"max_divergence={written}"))
         contenders += [
-            ours(f"{mode} {name}", method.changed(**changes), exact_mode=f"ahsd 0 {name}")
-            for name, changes in _ABLATIONS.items()
-            if name in compare and (budget or name not in _SPENDING_ABLATIONS)
+            ours(f"{mode} {name}", method.changed(**each.settings), ablation=name)
+            for name, each in ABLATIONS.items()
+            if name in compare and (budget or not each.needs_budget)
         ]
     for name, method in (methods or {}).items():
         contenders.append(ours(name, method, setting=f"your method {name!r}"))

@@ -15,7 +15,8 @@ from hf_ahsd.evaluation import environment
 from hf_ahsd.evaluation.contenders import Contender
 from hf_ahsd.evaluation.metrics import TaskScorer
 from hf_ahsd.evaluation.plan import Plan
-from hf_ahsd.evaluation.report import is_rendered, render_plot, render_report
+from hf_ahsd.evaluation.plot import render_plot
+from hf_ahsd.evaluation.report import is_rendered, render_report
 from hf_ahsd.evaluation.results.file import HEADER, is_results
 from hf_ahsd.evaluation.results.verdict import failures, recommendation
 from hf_ahsd.evaluation.stored import StoredOutputs, Work
@@ -134,8 +135,7 @@ def _run(
 def _save(
     folder: Path, results: Json, entries: list[Entry], tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    plot = render_plot(results)
-    report = render_report(results, entries, plot, tokenizer)
+    report, plot = render_report(results, entries, tokenizer), render_plot(results)
     texts = (json.dumps(results, indent=1) + "\n", report, plot)
     contents = {folder / name: [text] for name, text in zip(_FILES, texts, strict=True)}
     save_files(contents, _is_ours, like=folder / "examples.jsonl")

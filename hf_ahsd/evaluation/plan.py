@@ -88,6 +88,8 @@ class Plan(Setup):
             raise ValueError(f"Comparing with {min(variants)!r} needs the target's own precision.")
         if self.draft == SELF_DRAFT and (names := _NEED_A_SECOND_MODEL & set(self.compare)):
             raise ValueError(f"Comparing with {min(names)!r} needs a draft other than `self`.")
+        if "no-buckets" in self.compare and self.batch_size == 1:
+            raise ValueError("Comparing with 'no-buckets' needs a batch size above 1.")
         if self.suite is not None and self.suite not in SUITES:
             raise ValueError(f"Unknown suite {self.suite!r}. Choose from {', '.join(SUITES)}.")
         if self.suite is None and self.data is None:

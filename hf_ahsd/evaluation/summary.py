@@ -4,18 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+from scipy.stats import binomtest
 
 from hf_ahsd.config import PRECISIONS
 from hf_ahsd.evaluation.contenders import Contender
-from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW
+from hf_ahsd.evaluation.results.file import EXACT, FEWEST_EXAMPLES, PLAIN, TOO_FEW
 from hf_ahsd.evaluation.results.intervals import interval_of_rare_changes, paired_interval
 from hf_ahsd.io.runs.entries import Entry
+from hf_ahsd.stats import BlockTrace, Origin
 from hf_ahsd.support.aliases import Json
+from hf_ahsd.support.tokens import common_length
 
 _ENOUGH_CHANGES = 10  # among the examples, for a bootstrap to know their spread
+_FEWEST_CHANGES = 6  # fewer go all one way by chance more than once in twenty
+_CANNOT_TELL = "cannot tell at this sample size"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,15 @@ class _Measure:
 
 def _per_token(amount: Callable[[Entry], float]) -> Callable[[Entry, Entry], tuple[float, float]]:
     return lambda output, _: (amount(output), len(output["tokens"]))
+
+
+def _score(key: str, higher_is_better: bool) -> _Measure:
+    return _Measure(
+        lambda out, _: (out["scores"][key], 1),
+        higher_is_better,
+        is_score=True,
+        may_change_rarely=True,
+    )
 
 
 _MEASURES = {
@@ -56,12 +70,15 @@ def summarize(
     ran = [entry for entry in entries if not entry["error"]]
     if not ran:
         raise ValueError(f"No example could be run. The first failed with: {entries[0]['error']}")
+    overall = pool(ran)
+    for each in contenders:
+        _add_details(overall[each.name], each, ran)
     categories = dict.fromkeys(entry["category"] for entry in ran if entry["category"])
     return {
         "examples": len(ran),
         "failed": len(entries) - len(ran),
         "without_reference": sum(not entry["references"] for entry in ran),
-        "overall": pool(ran),
+        "overall": overall,
         "by_category": {
             name: pool([entry for entry in ran if entry["category"] == name]) for name in categories
         },
@@ -103,44 +120,115 @@ def _pool(contender: Contender, entries: Sequence[Entry], lower_is_better: Colle
         "undrafted": sum(not each["draft_passes"] for each in stats),
         "draft_unused": next(filter(None, (each.get("draft_unused") for each in stats)), None),
         "cut_off": sum(output.get("cut_off", False) for output in outputs),
-        "against_exact": _against_exact(contender, entries),
+        "against_exact": _against_exact(contender, entries, lower_is_better),
         "peak_bytes": max(filter(None, (output["peak_bytes"] for output in outputs)), default=None),
     }
 
 
 def compare_task(
-    key: str, name: str, entries: Sequence[Entry], higher_is_better: bool = True
+    key: str,
+    name: str,
+    entries: Sequence[Entry],
+    higher_is_better: bool = True,
+    baseline: str = PLAIN,
 ) -> Json:
     """Over the examples on which both have the score. It is empty if there are none."""
     scored = [
         entry
         for entry in entries
-        if all(key in entry["outputs"][each]["scores"] for each in (name, PLAIN))
+        if all(key in entry["outputs"][each]["scores"] for each in (name, baseline))
     ]
     if not scored:
         return {}
-    measure = _Measure(
-        lambda out, _: (out["scores"][key], 1),
-        higher_is_better,
-        is_score=True,
-        may_change_rarely=True,
-    )
+    measure = _score(key, higher_is_better)
     about = {"examples": len(scored), "higher_is_better": higher_is_better}
-    return _compare(measure, name, scored) | about
+    return _compare(measure, name, scored, baseline) | about
 
 
-def _against_exact(contender: Contender, entries: Sequence[Entry]) -> Json | None:
-    """A lossy setting's speed beside that of the same contender at budget 0."""
-    name, exact = contender.name, contender.on_variant(contender.exact_mode)
+def _against_exact(
+    contender: Contender, entries: Sequence[Entry], lower_is_better: Collection[str]
+) -> Json | None:
+    """A lossy setting beside the same contender at budget 0, which stands as each "plain"."""
+    name, exact = contender.name, contender.exact_mode
     if not contender.budget or exact not in entries[0]["outputs"]:
         return None
+    perplexity = replace(_MEASURES["perplexity"], may_change_rarely=True)
+    keys = dict.fromkeys(key for entry in entries for key in entry["outputs"][name]["scores"])
+    tasks = {
+        key: compare_task(key, name, entries, key not in lower_is_better, exact) for key in keys
+    }
+    return _speed_against(exact, name, entries) | {
+        "perplexity": _compare(perplexity, name, entries, exact),
+        "tasks": {key: figure for key, figure in tasks.items() if figure},
+    }
+
+
+def _speed_against(baseline: str, name: str, entries: Sequence[Entry]) -> Json:
     ours, theirs = (
         sum(len(each["outputs"][key]["tokens"]) for each in entries)
         / max(sum(each["outputs"][key]["target_passes"] for each in entries), 1)
-        for key in (name, exact)
+        for key in (name, baseline)
     )
-    speed = _compare(_MEASURES["tokens_per_second"], name, entries, baseline=exact)
-    return {"verdict": speed["verdict"], "saved_passes": 1 - theirs / ours}
+    speed = _compare(_MEASURES["tokens_per_second"], name, entries, baseline)
+    about = {"name": baseline, "verdict": speed["verdict"], "tokens_per_second": speed}
+    return about | {"saved_passes": 1 - theirs / ours}
+
+
+def _add_details(figures: Json, contender: Contender, entries: Sequence[Entry]) -> None:
+    """What is reported only over all the examples."""
+    name, outputs = contender.name, [entry["outputs"][contender.name] for entry in entries]
+    for key in ("tokens_per_second", "divergence", "regret", "perplexity"):
+        figures[key]["own_interval"] = _own_interval(_MEASURES[key], name, entries)
+    for key, figure in figures["tasks"].items():
+        scored = [
+            x for x in entries if all(key in x["outputs"][n]["scores"] for n in (name, PLAIN))
+        ]
+        figure["own_interval"] = _own_interval(_score(key, True), name, scored)
+    if stats := [output["stats"] for output in outputs if output["stats"]]:
+        figures["origins"] = {
+            origin: sum(each[origin] for each in stats) for origin in get_args(Origin)
+        }
+    if blocks := [
+        (x["batch"], BlockTrace(*each))
+        for x in entries
+        for each in x["outputs"][name].get("blocks", ())
+    ]:
+        figures["buckets"] = {
+            "rounds": len({(batch, each.round) for batch, each in blocks}),
+            "split": len({(batch, each.round) for batch, each in blocks if each.bucket}),
+            "tokens": sum(each.size for _, each in blocks),
+            "padding": sum(each.width - each.size for _, each in blocks),
+            "padding_saved": sum(each.widest - each.width for _, each in blocks),
+        }
+    if contender.ablation is not None:
+        whole = _speed_against(contender.whole_method, name, entries)
+        figures["ablation"] = {"part": contender.ablation, **whole}
+    if name == EXACT:
+        figures["partings"] = list(filter(None, (_parting(entry) for entry in entries)))
+
+
+def _parting(entry: Entry) -> Json | None:
+    """Where exact mode's text leaves plain decoding's, and how the recount judges that."""
+    plain, exact = (entry["outputs"][name] for name in (PLAIN, EXACT))
+    if (at := common_length(plain["tokens"], exact["tokens"])) == min(
+        len(plain["tokens"]), len(exact["tokens"])
+    ):
+        return None
+    lead = plain["regrets"][at] - exact["regrets"][at]
+    prefers = EXACT if lead > 0 else PLAIN if lead < 0 else None
+    return {"example": entry["index"], "token": at, "gap": abs(lead), "recount_prefers": prefers}
+
+
+def _own_interval(measure: _Measure, name: str, entries: Sequence[Entry]) -> list[float]:
+    """That of the value itself, and not of its difference from another's."""
+    amounts, counts = _samples(measure, name, entries, PLAIN)[:, 0].T
+    if measure.is_score and np.isin(amounts, (0, 1)).all():  # a bootstrap would be sure of 0 of 10
+        return list(
+            map(float, binomtest(int(amounts.sum()), len(amounts)).proportion_ci(method="wilson"))
+        )
+    if np.ptp(ratios := amounts / counts) == 0:
+        return [float(measure.finish(ratios[0]))] * 2
+    return list(paired_interval(lambda a, b: measure.finish(a / b), [amounts, counts]))
 
 
 def _samples(measure: _Measure, name: str, entries: Sequence[Entry], baseline: str) -> np.ndarray:
@@ -172,7 +260,9 @@ def _compare(measure: _Measure, name: str, entries: Sequence[Entry], baseline: s
     if len(parts) < FEWEST_EXAMPLES:
         verdict = TOO_FEW
     elif low <= 0 <= high:
-        verdict = "same" if low == high else "cannot tell at this sample size"
+        verdict = "same" if low == high else _CANNOT_TELL
+    elif np.count_nonzero((parts[:, 0] != parts[:, 1]).any(1)) < _FEWEST_CHANGES:
+        verdict = _CANNOT_TELL
     else:
         verdict = "better" if (low > 0) == measure.higher_is_better else "worse"
 

@@ -19,6 +19,7 @@ from hf_ahsd.io.data.examples import Example
 from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.io.runs.entries import Entry
 from hf_ahsd.io.runs.journal import shortened
+from hf_ahsd.stats import AHSDStats
 from hf_ahsd.support.model_kinds import unwrap
 from hf_ahsd.support.tokens import up_to_end
 from hf_ahsd.support.workload import resident_bytes
@@ -150,6 +151,7 @@ class Trial:
                     "target_passes": passes,
                     "origins": stats and [token.origin for token in stats.trace or ()],
                     "stats": stats and stats.to_dict(),
+                    **_traces(stats, bool(contender.budget)),
                 }
             )
         return results
@@ -173,6 +175,21 @@ class Trial:
 
     def _count_pass(self, *_: object) -> None:
         self._target_passes += 1
+
+
+def _traces(stats: AHSDStats | None, has_gate: bool) -> Entry:
+    """What the report draws of the threshold and of the buckets."""
+    if stats is None or stats.trace is None:
+        return {}
+    gate = [
+        [
+            round(each.threshold, 5),
+            each.confidence and round(each.confidence, 5),
+            each.draft_was_right,
+        ]
+        for each in stats.trace
+    ]
+    return {"gate": gate if has_gate else None, "blocks": [list(x) for x in stats.blocks or ()]}
 
 
 def entry_for(number: int, example: Example) -> Entry:

@@ -56,6 +56,7 @@ class GenerateClient(Observer):
         texts = token_rows(prompt)
         most = max(stopping.max_length - padded.shape[1], 1)
         self._max_new_tokens = most if limit is None else min(most, limit)
+        adapters = [plan.adapters[at] if plan.adapters else None for at in range(len(texts))]
         inputs = [
             RowInput(text, seed, source, stopping.for_row(row, len(text)), adapter)
             for text, seed, source, row, adapter in zip(
@@ -63,7 +64,7 @@ class GenerateClient(Observer):
                 seeds,
                 source_rows(prompt),
                 padded,
-                plan.adapters or [None] * len(texts),
+                adapters,
                 strict=True,
             )
         ]

@@ -71,11 +71,11 @@ class Shared:
 
     def _start(self) -> None:
         self._process, memory = os.getpid(), self._prefix_memory
-        disk = self._disk and DiskCache(*self._disk)
+        disk = DiskCache(*self._disk) if self._disk else None
         if memory is not None:
             self.prefix_cache = PrefixCache(memory, disk=disk)
         else:  # a text stays in memory too, for a call that comes before it is written
-            self.prefix_cache = disk and PrefixCache.for_one_job(self.slots or 1, disk)
+            self.prefix_cache = PrefixCache.for_one_job(self.slots or 1, disk) if disk else None
         self.archive = None if memory is None else Archive(LONGEST_NGRAM)
         engine = Engine(self.max_kv_memory, self.prefix_cache)
         self.driver = Driver(engine, in_background=self.slots is not None)

@@ -164,7 +164,8 @@ class SpeculatorSpec:
                 cache = self.prefix_cache if self.weights.are_known else None
                 method = features, self.compiler is None, type(forward).__name__
                 fingerprint = functools.partial(fingerprint_of, self.model, *method)
-                prefixes = cache and cache.for_weights((method, self.weights.target), fingerprint)
+                weights = method, self.weights.target
+                prefixes = cache.for_weights(weights, fingerprint) if cache else None
                 inner = SharingRunner(forward, self.slots, features, prefixes, is_target=True)
             else:  # equal tokens may stand for other images or sounds, so nothing is shared
                 inner = SlotRunner(forward, self.slots, features)

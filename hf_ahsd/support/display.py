@@ -1,11 +1,12 @@
 """Statistics and traces as HTML, for notebooks. Styles are inline, so they touch nothing else."""
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from hf_ahsd.support.plots import BLUE, GREY, as_svg
+from hf_ahsd.support.plots import RED
 from hf_ahsd.support.text_stream import token_texts
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ COLOURS = {
     "corrected": "#ecdcff",
     "decoded": "#f0f0f0",
 }
-_DIVERGED = "#b3261e"
 
 
 class Html(str):
@@ -53,23 +53,9 @@ def coloured_text(trace: Sequence[Any], tokenizer: "PreTrainedTokenizerBase") ->
     return f'<p style="white-space:pre-wrap;font-family:monospace">{"".join(spans)}</p>'
 
 
-def threshold_plot(trace: Sequence[Any]) -> str:
-    """The threshold as a line, and the draft's confidence in each token as a dot."""
-    title = "The threshold (line) and the draft's confidence (dots)"
-    rated = {at: entry for at, entry in enumerate(trace, 1) if entry.confidence is not None}
-
-    def draw(axes: Any) -> None:
-        axes.scatter(
-            list(rated),
-            [entry.confidence for entry in rated.values()],
-            c=[COLOURS[entry.origin] for entry in rated.values()],
-            edgecolors=[_DIVERGED if entry.divergence else GREY for entry in rated.values()],
-        )
-        axes.plot(range(1, len(trace) + 1), [entry.threshold for entry in trace], BLUE)
-        axes.set(title=title, xlabel="token", ylim=(-0.05, 1.05))
-
-    svg = as_svg(draw, title, (7, 2.2))
-    # As an image, because notebook viewers strip inline SVG.
+def as_image(svg: str) -> str:
+    """Notebook viewers strip inline SVG."""
+    title = re.findall("<title>(.*?)</title>", svg)[0]
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
     return f'<img alt="{title}" src="{source}">'
 
@@ -82,7 +68,7 @@ def _details(entry: Any) -> str:
 def _span(text: str, origin: str, diverged: bool = False, title: str = "") -> str:
     style = f"color:#1f2328;background-color:{COLOURS[origin]}"
     if diverged:
-        style += f";border-bottom:2px solid {_DIVERGED}"
+        style += f";border-bottom:2px solid {RED}"
     # A notebook would typeset whatever stands between two dollar signs of one element.
     safe = escape(text).replace("$", "<span>$</span>")
     return f'<span style="{style}" title="{title}">{safe}</span>'

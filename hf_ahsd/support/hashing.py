@@ -12,7 +12,7 @@ def content_hash(parts: Iterable[bytes | np.ndarray]) -> str:
 
     digest = xxhash.xxh3_128()
     for part in parts:
-        digest.update(part)
+        digest.update(part if isinstance(part, bytes) else part.data)
     return digest.hexdigest()
 
 

@@ -91,7 +91,9 @@ def test_a_csv_is_labelled_through_a_kill_and_then_scored(saved_pair, folder, ca
             row["text"] for row in rows[:10]
         ]
         assert entries[0]["outputs"][name]["scores"].keys() == {"label", "exact_match"}
-    assert capsys.readouterr().out.startswith(("Use max_divergence=0", "Keep plain decoding"))
+    printed = capsys.readouterr().out
+    assert printed.startswith("What does exact mode gain")
+    assert "\nUse max_divergence=0" in printed or "\nKeep plain decoding" in printed
     assert "loss in label" in (folder / "scores/plot.svg").read_text()
 
 
@@ -214,7 +216,7 @@ def test_a_run_in_which_ahsd_never_ran_is_no_pass(folder, capsys):
     options = ["--data=in.csv", "--limit=2", "--max-new-tokens=4", "--output=e"]
     assert run("eval", "--model", model, *options, "--max-quality-loss=0.5") == 1
     printed = capsys.readouterr().out
-    assert printed.startswith("AHSD never ran")
+    assert "Nothing: AHSD did not run" in printed and "\nAHSD never ran" in printed
     assert "FAIL" in printed
     assert "ahsd 0 (AHSD did not run)" in printed
 

@@ -10,8 +10,8 @@ from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.calibration import choose_budget
 from hf_ahsd.evaluation.contenders import Contender, build_variant, choose_contenders
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.evaluation.report import render_plot, render_report
-from hf_ahsd.evaluation.results.tables import build_notes
+from hf_ahsd.evaluation.report import render_report
+from hf_ahsd.evaluation.results.notes import build_notes
 from hf_ahsd.evaluation.suites import read_suite
 from hf_ahsd.evaluation.summary import summarize
 from hf_ahsd.executor.profile import Profile
@@ -108,10 +108,10 @@ def test_the_report_shows_text_as_text(finished):
     parser.handle_starttag = lambda tag, _: tags.add(tag)
     tokenizer = tiny.byte_tokenizer()
     tokenizer.decode = lambda ids, **_: HOSTILE * len(ids)
-    parser.feed(page := render_report(results, entries, render_plot(results), tokenizer))
+    parser.feed(page := render_report(results, entries, tokenizer))
     assert {"svg", "table", "details"} <= tags
     assert not tags & {"script", "img", "i", "link"}
-    assert 'class="relaxed diverged"' in page
+    assert 'class="relaxed diverged' in page
 
 
 def test_a_run_resumes_only_with_the_same_settings(finished):

@@ -14,7 +14,7 @@ import hf_ahsd
 from hf_ahsd import AHSDConfig, ConfidenceGate
 from hf_ahsd.evaluation import evaluate
 from hf_ahsd.evaluation.metrics import TaskScorer
-from hf_ahsd.evaluation.results.tables import build_notes
+from hf_ahsd.evaluation.results.notes import build_notes
 from hf_ahsd.evaluation.trial import Trial
 from tests import tiny
 from tests.commands import read_rows

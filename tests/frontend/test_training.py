@@ -52,7 +52,7 @@ def test_the_manuals_recipe_rolls_out_on_the_core_with_the_current_weights(
     has_lora, saved_pair, tmp_path, monkeypatch
 ):
     manual = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
-    [code] = [each for each in re.findall(r"```python\n(.*?)```", manual, re.S) if "GRPO" in each]
+    [code] = [each for each in re.findall(r"```py\n(.*?)```", manual, re.S) if "GRPO" in each]
     code = code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", saved_pair[1])
     code = code.replace("max_completion_length=64", "max_completion_length=8, learning_rate=0.05")
     code = code.replace("-len(", "-sum(map(ord, ").replace('["content"]) for', '["content"])) for')

@@ -188,7 +188,11 @@ struct Shape {
     auto* adapters = allocate<Adapter>(queries.adapter_count = 2);
     for (int at = 0, rank = 3; at < 2; ++at, rank = 18) {
       adapters[at] = {numbers(cache_type, rank * kHidden, 0.25f),
-                      numbers(cache_type, queries.outputs * rank, 0.25f), cache_type, rank, 0.5f, at + 1};
+                      numbers(cache_type, queries.outputs * rank, 0.25f),
+                      cache_type,
+                      rank,
+                      0.5f,
+                      at + 1};
     }
     queries.adapters = adapters;
     return layer;

@@ -6,7 +6,7 @@ from hf_ahsd.cli.export.folder import export
 
 
 def run(options: argparse.Namespace) -> int:
-    export(options.folder, options.results, options.repo_id)
+    export(options.folder, options.results, options.repo_id, options.max_divergence)
     print(f"Wrote {options.folder}. Pass it as `custom_generate=`, or upload it with `hf upload`.")
     if options.results is None:
         print("Its card has no figures. To add them, give --results a file from `hf-ahsd eval`.")

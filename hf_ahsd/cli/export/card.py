@@ -7,19 +7,25 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from hf_ahsd import __version__
 from hf_ahsd.cli.export.example import Recipe, example_code
-from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT
-from hf_ahsd.evaluation.results.tables import Table, build_notes, build_tables
+from hf_ahsd.config import MTP_DRAFT, SELF_DRAFT, Divergence, divergence_text
+from hf_ahsd.evaluation.results.notes import build_notes
+from hf_ahsd.evaluation.results.questions import build_advice, build_questions
+from hf_ahsd.evaluation.results.tables import LEGEND, Table, detail_tables, main_tables
+from hf_ahsd.evaluation.results.verdict import is_untried
 from hf_ahsd.kernels.library import NO_CORE
 from hf_ahsd.support.aliases import Json
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&!#~$]")
 
 
-def render_card(repo_id: str, results: Json | None) -> str:
+def render_card(repo_id: str, results: Json | None, budget: Divergence = 0) -> str:
+    """The example passes the `budget`. The code is exact unless its caller says otherwise."""
     recipe, measured = Recipe(), None
+    if budget:
+        _check_measured(budget, results)
     if results is not None:
         try:
-            recipe, measured = Recipe.from_results(results), _measurements(results)
+            recipe, measured = Recipe.from_results(results, budget), _measurements(results)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"The results file is incomplete or damaged: {error!r}.") from error
     template = resources.files(__package__).joinpath("model_card_template.md")
@@ -31,8 +37,24 @@ def render_card(repo_id: str, results: Json | None) -> str:
         needs_package=recipe.needs_package,
         example=example_code(recipe, repo_id),
         measured=measured,
+        budget=budget and divergence_text(budget),
     )
     return f"{card.content.rstrip()}\n"
+
+
+def _check_measured(budget: Divergence, results: Json | None) -> None:
+    if results is None:
+        raise ValueError(
+            "--max-divergence needs --results, so that the card can say what it loses."
+        )
+    overall, settings = results.get("overall", {}), results.get("settings", {})
+    if (figures := overall.get(name := f"ahsd {divergence_text(budget)}")) is None:
+        known = ", ".join(map(divergence_text, settings.get("max_divergence", ())))
+        raise ValueError(f"The results have no {name}. They measured the budgets {known}.")
+    if figures.get("fallback") or is_untried(figures):
+        raise ValueError(f"The results say nothing about {name}, since no draft ran under it.")
+    if settings.get("gate") or settings.get("candidate_generator"):
+        raise ValueError(f"{name} was measured with your own code, which an export cannot carry.")
 
 
 def _describe(recipe: Recipe) -> str:
@@ -64,9 +86,13 @@ def _measurements(results: Json) -> Json:
         f"{hardware['threads']} CPU threads ({versions})."
     )
     return {
-        "decoding": "sampling" if settings.get("temperature") else "greedy decoding",
-        "setup": as_text(" ".join([setup, _kernels(results), *build_notes(results)])),
-        "tables": [(table.title, _markdown(table)) for table in build_tables(results)],
+        "questions": [
+            (text, list(map(as_text, answers))) for text, answers in build_questions(results)
+        ],
+        "advice": as_text(" ".join(build_advice(results))),
+        "setup": as_text(" ".join([setup, _kernels(results), *build_notes(results), LEGEND])),
+        "tables": [(table.title, _markdown(table)) for table in main_tables(results)],
+        "details": [(table.title, _markdown(table)) for table in detail_tables(results)],
     }
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT, looseness
+from hf_ahsd.config import MTP_DRAFT, NO_DRAFT, PRECISIONS, SELF_DRAFT, Divergence
 from hf_ahsd.support.aliases import Json, Keywords
 
 _CAUSAL, _HEADS = "AutoModelForCausalLM", {"BlockDraft", "Eagle3Draft", "MtpDraft"}
@@ -29,7 +29,7 @@ class Recipe:
     decoding: Json = field(default_factory=dict)
 
     @classmethod
-    def from_results(cls, results: Json) -> "Recipe":
+    def from_results(cls, results: Json, budget: Divergence) -> "Recipe":
         settings, models = results["settings"], results.get("models") or {}
         classes = {key: models.get(key) or _CAUSAL for key in ("target_class", "draft_class")}
         if unknown := set(classes.values()) - set(_CLASSES):  # they go into code as they are
@@ -49,7 +49,7 @@ class Recipe:
             precision=dtype if dtype in PRECISIONS else None,
             draft_has_own_tokenizer=bool(models.get("draft_has_own_tokenizer")),
             adapter_vocabulary=vocabulary,
-            decoding=_decoding(settings),
+            decoding=_decoding(settings, budget),
             **classes,
         )
 
@@ -110,10 +110,9 @@ def _draft_arguments(recipe: Recipe) -> list[str]:
     return ["assistant_model=draft", *both]
 
 
-def _decoding(settings: Json) -> Keywords:
-    """The example's call, with the smallest budget that was measured."""
+def _decoding(settings: Json, budget: Divergence) -> Keywords:
     arguments = {}
-    if budget := min(settings["max_divergence"], key=looseness):
+    if budget:
         arguments = {"max_divergence": budget, "max_regret": settings.get("max_regret")}
     if settings.get("temperature"):
         arguments |= {"do_sample": True, "top_k": settings.get("top_k") or 0}

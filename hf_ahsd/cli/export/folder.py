@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hf_ahsd import __version__
 from hf_ahsd.cli.export.card import render_card
+from hf_ahsd.config import Divergence
 from hf_ahsd.evaluation.results.file import load_results
 from hf_ahsd.support.saving import save_files
 
@@ -18,8 +19,11 @@ _ENTRY = "frontend.strategy.custom_generate.generate"
 _OWN_IMPORT = re.compile(r"^from hf_ahsd\.([\w.]+) import ", re.MULTILINE)
 
 
-def export(folder: Path, results: Path | None = None, repo_id: str | None = None) -> None:
-    card = render_card(repo_id or folder.resolve().name, load_results(results) if results else None)
+def export(
+    folder: Path, results: Path | None = None, repo_id: str | None = None, budget: Divergence = 0
+) -> None:
+    measured = load_results(results) if results else None
+    card = render_card(repo_id or folder.resolve().name, measured, budget)
     code = {"generate.py": bundled_source(), "requirements.txt": _REQUIREMENTS}
     texts = {"README.md": card} | {f"custom_generate/{name}": code[name] for name in sorted(code)}
     if folder.exists() and not folder.is_dir():

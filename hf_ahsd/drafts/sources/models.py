@@ -318,4 +318,4 @@ def _prefixes(assembly: Assembly, draft: PreTrainedModel, method: PassMethod) ->
         weights = weakref.ref(draft), method, draft.device
         return Prefixes(_CHAT_STATES.get(assembly.prompt.cache, build, weights), None)
     cache, fingerprint = assembly.prefix_cache, functools.partial(fingerprint_of, draft, method)
-    return cache and cache.for_weights((method, assembly.weights), fingerprint)
+    return cache.for_weights((method, assembly.weights), fingerprint) if cache else None

@@ -57,13 +57,16 @@ def _commit_verdict(proposal: Proposal, verdict: Verdict) -> None:
     if regret == 0:  # or else the token is not the target's choice
         proposal.judge_free_guesses(parent, token)
     if origin == "bypassed":
-        row.audit(float(regret != 0), regret)
+        entry = row.audit(float(regret != 0), regret)
     else:
-        threshold = gate.threshold(row)
-        row.commit(TokenTrace(token, origin, confidence, threshold, float(regret != 0), regret))
+        entry = TokenTrace(
+            token, origin, confidence, gate.threshold(row), float(regret != 0), regret
+        )
+        row.commit(entry)
     row.budget.observe(doubt)
     if confidence is not None:
-        gate.observe(row, confidence, first_regret == 0)
+        entry.draft_was_right = first_regret == 0
+        gate.observe(row, confidence, entry.draft_was_right)
 
 
 def propose_padding(bucket: Sequence[Proposal]) -> None:

@@ -17,7 +17,7 @@ from hf_ahsd.engine.sequence.prediction import Prediction
 from hf_ahsd.engine.sequence.recycling import Recycler
 from hf_ahsd.executor.logprobs import Logprobs, listed
 from hf_ahsd.executor.runners.base import NewRow
-from hf_ahsd.stats import AHSDStats, TokenTrace
+from hf_ahsd.stats import AHSDStats, BlockTrace, TokenTrace
 from hf_ahsd.support.aliases import Keywords
 
 
@@ -86,6 +86,7 @@ class Row:
     top_logprobs: int = 0
 
     trace: list[TokenTrace] = field(default_factory=list)
+    blocks: list[BlockTrace] = field(default_factory=list)
     finished: bool = False
     #: Plain decoding reads on in padding after a row has ended. Where a caller can see that, the
     #: row is held in the engine until its batch ends, and is told how much padding is due.
@@ -175,12 +176,13 @@ class Row:
         self.tokens.append(self.pad_token)
         self.padding += 1
 
-    def audit(self, divergence: float, regret: float) -> None:
-        """Give the oldest unaudited token its verdict."""
+    def audit(self, divergence: float, regret: float) -> TokenTrace:
+        """Give the oldest unaudited token its verdict, and return it."""
         entry = self.trace[-self.budget.unaudited]
         entry.divergence, entry.regret, entry.audited = divergence, regret, True
         self.budget.spend(divergence, regret)
         self.budget.unaudited -= 1
+        return entry
 
     def stop_after(self, new_tokens: int) -> None:
         """End the row here. It may have run ahead of a criterion that sees the whole batch."""
@@ -211,5 +213,8 @@ class Row:
             prompt_tokens=self.prompt_tokens,
             predicted=self.prediction.used(self.tokens) if self.prediction else 0,
             draft_unused=None if self.draft_passes else self._rest_reason,
+            padding=sum(each.width - each.size for each in self.blocks),
+            padding_saved=sum(each.widest - each.width for each in self.blocks),
+            blocks=list(self.blocks) if keep_trace else None,
             **counts,
         )

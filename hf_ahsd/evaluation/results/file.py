@@ -8,8 +8,8 @@ from hf_ahsd.support.aliases import Json
 
 HEADER = {"format": "hf-ahsd-results", "version": 1}
 
-#: The contender that all others are compared with.
-PLAIN = "plain"
+#: The contenders that others are compared with: a budget with exact mode, and any other with plain.
+PLAIN, EXACT = "plain", "ahsd 0"
 #: With fewer examples, no difference gets a verdict.
 FEWEST_EXAMPLES = 10
 TOO_FEW = "too few examples to tell"

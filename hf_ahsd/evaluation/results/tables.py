@@ -1,16 +1,46 @@
 """The figures as tables of text, for the terminal, the report and the model card."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from hf_ahsd.evaluation.results.file import FEWEST_EXAMPLES, PLAIN, TOO_FEW, is_greedy_choice
-from hf_ahsd.evaluation.results.verdict import is_untried
+from hf_ahsd.evaluation.results.ablations import ABLATIONS
+from hf_ahsd.evaluation.results.comparisons import (
+    Comparison,
+    difference,
+    own_value,
+    speed_ratio,
+    with_budget,
+    without_budget,
+)
+from hf_ahsd.evaluation.results.file import EXACT, PLAIN, is_greedy_choice
 from hf_ahsd.support.aliases import Json
+
+LEGEND = (
+    f'"{EXACT}" is exact mode, and "ahsd 0.02" means max_divergence=0.02. Each bracket is the 95% '
+    "interval of the number before it. Speeds include the reading of the prompt."
+)
+_ORIGINS = {
+    "bypassed": "bypassed",
+    "accepted": "verified",
+    "relaxed": "near-ties",
+    "corrected": "corrected",
+    "decoded": "not guessed",
+}
 
 
 class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+    @classmethod
+    def of(cls, title: str, header: list[str], rows: Iterable[list[str]]) -> "Table":
+        """Rows that say the same are merged. The first cell of each is its name."""
+        names = defaultdict(list)
+        for name, *cells in rows:
+            names[tuple(cells)].append(name)
+        return cls(title, ["", *header], [[", ".join(own), *cells] for cells, own in names.items()])
 
     def __str__(self) -> str:
         lines = [self.header, *self.rows]
@@ -19,150 +49,162 @@ class Table(NamedTuple):
         return "\n".join([self.title, *padded])
 
 
-def build_tables(results: Json) -> list[Table]:
-    overall, categories = results["overall"], results["by_category"]
-    tables = [
-        Table(
-            "Speed, prefill included",
-            ["", "tokens/s", "against plain [95%]", "first token", "tokens/pass", "peak memory"],
-            [[_label(name, figures), *_speed_cells(figures)] for name, figures in overall.items()],
-        ),
-        Table(
-            "Distance from the target, recounted from the text (plain shows the rounding floor)",
-            ["", "identical", "divergence", "regret", "budget spent", "bypassed"],
-            [[name, *_distance_cells(figures)] for name, figures in overall.items()],
-        ),
-        Table(
-            "Quality",
-            ["", "measure", "value", "against plain [95%]", "verdict"],
-            [
-                [
-                    name,
-                    key if figure.get("higher_is_better", True) else f"{key} (lower is better)",
-                    f"{figure['value']:.4g}",
-                    *(["", ""] if name == PLAIN else _difference(figure)),
-                ]
-                for key in ["perplexity", *overall[PLAIN]["tasks"]]
-                for name, figures in overall.items()
-                if (figure := figures["tasks"].get(key) or figures.get(key))
-            ],
-        ),
-    ]
-    if not is_greedy_choice(results):
-        _, header, rows = tables[1]
-        header, *rows = ([line[0], *line[-2:]] for line in (header, *rows))
-        tables[1] = Table("Distance from the target's own choices, by AHSD's count", header, rows)
-    if len(categories) > 1:
-        rows = [
-            [name, *(_speedup(each[name]["speedup"]) for each in categories.values())]
-            for name in overall
-        ]
-        tables.insert(1, Table("Speed against plain, by category", ["", *categories], rows))
-    return tables
+def main_tables(results: Json) -> list[Table]:
+    """One for each question, and then the quality. Those with no rows are left out."""
+    tables = exact_table(results), budget_table(results), quality_table(results)
+    return [each for each in tables if each.rows]
 
 
-def build_opening(results: Json) -> list[str]:
-    """The recommendation, and the result of the check if one was asked for."""
-    if (check := results["check"]) is None:
-        return [results["recommendation"]]
-    limit = f"a quality loss of at most {100 * check['limit']:g}%"
-    limit += " over the whole interval" * check["strict"]
-    outcome = (
-        f"FAIL for {limit}: {' '.join(check['failures'])}"
-        if check["failures"]
-        else f"PASS for {limit}."
+def detail_tables(results: Json) -> list[Table]:
+    builders = (
+        origin_table,
+        bucket_table,
+        ablation_table,
+        distance_table,
+        cost_table,
+        category_table,
     )
-    return [results["recommendation"], outcome]
+    return [table for build in builders if (table := build(results)).rows]
 
 
-def build_notes(results: Json) -> list[str]:
-    notes = [f"{results['examples']} examples ran."]
-    if results["failed"]:
-        notes.append(f"{results['failed']} could not: examples.jsonl gives each cause.")
-    if 0 < (unscored := results.get("without_reference", 0)) < results["examples"]:
-        notes.append(f"{unscored} have no reference, and so no score against one.")
-    if results["examples"] < FEWEST_EXAMPLES:
-        notes.append(f"The sample is too small to tell differences: use {FEWEST_EXAMPLES} or more.")
-    elif results["overall"][PLAIN]["tokens_per_second"]["verdict"] == TOO_FEW:
-        notes.append(f"Fewer than {FEWEST_EXAMPLES} batches were timed, so speeds are rough.")
-    for name, figures in results["overall"].items():
-        if figures["fallback"]:
-            notes.append(f"{name} was decoded by transformers, because {figures['fallback']}.")
-        elif figures["budget"] and (undrafted := figures.get("undrafted")):
-            where = "" if is_untried(figures) else f" on {undrafted} examples"
-            reason = figures["draft_unused"] or "no draft pass ran"
-            notes.append(f"The budget of {name} was not tried{where}, because {reason}.")
-    for part in ("gate", "candidate_generator"):
-        if own := results["settings"].get(part):
-            notes.append(f"Each budget ran with the {part.replace('_', ' ')} {own}.")
-    if apart := [name for name, each in results["overall"].items() if each.get("timed_apart")]:
-        notes.append(
-            f"Added later, and so not timed in turn with plain decoding: {', '.join(apart)}. "
-            "Their speeds are less sure than the intervals say."
+def exact_table(results: Json) -> Table:
+    plain = results["overall"][PLAIN]
+    rows = [
+        [
+            _label(each),
+            own_value(each.figures["tokens_per_second"]).text(".1f"),
+            "" if each.name == PLAIN else _speed(each.against["tokens_per_second"]),
+            _optional(each.figures["tokens_per_target_pass"], ".2f"),
+        ]
+        for each in (Comparison(PLAIN, plain, PLAIN, plain), *without_budget(results))
+    ]
+    return Table.of("Against plain decoding", ["tokens a second", "speed", "tokens a pass"], rows)
+
+
+def budget_table(results: Json) -> Table:
+    budgets, has_recount = with_budget(results), is_greedy_choice(results)
+    rows = [
+        [
+            _label(each) + (f" (against {each.baseline})" if each.baseline != EXACT else ""),
+            _speed(each.against["tokens_per_second"]),
+            _optional(each.against.get("saved_passes"), ".1%"),
+            own_value(each.figures["divergence"]).text(".1%")
+            if has_recount
+            else f"{each.figures['budget_spent']:.1%}",
+        ]
+        for each in budgets
+    ]
+    header = ["speed", "target passes saved", "not the target's choice"]
+    return Table.of("Against exact mode", header, rows)
+
+
+def quality_table(results: Json) -> Table:
+    plain, rows = results["overall"][PLAIN], []
+    for key, own in (*plain["tasks"].items(), ("perplexity", plain["perplexity"])):
+        label = (
+            key if own.get("higher_is_better", key != "perplexity") else f"{key} (lower is better)"
         )
-    notes += _notes_on_missing_scores(results)
-    natives = (figures for figures in results["overall"].values() if not figures["fallback"])
-    for reason in dict.fromkeys(filter(None, (each.get("core_unused") for each in natives))):
-        notes.append(f"The core forward was not used, because {reason}.")
-    if cut := {k: each["cut_off"] for k, each in results["overall"].items() if each.get("cut_off")}:
-        counts = ", ".join(f"{count} of {name}" for name, count in cut.items())
-        limit = results["settings"]["max_new_tokens"]
-        notes.append(f"Outputs were cut off at {limit} new tokens: {counts}.")
-    return notes
+        rows.append([PLAIN, label, own_value(own).text(".4g"), "", "", ""])
+        for each in (*without_budget(results), *with_budget(results)):
+            if (figure := each.measures.get(key)) is not None:
+                value = own_value(each.figures["tasks"].get(key) or each.figures[key]).text(".4g")
+                change = difference(figure).text("+.3g")
+                rows.append([each.name, label, value, each.baseline, change, figure["verdict"]])
+    return Table.of("Quality", ["measure", "value", "against", "difference", "verdict"], rows)
 
 
-def _notes_on_missing_scores(results: Json) -> list[str]:
-    expected = results["examples"] - results.get("without_reference", 0)
-    fewest: dict[str, int] = {}
-    for figures in results["overall"].values():
-        for key, figure in figures["tasks"].items():
-            fewest[key] = min(fewest.get(key, expected), figure.get("examples", expected))
-    return [
-        f"{key} was no number on some outputs, so it compares as few as {count} examples."
-        for key, count in fewest.items()
-        if count < expected
+def origin_table(results: Json) -> Table:
+    rows = [
+        [name, *(f"{counts[origin] / sum(counts.values()):.1%}" for origin in _ORIGINS)]
+        for name, figures in results["overall"].items()
+        if any((counts := figures.get("origins", {})).values())
     ]
+    return Table.of("Tokens by origin", list(_ORIGINS.values()), rows)
 
 
-def _label(name: str, figures: Json) -> str:
-    return f"{name} (AHSD did not run)" if figures["fallback"] else name
-
-
-def _speedup(ratio: float) -> str:
-    return f"{ratio:.2f}x" + (" slower" if round(ratio, 2) < 1 else "")
-
-
-def _speed_cells(figures: Json) -> list[str]:
-    rate, peak = figures["tokens_per_second"], figures["peak_bytes"]
-    per_pass = figures["tokens_per_target_pass"]
-    low, high = (1 + end / rate["plain"] for end in rate["interval"])
-    return [
-        f"{rate['value']:.2f}",
-        _speedup(figures["speedup"]) + (f" [{low:.2f}, {high:.2f}]" if low != high else ""),
-        f"{figures['first_token_seconds']['value']:.2f} s",
-        f"{per_pass:.2f}" if per_pass else "-",
-        f"{peak / 2**30:.2f} GiB" if peak else "-",
+def bucket_table(results: Json) -> Table:
+    rows = [
+        [
+            name,
+            f"{own['split']} of {own['rounds']}",
+            *(str(own[key]) for key in ("tokens", "padding", "padding_saved")),
+        ]
+        for name, figures in results["overall"].items()
+        if (own := figures.get("buckets"))
     ]
+    header = ["rounds with several buckets", "tokens in blocks", "padding", "padding saved"]
+    return Table.of("Buckets", header, rows)
 
 
-def _distance_cells(figures: Json) -> list[str]:
-    def with_interval(key: str, style: str) -> str:
-        low, high = figures[key]["interval"]
-        interval = f" [{low:+{style}}, {high:+{style}}]" if low or high else ""
-        return f"{figures[key]['value']:{style}}{interval}"
-
-    return [
-        f"{figures['identical']['value']:.0%}",
-        with_interval("divergence", ".2%"),
-        with_interval("regret", ".4f"),
-        f"{figures['budget_spent']:.2%}",
-        f"{figures['bypassed']:.1%}",
+def ablation_table(results: Json) -> Table:
+    rows = [
+        [
+            name,
+            ABLATIONS[own["part"]].meaning,
+            own["name"],
+            _speed(own["tokens_per_second"]),
+            f"{own['saved_passes']:.1%}",
+        ]
+        for name, figures in results["overall"].items()
+        if (own := figures.get("ablation"))
     ]
+    return Table.of("Ablations", ["what it does", "against", "speed", "target passes saved"], rows)
 
 
-def _difference(figure: Json) -> list[str]:
-    low, high = figure["interval"]
-    return [
-        f"{figure['value'] - figure['plain']:+.3g} [{low:+.3g}, {high:+.3g}]",
-        figure["verdict"],
+def distance_table(results: Json) -> Table:
+    rows = [
+        [
+            name,
+            f"{figures['identical']['value']:.0%}",
+            own_value(figures["divergence"]).text(".2%"),
+            own_value(figures["regret"]).text(".4f"),
+            f"{figures['budget_spent']:.2%}",
+        ]
+        for name, figures in results["overall"].items()
+        if is_greedy_choice(results)
     ]
+    header = [
+        "same text as plain",
+        "not the target's choice",
+        "regret, nats a token",
+        "budget spent",
+    ]
+    return Table.of("Distance from the target, by a recount", header, rows)
+
+
+def cost_table(results: Json) -> Table:
+    rows = [
+        [
+            name,
+            f"{figures['first_token_seconds']['value']:.2f} s",
+            f"{peak / 2**30:.2f} GiB" if (peak := figures["peak_bytes"]) else "-",
+        ]
+        for name, figures in results["overall"].items()
+    ]
+    return Table.of("Waiting and memory", ["first token", "peak memory"], rows)
+
+
+def category_table(results: Json) -> Table:
+    categories = results["by_category"] if len(results["by_category"]) > 1 else {}
+    by_category = [
+        {each.name: each for each in (*without_budget(part), *with_budget(part))}
+        for part in ({"overall": figures} for figures in categories.values())
+    ]
+    rows = [
+        [each.name, each.baseline, *(f"{own[each.name].speed.value:.2f}x" for own in by_category)]
+        for each in (*without_budget(results), *with_budget(results))
+        if categories
+    ]
+    return Table.of("Speed by category", ["against", *categories], rows)
+
+
+def _label(comparison: Comparison) -> str:
+    return comparison.name + " (AHSD did not run)" * bool(comparison.figures["fallback"])
+
+
+def _speed(rate: Json) -> str:
+    return speed_ratio(rate).text(".2f", "x") + " slower" * (rate["verdict"] == "worse")
+
+
+def _optional(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

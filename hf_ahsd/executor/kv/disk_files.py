@@ -146,7 +146,7 @@ class PrefixFolder:
         descriptor, unfinished = tempfile.mkstemp(prefix=_UNFINISHED, dir=self.path)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.writelines(map(memoryview, content))  # type: ignore[arg-type]
+                file.writelines(x if isinstance(x, bytes) else x.data for x in content)
             Path(unfinished).replace(self.path / name)
         finally:
             Path(unfinished).unlink(missing_ok=True)

@@ -116,9 +116,10 @@ def test_the_card_is_filled_from_the_results_and_keeps_text_as_text(results, tmp
     card = ModelCard.load(tmp_path / "README.md")
     assert card.data.library_name == "transformers"
     assert "custom_generate" in card.data.tags
-    figures = json.loads(results.read_text())["overall"]["ahsd 0.02"]
+    figures = json.loads(results.read_text())["overall"]["ahsd 0"]
     rate, speedup = figures["tokens_per_second"]["value"], figures["speedup"]
-    assert f"| ahsd 0.02 | {rate:.2f} | {speedup:.2f}x" in card.text
+    assert f"| ahsd 0 | {rate:.1f} " in card.text
+    assert f"Exact mode runs at {speedup:.2f}x the speed of plain decoding" in card.text
     assert r"\<img src=x\>\|\[a\](b) \# {{ 7 \* 7 }}" in card.text
     assert "custom_generate='me/ahsd'" in card.text
     assert "too small to tell" in card.text
@@ -132,7 +133,7 @@ def test_the_card_describes_and_runs_what_was_measured(saved_pair, tmp_path, mon
     peft.get_peft_model(tiny.build(vocab_size=257), lora).save_pretrained("lora")
     measured = {"adapter": "lora", "target_precision": "int8", "max_divergence": [0.1, 0.3]}
     evaluate(model="model", draft="draft", data=["Hi"], max_new_tokens=4, output="e", **measured)
-    assert run("export", "hub", "--results=e/results.json") == 0
+    assert run("export", "hub", "--results=e/results.json", "--max-divergence=0.1") == 0
     card = Path("hub/README.md").read_text()
     assert "The target is model in int8 with the adapter lora" in card
     assert "AHSD ran on the compiled core" in card
