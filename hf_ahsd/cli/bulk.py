@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from hf_ahsd.cli.shared import ahsd_arguments, budget_asked, disk_cache, printable, read_json_schema
 from hf_ahsd.frontend.bulk.job import BatchJob, Sample
+from hf_ahsd.frontend.routes.enable import current_handle
 from hf_ahsd.io.data.examples import Example, Examples
 from hf_ahsd.io.data.reader import Source, read_examples
 from hf_ahsd.io.loading.pair import Pair
@@ -147,6 +148,7 @@ def _generate(
         pair.model,
         options.batch_size or _DEFAULT_BATCH_SIZE,
         arguments,
+        defaults=handle.defaults if (handle := current_handle(pair.model)) else None,
         logprobs=options.logprobs,
         stopping=pair.stopping if pair.prompting.stops else None,
     )

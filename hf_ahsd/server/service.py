@@ -77,7 +77,10 @@ class Service:
         answer = _Answer(job, self._pair, self.metrics, run.arrival, send)
         take = functools.partial(self._take, run, index, answer)
         report = functools.partial(_in_loop, asyncio.get_running_loop(), take)
-        run.aborts[index] = self._decoders.start(job, report)
+        try:
+            run.aborts[index] = self._decoders.start(job, report)
+        except Exception as error:  # it may be another request's end that has started it
+            report(Progress(error=error))
         run.active += 1
 
     def _take(self, run: "Run", index: int, answer: "_Answer", progress: Progress) -> None:

@@ -32,11 +32,16 @@ def _in_a_folder(saved_pair, tmp_path, monkeypatch):
     write_rows(Path("in.jsonl"), [{"prompt": "Hi"}])
 
 
-@pytest.mark.parametrize("option", ["--adapter", "--model", "--draft", "--system", "--port"])
+@pytest.mark.parametrize("option", ["--tokenizer", "--model", "--draft", "--system", "--port"])
 def test_an_option_with_one_value_cannot_be_given_twice(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         build_parser().parse_args(["serve", option, "1", option, "2", "--model=1"])
     assert f"{option}: takes one value" in capsys.readouterr().err
+
+
+def test_only_the_server_takes_several_adapters():
+    with pytest.raises(SystemExit, match="2"):
+        build_parser().parse_args([*GENERATE, "--adapter=a", "--adapter=b"])
 
 
 def test_an_option_with_a_list_adds_up():

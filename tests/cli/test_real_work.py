@@ -204,7 +204,7 @@ def test_sampling_is_evaluated_against_plain_sampling(saved_pair, folder, capsys
     assert run("eval", *saved_pair, *options) == 0
     printed = capsys.readouterr().out
     assert "regret" not in printed
-    assert "cut off at 12 new tokens: 3 of plain" in printed
+    assert "cut off at 12 new tokens: 3 of each contender" in printed
     assert sum(read_rows(folder / "e/examples.jsonl")[0]["outputs"]["plain"]["regrets"]) > 0
 
 

@@ -188,7 +188,8 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(model, steps):
 
 def test_the_draft_reads_a_long_prompt_in_chunks_too():
     model = tiny.build(max_position_embeddings=2048)
-    draft, config = tiny.noised(model), {"draft_precision": "stock"}
+    # With lookup, it would read only the prompt's two ends.
+    draft, config = tiny.noised(model), {"draft_precision": "stock", "lookup": False}
     with tiny.passes_of(draft) as passes:
         tiny.assert_equals_plain(model, draft, tiny.batch([1500]), config, max_new_tokens=200)
     assert [ids.shape[1] for ids in passes if ids.shape[1] > 500] == [512, 512]

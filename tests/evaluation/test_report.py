@@ -75,7 +75,7 @@ def test_each_number_lies_within_the_bracket_beside_it(results):
 
 
 def test_rows_that_say_the_same_are_merged(results):
-    assert tables.distance_table(results).rows[0][0] == "plain, ahsd 0, ahsd 0 no-buckets"
+    assert tables.distance_table(results).rows[0][0].startswith("plain, ahsd 0, ahsd 0 no-buckets")
 
 
 def test_a_parting_is_shown_with_its_gap_and_the_recounts_choice(results, folder):

@@ -217,7 +217,14 @@ struct Shape {
     layer.mixer.out = one(kHidden, mixed);
     layer.mixer.convolution = {floats(keeps.kernel_size * keeps.channels, 0.5f),
                                floats(keeps.channels, 0.25f)};
-    layer.mixer.delta_rule = {floats(heads, 0.5f, 0.5f), floats(heads, 1), norm(keeps.value_size)};
+    layer.mixer.delta_rule = {floats(heads, 0.5f, 0.5f), floats(heads, 1), norm(keeps.value_size),
+                              nullptr, nullptr};
+    if (heads && cache_type != Type::kFloat32) {
+      layer.mixer.kind = MixerKind::kMamba2;
+      layer.mixer.in = one(keeps.channels + mixed + heads, kHidden);
+      layer.mixer.delta_rule.output = norm(mixed);
+      layer.mixer.delta_rule.skips = floats(heads, 1);
+    }
 
     FeedForward& part = layer.feed_forward;
     part.kind = heads ? FeedForwardKind::kMlpAndExperts : FeedForwardKind::kExperts;
@@ -285,7 +292,7 @@ void passes(Shape shape, int prompt, bool is_hybrid = false) {
       layer.output_scale = 0.75f;
     }
     model.logit_cap = 3;
-    model.widest_row = outputs_of(layers[0].mixer.in);
+    model.widest_row = outputs_of(layers[0].mixer.in) + recurrent[0].value_heads;
     model.most_ranks = 21;
   }
 

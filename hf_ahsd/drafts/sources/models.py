@@ -91,11 +91,9 @@ class SteppedDraft(DraftSource):
         if prompt is None or assembly.runner == "slots":
             runner = SharingRunner(forward, slots, prefixes=_prefixes(assembly, draft, method))
             runner.keeps_all_up_to = assembly.keeps_all_up_to
-            if (
-                assembly.config.lookup
-                and assembly.config.adaptive_blocks
-                and not self.copies_target
-            ):
+            # An accelerator reads a prompt in next to no time, and would only lose good guesses.
+            is_planned = assembly.config.lookup and assembly.config.adaptive_blocks
+            if is_planned and forward.device.type == "cpu" and not self.copies_target:
                 runner = AbridgedRunner(runner)
         else:
             reader = kept_int8_copy(draft) if method.int8_copy else draft

@@ -67,7 +67,9 @@ class BackgroundGrammar:
                 "the same text in many ways, as (a+b*){1,99} can."
             )
         start = time.thread_time()
-        bits = self._follower.bitmask() if self._follower.accepts([], answer) else None
+        if not self._follower.accepts([], answer):
+            raise RuntimeError("The other logits processors left no token that the grammar allows.")
+        bits = self._follower.bitmask()
         self._latest_seconds = time.thread_time() - start
         if self._latest_seconds > _PATIENCE_SECONDS:
             self._slow_seconds += self._latest_seconds

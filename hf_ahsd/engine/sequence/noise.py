@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_MANY_TOKENS = 1024
+
 
 class GumbelNoise:
     """A vector for each position, drawn once and in order, so that no draft changes a sample.
@@ -41,7 +43,7 @@ class GumbelNoise:
         self._next += 1
 
     def _waits(self, like: Tensor) -> Tensor:
-        if not like.is_cpu:
+        if not like.is_cpu or len(like) < _MANY_TOKENS:
             return torch.empty_like(like).exponential_(generator=self._stream)
         # The same numbers in half the time, since torch takes their logarithms one by one.
         uniform = torch.empty_like(like, dtype=torch.float64).uniform_(generator=self._stream)

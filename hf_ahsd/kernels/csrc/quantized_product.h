@@ -230,10 +230,11 @@ __attribute__((noinline)) int run_of_tiles(const uint8_t* group, int size, const
 // Calls `run(width, first token, tiles)` for the wider tiles of a tall stack, and then the others.
 template <class Run>
 AHSD_INLINE void each_run_of_tiles(const Split& tiles, Run run) {
-  for (const auto [first, end] : {Slice{0, tiles.longer}, Slice{tiles.longer, tiles.pieces}}) {
-    if (first == end) continue;
+  for (const Slice alike : {Slice{0, tiles.longer}, Slice{tiles.longer, tiles.pieces}}) {
+    if (!alike.size()) continue;
     with_width<Int8Dot::kTokens, Int8Dot::kTokens*(kManyTiles - 1) / kManyTiles>(
-        tiles.length(first), [&](auto width) { run(width, tiles.start(first), end - first); });
+        tiles.length(alike.first),
+        [&](auto width) { run(width, tiles.start(alike.first), alike.size()); });
   }
 }
 

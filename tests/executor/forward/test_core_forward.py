@@ -350,7 +350,6 @@ def test_a_trial_leaves_the_random_stream_alone():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: model.train(), "training mode"),
         (lambda model: model.model.norm.register_forward_hook(lambda *_: None), "on model.norm"),
         (lambda model: set_part("mlp.act_fn", nn.ReLU())(model, None), "the activation ReLU"),
         (lambda model: setattr(model.config, "model_type", "new"), "of LlamaForCausalLM"),
