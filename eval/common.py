@@ -126,7 +126,7 @@ class Tally:
     def report(self) -> None:
         """Each contender against the first of its case."""
         for case, contenders in self.results.items():
-            if not all(isinstance(each, dict) for each in contenders.values()):  # counts
+            if not all(isinstance(x, dict) and "seconds" in x for x in contenders.values()):
                 print(case, contenders)
                 continue
             for name, runs in contenders.items():

@@ -11,32 +11,45 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from eval.common import rotated
+
 #: Writes up to so many tokens after a prompt, and returns what to record.
 Contender = Callable[[list[int], int], dict[str, Any]]
 
+Prompts = list[list[int]]
+#: The tokens that a setting wrote, and its seconds.
+Trial = tuple[int, float]
+
 HERE = Path(__file__).parent
 WARM_UP_TOKENS = 6
-_TUNING_TOKENS = 32
+_TUNING_TOKENS = 96
 _OPENVINO_BLOCKS = (2, 3, 4, 6)
 LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
-#: For llama.cpp and ik_llama.cpp: the settings to try alone, and those to try with the draft.
+#: For llama.cpp and ik_llama.cpp: the settings to try alone, and the ways to speculate.
 _LLAMA_SETTINGS = {
     "llama": (
         ["--flash-attn on", "--flash-attn off"],
         [
-            f"--spec-type draft-simple --spec-draft-n-max {block}"
-            for block in ("2", "3", "7 --spec-draft-p-min 0.6")
+            "--spec-type draft-simple --spec-draft-n-max 2",
+            "--spec-type draft-simple --spec-draft-n-max 3",
+            "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
+            "--spec-type ngram-simple",
         ],
     ),
     "ik": (
         ["-fa on", "-fa on -rtr", "-fa off -rtr"],
-        [f"--spec-type draft:n_max={block}" for block in ("2,p_min=0", "3,p_min=0", "7,p_min=0.6")],
+        [
+            "--spec-type draft:n_max=2,p_min=0",
+            "--spec-type draft:n_max=3,p_min=0",
+            "--spec-type draft:n_max=7,p_min=0.6",
+            "--spec-type ngram-mod:n_max=8,n_min=1,ngram_size_n=3",
+        ],
     ),
 }
 _LLAMA_START_SECONDS = 120
@@ -84,7 +97,7 @@ class Release:
         return torch.tensor(self._worker.ask(precision, inputs, arguments))
 
 
-def openvino(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Contender]:
+def openvino(folder: Path, tuning_prompts: Prompts, notes: Any) -> dict[str, Contender]:
     command = folder / "bin/python", HERE / "openvino_worker.py", folder / "model", folder / "draft"
     worker = Worker(*command, CI="true")  # which turns its telemetry off
     notes["version"] = worker.about
@@ -92,10 +105,10 @@ def openvino(folder: Path, tuning_prompt: list[int], notes: Any) -> dict[str, Co
     def write(block: int, prompt: list[int], limit: int) -> dict[str, Any]:
         return {"tokens": worker.ask(prompt, limit, block)}
 
-    def rate(block: str) -> float:
-        return _rate(functools.partial(write, int(block)), tuning_prompt)
+    def trial(block: str, prompt: list[int]) -> Trial:
+        return _trial(functools.partial(write, int(block)), prompt)
 
-    best = _fastest(notes, "block", list(map(str, _OPENVINO_BLOCKS)), rate)
+    best = fastest(notes, "block", list(map(str, _OPENVINO_BLOCKS)), tuning_prompts, trial)
     return {
         "openvino": functools.partial(write, 0),
         "openvino-draft": functools.partial(write, int(best)),
@@ -114,7 +127,7 @@ class LlamaServer:
         settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} {flags}"
         settings += f" --parallel {slots} --ctx-size {context * slots} --cache-ram 0 --log-disable"
         command = [folder / "llama-server", "--model", folder / f"model-{weights}.gguf"]
-        if "--spec-type" in flags:
+        if "--spec-type draft" in flags:
             command += ["--model-draft", folder / "draft-Q8_0.gguf"]
         self._process = subprocess.Popen([*command, *settings.split()])
         atexit.register(self.close)
@@ -144,40 +157,49 @@ class LlamaServer:
 
 
 def llama_cpp(
-    peer: str, formats: list[str], folder: Path, tuning_prompt: list[int], notes: Any
+    peer: str, formats: list[str], folder: Path, tuning_prompts: Prompts, notes: Any
 ) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
-    settings, draft_settings = _LLAMA_SETTINGS[peer]
+    settings, speculations = _LLAMA_SETTINGS[peer]
+    if not (folder / "draft-Q8_0.gguf").exists():  # llama.cpp takes none of another family
+        speculations = [each for each in speculations if "draft" not in each]
     for weights in formats:
 
-        def rate(flags: str, weights: str = weights) -> float:
+        def trial(flags: str, prompt: list[int], weights: str = weights) -> Trial:
             with contextlib.closing(LlamaServer(folder, weights, flags)) as server:
-                return _rate(server, tuning_prompt)
+                return _trial(server, prompt)
 
-        best = {"": (alone := _fastest(notes, weights, settings, rate))}
-        if (folder / "draft-Q8_0.gguf").exists():  # llama.cpp takes none of another family
-            blocks = [f"{alone} {block}" for block in draft_settings]
-            drafting = _fastest(notes, topic := f"{weights} with the draft", blocks, rate)
-            if _rates(notes, topic)[drafting] > _rates(notes, weights)[alone]:
-                best["-draft"] = drafting
-        for suffix, flags in best.items():
+        alone = fastest(notes, weights, settings, tuning_prompts, trial)
+        ways = [f"{alone} {each}" for each in speculations]
+        speculating = fastest(notes, f"{weights}, speculating", ways, tuning_prompts, trial)
+        for suffix, flags in (("", alone), ("-draft", speculating)):
             contenders[f"{peer}-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
             notes["version"] = server.version
     return contenders
 
 
-def _fastest(notes: Any, topic: str, settings: list[str], rate: Callable[[str], float]) -> str:
-    """The rates are noted, so that a resumed run keeps its settings."""
-    rates = _rates(notes, topic)
-    rates |= {setting: rate(setting) for setting in settings if setting not in rates}
-    return max(rates, key=rates.__getitem__)
+def fastest(
+    notes: Any,
+    topic: str,
+    settings: Sequence[str],
+    cases: Sequence[Any],
+    trial: Callable[[str, Any], Trial],
+) -> str:
+    """The settings take turns on each case. Trials are noted, so a resumed run chooses the same."""
+    trials = notes.setdefault(f"trials of {topic}", {setting: [] for setting in settings})
+    for turn, case in enumerate(cases):
+        for setting in rotated(settings, turn):
+            if len(trials[setting]) <= turn:
+                trials[setting].append(trial(setting, case))
+
+    def rate(setting: str) -> float:
+        tokens, seconds = map(sum, zip(*trials[setting], strict=True))
+        return tokens / seconds
+
+    return max(settings, key=rate)
 
 
-def _rates(notes: Any, topic: str) -> dict[str, float]:
-    return notes.setdefault(f"tokens a second by {topic}", {})
-
-
-def _rate(contender: Contender, prompt: list[int]) -> float:
+def _trial(contender: Contender, prompt: list[int]) -> Trial:
     contender(prompt[-4:], 2)
     run = timed(contender, prompt, _TUNING_TOKENS)
-    return tokens_written(run) / run["seconds"]
+    return tokens_written(run), round(run["seconds"], 3)

@@ -1,11 +1,13 @@
 """A long prompt in int8: the memory that it adds, its prefill, and the decoding after it.
 
-The peer is ik_llama.cpp's server, at the fastest of several formats and settings.
+The peer is ik_llama.cpp's server, at the fastest of several formats and settings. It is slow here,
+so it gets one turn, on the first question.
 """
 
 import argparse
 import contextlib
 import itertools
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,11 @@ from eval.common import Tally, load, parser, rotated, spec_bench
 from eval.runtimes.contenders import LlamaServer
 from hf_ahsd.evaluation.environment import PeakMemory
 
-LONG, NEW_TOKENS, TUNING_TOKENS = 4000, 128, 800
+LONG, NEW_TOKENS, TUNING_TOKENS, TURNS = 4000, 128, 800, 3
 OURS = "hf_ahsd"
 SUM_UP = "Sum up each of these articles at length."
+#: The first answer mostly copies the prompt, which is lookup's best case. The second cannot.
+QUESTIONS = {"a summary": SUM_UP, "a letter": "Write a long letter to a friend about this news."}
 _PEER_CONTEXT = LONG + 1024
 #: Each is a format, and then the flags.
 _PEER_SETTINGS = (
@@ -83,34 +87,29 @@ def peer_settings(folder: Path, prompt: list[int], tally: Tally) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--ik-llama", type=Path, help="a folder with its server and models")
-    arguments.add_argument("--turns", type=int, default=1, help="runs of each contender")
     options = arguments.parse_args()
     tally, (model, draft, tokenizer) = Tally(options), load(options)
     hf_ahsd.pack_weights(model, precision="int8")
-    prompts = {n: long_prompt(options, tokenizer, n) for n in (TUNING_TOKENS, LONG)}
-    folder = options.ik_llama
-    peers = peer_settings(folder, prompts[TUNING_TOKENS], tally) if folder else []
-    run_ours(model, draft, prompts[LONG][-50:], 16)
+    folder, shorter = options.ik_llama, long_prompt(options, tokenizer, TUNING_TOKENS)
+    peers = peer_settings(folder, shorter, tally) if folder else []
+    run_ours(model, draft, shorter[-50:], 16)
 
-    results = tally.results[f"{LONG} tokens"]
-    for turn in range(options.turns):
+    for turn, case in itertools.product(range(TURNS), QUESTIONS):
+        prompt = long_prompt(options, tokenizer, LONG, QUESTIONS[case])
         for name in rotated([OURS, *peers, f"{OURS}, no draft"], turn):
-            if len(runs := results.setdefault(name, [])) > turn:
+            if len(runs := tally.results[case].setdefault(name, [])) > turn:
                 continue
             if name in peers:
-                runs.append(run_peer(folder, name, prompts[LONG], NEW_TOKENS))
+                runs.append(run_peer(folder, name, prompt, NEW_TOKENS))
             else:
-                own = draft if name == OURS else None
-                runs.append(run_ours(model, own, prompts[LONG], NEW_TOKENS))
+                runs.append(run_ours(model, draft if name == OURS else None, prompt, NEW_TOKENS))
             tally.save()
+        peers = []
 
-    for name, runs in results.items():
-        total = {key: sum(run[key] for run in runs) for key in runs[0]}
-        line = f"{name}: prefill {LONG * len(runs) / total['prefill']:.1f}, "
-        line += f"decoding {total['tokens'] / total['decoding']:.2f} tokens a second"
-        if "added MiB" in total:
-            line += f", {max(run['added MiB'] for run in runs):.0f} MiB added"
-        print(line)
+    for case in QUESTIONS:
+        for name, runs in tally.results[case].items():
+            mean = {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
+            print(f"{case}, {name}:", ", ".join(f"{key} {x:.1f}" for key, x in mean.items()))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ from hf_ahsd.evaluation.contenders import build_variant
 MODES = ("plain", "assisted", "lookup", "exact", "balanced", "self", "auto", "no-draft")
 VARIANTS = ("", ":fp32", ":widened", ":packed", ":int8", ":int4", ":gguf")
 _LOADED_APART = {"int4", "fp32", "gguf"}
+#: The other runtimes are tuned on the last prompt of these groups, which the race never reaches.
+TUNING = ("chat", "math_reasoning", "summarization")
 COUNTS = ("target_passes", "bypassed")
 PHASES = ("prefill_seconds", "draft_seconds", "verify_seconds")
 
@@ -146,7 +148,7 @@ def main() -> None:
     }
     for name, start in peers.items():
         if folder := getattr(options, name):
-            contenders |= start(folder, groups["chat"][-1], results[name])
+            contenders |= start(folder, [groups[each][-1] for each in TUNING], results[name])
             tally.save()
     for contender in contenders.values():
         contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)

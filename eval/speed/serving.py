@@ -30,9 +30,8 @@ from transformers import AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
-from eval.runtimes.contenders import LlamaServer
+from eval.runtimes.contenders import LlamaServer, Prompts, Trial, fastest
 
-Prompts = list[list[int]]
 GROUPS = ("chat", "translation", "qa", "math_reasoning")
 NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 4
 #: For each peer, a format and then the flags.
@@ -98,28 +97,29 @@ def answers(address: str, batch: Prompts, limit: int) -> list[tuple[str, int, fl
 
 
 def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None:
-    def serve(case: str, name: str, address: str, batch: Prompts, limit: int) -> int:
-        _, tokens, waits = zip(*answers(address, batch, limit), strict=True)
-        tally.results[case][name].setdefault("first token", []).extend(waits)
+    def serve(name: str, address: str, batch: Prompts) -> int:
+        _, tokens, waits = zip(*answers(address, batch, NEW_TOKENS), strict=True)
+        tally.results["clients"][name].setdefault("first token", []).extend(waits)
         return sum(tokens)
 
     def started(peer: str, setting: str) -> Any:
         weights, flags = setting.split(maxsplit=1)
         return contextlib.closing(LlamaServer(getattr(options, peer), weights, flags, CLIENTS))
 
-    def tuned_rate(peer: str, setting: str) -> float:
+    def trial(peer: str, setting: str, batch: Prompts) -> Trial:
         with started(peer, setting) as server:
             answers(server.address, prompts[-1:], 2)
-            work = functools.partial(serve, peer, setting, server.address, prompts[-CLIENTS:], 32)
-            tally.time(peer, setting, work)
-        runs = tally.results[peer][setting]
-        return runs["tokens"][0] / runs["seconds"][0]
+            start = time.perf_counter()
+            _, tokens, _ = zip(*answers(server.address, batch, NEW_TOKENS // 2), strict=True)
+            return sum(tokens), round(time.perf_counter() - start, 3)
 
+    tuning = [prompts[start : start + CLIENTS] for start in range(-4 * CLIENTS, -CLIENTS, CLIENTS)]
     with contextlib.ExitStack() as servers:
         addresses = {}
         for peer, settings in PEER_SETTINGS.items():
             if getattr(options, peer):
-                best = max(settings, key=functools.partial(tuned_rate, peer))
+                notes = tally.results["tuning"]
+                best = fastest(notes, peer, settings, tuning, functools.partial(trial, peer))
                 addresses[peer] = servers.enter_context(started(peer, best)).address
         flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}"
         if options.release:
@@ -130,7 +130,7 @@ def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
             answers(address, prompts[-1:], 4)
         for turn in range(TURNS):
             for name in rotated(list(addresses), turn):
-                work = "clients", name, addresses[name], turn_of(prompts, turn), NEW_TOKENS
+                work = name, addresses[name], turn_of(prompts, turn)
                 tally.time("clients", name, functools.partial(serve, *work))
     for name, runs in tally.results["clients"].items():
         print(
