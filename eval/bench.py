@@ -108,7 +108,8 @@ def main() -> None:
         lines = options.data.read_text(encoding="utf-8").splitlines()
         even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
         (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
-        gguf = options.llama_cpp and options.llama_cpp / "model-Q4_K_M.gguf"
+        peer = options.llama_cpp or options.ik_llama
+        gguf = peer and peer / "model-Q4_K_M.gguf"
         fields = {
             "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
             "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),

@@ -16,7 +16,7 @@ DEFAULT_MAX_CHAIN = 32
 # The default `max_regret`, for each unit of `max_divergence`. At 0.02 that is 0.003 nats a token,
 # about what int8 weights cost. Accuracy on maths falls clearly from 0.04 nats a token on.
 _REGRET_PER_DIVERGENCE = 0.15
-#: As `max_divergence`: the limits that docs/quality.md shows to be safe. A bypass seldom saves a
+#: As `max_divergence`: the limits whose loss docs/quality.md measures. A bypass seldom saves a
 #: pass, so they leave nearly all the loss to near-ties.
 BALANCED = "balanced"
 _BALANCED_BUDGET, _BALANCED_REGRET, _BALANCED_RISK = 0.15, 0.05, 0.015

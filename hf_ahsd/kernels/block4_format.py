@@ -3,7 +3,14 @@
 A weight is `scale * level + offset`. Its nibble names one of the matrix's 16 levels, and each 32
 inputs of an output have their own scale and offset. Tokens are rounded to int8 in the same blocks.
 
-A matrix is stored as lines of 64 bytes. docs/checkpoints.md has the layout.
+A matrix is stored as bytes of the shape [lines, 1, 64]:
+
+- One line has the 16 levels in int8, and then a factor in fp32, which multiplies every weight.
+- If the inputs are reordered, which the matrix's size shows, the input that stands in each place
+  follows in int32.
+- For each block, a panel of 32 outputs then holds bytes of the shape [4, 32, 4], 32 scales and 32
+  offsets, both in fp16. Byte [i, output, j] has input 4 * i + j in its low nibble, and input
+  4 * i + j + 16 in its high one.
 """
 
 import math

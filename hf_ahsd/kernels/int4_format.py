@@ -3,9 +3,13 @@
 It is the int8 format with two changes. Each input has a gain, by which tokens are multiplied and
 weights have been divided. And a weight is a nibble that names one of 16 int8 levels.
 
-A matrix is stored as lines of 64 bytes: the gains in bf16, and then the panels. For each group, a
-panel holds nibbles as [inputs / 8, 32, 4] bytes, and then 32 scales in bf16. A byte's low nibble
-belongs to one step of 4 inputs, and its high nibble to the next.
+A matrix is stored as lines of 64 bytes, with int8's padding, groups of G inputs, and panels:
+
+- First comes a gain in bf16 for each padded input.
+- For each group, a panel then holds bytes of the shape [G / 8, 32, 4], and 32 scales in bf16. Byte
+  [i, output, j] has input 8 * i + j in its low nibble, and input 8 * i + 4 + j in its high one.
+- To get the weights back, treat `LEVELS[nibble]` as int8's whole numbers, and then multiply
+  each input's weights by its gain.
 """
 
 import torch

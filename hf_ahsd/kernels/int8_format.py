@@ -4,8 +4,14 @@ A row of weights, or a token, is cut into groups of up to 256 inputs. Each group
 Walsh-Hadamard transform, which spreads its outliers and leaves products unchanged, and is rounded
 with a scale of its own. The scale keeps every partial sum of the x86 kernels within 16 bits.
 
-A matrix is stored as [panels, groups, bytes]. A panel has 32 outputs. For each group it holds their
-weights plus 128, as [inputs / 4, 32, 4], and then their 32 scales in bf16.
+A matrix is stored as bytes of the shape [panels, groups, 32 * (G + 2)]:
+
+- The inputs are padded with zeros to a multiple of 32. The group size G is the largest power of
+  two, up to 256, that divides their number.
+- A panel has 32 outputs, and the last one is padded with zeros. For each group it holds their
+  whole numbers plus 128, as [G / 4, 32, 4], and then their 32 scales in bf16.
+- To get a group's weights back, multiply the whole numbers by their scale, apply the transform
+  with entries of 1 and -1, and divide by G.
 """
 
 import math

@@ -236,11 +236,11 @@ def test_a_draft_that_was_only_half_downloaded_is_fetched(hub, model, monkeypatc
     assert "drafts with hub/sibling" in auto(model).draft_choice
 
 
-def test_the_docs_list_every_known_draft_and_mark_those_that_were_not_run():
+def test_the_docs_say_which_known_drafts_were_run():
     lines = (Path(__file__).parents[2] / "docs/drafts.md").read_text().splitlines()
-    for known in KNOWN:
-        [line] = [each for each in lines if f"| {known.name} |" in each]
-        assert line.endswith("| yes |" if known.was_run else "| no |")
+    [line] = [each for each in lines if each.endswith("| yes |")]
+    named = line.split(" | ")[1].replace(" and ", ", ").split(", ")
+    assert named == [known.name.split("/")[1] for known in KNOWN if known.was_run]
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
-"""The files of the prefix cache on disk, version 1. Each is named by a hash of its own bytes.
+"""The files of the prefix cache on disk, version 1.
 
-A `.states` file holds the bytes of some tensors, one after another. A `.text` file is a JSON object
-with a text's tokens and the list of its `.states` files. It is written last, so a text that can be
-seen is whole. Both names begin with the binding, which stands for the model and the salt.
+A `.states` file holds the raw bytes of 128 positions, or of one recurrent state. A `.text` file is
+a JSON object with a text's tokens and the list of its `.states` files. It is written last, so a
+text that can be seen is whole. A file's name begins with the binding, which stands for the model
+and the salt, and goes on with the XXH3-128 hash of its own bytes.
 """
 
 import json
