@@ -29,6 +29,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_is_loaded():
+    """The libraries, which keep loading parts of themselves, would slow every collection down."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -56,7 +63,6 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if (seed := config.getoption("shuffle")) is not None:
         random.Random(seed).shuffle(items)
-    gc.freeze()  # the libraries are loaded by now, and would slow every collection down
     for item in items:
         if item.get_closest_marker("gpu") and "AHSD_TEST_DEVICE" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="runs in `make gpu-check`"))

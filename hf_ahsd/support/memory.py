@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PAGE_OUT = 21  # MADV_PAGEOUT. It never loses data, even of a page that has been edited.
+_WORTH_DROPPING = 2**16  # bytes. Reading the process's mappings takes milliseconds.
 
 
 def return_freed_memory() -> None:
@@ -31,6 +32,8 @@ def drop_mapped_pages(tensor: Tensor, files: Collection[str] = ()) -> None:
 
     This drops those that hold the tensor, and all those of the `files`.
     """
+    if tensor.nbytes < _WORTH_DROPPING:
+        return
     first = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     for path, start, end in _mapped_files():
         if path not in files:

@@ -1,5 +1,6 @@
 """Heads of every format, against the loops of the code that they were fitted with."""
 
+import itertools
 import json
 import shutil
 
@@ -19,6 +20,7 @@ FORMATS = [
     *("deepspec-dflash", "deepspec-dspark", "deepspec-dspark-gemma4"),
     *("deepspec-eagle3", "deepspec-eagle3-gemma4"),
 ]
+ONE_OF_EACH_KIND = "zlab-dflash2", "deepspec-dspark-gemma4", "deepspec-eagle3"
 FIXED = {"adaptive_blocks": False, "lookup": False, "draft_precision": "native"}
 
 
@@ -49,8 +51,13 @@ def rounds_of(model, head, prompt, monkeypatch):
     return rounds
 
 
-@pytest.mark.parametrize("target", ["core", "own forward", "chain"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *itertools.product(FORMATS, ["core"]),
+        *itertools.product(ONE_OF_EACH_KIND, ["own forward", "chain"]),
+    ],
+)
 def test_each_round_is_the_references(samples, model, name, target, monkeypatch):
     if target == "own forward":
         monkeypatch.setenv("HF_AHSD_ISA", "torch")
