@@ -63,11 +63,7 @@ def run(options: argparse.Namespace) -> int:
     with enable(pair.model, **settings, continuous_batching=1, prefix_cache=memory) as handle:
         handle.shared.freeze()
         warm_up(pair, handle)
-        for note in (
-            handle.last_stats and handle.last_stats.draft_choice,
-            note_on_core(handle.last_stats),
-        ):
-            screen.note(note or "")
+        screen.note(note_on_core(handle.last_stats) or "")
         planner = Planner(pair, schema, setup.temperature or 0)
         chat = Chat(planner, Decoders(pair, handle), screen)
         for line in _lines(screen):

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import xgrammar
-
 from hf_ahsd.executor.logprobs import TokenLogprob
 
 if TYPE_CHECKING:
@@ -55,4 +53,6 @@ def entry_for(
 
 @functools.lru_cache(maxsize=1)
 def _bytes_of_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[bytes]:
+    import xgrammar  # the terminal chat asks for no log-probabilities, and runs without it
+
     return list(xgrammar.TokenizerInfo.from_huggingface(tokenizer).decoded_vocab)

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import subprocess
 import sys
 
 import pexpect
@@ -98,3 +99,13 @@ def test_in_a_terminal():
         chat.sendeof()
         chat.expect(pexpect.EOF)
         assert chat.wait() == 0
+
+
+@pytest.mark.slow
+def test_it_needs_none_of_the_extras(saved_pair):
+    extras = "xgrammar starlette uvicorn prometheus_client peft datasets pandas".split()
+    script = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
+    script += "from hf_ahsd.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "chat", *saved_pair[1:], "--max-new-tokens=4"]
+    done = subprocess.run(command, input=b"Hi\n", capture_output=True)
+    assert done.returncode == 0 and b"cut off" in done.stderr, done.stderr
