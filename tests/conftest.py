@@ -10,6 +10,7 @@ if os.environ.get("AHSD_TEST_DEVICE") == "standin":
     from tests import stand_in  # noqa: F401
 
 import hf_ahsd
+from hf_ahsd.executor.forward import selection
 from hf_ahsd.kernels.library import NO_CORE, runnable_builds
 from hf_ahsd.kernels.timings import machine, timing
 from hf_ahsd.support import cpus
@@ -20,6 +21,8 @@ _timings = tempfile.TemporaryDirectory()
 os.environ["HF_AHSD_CACHE"] = _timings.name
 # No test depends on a timing, so quick ones on few weights do.
 timing._WEIGHTS = timing._EVICTION_BYTES = 2**10
+# Nor may their noise take a model off the core. The tests that set the timings put it back.
+TORCHS_HANDICAP, selection._TORCHS_HANDICAP = selection._TORCHS_HANDICAP, 100
 
 # The GPU check runs in a checkout that was never built. Elsewhere a missing core is a failure.
 _BUILDS = [] if "AHSD_TEST_DEVICE" in os.environ else runnable_builds()

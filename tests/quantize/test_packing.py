@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_ahsd
+from hf_ahsd.executor.forward import selection
 from hf_ahsd.executor.forward.selection import core_forward
 from hf_ahsd.kernels.timings import float_products
 from hf_ahsd.kernels.timings.curves import PassCost
@@ -18,6 +19,7 @@ from hf_ahsd.kernels.timings.timing import WIDTHS
 from hf_ahsd.quantize import packed_layers
 from hf_ahsd.support.workload import Workload
 from tests import tiny
+from tests.conftest import TORCHS_HANDICAP
 
 
 def same_bits(a, b):
@@ -154,6 +156,7 @@ def ours_wins_from(monkeypatch):
         monkeypatch.setattr(float_products, "own_cost", lambda *_: ours)
         monkeypatch.setattr(float_products, "stock_cost", lambda *_: PassCost((1, 2), (2.0, 2.0)))
         monkeypatch.setattr(float_products, "_FEWEST_WEIGHTS", 0)
+        monkeypatch.setattr(selection, "_TORCHS_HANDICAP", TORCHS_HANDICAP)
         monkeypatch.setattr(packed_layers, "_products", packed_layers._products.__wrapped__)
 
     return set_timings
