@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
+from eval.runtimes.contenders import tokens_written
 from hf_ahsd.evaluation.results.intervals import paired_interval
 from hf_ahsd.evaluation.summary import compare_task
 
@@ -39,13 +40,9 @@ def results(part):
 def race(part):
     """The tokens and the seconds of each contender, over the prompts of a part of `peers`."""
     cases = [case for name, case in results(part).items() if name.endswith(" 1")]
-
-    def written(run):
-        return run["timings"]["predicted_n"] if run["tokens"] is None else len(run["tokens"])
-
     return {
         name: {
-            "tokens": [written(case[name]) for case in cases],
+            "tokens": [tokens_written(case[name]) for case in cases],
             "seconds": [case[name]["seconds"] for case in cases],
             "stats": [case[name].get("stats") for case in cases],
         }

@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     with enable(pair.model, **settings, continuous_batching=1, prefix_cache=memory) as handle:
         handle.shared.freeze()
         warm_up(pair, handle)
-        screen.note(note_on_core(handle.last_stats) or "")
+        screen.note(note_on_core(handle.last_stats))
         planner = Planner(pair, schema, setup.temperature or 0)
         chat = Chat(planner, Decoders(pair, handle), screen)
         for line in _lines(screen):

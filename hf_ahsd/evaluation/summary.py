@@ -133,16 +133,16 @@ def compare_task(
     baseline: str = PLAIN,
 ) -> Json:
     """Over the examples on which both have the score. It is empty if there are none."""
-    scored = [
-        entry
-        for entry in entries
-        if all(key in entry["outputs"][each]["scores"] for each in (name, baseline))
-    ]
+    scored = _scored(entries, key, name, baseline)
     if not scored:
         return {}
     measure = _score(key, higher_is_better)
     about = {"examples": len(scored), "higher_is_better": higher_is_better}
     return _compare(measure, name, scored, baseline) | about
+
+
+def _scored(entries: Sequence[Entry], key: str, *names: str) -> list[Entry]:
+    return [x for x in entries if all(key in x["outputs"][name]["scores"] for name in names)]
 
 
 def _against_exact(
@@ -180,9 +180,7 @@ def _add_details(figures: Json, contender: Contender, entries: Sequence[Entry]) 
     for key in ("tokens_per_second", "divergence", "regret", "perplexity"):
         figures[key]["own_interval"] = _own_interval(_MEASURES[key], name, entries)
     for key, figure in figures["tasks"].items():
-        scored = [
-            x for x in entries if all(key in x["outputs"][n]["scores"] for n in (name, PLAIN))
-        ]
+        scored = _scored(entries, key, name, PLAIN)
         figure["own_interval"] = _own_interval(_score(key, True), name, scored)
     if stats := [output["stats"] for output in outputs if output["stats"]]:
         figures["origins"] = {
