@@ -86,7 +86,7 @@ class AHSDStats:
     prompt_tokens: int = 0
     #: Why a draft that was given never ran.
     draft_unused: str | None = None
-    #: Each model's first pass for a row, which reads its prompt.
+    #: Each model's first pass for a row, which reads its prompt. Rows share a pass's time equally.
     prefill_seconds: float = field(default=0.0, compare=False)
     draft_seconds: float = field(default=0.0, compare=False)
     verify_seconds: float = field(default=0.0, compare=False)

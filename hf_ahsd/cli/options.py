@@ -256,7 +256,7 @@ def _add_models(
     else:
         add("--model", required=True, help=target)
     draft = (
-        "`auto`, which may download one; a smaller model; an EAGLE-3 head; `mtp` for Qwen3.5's "
+        "`auto`, which may download one; a smaller model; a published head; `mtp` for Qwen3.5's "
         "own; `self` for an int8 copy; or `none` for lookup alone"
     )
     if command == "calibrate":

@@ -42,6 +42,7 @@ class BoundDecoder:
         self._core, self._spec, self._bound = core, spec, DecoderBinder(spec)
         self._vocabulary, self._hidden = spec.embedding.outputs, spec.embedding.inputs
         mixers = [each.mixer for each in spec.layers if each.mixer]
+        # x86 multiplies 16-bit integers twice as fast as floats.
         is_int16 = dtype.itemsize == 2 or any(each.output.format for each in mixers)
         key_values, recurrent = self._bound.key_values, self._bound.recurrent
         self.cache_layout = CacheLayout(core, key_values, dtype, is_int16, recurrent)
