@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedConfig
+from transformers.activations import ACT2FN
 
 from hf_ahsd.support.aliases import Json, Keywords
 
@@ -59,6 +60,8 @@ def layer_config(given: Json) -> PreTrainedConfig:
         if layer["attention_k_eq_v"]:
             settings["num_key_value_heads"] = layer["num_global_key_value_heads"]
     config = LlamaConfig(**settings)
+    if config.hidden_act not in ACT2FN:
+        raise ValueError(f"This head's config names an unknown activation, {config.hidden_act!r}.")
     config.has_gemma4_layers = is_gemma4
     config.logit_scale = 1.0
     config.logit_cap = layer.get("final_logit_softcapping") if is_gemma4 else None

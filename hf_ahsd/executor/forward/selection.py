@@ -101,13 +101,15 @@ def _obstacle(model: PreTrainedModel) -> str | None:
         return "the compiled core is not installed, or is turned off"
     if dropout := active_dropout(model):
         return Mendable(f"{dropout} is at work in training mode (set it to 0, or call `.eval()`)")
-    if hooked := hooked_module(model):
-        is_placed = any(hasattr(each, ACCELERATE_HOOK) for each in model.modules())
-        cause = f"there is a hook or a patched forward on {hooked}"
-        return (
-            cause if is_placed or any(map(adapter_name_hooks, model.modules())) else Mendable(cause)
-        )
-    return modification_of(model, allows_lora=True)
+    modification = modification_of(model, allows_lora=True)
+    return Mendable(modification) if modification and _has_users_hook(model) else modification
+
+
+def _has_users_hook(model: PreTrainedModel) -> bool:
+    """The user cannot take off the hooks that place layers on devices, or that name adapters."""
+    return bool(hooked_module(model)) and not any(
+        hasattr(each, ACCELERATE_HOOK) or adapter_name_hooks(each) for each in model.modules()
+    )
 
 
 def _try_core(model: PreTrainedModel, cache_dtype: torch.dtype | None = None) -> CoreForward | str:

@@ -18,10 +18,9 @@ from hf_ahsd.io.loading.pair import Pair
 from hf_ahsd.io.loading.setup import Setup
 from hf_ahsd.kernels.timings.curves import Costs, PassCost
 from tests import families, tiny
-from tests.commands import read_rows, run, write_rows
+from tests.drafts.heads.routes import check_grammars_and_commands
 from tests.drafts.proposers.test_other_drafts import gemma4_assistant
 from tests.engine.accept import test_sampling as sampling
-from tests.frontend.test_json_schema import INPUTS, SCHEMA, TOKENIZER, verdicts
 from tests.server.in_process import serving
 from tests.test_differential import draw_arguments, draw_lengths, model_of
 
@@ -220,17 +219,7 @@ def test_transformers_own_switch_is_taken_for_it(model, head, prompts):
 @pytest.mark.slow
 def test_grammars_and_the_commands_take_it(samples, saved_pair, tmp_path):
     head = head_for(model := tiny.build(vocab_size=257), samples, tmp_path / "head")
-    output = tiny.ahsd(model, head, INPUTS, json_schema=SCHEMA, tokenizer=TOKENIZER)
-    assert verdicts(output.sequences) and output.ahsd_stats.draft_passes
-
-    data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
-    options = [*saved_pair[:2], "--draft", tmp_path / "head", "--data", data, "--max-new-tokens=24"]
-    assert run("generate", *options, "--output", tmp_path / "out.jsonl") == 0
-    assert all(row["stats"]["draft_passes"] for row in read_rows(tmp_path / "out.jsonl"))
-    assert run("calibrate", *options, "--output", tmp_path / "profile.json") == 0
-    assert run("eval", *options, "--output", tmp_path / "evaluation") == 0
-    assert run("export", tmp_path / "hub", "--results", tmp_path / "evaluation/results.json") == 0
-    assert "hf_ahsd.BlockDraft.from_pretrained('head'" in (tmp_path / "hub/README.md").read_text()
+    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path)
 
 
 def test_the_server_takes_it(samples, saved_pair, tmp_path):

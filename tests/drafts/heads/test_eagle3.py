@@ -19,10 +19,9 @@ from hf_ahsd.executor.runners.slots import SlotRunner
 from hf_ahsd.executor.tree import ROOT, DraftTree
 from hf_ahsd.kernels.cache_specs import Features
 from tests import tiny
-from tests.commands import read_rows, run, write_rows
+from tests.drafts.heads.routes import check_grammars_and_commands
 from tests.engine.accept import test_sampling as sampling
 from tests.executor.forward.test_device_traffic import counting_steps
-from tests.frontend.test_json_schema import INPUTS, SCHEMA, TOKENIZER, verdicts
 from tests.test_differential import draw_arguments, draw_lengths, model_of
 
 on_both_forwards = pytest.mark.parametrize("core", [True, False], ids=["core", "stock"])
@@ -178,20 +177,7 @@ def test_it_works_in_bulk_and_with_threads_and_both_kinds_of_cache(model, head, 
 @pytest.mark.slow
 def test_grammars_and_the_commands_take_a_head(samples, saved_pair, tmp_path):
     head = head_for(model := tiny.build(vocab_size=257), samples, tmp_path / "head")
-    output = tiny.ahsd(model, head, INPUTS, json_schema=SCHEMA, tokenizer=TOKENIZER)
-    assert verdicts(output.sequences) and output.ahsd_stats.draft_passes
-
-    data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"Count to {n}"} for n in range(4)])
-    options = [*saved_pair[:2], "--draft", tmp_path / "head", "--data", data, "--max-new-tokens=24"]
-    assert run("generate", *options, "--output", tmp_path / "out.jsonl") == 0
-    assert all(row["stats"]["draft_passes"] for row in read_rows(tmp_path / "out.jsonl"))
-    assert run("calibrate", *options, "--output", tmp_path / "profile.json") == 0
-    assert run("calibrate", *options, "--draft=none", "--output", tmp_path / "race.json") == 0
-    ranking = json.loads((tmp_path / "race.json").read_text())["about"]["ranking"]
-    assert {name for name, *_ in ranking} == {str(tmp_path / "head"), "none"}
-    assert run("eval", *options, "--output", tmp_path / "evaluation") == 0
-    assert run("export", tmp_path / "hub", "--results", tmp_path / "evaluation/results.json") == 0
-    assert "hf_ahsd.Eagle3Draft.from_pretrained('head'" in (tmp_path / "hub/README.md").read_text()
+    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path)
 
 
 def flat_head(samples, folder, **changes):
@@ -204,6 +190,11 @@ def flat_head(samples, folder, **changes):
 def test_layers_mean_what_their_publisher_meant(samples, model, tmp_path, named, read):
     head = flat_head(samples, tmp_path / "head", eagle_aux_hidden_state_layer_ids=named)
     assert head.feature_layers(model) == read
+
+
+def test_an_unknown_activation_is_named(samples, tmp_path):
+    with pytest.raises(ValueError, match="unknown activation, 'swish2'"):
+        flat_head(samples, tmp_path / "head", hidden_act="swish2")
 
 
 def confidences(model, head):
