@@ -22,8 +22,8 @@ _STOCK = (
 )
 _GRANITE = "--model ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B"
-_3B_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:int4 no-draft:int4"
-_EXPERTS_PEERS = f"{_GRANITE} --per-group 1 --contenders auto:int8 auto:int4"
+_3B_PEERS = f"{_SMOLLM3} --formats Q4_K_M --per-group 1 --contenders auto:gguf no-draft:gguf"
+_EXPERTS_PEERS = f"{_GRANITE} --per-group 1 --contenders auto:gguf auto:int8 auto:int4"
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
     "int4-quantizing": ["speed.quantizing {data} {int4}"],
@@ -33,9 +33,10 @@ PARTS = {
     "loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
     "loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
     "peers": [f"speed.peers {{data}} {{int4}} {{peers}} {_PEERS}"],
-    "peers-3b": [f"speed.peers {{data}} {{int4_of_3b}} {{peers_of_3b}} {_3B_PEERS}"],
+    "peers-3b": [f"speed.peers {{data}} {{gguf_of_3b}} {{peers_of_3b}} {_3B_PEERS}"],
     "peers-experts": [
-        f"speed.peers {{data}} {{int4_of_experts}} {{peers_of_experts}} {_EXPERTS_PEERS}"
+        "speed.peers {data} {int4_of_experts} {gguf_of_experts} {peers_of_experts} "
+        + _EXPERTS_PEERS
     ],
     "peers-gguf": [f"speed.peers {{data}} {{int4}} {{gguf}} {{ik}} {_GGUF_PEERS}"],
     "loss-gguf": ["quality.gguf_loss {data} {gguf}"],
@@ -84,6 +85,11 @@ def handed_on(options: argparse.Namespace, *names: str, inside: str = "") -> str
     return shlex.join(f"--{name}={value / inside}" for name, value in given.items() if value)
 
 
+def peers_file(options: argparse.Namespace, inside: str = "") -> str:
+    peer = options.llama_cpp or options.ik_llama
+    return shlex.quote(f"--gguf={peer / inside / 'model-Q4_K_M.gguf'}") if peer else ""
+
+
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument(
@@ -108,13 +114,13 @@ def main() -> None:
         lines = options.data.read_text(encoding="utf-8").splitlines()
         even = [line for line in lines if json.loads(line)["question_id"] % 2 == 0]
         (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
-        peer = options.llama_cpp or options.ik_llama
-        gguf = peer and peer / "model-Q4_K_M.gguf"
         fields = {
             "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
             "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),
             "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
-            "gguf": shlex.quote(f"--gguf={gguf}") if gguf else "",
+            "gguf": peers_file(options),
+            "gguf_of_3b": peers_file(options, inside="3b"),
+            "gguf_of_experts": peers_file(options, inside="experts"),
             "data": shlex.quote(f"--data={data}"),
             "chat_prompts": shlex.quote(f"--data={CHAT_PROMPTS}"),
             "gsm8k": shlex.quote(f"--data={options.gsm8k}"),

@@ -31,6 +31,7 @@ WARM_UP_TOKENS = 6
 _TUNING_TOKENS = 96
 _OPENVINO_BLOCKS = (2, 3, 4, 6)
 LLAMA_FORMATS = ("Q8_0", "Q4_K_M")
+IK_LOOKUP = "--spec-type ngram-mod:n_max=8,n_min=1,ngram_size_n=3"
 #: For llama.cpp and ik_llama.cpp: the settings to try alone, and the ways to speculate.
 _LLAMA_SETTINGS = {
     "llama": (
@@ -48,7 +49,7 @@ _LLAMA_SETTINGS = {
             "--spec-type draft:n_max=2,p_min=0",
             "--spec-type draft:n_max=3,p_min=0",
             "--spec-type draft:n_max=7,p_min=0.6",
-            "--spec-type ngram-mod:n_max=8,n_min=1,ngram_size_n=3",
+            IK_LOOKUP,
         ],
     ),
 }

@@ -16,10 +16,11 @@ import torch
 
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, spec_bench
-from eval.runtimes.contenders import LlamaServer
+from eval.runtimes.contenders import IK_LOOKUP, LlamaServer, Prompts, Trial, fastest
 from hf_ahsd.evaluation.environment import PeakMemory
 
-LONG, NEW_TOKENS, TUNING_TOKENS, TURNS = 4000, 128, 800, 3
+LONG, NEW_TOKENS, TURNS = 4000, 128, 3
+TUNING_LENGTHS, TUNING_NEW_TOKENS = (600, 800, 1000), 24
 OURS = "hf_ahsd"
 SUM_UP = "Sum up each of these articles at length."
 #: The first answer mostly copies the prompt, which is lookup's best case. The second cannot.
@@ -71,17 +72,15 @@ def run_peer(folder: Path, setting: str, prompt: list[int], limit: int) -> dict[
     }
 
 
-def peer_settings(folder: Path, prompt: list[int], tally: Tally) -> list[str]:
-    """The fastest for prefill, the fastest for decoding, and the latter with the draft."""
-    runs = tally.results["tuning"]
-    for flags in _PEER_SETTINGS:
-        if flags not in runs:
-            runs[flags] = run_peer(folder, flags, prompt, 24)
-            tally.save()
-    reading = min(runs, key=lambda flags: runs[flags]["prefill"])
-    writing = min(runs, key=lambda flags: runs[flags]["decoding"] / runs[flags]["tokens"])
-    drafting = f"{writing} {_PEER_DRAFT}"
-    return list(dict.fromkeys([reading, writing, drafting]))
+def peer_settings(folder: Path, prompts: Prompts, tally: Tally) -> list[str]:
+    """The fastest setting alone, with the draft, and with its own lookup."""
+
+    def trial(setting: str, prompt: list[int]) -> Trial:
+        run = run_peer(folder, setting, prompt, TUNING_NEW_TOKENS)
+        return len(prompt), round(run["prefill"] + run["decoding"], 3)
+
+    best = fastest(tally.results["tuning"], "ik_llama", _PEER_SETTINGS, prompts, trial)
+    return [best, f"{best} {_PEER_DRAFT}", f"{best} {IK_LOOKUP}"]
 
 
 def main() -> None:
@@ -90,9 +89,10 @@ def main() -> None:
     options = arguments.parse_args()
     tally, (model, draft, tokenizer) = Tally(options), load(options)
     hf_ahsd.pack_weights(model, precision="int8")
-    folder, shorter = options.ik_llama, long_prompt(options, tokenizer, TUNING_TOKENS)
+    folder = options.ik_llama
+    shorter = [long_prompt(options, tokenizer, length) for length in TUNING_LENGTHS]
     peers = peer_settings(folder, shorter, tally) if folder else []
-    run_ours(model, draft, shorter[-50:], 16)
+    run_ours(model, draft, shorter[0][-50:], 16)
 
     for turn, case in itertools.product(range(TURNS), QUESTIONS):
         prompt = long_prompt(options, tokenizer, LONG, QUESTIONS[case])

@@ -129,6 +129,8 @@ def main() -> None:
     arguments.add_argument("--per-group", type=int, default=2)
     arguments.add_argument("--max-new-tokens", type=int, default=128)
     options = arguments.parse_args()
+    if any(name.endswith(":gguf") for name in options.contenders) and not options.gguf:
+        arguments.error("a contender on a GGUF file needs --gguf")
     groups = spec_bench(options.data, AutoTokenizer.from_pretrained(options.model))
     prompts = {
         f"{name} {at + 1}": groups[name][at]
