@@ -1,3 +1,3 @@
 """The release, in a module that an exported folder carries too."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
