@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = "README.md", "docs/performance.md", "docs/quality.md"
 #: Code, the targets of links, and numbers that name a setting or a version.
 NO_FIGURES = re.compile(
-    r"```.*?```|`.*?`|\]\(.*?\)|\d+\.\d+\.\d+|95%|2\.0 GHz"
+    r"```.*?```|`.*?`|\]\(.*?\)|\d+\.\d+\.\d+|95%"
     r"|(Python|Apache|GenAI|Granite|temperature|sampling at|budget of) [\d.]+",
     re.DOTALL,
 )
@@ -124,8 +124,8 @@ def peers():
     yield sum(int8["tokens"]) / sum(each["target_passes"] for each in int8["stats"])
     for phase in ("prefill_seconds", "draft_seconds", "verify_seconds"):
         yield sum(each[phase] for each in int8["stats"]) / sum(int8["seconds"])
-    yield from speed_table("peers-3b", "auto:int4 no-draft:int4 ik-Q4_K_M llama-Q4_K_M")
-    names = "auto:int8 auto:int4 ik-Q4_K_M ik-Q8_0 llama-Q4_K_M llama-Q8_0"
+    yield from speed_table("peers-3b", "auto:gguf no-draft:gguf ik-Q4_K_M llama-Q4_K_M")
+    names = "auto:gguf auto:int4 auto:int8 ik-Q4_K_M ik-Q8_0 llama-Q4_K_M llama-Q8_0"
     yield from speed_table("peers-experts", names)
 
 
