@@ -154,4 +154,4 @@ def test_the_manual_and_the_help_say_what_each_ablation_means(capsys, monkeypatc
         run("eval", "--help")
     shown = capsys.readouterr().out
     manual = (Path(__file__).parents[2] / "docs/evaluation.md").read_text()
-    assert all(x.meaning in shown and f"`{name}`" in manual for name, x in ABLATIONS.items())
+    assert all(x.meaning in shown and f"| `{name}` |" in manual for name, x in ABLATIONS.items())

@@ -7,7 +7,7 @@ from tests.commands import read_rows, run, write_rows
 from tests.frontend.test_json_schema import INPUTS, SCHEMA, TOKENIZER, verdicts
 
 
-def check_grammars_and_commands(model, head, model_options, folder):
+def check_grammars_and_commands(model, head, model_options, folder, class_name):
     """The head is also saved in `folder`, under the name "head"."""
     output = tiny.ahsd(model, head, INPUTS, json_schema=SCHEMA, tokenizer=TOKENIZER)
     assert verdicts(output.sequences) and output.ahsd_stats.draft_passes
@@ -17,6 +17,7 @@ def check_grammars_and_commands(model, head, model_options, folder):
     assert run("generate", *options, "--output", folder / "out.jsonl") == 0
     assert all(row["stats"]["draft_passes"] for row in read_rows(folder / "out.jsonl"))
 
+    assert run("calibrate", *options, "--output", folder / "profile.json") == 0
     assert run("calibrate", *options, "--draft=none", "--output", folder / "race.json") == 0
     ranking = json.loads((folder / "race.json").read_text())["about"]["ranking"]
     assert {name for name, *_ in ranking} == {str(folder / "head"), "none"}
@@ -24,4 +25,4 @@ def check_grammars_and_commands(model, head, model_options, folder):
     assert run("eval", *options, "--output", folder / "evaluation") == 0
     assert run("export", folder / "hub", "--results", folder / "evaluation/results.json") == 0
     card = (folder / "hub/README.md").read_text()
-    assert f"hf_ahsd.{type(head).__name__}.from_pretrained('head'" in card
+    assert f"hf_ahsd.{class_name}.from_pretrained('head'" in card

@@ -219,7 +219,7 @@ def test_transformers_own_switch_is_taken_for_it(model, head, prompts):
 @pytest.mark.slow
 def test_grammars_and_the_commands_take_it(samples, saved_pair, tmp_path):
     head = head_for(model := tiny.build(vocab_size=257), samples, tmp_path / "head")
-    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path)
+    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path, "BlockDraft")
 
 
 def test_the_server_takes_it(samples, saved_pair, tmp_path):

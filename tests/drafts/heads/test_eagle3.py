@@ -177,7 +177,7 @@ def test_it_works_in_bulk_and_with_threads_and_both_kinds_of_cache(model, head, 
 @pytest.mark.slow
 def test_grammars_and_the_commands_take_a_head(samples, saved_pair, tmp_path):
     head = head_for(model := tiny.build(vocab_size=257), samples, tmp_path / "head")
-    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path)
+    check_grammars_and_commands(model, head, saved_pair[:2], tmp_path, "Eagle3Draft")
 
 
 def flat_head(samples, folder, **changes):
