@@ -174,7 +174,7 @@ def long_prompt():
 
 @section("docs/performance.md", "The server")
 def server():
-    for name in ("hf-ahsd serve", "ik_llama"):
+    for name in ("hf-ahsd serve", "ik_llama", "llama_cpp"):
         runs = results("serving")["clients"][name]
         yield from (rate(runs), median(runs["first token"]))
     adapters, beside = results("adapters")["clients"], results("neighbours")["beside"]
