@@ -11,20 +11,18 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from eval.common import rotated
+from eval.runtimes.tuning import Trial, Tuner
 
 #: Writes up to so many tokens after a prompt, and returns what to record.
 Contender = Callable[[list[int], int], dict[str, Any]]
 
 Prompts = list[list[int]]
-#: The tokens that a setting wrote, and its seconds.
-Trial = tuple[int, float]
 
 HERE = Path(__file__).parent
 WARM_UP_TOKENS = 6
@@ -98,10 +96,10 @@ class Release:
         return torch.tensor(self._worker.ask(precision, inputs, arguments))
 
 
-def openvino(folder: Path, tuning_prompts: Prompts, notes: Any) -> dict[str, Contender]:
+def openvino(folder: Path, tuning_prompts: Prompts, tuner: Tuner) -> dict[str, Contender]:
     command = folder / "bin/python", HERE / "openvino_worker.py", folder / "model", folder / "draft"
     worker = Worker(*command, CI="true")  # which turns its telemetry off
-    notes["version"] = worker.about
+    tuner.notes["version"] = worker.about
 
     def write(block: int, prompt: list[int], limit: int) -> dict[str, Any]:
         return {"tokens": worker.ask(prompt, limit, block)}
@@ -109,7 +107,7 @@ def openvino(folder: Path, tuning_prompts: Prompts, notes: Any) -> dict[str, Con
     def trial(block: str, prompt: list[int]) -> Trial:
         return _trial(functools.partial(write, int(block)), prompt)
 
-    best = fastest(notes, "block", list(map(str, _OPENVINO_BLOCKS)), tuning_prompts, trial)
+    best = tuner.fastest("block", list(map(str, _OPENVINO_BLOCKS)), tuning_prompts, trial)
     return {
         "openvino": functools.partial(write, 0),
         "openvino-draft": functools.partial(write, int(best)),
@@ -158,7 +156,7 @@ class LlamaServer:
 
 
 def llama_cpp(
-    peer: str, formats: list[str], folder: Path, tuning_prompts: Prompts, notes: Any
+    peer: str, formats: list[str], folder: Path, tuning_prompts: Prompts, tuner: Tuner
 ) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {}
     settings, speculations = _LLAMA_SETTINGS[peer]
@@ -170,34 +168,13 @@ def llama_cpp(
             with contextlib.closing(LlamaServer(folder, weights, flags)) as server:
                 return _trial(server, prompt)
 
-        alone = fastest(notes, weights, settings, tuning_prompts, trial)
+        alone = tuner.fastest(weights, settings, tuning_prompts, trial)
         ways = [f"{alone} {each}" for each in speculations]
-        speculating = fastest(notes, f"{weights}, speculating", ways, tuning_prompts, trial)
+        speculating = tuner.fastest(f"{weights}, speculating", ways, tuning_prompts, trial)
         for suffix, flags in (("", alone), ("-draft", speculating)):
             contenders[f"{peer}-{weights}{suffix}"] = server = LlamaServer(folder, weights, flags)
-            notes["version"] = server.version
+            tuner.notes["version"] = server.version
     return contenders
-
-
-def fastest(
-    notes: Any,
-    topic: str,
-    settings: Sequence[str],
-    cases: Sequence[Any],
-    trial: Callable[[str, Any], Trial],
-) -> str:
-    """The settings take turns on each case. Trials are noted, so a resumed run chooses the same."""
-    trials = notes.setdefault(f"trials of {topic}", {setting: [] for setting in settings})
-    for turn, case in enumerate(cases):
-        for setting in rotated(settings, turn):
-            if len(trials[setting]) <= turn:
-                trials[setting].append(trial(setting, case))
-
-    def rate(setting: str) -> float:
-        tokens, seconds = map(sum, zip(*trials[setting], strict=True))
-        return tokens / seconds
-
-    return max(settings, key=rate)
 
 
 def _trial(contender: Contender, prompt: list[int]) -> Trial:

@@ -16,7 +16,8 @@ import torch
 
 import hf_ahsd
 from eval.common import Tally, load, parser, rotated, spec_bench
-from eval.runtimes.contenders import IK_LOOKUP, LlamaServer, Prompts, Trial, fastest
+from eval.runtimes.contenders import IK_LOOKUP, LlamaServer, Prompts
+from eval.runtimes.tuning import Trial, Tuner
 from hf_ahsd.evaluation.environment import PeakMemory
 
 LONG, NEW_TOKENS, TURNS = 4000, 128, 3
@@ -77,9 +78,10 @@ def peer_settings(folder: Path, prompts: Prompts, tally: Tally) -> list[str]:
 
     def trial(setting: str, prompt: list[int]) -> Trial:
         run = run_peer(folder, setting, prompt, TUNING_NEW_TOKENS)
+        # Reading is most of the work here, and every setting writes as many tokens.
         return len(prompt), round(run["prefill"] + run["decoding"], 3)
 
-    best = fastest(tally.results["tuning"], "ik_llama", _PEER_SETTINGS, prompts, trial)
+    best = Tuner(tally, "tuning").fastest("ik_llama", _PEER_SETTINGS, prompts, trial)
     return [best, f"{best} {_PEER_DRAFT}", f"{best} {IK_LOOKUP}"]
 
 

@@ -24,6 +24,7 @@ from eval.runtimes.contenders import (
     timed,
     tokens_written,
 )
+from eval.runtimes.tuning import Tuner
 from hf_ahsd.evaluation.contenders import build_variant
 
 MODES = ("plain", "assisted", "lookup", "exact", "balanced", "self", "auto", "no-draft")
@@ -150,8 +151,7 @@ def main() -> None:
     }
     for name, start in peers.items():
         if folder := getattr(options, name):
-            contenders |= start(folder, [groups[each][-1] for each in TUNING], results[name])
-            tally.save()
+            contenders |= start(folder, [groups[each][-1] for each in TUNING], Tuner(tally, name))
     for contender in contenders.values():
         contender(groups["qa"][-1][-8:], WARM_UP_TOKENS)
     for turn, (case, prompt) in enumerate(prompts.items()):

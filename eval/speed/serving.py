@@ -30,7 +30,8 @@ from transformers import AutoTokenizer
 
 import hf_ahsd
 from eval.common import Tally, parser, rotated, spec_bench
-from eval.runtimes.contenders import LlamaServer, Prompts, Trial, fastest
+from eval.runtimes.contenders import LlamaServer, Prompts
+from eval.runtimes.tuning import Trial, Tuner
 
 GROUPS = ("chat", "translation", "qa", "math_reasoning")
 NEW_TOKENS, CLIENTS, PER_TURN, TURNS = 64, 4, 8, 4
@@ -113,13 +114,13 @@ def clients(options: argparse.Namespace, prompts: Prompts, tally: Tally) -> None
             _, tokens, _ = zip(*answers(server.address, batch, NEW_TOKENS // 2), strict=True)
             return sum(tokens), round(time.perf_counter() - start, 3)
 
+    tuner = Tuner(tally, "tuning")
     tuning = [prompts[start : start + CLIENTS] for start in range(-4 * CLIENTS, -CLIENTS, CLIENTS)]
     with contextlib.ExitStack() as servers:
         addresses = {}
         for peer, settings in PEER_SETTINGS.items():
             if getattr(options, peer):
-                notes = tally.results["tuning"]
-                best = fastest(notes, peer, settings, tuning, functools.partial(trial, peer))
+                best = tuner.fastest(peer, settings, tuning, functools.partial(trial, peer))
                 addresses[peer] = servers.enter_context(started(peer, best)).address
         flags = f"--draft={options.draft}", f"--batch-size={CLIENTS}"
         if options.release:
