@@ -45,7 +45,7 @@ TASKS = {
 # A batch drafts less, and then spends less of its budget. So blocks are sized by fixed costs, which
 # give each of 8 rows the blocks that the default pair in int8 has alone on two cores.
 COSTS = Costs(PassCost((1, 48, 64, 128), (72, 73, 82, 145)), PassCost((1, 32, 64), (9, 9.5, 11)))
-TOKENS_PER_STAGE = 16
+EXACT_ROWS, TOKENS_PER_STAGE = 20, 16
 COUNTS = ("target_passes", "bypassed", "diverged", "regret")
 
 #: For each prompt, the new tokens and the counts to keep.
@@ -86,9 +86,11 @@ def plain(model: Any, end: int, prompts: list[list[int]], limit: int) -> Answers
 def ahsd(
     model: Any, draft: Any, budget: Divergence, prompts: list[list[int]], limit: int
 ) -> Answers:
-    profile = Profile(COSTS, budget, acceptance=0.75)
-    draft = draft if budget else None  # exact mode writes the same without it, and sooner
-    arguments = {"assistant_model": draft, "profile": profile, "max_new_tokens": limit}
+    arguments: dict[str, Any] = {"max_new_tokens": limit}
+    if budget:
+        arguments |= {"assistant_model": draft, "profile": Profile(COSTS, budget, acceptance=0.75)}
+    else:  # exact mode writes the same however it guesses, so it takes the quickest way
+        arguments["batch_size"] = EXACT_ROWS
     results = hf_ahsd.generate_batch(model, prompts, progress=False, do_sample=False, **arguments)
     return [(each.tokens, {key: getattr(each.stats, key) for key in COUNTS}) for each in results]
 
