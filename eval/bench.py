@@ -27,11 +27,12 @@ _EXPERTS_PEERS = f"{_GRANITE} --per-group 1 --contenders auto:gguf auto:int8 aut
 #: Each part's commands, which all get `--output FOLDER/PART.json`.
 PARTS = {
     "int4-quantizing": ["speed.quantizing {data} {int4}"],
-    "int4-quantizing-3b": [f"speed.quantizing {{data}} {{int4_of_3b}} {_SMOLLM3}"],
     "int4-quantizing-experts": [f"speed.quantizing {{data}} {{int4_of_experts}} {_GRANITE}"],
     "loss": ["quality.weights_loss {data} {int4} {gguf}"],
-    "loss-3b": [f"quality.weights_loss {{data}} {{int4_of_3b}} {_SMOLLM3}"],
-    "loss-experts": [f"quality.weights_loss {{data}} {{int4_of_experts}} {_GRANITE}"],
+    "loss-3b": [f"quality.weights_loss {{data}} {{gguf_of_3b}} {_SMOLLM3}"],
+    "loss-experts": [
+        f"quality.weights_loss {{data}} {{int4_of_experts}} {{gguf_of_experts}} {_GRANITE}"
+    ],
     "peers": [f"speed.peers {{data}} {{int4}} {{peers}} {_PEERS}"],
     "peers-3b": [f"speed.peers {{data}} {{gguf_of_3b}} {{peers_of_3b}} {_3B_PEERS}"],
     "peers-experts": [
@@ -116,7 +117,6 @@ def main() -> None:
         (data := Path(scratch, "question.jsonl")).write_text("\n".join(even), encoding="utf-8")
         fields = {
             "int4": shlex.quote(f"--int4={options.output / 'int4'}"),
-            "int4_of_3b": shlex.quote(f"--int4={options.output / 'int4-3b'}"),
             "int4_of_experts": shlex.quote(f"--int4={options.output / 'int4-experts'}"),
             "gguf": peers_file(options),
             "gguf_of_3b": peers_file(options, inside="3b"),

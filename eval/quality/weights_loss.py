@@ -2,7 +2,7 @@
 
 The int8 target writes the texts. Then every contender reads them, and the fp32 model judges its
 prediction at each position. Int8 reads on each instruction set that this CPU has, unless there
-is an int4 folder to compare it with.
+are other weights to compare it with.
 """
 
 import argparse
@@ -47,16 +47,14 @@ def in_floats(model: Any, prompt: list[int], text: list[int]) -> Tensor:
 
 def readers(options: argparse.Namespace, int8: Any) -> dict[str, Reader]:
     builds = [name for name in runnable_builds() if name != REFERENCE]
-    models = {(f"int8 on {name}", name): int8 for name in builds[: 1 if options.int4 else None]}
+    if options.int4 or options.gguf:
+        builds = builds[:1]
+    models = {(f"int8 on {name}", name): int8 for name in builds}
     if options.int4:
         models["int4", builds[0]] = AutoModelForCausalLM.from_pretrained(options.int4)
-    found = {
-        name: functools.partial(on_core, each, build) for (name, build), each in models.items()
-    }
-    if options.gguf:  # its weights alone, since transformers does not round the tokens
-        floats = hf_ahsd.load(options.gguf, dtype="float32")[0]
-        found[options.gguf.stem] = functools.partial(in_floats, floats)
-    return found
+    if options.gguf:
+        models[options.gguf.stem, builds[0]] = hf_ahsd.load(options.gguf)[0]
+    return {name: functools.partial(on_core, each, build) for (name, build), each in models.items()}
 
 
 def losses(truth: Tensor, logits: Tensor) -> dict[str, float]:
