@@ -106,6 +106,7 @@ def headline():
     yield rate(gguf["auto:gguf"]) / rate(at_its_best(gguf, "ik-Q4_K_M"))
     chat = results("budgets")["chat"]
     yield rate(chat["balanced"]) / rate(chat["exact"])
+    yield per_token(chat["balanced"], "diverged")
 
 
 @section("README.md", "Speed")
